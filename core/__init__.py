@@ -1,0 +1,1 @@
+"""What both ends agree on. Internal: programs use `convserve.client`."""

@@ -1,0 +1,89 @@
+"""Element types, and the dtype and shape of a tensor."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from convserve.core.errors import InvalidArgumentError
+
+Array = npt.NDArray[Any]
+Shape = tuple[int, ...]
+
+
+class DType(StrEnum):
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+    COMPLEX64 = "complex64"
+    COMPLEX128 = "complex128"
+    INT8 = "int8"
+    INT32 = "int32"
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return _NUMPY[self]
+
+    @property
+    def itemsize(self) -> int:
+        return _NUMPY[self].itemsize
+
+    @property
+    def is_complex(self) -> bool:
+        return self in (DType.COMPLEX64, DType.COMPLEX128)
+
+    @property
+    def is_integer(self) -> bool:
+        return self in (DType.INT8, DType.INT32)
+
+    @property
+    def is_real_float(self) -> bool:
+        return not (self.is_complex or self.is_integer)
+
+    @property
+    def real(self) -> "DType":
+        """The type of each part of a complex element; any other type is its own."""
+        return {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}.get(self, self)
+
+    @property
+    def accumulator(self) -> "DType":
+        """The type in which sums of products of this type are kept."""
+        if self.is_integer:
+            return DType.INT32
+        return DType.FLOAT32 if self.itemsize == 2 else self
+
+
+_NUMPY = {dtype: np.dtype(ml_dtypes.bfloat16 if dtype is DType.BFLOAT16 else dtype.value) for dtype in DType}
+_BY_SCALAR_TYPE = {numpy.type: dtype for dtype, numpy in _NUMPY.items()}
+
+
+def parse_dtype(name: str, given: Any) -> DType:
+    """Reads a dtype given by name, or as NumPy or PyTorch holds it."""
+    if isinstance(given, np.dtype) and given.type in _BY_SCALAR_TYPE:
+        return _BY_SCALAR_TYPE[given.type]
+    label = np.dtype(given).name if isinstance(given, type | np.dtype) else str(given)
+    try:
+        return DType(label.lower().removeprefix("torch."))
+    except ValueError:
+        raise InvalidArgumentError(f"{name} is {label}; use one of {', '.join(DType)}") from None
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """A dense, row-major tensor, without its elements."""
+
+    dtype: DType
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize

@@ -1,0 +1,67 @@
+"""Errors that mean the same on both ends. `reason` and `code` are what crosses the wire."""
+
+
+class ConvError(Exception):
+    """The base of every convserve error. Raised as itself for a fault in the server."""
+
+    reason = "INTERNAL"
+    code = "INTERNAL"
+
+
+class InvalidArgumentError(ConvError, ValueError):
+    """An argument was refused."""
+
+    reason = code = "INVALID_ARGUMENT"
+
+
+class NoAlgorithmError(ConvError, ValueError):
+    """The problem is valid, but no algorithm of this engine solves it within the policy."""
+
+    reason = "NO_ALGORITHM"
+    code = "FAILED_PRECONDITION"
+
+
+class TensorNotFoundError(ConvError, LookupError):
+    """A resident tensor was freed, outlived its lease or was lost with its worker."""
+
+    reason = "TENSOR_NOT_FOUND"
+    code = "NOT_FOUND"
+
+
+class TooLargeError(ConvError):
+    """The request needs more memory than a limit or the device allows."""
+
+    reason = "TOO_LARGE"
+    code = "RESOURCE_EXHAUSTED"
+
+
+class OverloadedError(ConvError):
+    """The server is too busy now; the same request may succeed later."""
+
+    reason = "OVERLOADED"
+    code = "RESOURCE_EXHAUSTED"
+
+
+class DeadlineExceededError(ConvError, TimeoutError):
+    """The call outlasted its timeout."""
+
+    reason = code = "DEADLINE_EXCEEDED"
+
+
+class CancelledError(ConvError):
+    """The call was abandoned, or its client was closed."""
+
+    reason = code = "CANCELLED"
+
+
+class UnavailableError(ConvError, ConnectionError):
+    """The server cannot be reached or started, or it is stopping."""
+
+    reason = code = "UNAVAILABLE"
+
+
+_BY_REASON = {kind.reason: kind for kind in ConvError.__subclasses__()}
+
+
+def error_for(reason: str, message: str) -> ConvError:
+    return _BY_REASON.get(reason, ConvError)(message)

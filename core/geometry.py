@@ -1,0 +1,372 @@
+"""Validation: turns a call's shapes and settings into a problem. The SDK and the server both run it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import cast
+
+from convserve.core.dtypes import DType, Shape, TensorSpec
+from convserve.core.errors import InvalidArgumentError
+from convserve.core.options import Layout, PaddingMode, Settings
+from convserve.core.problem import Convolution, Direction, Problem, Role, Softmax, Storage
+
+# Vendor libraries hold strides, dilations and padding in 32 bits.
+MAX_STEP = 2**31 - 1
+MAX_ELEMENTS = 2**58
+MAX_AXES = 32
+# One more product of -128 by -128 would overflow int32.
+MAX_INT8_REDUCTION = 2**17 - 1
+
+_WIDER_RESULTS = {
+    DType.FLOAT16: DType.FLOAT32,
+    DType.BFLOAT16: DType.FLOAT32,
+    DType.FLOAT32: DType.FLOAT64,
+    DType.INT8: DType.FLOAT32,
+}
+
+_remembered = lru_cache(maxsize=1024)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A problem, and its result as the caller sees it, which may lack the batch axis."""
+
+    problem: Problem
+    result: TensorSpec
+
+
+@_remembered
+def forward(x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, settings: Settings) -> Operation:
+    _require_same_dtype("x", x, "w", w)
+    problem = describe(Direction.FORWARD, x.dtype, x.shape, w.shape, settings, bias is not None)
+    _check_bias(bias, problem)
+    return Operation(problem, TensorSpec(problem.out_dtype, _y_shape(problem, x.shape)))
+
+
+@_remembered
+def dgrad(
+    dy: TensorSpec, w: TensorSpec, bias: TensorSpec | None, x_shape: Shape, settings: Settings
+) -> Operation:
+    _require_same_dtype("dy", dy, "w", w)
+    problem = describe(Direction.DGRAD, dy.dtype, x_shape, w.shape, settings, bias is not None)
+    _check_dy(dy, problem, x_shape)
+    _check_bias(bias, problem)
+    return Operation(problem, TensorSpec(problem.out_dtype, x_shape))
+
+
+@_remembered
+def wgrad(dy: TensorSpec, x: TensorSpec, w_shape: Shape, settings: Settings) -> Operation:
+    _require_same_dtype("dy", dy, "x", x)
+    problem = describe(Direction.WGRAD, dy.dtype, x.shape, w_shape, settings, bias=False)
+    _check_dy(dy, problem, x.shape)
+    return Operation(problem, TensorSpec(problem.out_dtype, w_shape))
+
+
+@_remembered
+def backward(dy: TensorSpec, x: TensorSpec, w: TensorSpec, settings: Settings) -> tuple[Operation, ...]:
+    """dx, dw and db. db is the wgrad of a one-tap filter over a single channel of ones."""
+    dw = wgrad(dy, x, w.shape, settings)
+    dx = dgrad(dy, w, None, x.shape, settings)
+    problem = cast(Convolution, dw.problem)
+    ones = (1,) * problem.rank
+    summed = replace(
+        problem,
+        channels=1,
+        groups=1,
+        x_size=problem.y_size,
+        w_size=ones,
+        stride=ones,
+        dilation=ones,
+        padding=((0, 0),) * problem.rank,
+        filter_storage=problem.data_storage,
+        flip=False,
+    )
+    return dx, dw, Operation(summed, TensorSpec(problem.out_dtype, (problem.filters,)))
+
+
+@_remembered
+def conv_transpose(
+    x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, output_padding: Shape, settings: Settings
+) -> Operation:
+    _require_same_dtype("x", x, "w", w)
+    _check_dtype(Direction.DGRAD, x.dtype, settings)
+    storage, (batch, in_channels, in_size), _, (filters, group_channels, w_size) = _unpack(
+        x.shape, w.shape, settings
+    )
+    if in_channels != filters:
+        raise InvalidArgumentError(
+            f"x has {in_channels} channels, but w of shape {w.shape} takes {filters}: "
+            "the first axis of a transposed convolution's filter is its input channels"
+        )
+    size, padding = _transposed_size(in_size, w_size, output_padding, settings)
+    full_shape = storage.shape(batch, group_channels * _groups(settings), size)
+    shape = full_shape[len(full_shape) - len(x.shape) :]
+    problem = _describe(Direction.DGRAD, x.dtype, shape, w.shape, settings, bias is not None, padding)
+    problem = replace(problem, plain_transpose=x.dtype.is_complex)
+    _check_bias(bias, problem)
+    return Operation(problem, TensorSpec(problem.out_dtype, shape))
+
+
+def softmax(x: TensorSpec, axis: int, log: bool) -> Operation:
+    if not x.dtype.is_real_float:
+        raise InvalidArgumentError(f"x is {x.dtype}; softmax takes float16, bfloat16, float32 or float64")
+    if not -len(x.shape) <= axis < len(x.shape):
+        raise InvalidArgumentError(f"axis is {axis}, but x of shape {x.shape} has {len(x.shape)} axes")
+    axis %= len(x.shape)
+    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    return Operation(Softmax(x.dtype, outer, x.shape[axis], inner, log), x)
+
+
+def describe(
+    direction: Direction, dtype: DType, x_shape: Shape, w_shape: Shape, settings: Settings, bias: bool
+) -> Convolution:
+    """The problem that the forward convolution's shapes and settings amount to."""
+    return _describe(direction, dtype, x_shape, w_shape, settings, bias, padding=None)
+
+
+def check_shape(name: str, shape: Shape) -> None:
+    if len(shape) > MAX_AXES:
+        raise InvalidArgumentError(f"{name} has {len(shape)} axes; at most {MAX_AXES} are allowed")
+    if any(size < 0 for size in shape):
+        raise InvalidArgumentError(f"{name} has shape {shape}; no size may be negative")
+    if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+        raise InvalidArgumentError(f"{name} has shape {shape}, which no memory can hold")
+
+
+_Padding = tuple[tuple[int, int], ...]
+_Extents = tuple[int, int, Shape]
+
+
+def _describe(
+    direction: Direction,
+    dtype: DType,
+    x_shape: Shape,
+    w_shape: Shape,
+    settings: Settings,
+    bias: bool,
+    padding: _Padding | None,
+) -> Convolution:
+    out_dtype = _check_dtype(direction, dtype, settings)
+    if direction is Direction.WGRAD and (bias or settings.activation):
+        raise InvalidArgumentError("bias and activation belong to forward, dgrad and conv_transpose")
+    data_storage, (batch, channels, x_size), filter_storage, (filters, group_channels, w_size) = _unpack(
+        x_shape, w_shape, settings
+    )
+    groups = _groups(settings)
+    if channels != group_channels * groups:
+        raise InvalidArgumentError(
+            f"x of shape {x_shape} has {channels} channels, but w of shape {w_shape} with groups={groups} "
+            f"takes {group_channels * groups} (layout is {settings.layout})"
+        )
+    if filters % groups:
+        raise InvalidArgumentError(f"groups is {groups}; it must divide the {filters} filters of w")
+    if data_storage.vector and filters % data_storage.vector:
+        raise InvalidArgumentError(
+            f"w has {filters} filters; a result in nchw_vect_c needs a multiple of {data_storage.vector}"
+        )
+    stride, dilation = _steps(settings, len(w_size))
+    problem = Convolution(
+        direction=direction,
+        dtype=dtype,
+        out_dtype=out_dtype,
+        batch=batch,
+        channels=channels,
+        filters=filters,
+        groups=groups,
+        x_size=x_size,
+        w_size=w_size,
+        stride=stride,
+        padding=padding or _padding(settings, x_size, w_size),
+        dilation=dilation,
+        data_storage=data_storage,
+        filter_storage=filter_storage,
+        flip=settings.flip,
+        bias=bias,
+        relu=settings.activation is not None,
+    )
+    _check_sizes(problem)
+    return _without_idle_steps(problem)
+
+
+def _check_sizes(problem: Convolution) -> None:
+    if min(problem.y_size) < 1:
+        raise InvalidArgumentError(
+            f"w spans {problem.span} with its dilation, but x is only {problem.padded_size} with its "
+            "padding; the filter must fit inside the padded input"
+        )
+    check_shape("y", problem.spec(Role.Y).shape)
+    if problem.dtype is DType.INT8 and problem.reduction_length > MAX_INT8_REDUCTION:
+        raise InvalidArgumentError(
+            f"w sums {problem.reduction_length} int8 products per result, which can overflow int32; "
+            f"at most {MAX_INT8_REDUCTION} are allowed"
+        )
+
+
+def _without_idle_steps(problem: Convolution) -> Convolution:
+    """Shrinks strides and dilations that are never taken, so that no library meets a needlessly huge one."""
+    rooms = (size - span + 1 for size, span in zip(problem.padded_size, problem.span, strict=True))
+    return replace(
+        problem,
+        stride=tuple(map(min, problem.stride, rooms)),
+        dilation=tuple(map(min, problem.dilation, problem.span)),
+    )
+
+
+def _check_dtype(direction: Direction, dtype: DType, settings: Settings) -> DType:
+    """Returns the result's dtype."""
+    if dtype is DType.INT32 or (dtype is DType.INT8 and direction is not Direction.FORWARD):
+        raise InvalidArgumentError(
+            f"the operands' dtype is {dtype}; use a floating-point or complex one, or int8 for forward"
+        )
+    if dtype is not DType.INT8 and Layout.NCHW_VECT_C in (settings.layout, settings.filter_layout):
+        raise InvalidArgumentError(f"layout nchw_vect_c is for int8, but the operands are {dtype}")
+    if dtype.is_complex and settings.activation:
+        raise InvalidArgumentError(f"activation {settings.activation} has no meaning for {dtype}")
+    natural = DType.INT32 if dtype is DType.INT8 else dtype
+    allowed = sorted({natural, _WIDER_RESULTS.get(dtype, natural)})
+    if settings.out_dtype not in (None, *allowed):
+        raise InvalidArgumentError(
+            f"out_dtype is {settings.out_dtype}; {dtype} operands give {' or '.join(allowed)}"
+        )
+    return settings.out_dtype or natural
+
+
+def _unpack(x_shape: Shape, w_shape: Shape, settings: Settings) -> tuple[Storage, _Extents, Storage, _Extents]:
+    check_shape("x", x_shape)
+    check_shape("w", w_shape)
+    filter_layout = settings.filter_layout or settings.layout
+    other_axes = 2 + (filter_layout is Layout.NCHW_VECT_C)
+    rank = len(w_shape) - other_axes
+    if not 1 <= rank <= 3:
+        raise InvalidArgumentError(
+            f"w has shape {w_shape}; a filter has {other_axes + 1} to {other_axes + 3} axes: "
+            "filters, channels, and 1 to 3 spatial ones"
+        )
+    x_axes = rank + 2 + (settings.layout is Layout.NCHW_VECT_C)
+    if len(x_shape) not in (x_axes, x_axes - 1):
+        raise InvalidArgumentError(
+            f"x has shape {x_shape}; with w of shape {w_shape} it needs {x_axes} axes, "
+            f"or {x_axes - 1} with no batch"
+        )
+    batched = x_shape if len(x_shape) == x_axes else (1, *x_shape)
+    if 0 in batched[1:]:
+        raise InvalidArgumentError(f"x has shape {x_shape}; only its batch axis may be empty")
+    if 0 in w_shape:
+        raise InvalidArgumentError(f"w has shape {w_shape}; no axis of a filter may be empty")
+    data_storage = _storage("x", x_shape, settings.layout)
+    filter_storage = _storage("w", w_shape, filter_layout)
+    return data_storage, data_storage.unpack(batched), filter_storage, filter_storage.unpack(w_shape)
+
+
+def _storage(name: str, shape: Shape, layout: Layout) -> Storage:
+    if layout is not Layout.NCHW_VECT_C:
+        return Storage(layout.value)
+    if shape[-1] not in (4, 32):
+        raise InvalidArgumentError(f"{name} has shape {shape}; in nchw_vect_c its last axis must be 4 or 32")
+    return Storage.VECTORS_OF_4 if shape[-1] == 4 else Storage.VECTORS_OF_32
+
+
+def _groups(settings: Settings) -> int:
+    if settings.groups < 1:
+        raise InvalidArgumentError(f"groups is {settings.groups}; use 1 or more")
+    return settings.groups
+
+
+def _per_axis(name: str, values: Shape, rank: int, least: int) -> Shape:
+    if len(values) not in (1, rank):
+        raise InvalidArgumentError(f"{name} is {values}; give one value, or {rank}: one per spatial axis")
+    if not all(least <= value <= MAX_STEP for value in values):
+        shown = values[0] if len(values) == 1 else values
+        raise InvalidArgumentError(f"{name} is {shown}; each value must be from {least} to {MAX_STEP}")
+    return values * (rank // len(values))
+
+
+def _steps(settings: Settings, rank: int) -> tuple[Shape, Shape]:
+    return _per_axis("stride", settings.stride, rank, 1), _per_axis("dilation", settings.dilation, rank, 1)
+
+
+def _padding(settings: Settings, x_size: Shape, w_size: Shape) -> _Padding:
+    given, rank = settings.padding, len(w_size)
+    if isinstance(given, PaddingMode):
+        axes = zip(x_size, w_size, *_steps(settings, rank), strict=True)
+        return tuple(_padding_by_rule(given, size, d * (k - 1), stride) for size, k, stride, d in axes)
+    if given and isinstance(given[0], tuple):
+        if len(given) != rank:
+            raise InvalidArgumentError(f"padding is {given}; give {rank} pairs, one per spatial axis")
+        starts, ends = zip(*given, strict=True)
+    elif len(given) == 2 * rank:
+        starts, ends = given[:rank], given[rank:]
+    elif len(given) in (1, rank):
+        starts = ends = given
+    else:
+        raise InvalidArgumentError(
+            f"padding is {given}; give one value, {rank} (one per spatial axis) "
+            f"or {2 * rank} (all starts, then all ends)"
+        )
+    return tuple(zip(_per_axis("padding", starts, rank, 0), _per_axis("padding", ends, rank, 0), strict=True))
+
+
+def _padding_by_rule(mode: PaddingMode, size: int, reach: int, stride: int) -> tuple[int, int]:
+    if mode is PaddingMode.SAME:
+        total = max(reach - (size - 1) % stride, 0)
+        return total // 2, total - total // 2
+    return (reach, reach) if mode is PaddingMode.FULL else (0, 0)
+
+
+def _transposed_size(
+    in_size: Shape, w_size: Shape, output_padding: Shape, settings: Settings
+) -> tuple[Shape, _Padding]:
+    """The size of a transposed convolution's result, and the padding with which it convolves to `in_size`."""
+    stride, dilation = _steps(settings, len(w_size))
+    extra = _per_axis("output_padding", output_padding, len(w_size), 0)
+    if any(more >= max(s, d) for more, s, d in zip(extra, stride, dilation, strict=True)):
+        raise InvalidArgumentError(
+            f"output_padding is {extra}; it must be smaller than the stride {stride} "
+            f"or the dilation {dilation} on each axis"
+        )
+    upsampled = tuple(size * s for size, s in zip(in_size, stride, strict=True))
+    given = _padding(settings, upsampled, w_size)
+    if settings.padding is PaddingMode.SAME:
+        if any(extra):
+            raise InvalidArgumentError(f"output_padding is {extra}; with padding 'same' it must be 0")
+        return upsampled, given
+    sizes, padding = [], []
+    for size, k, s, d, (before, after), more in zip(
+        in_size, w_size, stride, dilation, given, extra, strict=True
+    ):
+        sizes.append((size - 1) * s + d * (k - 1) + 1 - before - after + more)
+        # Whole strides of output padding would add rows to y, so they come off the padding.
+        padding.append((before, after - more // s * s))
+    if min(sizes) < 1:
+        raise InvalidArgumentError(f"padding is {given}, which leaves a result of size {tuple(sizes)}")
+    return tuple(sizes), tuple(padding)
+
+
+def _y_shape(problem: Convolution, x_shape: Shape) -> Shape:
+    """The shape of y, with a batch axis only if x has one."""
+    return problem.spec(Role.Y).shape[-len(x_shape) :]
+
+
+def _check_dy(dy: TensorSpec, problem: Convolution, x_shape: Shape) -> None:
+    expected = _y_shape(problem, x_shape)
+    if dy.shape != expected:
+        raise InvalidArgumentError(
+            f"dy has shape {dy.shape}, but x of shape {x_shape} and w of shape "
+            f"{problem.spec(Role.W).shape} give {expected} with this stride, padding and dilation"
+        )
+
+
+def _check_bias(bias: TensorSpec | None, problem: Convolution) -> None:
+    expected = problem.spec(Role.BIAS)
+    if bias is not None and bias != expected:
+        raise InvalidArgumentError(
+            f"bias is {bias.dtype} of shape {bias.shape}; it must be {expected.dtype} of shape "
+            f"{expected.shape}: one value per channel of the result, in the result's dtype"
+        )
+
+
+def _require_same_dtype(first_name: str, first: TensorSpec, second_name: str, second: TensorSpec) -> None:
+    if first.dtype is not second.dtype:
+        raise InvalidArgumentError(
+            f"{first_name} is {first.dtype} but {second_name} is {second.dtype}; give both the same dtype"
+        )

@@ -1,0 +1,119 @@
+"""Core values to protobuf messages and back."""
+
+from enum import StrEnum
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
+
+from convserve.core.dtypes import DType
+from convserve.core.errors import InvalidArgumentError
+from convserve.core.options import Activation, Layout, PaddingMode, Policy, Precision, Settings, Tuning
+from convserve.core.problem import Direction
+from convserve.protos.v1 import convserve_pb2 as pb
+
+SERVICE = "convserve.v1.ConvService"
+REASON_KEY = "convserve-reason"
+MAX_MESSAGE_BYTES = 256 * 2**20
+
+# The calls that carry tensors: their field in `Request`, and their unary method.
+TENSOR_METHODS = {
+    "forward": "Forward",
+    "dgrad": "Dgrad",
+    "wgrad": "Wgrad",
+    "backward": "Backward",
+    "conv_transpose": "ConvTranspose",
+    "softmax": "Softmax",
+    "put": "Put",
+    "fetch": "Fetch",
+}
+GRADIENTS = ("dx", "dw", "db")
+
+_Member = TypeVar("_Member", bound=StrEnum)
+
+
+class _EnumCodec(Generic[_Member]):
+    """Pairs the members of a core enum with the protobuf values of the same names. Zero is None."""
+
+    def __init__(self, kind: type[_Member], prefix: str) -> None:
+        self._numbers = {member: getattr(pb, f"{prefix}_{member.name}") for member in kind}
+        self._members = {number: member for member, number in self._numbers.items()}
+
+    def encode(self, member: _Member | None) -> Any:
+        return 0 if member is None else self._numbers[member]
+
+    def decode(self, name: str, number: int) -> _Member | None:
+        return None if number == 0 else self.require(name, number)
+
+    def require(self, name: str, number: int) -> _Member:
+        if number not in self._members:
+            known = ", ".join(f"{value} ({member})" for member, value in self._numbers.items())
+            raise InvalidArgumentError(f"{name} is {number or 'not set'}; use one of {known}")
+        return self._members[number]
+
+
+DTYPES = _EnumCodec(DType, "DTYPE")
+DIRECTIONS = _EnumCodec(Direction, "DIRECTION")
+_LAYOUTS = _EnumCodec(Layout, "LAYOUT")
+_PADDING_MODES = _EnumCodec(PaddingMode, "PADDING_MODE")
+_ACTIVATIONS = _EnumCodec(Activation, "ACTIVATION")
+_PRECISIONS = _EnumCodec(Precision, "PRECISION")
+_TUNINGS = _EnumCodec(Tuning, "TUNING")
+
+
+@lru_cache(maxsize=256)
+def encode_settings(settings: Settings) -> pb.Convolution:
+    """The message is shared: copy it, as protobuf's constructors do, and never change it."""
+    message = pb.Convolution(
+        stride=settings.stride,
+        dilation=settings.dilation,
+        groups=settings.groups,
+        layout=_LAYOUTS.encode(settings.layout),
+        filter_layout=_LAYOUTS.encode(settings.filter_layout),
+        flip=settings.flip,
+        activation=_ACTIVATIONS.encode(settings.activation),
+        out_dtype=DTYPES.encode(settings.out_dtype),
+    )
+    padding: Any = settings.padding
+    if isinstance(padding, PaddingMode):
+        message.padding_mode = _PADDING_MODES.encode(padding)
+    elif isinstance(padding[0], tuple):
+        message.padding.extend(pair[side] for side in (0, 1) for pair in padding)
+    else:
+        message.padding.extend(padding)
+    return message
+
+
+def decode_settings(message: pb.Convolution) -> Settings:
+    mode = _PADDING_MODES.decode("padding_mode", message.padding_mode)
+    if mode and message.padding:
+        raise InvalidArgumentError("padding and padding_mode are both set; give one of them")
+    return Settings(
+        stride=tuple(message.stride) or (1,),
+        padding=mode or tuple(message.padding) or (0,),
+        dilation=tuple(message.dilation) or (1,),
+        groups=message.groups if message.HasField("groups") else 1,
+        layout=_LAYOUTS.decode("layout", message.layout) or Layout.CHANNELS_FIRST,
+        filter_layout=_LAYOUTS.decode("filter_layout", message.filter_layout),
+        flip=message.flip,
+        activation=_ACTIVATIONS.decode("activation", message.activation),
+        out_dtype=DTYPES.decode("out_dtype", message.out_dtype),
+    )
+
+
+def encode_policy(policy: Policy) -> pb.Policy:
+    return pb.Policy(
+        precision=_PRECISIONS.encode(policy.precision),
+        deterministic=policy.deterministic,
+        algorithm_id=policy.algo,
+        tuning=_TUNINGS.encode(policy.tuning),
+        workspace_limit=policy.workspace_limit,
+    )
+
+
+def decode_policy(message: pb.Policy) -> Policy:
+    return Policy(
+        precision=_PRECISIONS.decode("precision", message.precision) or Precision.FULL,
+        deterministic=message.deterministic,
+        algo=message.algorithm_id or None,
+        tuning=_TUNINGS.decode("tuning", message.tuning) or Tuning.WAIT,
+        workspace_limit=message.workspace_limit if message.HasField("workspace_limit") else None,
+    )

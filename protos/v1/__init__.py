@@ -1,0 +1,1 @@
+"""Package convserve.v1. Regenerate the stubs with `make protos`."""

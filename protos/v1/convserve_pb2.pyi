@@ -1,0 +1,489 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DTYPE_UNSPECIFIED: _ClassVar[DType]
+    DTYPE_FLOAT16: _ClassVar[DType]
+    DTYPE_BFLOAT16: _ClassVar[DType]
+    DTYPE_FLOAT32: _ClassVar[DType]
+    DTYPE_FLOAT64: _ClassVar[DType]
+    DTYPE_COMPLEX64: _ClassVar[DType]
+    DTYPE_COMPLEX128: _ClassVar[DType]
+    DTYPE_INT8: _ClassVar[DType]
+    DTYPE_INT32: _ClassVar[DType]
+
+class Layout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    LAYOUT_UNSPECIFIED: _ClassVar[Layout]
+    LAYOUT_CHANNELS_FIRST: _ClassVar[Layout]
+    LAYOUT_CHANNELS_LAST: _ClassVar[Layout]
+    LAYOUT_NCHW_VECT_C: _ClassVar[Layout]
+
+class PaddingMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PADDING_MODE_UNSPECIFIED: _ClassVar[PaddingMode]
+    PADDING_MODE_SAME: _ClassVar[PaddingMode]
+    PADDING_MODE_VALID: _ClassVar[PaddingMode]
+    PADDING_MODE_FULL: _ClassVar[PaddingMode]
+
+class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ACTIVATION_UNSPECIFIED: _ClassVar[Activation]
+    ACTIVATION_RELU: _ClassVar[Activation]
+
+class Precision(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PRECISION_UNSPECIFIED: _ClassVar[Precision]
+    PRECISION_FULL: _ClassVar[Precision]
+    PRECISION_DIRECT: _ClassVar[Precision]
+    PRECISION_FAST: _ClassVar[Precision]
+
+class Tuning(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TUNING_UNSPECIFIED: _ClassVar[Tuning]
+    TUNING_WAIT: _ClassVar[Tuning]
+    TUNING_BACKGROUND: _ClassVar[Tuning]
+    TUNING_OFF: _ClassVar[Tuning]
+
+class Direction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DIRECTION_UNSPECIFIED: _ClassVar[Direction]
+    DIRECTION_FORWARD: _ClassVar[Direction]
+    DIRECTION_DGRAD: _ClassVar[Direction]
+    DIRECTION_WGRAD: _ClassVar[Direction]
+DTYPE_UNSPECIFIED: DType
+DTYPE_FLOAT16: DType
+DTYPE_BFLOAT16: DType
+DTYPE_FLOAT32: DType
+DTYPE_FLOAT64: DType
+DTYPE_COMPLEX64: DType
+DTYPE_COMPLEX128: DType
+DTYPE_INT8: DType
+DTYPE_INT32: DType
+LAYOUT_UNSPECIFIED: Layout
+LAYOUT_CHANNELS_FIRST: Layout
+LAYOUT_CHANNELS_LAST: Layout
+LAYOUT_NCHW_VECT_C: Layout
+PADDING_MODE_UNSPECIFIED: PaddingMode
+PADDING_MODE_SAME: PaddingMode
+PADDING_MODE_VALID: PaddingMode
+PADDING_MODE_FULL: PaddingMode
+ACTIVATION_UNSPECIFIED: Activation
+ACTIVATION_RELU: Activation
+PRECISION_UNSPECIFIED: Precision
+PRECISION_FULL: Precision
+PRECISION_DIRECT: Precision
+PRECISION_FAST: Precision
+TUNING_UNSPECIFIED: Tuning
+TUNING_WAIT: Tuning
+TUNING_BACKGROUND: Tuning
+TUNING_OFF: Tuning
+DIRECTION_UNSPECIFIED: Direction
+DIRECTION_FORWARD: Direction
+DIRECTION_DGRAD: Direction
+DIRECTION_WGRAD: Direction
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "data", "values", "id", "chunked", "lease_seconds")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CHUNKED_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    dtype: DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    values: _containers.RepeatedScalarFieldContainer[float]
+    id: str
+    chunked: bool
+    lease_seconds: float
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., id: _Optional[str] = ..., chunked: _Optional[bool] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+
+class Convolution(_message.Message):
+    __slots__ = ("stride", "padding", "padding_mode", "dilation", "groups", "layout", "filter_layout", "flip", "activation", "out_dtype")
+    STRIDE_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    PADDING_MODE_FIELD_NUMBER: _ClassVar[int]
+    DILATION_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    FILTER_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    FLIP_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    OUT_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    stride: _containers.RepeatedScalarFieldContainer[int]
+    padding: _containers.RepeatedScalarFieldContainer[int]
+    padding_mode: PaddingMode
+    dilation: _containers.RepeatedScalarFieldContainer[int]
+    groups: int
+    layout: Layout
+    filter_layout: Layout
+    flip: bool
+    activation: Activation
+    out_dtype: DType
+    def __init__(self, stride: _Optional[_Iterable[int]] = ..., padding: _Optional[_Iterable[int]] = ..., padding_mode: _Optional[_Union[PaddingMode, str]] = ..., dilation: _Optional[_Iterable[int]] = ..., groups: _Optional[int] = ..., layout: _Optional[_Union[Layout, str]] = ..., filter_layout: _Optional[_Union[Layout, str]] = ..., flip: _Optional[bool] = ..., activation: _Optional[_Union[Activation, str]] = ..., out_dtype: _Optional[_Union[DType, str]] = ...) -> None: ...
+
+class Policy(_message.Message):
+    __slots__ = ("precision", "deterministic", "algorithm_id", "tuning", "workspace_limit")
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    ALGORITHM_ID_FIELD_NUMBER: _ClassVar[int]
+    TUNING_FIELD_NUMBER: _ClassVar[int]
+    WORKSPACE_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    precision: Precision
+    deterministic: bool
+    algorithm_id: str
+    tuning: Tuning
+    workspace_limit: int
+    def __init__(self, precision: _Optional[_Union[Precision, str]] = ..., deterministic: _Optional[bool] = ..., algorithm_id: _Optional[str] = ..., tuning: _Optional[_Union[Tuning, str]] = ..., workspace_limit: _Optional[int] = ...) -> None: ...
+
+class Delivery(_message.Message):
+    __slots__ = ("keep", "as_values")
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    AS_VALUES_FIELD_NUMBER: _ClassVar[int]
+    keep: bool
+    as_values: bool
+    def __init__(self, keep: _Optional[bool] = ..., as_values: _Optional[bool] = ...) -> None: ...
+
+class ForwardRequest(_message.Message):
+    __slots__ = ("x", "w", "bias", "convolution", "policy", "delivery")
+    X_FIELD_NUMBER: _ClassVar[int]
+    W_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    CONVOLUTION_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    x: Tensor
+    w: Tensor
+    bias: Tensor
+    convolution: Convolution
+    policy: Policy
+    delivery: Delivery
+    def __init__(self, x: _Optional[_Union[Tensor, _Mapping]] = ..., w: _Optional[_Union[Tensor, _Mapping]] = ..., bias: _Optional[_Union[Tensor, _Mapping]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ...) -> None: ...
+
+class DgradRequest(_message.Message):
+    __slots__ = ("dy", "w", "bias", "convolution", "policy", "delivery", "x_shape")
+    DY_FIELD_NUMBER: _ClassVar[int]
+    W_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    CONVOLUTION_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    X_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    dy: Tensor
+    w: Tensor
+    bias: Tensor
+    convolution: Convolution
+    policy: Policy
+    delivery: Delivery
+    x_shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, dy: _Optional[_Union[Tensor, _Mapping]] = ..., w: _Optional[_Union[Tensor, _Mapping]] = ..., bias: _Optional[_Union[Tensor, _Mapping]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., x_shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class WgradRequest(_message.Message):
+    __slots__ = ("dy", "x", "w_shape", "convolution", "policy", "delivery")
+    DY_FIELD_NUMBER: _ClassVar[int]
+    X_FIELD_NUMBER: _ClassVar[int]
+    W_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CONVOLUTION_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    dy: Tensor
+    x: Tensor
+    w_shape: _containers.RepeatedScalarFieldContainer[int]
+    convolution: Convolution
+    policy: Policy
+    delivery: Delivery
+    def __init__(self, dy: _Optional[_Union[Tensor, _Mapping]] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., w_shape: _Optional[_Iterable[int]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ...) -> None: ...
+
+class Gradient(_message.Message):
+    __slots__ = ("algorithm_id",)
+    ALGORITHM_ID_FIELD_NUMBER: _ClassVar[int]
+    algorithm_id: str
+    def __init__(self, algorithm_id: _Optional[str] = ...) -> None: ...
+
+class BackwardRequest(_message.Message):
+    __slots__ = ("dy", "x", "w", "convolution", "policy", "delivery", "dx", "dw", "db")
+    DY_FIELD_NUMBER: _ClassVar[int]
+    X_FIELD_NUMBER: _ClassVar[int]
+    W_FIELD_NUMBER: _ClassVar[int]
+    CONVOLUTION_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    DX_FIELD_NUMBER: _ClassVar[int]
+    DW_FIELD_NUMBER: _ClassVar[int]
+    DB_FIELD_NUMBER: _ClassVar[int]
+    dy: Tensor
+    x: Tensor
+    w: Tensor
+    convolution: Convolution
+    policy: Policy
+    delivery: Delivery
+    dx: Gradient
+    dw: Gradient
+    db: Gradient
+    def __init__(self, dy: _Optional[_Union[Tensor, _Mapping]] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., w: _Optional[_Union[Tensor, _Mapping]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., dx: _Optional[_Union[Gradient, _Mapping]] = ..., dw: _Optional[_Union[Gradient, _Mapping]] = ..., db: _Optional[_Union[Gradient, _Mapping]] = ...) -> None: ...
+
+class ConvTransposeRequest(_message.Message):
+    __slots__ = ("x", "w", "bias", "convolution", "policy", "delivery", "output_padding")
+    X_FIELD_NUMBER: _ClassVar[int]
+    W_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    CONVOLUTION_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_PADDING_FIELD_NUMBER: _ClassVar[int]
+    x: Tensor
+    w: Tensor
+    bias: Tensor
+    convolution: Convolution
+    policy: Policy
+    delivery: Delivery
+    output_padding: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, x: _Optional[_Union[Tensor, _Mapping]] = ..., w: _Optional[_Union[Tensor, _Mapping]] = ..., bias: _Optional[_Union[Tensor, _Mapping]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ..., output_padding: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class SoftmaxRequest(_message.Message):
+    __slots__ = ("x", "axis", "log", "policy", "delivery")
+    X_FIELD_NUMBER: _ClassVar[int]
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    x: Tensor
+    axis: int
+    log: bool
+    policy: Policy
+    delivery: Delivery
+    def __init__(self, x: _Optional[_Union[Tensor, _Mapping]] = ..., axis: _Optional[int] = ..., log: _Optional[bool] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ...) -> None: ...
+
+class Stats(_message.Message):
+    __slots__ = ("algorithm_id", "algorithm", "cache_hit", "queue_seconds", "tuning_seconds", "transfer_seconds", "compute_seconds")
+    ALGORITHM_ID_FIELD_NUMBER: _ClassVar[int]
+    ALGORITHM_FIELD_NUMBER: _ClassVar[int]
+    CACHE_HIT_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TUNING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    algorithm_id: str
+    algorithm: str
+    cache_hit: bool
+    queue_seconds: float
+    tuning_seconds: float
+    transfer_seconds: float
+    compute_seconds: float
+    def __init__(self, algorithm_id: _Optional[str] = ..., algorithm: _Optional[str] = ..., cache_hit: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., tuning_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ...) -> None: ...
+
+class TensorReply(_message.Message):
+    __slots__ = ("result", "stats")
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    result: Tensor
+    stats: Stats
+    def __init__(self, result: _Optional[_Union[Tensor, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
+
+class BackwardReply(_message.Message):
+    __slots__ = ("dx", "dw", "db")
+    DX_FIELD_NUMBER: _ClassVar[int]
+    DW_FIELD_NUMBER: _ClassVar[int]
+    DB_FIELD_NUMBER: _ClassVar[int]
+    dx: TensorReply
+    dw: TensorReply
+    db: TensorReply
+    def __init__(self, dx: _Optional[_Union[TensorReply, _Mapping]] = ..., dw: _Optional[_Union[TensorReply, _Mapping]] = ..., db: _Optional[_Union[TensorReply, _Mapping]] = ...) -> None: ...
+
+class PutRequest(_message.Message):
+    __slots__ = ("tensor",)
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    tensor: Tensor
+    def __init__(self, tensor: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class FetchRequest(_message.Message):
+    __slots__ = ("id", "as_values")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    AS_VALUES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    as_values: bool
+    def __init__(self, id: _Optional[str] = ..., as_values: _Optional[bool] = ...) -> None: ...
+
+class FreeRequest(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class FreeReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RenewRequest(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class RenewReply(_message.Message):
+    __slots__ = ("unknown_ids",)
+    UNKNOWN_IDS_FIELD_NUMBER: _ClassVar[int]
+    unknown_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, unknown_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class TuneRequest(_message.Message):
+    __slots__ = ("direction", "x_shape", "w_shape", "convolution", "policy", "dtype", "bias")
+    DIRECTION_FIELD_NUMBER: _ClassVar[int]
+    X_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    W_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CONVOLUTION_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    direction: Direction
+    x_shape: _containers.RepeatedScalarFieldContainer[int]
+    w_shape: _containers.RepeatedScalarFieldContainer[int]
+    convolution: Convolution
+    policy: Policy
+    dtype: DType
+    bias: bool
+    def __init__(self, direction: _Optional[_Union[Direction, str]] = ..., x_shape: _Optional[_Iterable[int]] = ..., w_shape: _Optional[_Iterable[int]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., dtype: _Optional[_Union[DType, str]] = ..., bias: _Optional[bool] = ...) -> None: ...
+
+class Candidate(_message.Message):
+    __slots__ = ("algorithm_id", "algorithm", "seconds", "workspace_bytes", "error", "notes", "rejection", "chosen")
+    ALGORITHM_ID_FIELD_NUMBER: _ClassVar[int]
+    ALGORITHM_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WORKSPACE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    REJECTION_FIELD_NUMBER: _ClassVar[int]
+    CHOSEN_FIELD_NUMBER: _ClassVar[int]
+    algorithm_id: str
+    algorithm: str
+    seconds: float
+    workspace_bytes: int
+    error: float
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    rejection: str
+    chosen: bool
+    def __init__(self, algorithm_id: _Optional[str] = ..., algorithm: _Optional[str] = ..., seconds: _Optional[float] = ..., workspace_bytes: _Optional[int] = ..., error: _Optional[float] = ..., notes: _Optional[_Iterable[str]] = ..., rejection: _Optional[str] = ..., chosen: _Optional[bool] = ...) -> None: ...
+
+class TuneReply(_message.Message):
+    __slots__ = ("candidates", "cache_hit")
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_HIT_FIELD_NUMBER: _ClassVar[int]
+    candidates: _containers.RepeatedCompositeFieldContainer[Candidate]
+    cache_hit: bool
+    def __init__(self, candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ..., cache_hit: _Optional[bool] = ...) -> None: ...
+
+class InfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class InfoReply(_message.Message):
+    __slots__ = ("engine", "engine_reason", "device", "versions", "limits", "device_memory_bytes", "resident_bytes", "restarts")
+    class VersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class LimitsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_REASON_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    engine: str
+    engine_reason: str
+    device: str
+    versions: _containers.ScalarMap[str, str]
+    limits: _containers.ScalarMap[str, float]
+    device_memory_bytes: int
+    resident_bytes: int
+    restarts: int
+    def __init__(self, engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., device: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Mapping[str, float]] = ..., device_memory_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., restarts: _Optional[int] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("timeout_seconds", "forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch")
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_FIELD_NUMBER: _ClassVar[int]
+    DGRAD_FIELD_NUMBER: _ClassVar[int]
+    WGRAD_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_FIELD_NUMBER: _ClassVar[int]
+    CONV_TRANSPOSE_FIELD_NUMBER: _ClassVar[int]
+    SOFTMAX_FIELD_NUMBER: _ClassVar[int]
+    PUT_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    timeout_seconds: float
+    forward: ForwardRequest
+    dgrad: DgradRequest
+    wgrad: WgradRequest
+    backward: BackwardRequest
+    conv_transpose: ConvTransposeRequest
+    softmax: SoftmaxRequest
+    put: PutRequest
+    fetch: FetchRequest
+    def __init__(self, timeout_seconds: _Optional[float] = ..., forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., dgrad: _Optional[_Union[DgradRequest, _Mapping]] = ..., wgrad: _Optional[_Union[WgradRequest, _Mapping]] = ..., backward: _Optional[_Union[BackwardRequest, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeRequest, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxRequest, _Mapping]] = ..., put: _Optional[_Union[PutRequest, _Mapping]] = ..., fetch: _Optional[_Union[FetchRequest, _Mapping]] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("tensor", "backward")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_FIELD_NUMBER: _ClassVar[int]
+    tensor: TensorReply
+    backward: BackwardReply
+    def __init__(self, tensor: _Optional[_Union[TensorReply, _Mapping]] = ..., backward: _Optional[_Union[BackwardReply, _Mapping]] = ...) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Error(_message.Message):
+    __slots__ = ("code", "reason", "message")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    reason: str
+    message: str
+    def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
+class ClientFrame(_message.Message):
+    __slots__ = ("request_id", "request", "chunk", "cancel")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    request: Request
+    chunk: bytes
+    cancel: Cancel
+    def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., chunk: _Optional[bytes] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
+
+class ServerFrame(_message.Message):
+    __slots__ = ("request_id", "reply", "chunk", "error")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    reply: Reply
+    chunk: bytes
+    error: Error
+    def __init__(self, request_id: _Optional[int] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., chunk: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""The server. Internal: programs use the `convserve` command and the gRPC contract."""

@@ -1,0 +1,1 @@
+"""Engines compute; `base` holds their contract and `registry` names them."""

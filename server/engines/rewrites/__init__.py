@@ -1,0 +1,1 @@
+"""Rewrites turn a problem into simpler ones, for every engine."""
