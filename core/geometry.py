@@ -44,9 +44,7 @@ def forward(x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, settings: Set
 
 
 @_remembered
-def dgrad(
-    dy: TensorSpec, w: TensorSpec, bias: TensorSpec | None, x_shape: Shape, settings: Settings
-) -> Operation:
+def dgrad(dy: TensorSpec, w: TensorSpec, bias: TensorSpec | None, x_shape: Shape, settings: Settings) -> Operation:
     _require_same_dtype("dy", dy, "w", w)
     problem = describe(Direction.DGRAD, dy.dtype, x_shape, w.shape, settings, bias is not None)
     _check_dy(dy, problem, x_shape)
@@ -90,9 +88,7 @@ def conv_transpose(
 ) -> Operation:
     _require_same_dtype("x", x, "w", w)
     _check_dtype(Direction.DGRAD, x.dtype, settings)
-    storage, (batch, in_channels, in_size), _, (filters, group_channels, w_size) = _unpack(
-        x.shape, w.shape, settings
-    )
+    storage, (batch, in_channels, in_size), _, (filters, group_channels, w_size) = _unpack(x.shape, w.shape, settings)
     if in_channels != filters:
         raise InvalidArgumentError(
             f"x has {in_channels} channels, but w of shape {w.shape} takes {filters}: "
@@ -225,9 +221,7 @@ def _check_dtype(direction: Direction, dtype: DType, settings: Settings) -> DTyp
     natural = DType.INT32 if dtype is DType.INT8 else dtype
     allowed = sorted({natural, _WIDER_RESULTS.get(dtype, natural)})
     if settings.out_dtype not in (None, *allowed):
-        raise InvalidArgumentError(
-            f"out_dtype is {settings.out_dtype}; {dtype} operands give {' or '.join(allowed)}"
-        )
+        raise InvalidArgumentError(f"out_dtype is {settings.out_dtype}; {dtype} operands give {' or '.join(allowed)}")
     return settings.out_dtype or natural
 
 
@@ -245,8 +239,7 @@ def _unpack(x_shape: Shape, w_shape: Shape, settings: Settings) -> tuple[Storage
     x_axes = rank + 2 + (settings.layout is Layout.NCHW_VECT_C)
     if len(x_shape) not in (x_axes, x_axes - 1):
         raise InvalidArgumentError(
-            f"x has shape {x_shape}; with w of shape {w_shape} it needs {x_axes} axes, "
-            f"or {x_axes - 1} with no batch"
+            f"x has shape {x_shape}; with w of shape {w_shape} it needs {x_axes} axes, or {x_axes - 1} with no batch"
         )
     batched = x_shape if len(x_shape) == x_axes else (1, *x_shape)
     if 0 in batched[1:]:
@@ -331,9 +324,7 @@ def _transposed_size(
             raise InvalidArgumentError(f"output_padding is {extra}; with padding 'same' it must be 0")
         return upsampled, given
     sizes, padding = [], []
-    for size, k, s, d, (before, after), more in zip(
-        in_size, w_size, stride, dilation, given, extra, strict=True
-    ):
+    for size, k, s, d, (before, after), more in zip(in_size, w_size, stride, dilation, given, extra, strict=True):
         sizes.append((size - 1) * s + d * (k - 1) + 1 - before - after + more)
         # Whole strides of output padding would add rows to y, so they come off the padding.
         padding.append((before, after - more // s * s))

@@ -161,9 +161,7 @@ _PARSERS: dict[str, Any] = {
 def _parse_known(keywords: Mapping[str, Any], names: frozenset[str]) -> dict[str, Any]:
     """None stands for the default."""
     return {
-        name: _PARSERS[name](name, given)
-        for name, given in keywords.items()
-        if name in names and given is not None
+        name: _PARSERS[name](name, given) for name, given in keywords.items() if name in names and given is not None
     }
 
 

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+PYTEST := $(BIN)/python -P -m pytest
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Iconvserve/protos=protos convserve/protos/v1/convserve.proto
+PACKAGES := cli client core protos server
+comma := ,
+
+.PHONY: demo serve test lint test-slow test-gpu protos clean
+
+demo: $(VENV)/.base
+	$(BIN)/convserve demo
+
+serve: $(VENV)/.base
+	$(BIN)/convserve serve $(ARGS)
+
+test: lint
+	$(PYTEST) -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m "slow and not gpu" $(ARGS)
+
+test-gpu: $(VENV)/.dev
+	$(PYTEST) --engine cudnn -m "gpu or conformance" $(ARGS)
+
+# mypy and import-linter cannot follow an editable install that renames folders, so they get links.
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typing/convserve
+	for package in $(PACKAGES); do ln -sfn ../../../$$package build/typing/convserve/$$package; done
+	MYPYPATH=build/typing $(BIN)/mypy $(PACKAGES:%=-p convserve.%)
+	PYTHONPATH=build/typing $(BIN)/lint-imports
+
+protos: $(VENV)/.dev
+	mkdir -p build/stubs
+	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
+	cp build/stubs/convserve/protos/v1/* protos/v1/
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -e ".$(if $(HAS_GPU),[cuda])"
+	touch $@
+
+# The cuDNN bindings are tested against the real headers and library, which need no GPU.
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -e ".[dev$(if $(filter Linux,$(shell uname)),$(comma)cuda)]"
+	touch $@ $(VENV)/.base

@@ -1,0 +1,3 @@
+from convserve.cli.main import main
+
+main()

@@ -1,0 +1,90 @@
+"""What several verbs share."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.table import Table
+
+from convserve.core.units import parse_bytes
+
+
+class CommandError(Exception):
+    """Shown as one message, with no traceback."""
+
+
+def _size(text: str | int) -> int:
+    try:
+        return parse_bytes(str(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def size_option(help: str, **more: Any) -> Any:
+    return typer.Option(parser=_size, metavar="SIZE", help=help, **more)
+
+
+Address = Annotated[str, typer.Option(envvar="CONVSERVE_ADDRESS", help="The server: HOST:PORT or unix:PATH.")]
+Timeout = Annotated[float | None, typer.Option(help="Seconds to allow each call.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+StateDir = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="CONVSERVE_STATE_DIR",
+        show_default="~/.local/state/convserve",
+        help="The folder of the algorithm cache.",
+    ),
+]
+
+# A convolution's options, as `cells.parse_cell` reads them.
+Stride = Annotated[str | None, typer.Option(help="One value, or one per axis: 2 or 2,1.")]
+Padding = Annotated[
+    str | None, typer.Option(help="One value, one per axis, all starts then all ends, same, valid or full.")
+]
+Dilation = Annotated[str | None, typer.Option(help="One value, or one per axis.")]
+Groups = Annotated[int | None, typer.Option(help="The number of channel groups.")]
+Layout = Annotated[str | None, typer.Option(help="channels_first (the default), channels_last or NCHW_VECT_C.")]
+FilterLayout = Annotated[str | None, typer.Option(help="The filter's layout, if it is not the data's.")]
+Flip = Annotated[bool, typer.Option("--flip", help="True convolution rather than cross-correlation.")]
+Activation = Annotated[str | None, typer.Option(help="relu.")]
+OutDtype = Annotated[str | None, typer.Option(help="The result's dtype, if it is to be wider.")]
+Precision = Annotated[str | None, typer.Option(help="full (the default), direct or fast.")]
+Deterministic = Annotated[bool, typer.Option("--deterministic", help="The same bits on every call.")]
+WorkspaceLimit = Annotated[int | None, size_option("The most scratch memory to use, such as 256MiB.")]
+
+
+def print_table(headings: list[str], rows: list[list[str]]) -> None:
+    table = Table(box=None, pad_edge=False, show_header=any(headings))
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    # Only a terminal has a width to fit.
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+def progress_bar() -> Progress:
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole."""
+    if not path.parent.is_dir():
+        raise CommandError(f"cannot write {path}: there is no folder {path.parent}")
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        with open(Path(folder) / "partial", "wb") as file:
+            yield file
+        os.replace(file.name, path)

@@ -1,0 +1,27 @@
+"""Puts the verbs together."""
+
+import sys
+
+import typer
+
+from convserve.cli import cache, demo, info, run, serve, tune
+from convserve.cli.common import CommandError
+from convserve.client import ConvError
+
+app = typer.Typer(
+    name="convserve",
+    help="A convolution server: cuDNN over gRPC, with a tuned and lasting algorithm cache.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for verb in (serve.serve, demo.demo, info.info, run.run, tune.tune):
+    app.command()(verb)
+app.add_typer(cache.app, name="cache")
+
+
+def main() -> None:
+    try:
+        app(prog_name="convserve")
+    except (CommandError, ConvError, OSError) as error:
+        sys.exit(f"convserve: {error}")

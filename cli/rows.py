@@ -1,0 +1,111 @@
+"""Reads a JSON, JSON Lines or CSV file as rows, however it was saved. The content decides which it is."""
+
+import bisect
+import codecs
+import csv
+import io
+import json
+import json.decoder
+import json.scanner
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from convserve.cli.common import CommandError
+
+_DELIMITERS = ",;\t|"
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    # By column name, in lower case and with underscores for spaces.
+    cells: dict[str, Any]
+    fault: str | None = None
+
+
+def read_rows(path: Path, is_header: Callable[[list[str]], bool], header_hint: str) -> list[Row]:
+    text = _decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+    uncommented = re.sub(r"(?m)^[ \t]*(#|//).*$", "", text)
+    if re.match(r"\s*(\{|\[\s*[\[{\]])", uncommented):
+        try:
+            return list(_json_rows(uncommented))
+        except json.JSONDecodeError as error:
+            raise CommandError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    # A spreadsheet's header may itself start with a #, as in "#,x,w".
+    for delimiter in _DELIMITERS:
+        try:
+            rows = _csv_rows(text, delimiter, is_header)
+        except csv.Error as error:
+            raise CommandError(f"{path} is not JSON, JSON Lines or CSV: {error}") from None
+        if rows is not None:
+            return rows
+    raise CommandError(f"{path} is not JSON, JSON Lines, or CSV with a header row that has {header_hint}")
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    # Joined files carry a byte order mark each, and DOS tools add an end-of-file character.
+    return text.replace("\ufeff", "").replace("\u00a0", " ").rstrip("\x1a")
+
+
+def _column_name(text: str) -> str:
+    return re.sub(r"[\s_-]+", "_", text.strip().lower())
+
+
+def _row(line: int, pairs: list[tuple[str, Any]]) -> Row:
+    cells = {name: value for name, value in pairs if name}
+    repeated = [name for name, value in pairs if name and cells[name] != value]
+    return Row(line, cells, f"{repeated[0]} is given twice" if repeated else None)
+
+
+def _csv_rows(text: str, delimiter: str, is_header: Callable[[list[str]], bool]) -> list[Row] | None:
+    """None if no header is found with this delimiter."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    header: list[str] | None = None
+    rows, line = [], 1
+    for cells in reader:
+        names = [_column_name(cell) for cell in cells]
+        if is_header(names):
+            header = names
+        elif header is not None and any(names) and not names[0].startswith(("#", "//")):
+            if any(names[len(header) :]):
+                rows.append(Row(line, {}, f"it has more cells than the header; quote a value that holds {delimiter!r}"))
+            else:
+                rows.append(_row(line, list(zip(header, cells, strict=False))))
+        line = reader.line_num + 1
+    return None if header is None else rows
+
+
+def _json_rows(text: str) -> Iterator[Row]:
+    """Objects one after another, or in a list, which may be the one list inside an object."""
+    decoder: Any = json.JSONDecoder(object_pairs_hook=list)
+    line_starts = [match.end() for match in re.finditer("\n", text)]
+
+    def line_at(position: int) -> int:
+        return bisect.bisect(line_starts, position) + 1
+
+    def parse_object(source: tuple[str, int], *rest: Any) -> tuple[Row, int]:
+        pairs, end = json.decoder.JSONObject(source, *rest)  # type: ignore[attr-defined]
+        return _row(line_at(source[1] - 1), [(_column_name(name), value) for name, value in pairs]), end
+
+    # Only the scanner written in Python calls `parse_object`, which alone knows where an object starts.
+    decoder.parse_object = parse_object
+    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    position = 0
+    while start := re.compile(r"[^\s,]").search(text, position):
+        value, position = decoder.raw_decode(text, start.start())
+        if isinstance(value, Row):
+            lists = [
+                each for each in value.cells.values() if isinstance(each, list) and each and isinstance(each[0], Row)
+            ]
+            value = lists[0] if len(lists) == 1 else value
+        for item in value if isinstance(value, list) else [value]:
+            yield (item if isinstance(item, Row) else Row(line_at(start.start()), {}, f"{item!r} is not an object"))

@@ -1,0 +1,97 @@
+"""convserve run"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from convserve.cli import common
+from convserve.cli.cells import parse_cell
+from convserve.cli.common import CommandError
+from convserve.client import Stats, connect
+from convserve.client.api import DEFAULT_ADDRESS
+from convserve.core.dtypes import Array, DType
+from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS
+from convserve.core.units import format_seconds
+
+# The option that each operation needs beside its two files, and the others that it alone may have.
+_OWN_OPTIONS = {
+    "forward": (None, {"bias", "activation"}),
+    "dgrad": ("x_shape", {"x_shape", "bias", "activation"}),
+    "wgrad": ("w_shape", {"w_shape"}),
+    "conv_transpose": (None, {"output_padding", "bias", "activation"}),
+}
+
+
+def run(
+    context: typer.Context,
+    op: Annotated[str, typer.Argument(help=f"{', '.join(_OWN_OPTIONS)}.")],
+    first: Annotated[Path, typer.Argument(help="A .npy file: x, or for dgrad and wgrad dy.")],
+    second: Annotated[Path, typer.Argument(help="A .npy file: w, or for wgrad x.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .npy file to write.")],
+    bias: Annotated[Path | None, typer.Option(help="A .npy file with one value per channel of the result.")] = None,
+    x_shape: Annotated[str | None, typer.Option(help="For dgrad: the shape of x, like 8x64x56x56.")] = None,
+    w_shape: Annotated[str | None, typer.Option(help="For wgrad: the shape of w.")] = None,
+    output_padding: Annotated[str | None, typer.Option(help="For conv_transpose.")] = None,
+    stride: common.Stride = None,
+    padding: common.Padding = None,
+    dilation: common.Dilation = None,
+    groups: common.Groups = None,
+    layout: common.Layout = None,
+    filter_layout: common.FilterLayout = None,
+    flip: common.Flip = False,
+    activation: common.Activation = None,
+    out_dtype: common.OutDtype = None,
+    precision: common.Precision = None,
+    deterministic: common.Deterministic = False,
+    workspace_limit: common.WorkspaceLimit = None,
+    algo: Annotated[str | None, typer.Option(help="Pin an algorithm by the id that `tune` shows.")] = None,
+    tuning: Annotated[str | None, typer.Option(help="wait (the default), background or off.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")] = False,
+    address: common.Address = DEFAULT_ADDRESS,
+    timeout: common.Timeout = None,
+) -> None:
+    """Run one convolution on .npy files."""
+    op = op.lower().replace("-", "_")
+    keywords = _keywords(op, {name: value for name, value in context.params.items() if value is not None})
+    if output.exists() and not force:
+        raise CommandError(f"{output} exists; choose another --output, or pass --force")
+    operands = _load(first), _load(second)
+    if bias is not None:
+        keywords["bias"] = _load(bias)
+    reports: list[Stats] = []
+    with common.replacing(output) as file, connect(address, timeout=timeout) as client:
+        result = getattr(client, op)(*operands, **keywords, on_stats=reports.append)
+        np.save(file, result)
+    print(f"{output}: {result.dtype} {result.shape}")
+    if reports[0].algorithm:
+        source = "cached" if reports[0].cache_hit else f"chosen in {format_seconds(reports[0].tuning_seconds)}"
+        print(f"{reports[0].algorithm} ({source}), computed in {format_seconds(reports[0].compute_seconds)}")
+
+
+def _keywords(op: str, given: dict[str, Any]) -> dict[str, Any]:
+    if op not in _OWN_OPTIONS:
+        raise CommandError(f"the operation is {op!r}; use one of {', '.join(_OWN_OPTIONS)}")
+    required, allowed = _OWN_OPTIONS[op]
+    if required and required not in given:
+        raise CommandError(f"{op} needs --{required.replace('_', '-')}, which a stride makes ambiguous")
+    for _, options in _OWN_OPTIONS.values():
+        if misplaced := (options - allowed) & given.keys():
+            raise CommandError(f"--{min(misplaced).replace('_', '-')} has no meaning for {op}")
+    names = (SETTINGS_KEYWORDS | POLICY_KEYWORDS | allowed) - {"bias"}
+    return {
+        name: value if name == "algo" else parse_cell(name, value) for name, value in given.items() if name in names
+    }
+
+
+def _load(path: Path) -> Array:
+    with open(path, "rb") as file:
+        if file.read(6) != np.lib.format.MAGIC_PREFIX:
+            raise CommandError(f"{path} is not a .npy file; save one array with numpy.save")
+    try:
+        array: Array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (EOFError, ValueError) as error:
+        raise CommandError(f"{path} cannot be read, or is cut short: {error}") from None
+    # numpy.save has no name for bfloat16, and stores it as two plain bytes.
+    return array.view(DType.BFLOAT16.numpy) if array.dtype == np.dtype("V2") else array

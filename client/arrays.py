@@ -1,0 +1,100 @@
+"""Arrays as users hold them, and their bytes in the wire's order."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from convserve.core.chunks import CHUNK_BYTES
+from convserve.core.dtypes import Array, DType, TensorSpec, parse_dtype
+from convserve.core.errors import InvalidArgumentError
+
+_DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
+_DLPACK_UNSIGNED, _DLPACK_BFLOAT = 1, 4
+# In a DLTensor, after the data pointer, the device and the number of axes.
+_DLPACK_TYPE_CODE_OFFSET = ctypes.sizeof(ctypes.c_void_p) + 12
+
+
+def as_array(name: str, given: Any) -> tuple[Array, TensorSpec]:
+    """Copies nothing that is an array already."""
+    if isinstance(given, np.ndarray) and np.any(getattr(given, "mask", False)):
+        raise InvalidArgumentError(f"{name} has masked elements, which a convolution cannot skip; use {name}.filled(0)")
+    try:
+        exports = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
+        array = _from_dlpack(name, given) if exports else np.asarray(given)
+    except InvalidArgumentError:
+        raise
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"{name} is a {type(given).__name__} that cannot be read as an array: {error}"
+        ) from error
+    if array.dtype == object:
+        raise InvalidArgumentError(f"{name} is {type(given).__name__}; give an array of numbers or a RemoteTensor")
+    return array, TensorSpec(parse_dtype(f"the dtype of {name}", array.dtype), array.shape)
+
+
+def chunks_of(array: Array) -> Iterator[memoryview]:
+    """Row-major and little-endian. An array in another form is converted a chunk at a time."""
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)
+    if array.nbytes <= CHUNK_BYTES:
+        if array.size:
+            yield bytes_of(np.ascontiguousarray(array, array.dtype.newbyteorder("<")))
+    elif rows := CHUNK_BYTES // (array.nbytes // len(array)):
+        for start in range(0, len(array), rows):
+            yield from chunks_of(array[start : start + rows])
+    else:
+        for row in array:
+            yield from chunks_of(row)
+
+
+def bytes_of(dense: Array) -> memoryview:
+    return dense.reshape(-1).view(np.uint8).data
+
+
+def check_out(name: str, out: Any, spec: TensorSpec) -> None:
+    if not isinstance(out, np.ndarray):
+        raise InvalidArgumentError(f"{name} is {type(out).__name__}; give a NumPy array")
+    if out.dtype.type is not spec.dtype.numpy.type or out.shape != spec.shape:
+        raise InvalidArgumentError(
+            f"{name} is {out.dtype.name} of shape {out.shape}, but the result is {spec.dtype} of shape {spec.shape}"
+        )
+    if not out.flags.writeable:
+        raise InvalidArgumentError(f"{name} is read-only; give an array that can be written")
+
+
+def landing_for(out: Array | None, spec: TensorSpec) -> Array:
+    """Where a result's bytes go: `out` itself, if it is in the wire's form."""
+    if out is not None and out.flags.c_contiguous and out.dtype == spec.dtype.numpy:
+        return np.asarray(out)
+    return np.empty(spec.shape, spec.dtype.numpy)
+
+
+def _from_dlpack(name: str, tensor: Any) -> Array:
+    if tensor.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+        raise InvalidArgumentError(f"{name} is not in host memory; copy it there first, as with {name}.cpu()")
+    # PyTorch refuses to export a tensor that needs a gradient, and DLPack cannot say that one is negated.
+    for method in ("detach", "resolve_conj", "resolve_neg"):
+        if hasattr(tensor, method):
+            tensor = getattr(tensor, method)()
+    if not str(getattr(tensor, "dtype", "")).endswith("bfloat16"):
+        return np.from_dlpack(tensor)
+    return np.from_dlpack(_BfloatAsBits(tensor)).view(DType.BFLOAT16.numpy)
+
+
+class _BfloatAsBits:
+    """Relabels an export as uint16, because NumPy imports no bfloat16."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **unused: Any) -> Any:
+        capsule = self._tensor.__dlpack__()
+        prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        code = ctypes.c_uint8.from_address(address + _DLPACK_TYPE_CODE_OFFSET)
+        if code.value != _DLPACK_BFLOAT:
+            raise TypeError("its DLPack export is not bfloat16")
+        code.value = _DLPACK_UNSIGNED
+        return capsule

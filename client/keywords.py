@@ -1,0 +1,66 @@
+"""The keywords of the SDK's calls. None always stands for the default."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any, TypedDict
+
+from convserve.client.results import Candidate, Stats
+from convserve.core.errors import InvalidArgumentError
+
+Ints = int | Sequence[int]
+
+
+class GeometryKeywords(TypedDict, total=False):
+    stride: Ints | None
+    padding: Ints | Sequence[Sequence[int]] | str | None
+    dilation: Ints | None
+    groups: int | None
+    layout: str | None
+    filter_layout: str | None
+    flip: bool | None
+
+
+class _SearchKeywords(TypedDict, total=False):
+    precision: str | None
+    deterministic: bool | None
+    workspace_limit: int | None
+    timeout: float | None
+
+
+class CallKeywords(_SearchKeywords, total=False):
+    tuning: str | None
+    keep: bool | None
+    on_stats: Callable[[Stats], object] | None
+    # For `backward`, each of these two is a mapping from "x", "w" and "bias", or a sequence in that order.
+    algo: Candidate | str | Mapping[str, Any] | Sequence[Any] | None
+    out: Any
+
+
+class GradientKeywords(GeometryKeywords, CallKeywords, total=False):
+    out_dtype: Any
+
+
+class ConvolutionKeywords(GradientKeywords, total=False):
+    activation: str | None
+
+
+class TuneKeywords(GeometryKeywords, _SearchKeywords, total=False):
+    out_dtype: Any
+    activation: str | None
+
+
+def refuse_unknown(method: str, given: Mapping[str, Any], accepted: Any) -> None:
+    if unknown := given.keys() - accepted.__optional_keys__:
+        raise InvalidArgumentError(
+            f"{method}() has no keyword {min(unknown)!r}; it takes {', '.join(sorted(accepted.__optional_keys__))}"
+        )
+
+
+def parse_timeout(given: Any) -> float | None:
+    if given is None or given == math.inf:
+        return None
+    if isinstance(given, bool) or not isinstance(given, Real) or not float(given) > 0:
+        raise InvalidArgumentError(f"timeout is {given!r}; use a number of seconds above 0, or None")
+    # gRPC takes a deadline that overflows its clock for one that has passed.
+    return min(float(given), 1e8)

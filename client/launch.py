@@ -1,0 +1,66 @@
+"""Starts a private server. It runs as a command, since the SDK never imports the server."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+from typing import IO, Any, cast
+
+from convserve.client.api import Client
+from convserve.client.keywords import parse_timeout
+from convserve.core.errors import UnavailableError
+
+# The shortest limit on the path of a Unix socket, which is macOS's.
+_MAX_SOCKET_PATH = 103
+_STOP_SECONDS = 20
+
+
+def local(*, timeout: float | None = None, **settings: Any) -> Client:
+    """Starts a server for this program alone, on the GPU if one is usable, and connects to it.
+
+    Each keyword is a flag of `convserve serve`: `engine="cpu"`, `state_dir=...`. The server stops when the
+    client closes or this process ends.
+    """
+    if os.name != "posix":
+        raise UnavailableError("the server runs on Linux and macOS only; use connect() to reach one there")
+    timeout = parse_timeout(timeout)
+    # Only this user can enter the folder, and so reach the socket.
+    folder = Path(tempfile.mkdtemp(prefix="convserve-"))
+    if len(bytes(folder / "socket")) > _MAX_SOCKET_PATH:
+        folder.rmdir()
+        folder = Path(tempfile.mkdtemp(prefix="convserve-", dir="/tmp"))
+    flags = {
+        "listen": f"unix:{folder / 'socket'}",
+        "metrics_listen": "off",
+        "log_level": "warning",
+        **settings,
+    }
+    command = [sys.executable, "-P", "-m", "convserve.cli", "serve", "--managed"]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
+    # In a session of its own, it does not hear a Ctrl-C that is meant for one call.
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    stop = weakref.finalize(process, _stop, os.getpid(), process, folder)
+    try:
+        report = json.loads(cast(IO[bytes], process.stdout).readline() or "{}")
+        if "listen" not in report:
+            raise UnavailableError(f"the local server did not start: {report.get('error', 'see standard error')}")
+    except BaseException:
+        stop()
+        raise
+    return Client(report["listen"], timeout, stop)
+
+
+def _stop(owner: int, process: "subprocess.Popen[bytes]", folder: Path) -> None:
+    if os.getpid() != owner:
+        return
+    process.terminate()
+    try:
+        process.communicate(timeout=_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    shutil.rmtree(folder, ignore_errors=True)

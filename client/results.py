@@ -1,0 +1,62 @@
+"""What the server reports. Later versions may add fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+_Report = TypeVar("_Report", "Stats", "Candidate", "Info")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """How one result was computed."""
+
+    # "forward", "dgrad", "wgrad", "conv_transpose" or "softmax"; from `backward`, "dx", "dw" or "db".
+    op: str
+    algorithm: str
+    algorithm_id: str
+    cache_hit: bool
+    queue_seconds: float
+    tuning_seconds: float
+    # Between the server's host memory and its device. The network is not included.
+    transfer_seconds: float
+    compute_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """One algorithm in a ranking. Pass it as `algo=` to pin it."""
+
+    algorithm: str
+    algorithm_id: str
+    seconds: float | None
+    workspace_bytes: int | None
+    # Relative, against float64 at sampled outputs.
+    error: float | None
+    notes: tuple[str, ...]
+    # None if it is usable.
+    rejection: str | None
+    # Whether calls with the same options use it.
+    chosen: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Info:
+    engine: str
+    engine_reason: str
+    device: str
+    device_memory_bytes: int
+    versions: Mapping[str, str]
+    limits: Mapping[str, float]
+    resident_bytes: int
+    restarts: int
+
+
+def from_message(kind: type[_Report], message: Any, **overrides: Any) -> _Report:
+    """Copies the fields of the same names. An absent optional one is None."""
+
+    def read(name: str) -> Any:
+        absent = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
+        return None if absent else getattr(message, name)
+
+    return kind(**{field.name: read(field.name) for field in fields(kind) if field.name not in overrides}, **overrides)

@@ -1,0 +1,19 @@
+"""The client that the adapters use when they are given none."""
+
+import os
+import threading
+
+from convserve.client.api import Client, connect
+from convserve.client.launch import local
+
+_lock = threading.Lock()
+_by_address: dict[str, Client] = {}
+
+
+def shared_client() -> Client:
+    """Of CONVSERVE_ADDRESS, or else of a local server that lasts until this process ends."""
+    address = os.environ.get("CONVSERVE_ADDRESS", "")
+    with _lock:
+        if address not in _by_address:
+            _by_address[address] = connect(address) if address else local()
+        return _by_address[address]

@@ -1,0 +1,129 @@
+"""SigPy's convolution and its two adjoints, with SigPy's signatures and meaning, computed by a server."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from convserve.client.api import Client, output_shape
+from convserve.client.shared import shared_client
+from convserve.core.dtypes import Array, Shape
+from convserve.core.errors import InvalidArgumentError
+from convserve.core.options import parse_ints
+
+__all__ = ["convolve", "convolve_data_adjoint", "convolve_filter_adjoint"]
+
+
+def convolve(
+    data: Any,
+    filt: Any,
+    mode: str = "full",
+    strides: Sequence[int] | None = None,
+    multi_channel: bool = False,
+    *,
+    client: Client | None = None,
+) -> Array:
+    """True convolution over the last axes of `data`; any axes before them are a batch.
+
+    With `multi_channel`, `data` has an axis of input channels before the spatial ones, and `filt` starts with
+    the output and input channels.
+    """
+    data, filt, dtype = _in_one_dtype(data, filt)
+    shapes = _Shapes.of(data.shape, filt.shape, mode, strides, multi_channel)
+    result = (client or shared_client()).forward(data.reshape(shapes.x), filt.reshape(shapes.w), **shapes.keywords)
+    return _as(dtype, result).reshape(shapes.output)
+
+
+def convolve_data_adjoint(
+    output: Any,
+    filt: Any,
+    data_shape: Sequence[int],
+    mode: str = "full",
+    strides: Sequence[int] | None = None,
+    multi_channel: bool = False,
+    *,
+    client: Client | None = None,
+) -> Array:
+    """The adjoint of `convolve` in its data. The filter is conjugated."""
+    output, filt, dtype = _in_one_dtype(output, filt)
+    shape = parse_ints("data_shape", data_shape)
+    shapes = _Shapes.of(shape, filt.shape, mode, strides, multi_channel)
+    result = (client or shared_client()).dgrad(shapes.as_y(output), filt.reshape(shapes.w), shapes.x, **shapes.keywords)
+    return _as(dtype, result).reshape(shape)
+
+
+def convolve_filter_adjoint(
+    output: Any,
+    data: Any,
+    filt_shape: Sequence[int],
+    mode: str = "full",
+    strides: Sequence[int] | None = None,
+    multi_channel: bool = False,
+    *,
+    client: Client | None = None,
+) -> Array:
+    """The adjoint of `convolve` in its filter. The data is conjugated, and the batch is summed over."""
+    output, data, dtype = _in_one_dtype(output, data)
+    shape = parse_ints("filt_shape", filt_shape)
+    shapes = _Shapes.of(data.shape, shape, mode, strides, multi_channel)
+    result = (client or shared_client()).wgrad(shapes.as_y(output), data.reshape(shapes.x), shapes.w, **shapes.keywords)
+    return _as(dtype, result).reshape(shape)
+
+
+@dataclass(frozen=True)
+class _Shapes:
+    """x, w and y as the server takes them, and the output as SigPy shapes it."""
+
+    x: Shape
+    w: Shape
+    y: Shape
+    output: Shape
+    keywords: dict[str, Any]
+
+    @staticmethod
+    def of(data: Shape, filt: Shape, mode: str, strides: Sequence[int] | None, multi_channel: bool) -> "_Shapes":
+        rank = len(filt) - (2 if multi_channel else 0)
+        if not 1 <= rank <= 3:
+            channels = ", after its output and input channels" if multi_channel else ""
+            raise InvalidArgumentError(f"filt has shape {filt}; it must have 1 to 3 spatial axes{channels}")
+        batch_axes = len(data) - rank - bool(multi_channel)
+        if batch_axes < 0:
+            raise InvalidArgumentError(f"data has shape {data}, too few axes for filt of shape {filt}")
+        if mode not in ("full", "valid"):
+            raise InvalidArgumentError(f"mode is {mode!r}; use 'full' or 'valid'")
+        if strides is not None and len(parse_ints("strides", strides)) != rank:
+            raise InvalidArgumentError(f"strides is {strides}; give {rank}, one per spatial axis")
+        if mode == "valid" and any(n > m for n, m in zip(filt[-rank:], data[-rank:], strict=True)):
+            raise InvalidArgumentError(
+                f"filt of shape {filt} is larger than data of shape {data}, so mode 'valid' has no result; "
+                "swap the two, or use 'full'"
+            )
+        batch = data[:batch_axes]
+        x = (math.prod(batch), data[batch_axes] if multi_channel else 1, *data[-rank:])
+        w = filt if multi_channel else (1, 1, *filt)
+        keywords: dict[str, Any] = {"padding": mode, "stride": strides, "flip": True}
+        y = output_shape(x, w, **keywords)
+        return _Shapes(x, w, y, (*batch, *y[1 if multi_channel else 2 :]), keywords)
+
+    def as_y(self, output: Array) -> Array:
+        """Axes of one element may be missing or spare, as SigPy allows."""
+        if [size for size in output.shape if size != 1] != [size for size in self.output if size != 1]:
+            raise InvalidArgumentError(f"output has shape {output.shape}, but this convolution gives {self.output}")
+        return output.reshape(self.y)
+
+
+def _in_one_dtype(first: Any, second: Any) -> tuple[Array, Array, np.dtype[Any]]:
+    """Both operands, and the result's dtype: as in SigPy the first's, unless that would lose the second's kind."""
+    first, second = np.asanyarray(first), np.asanyarray(second)
+    common = np.result_type(first, second)
+    if common.kind in "biu":
+        # float64 holds their sums exactly.
+        return first.astype(np.float64), second.astype(np.float64), np.result_type(common, np.int8)
+    dtype = first.dtype if first.dtype.kind == common.kind else common
+    return first.astype(dtype, copy=False), second.astype(dtype, copy=False), dtype.newbyteorder("=")
+
+
+def _as(dtype: np.dtype[Any], result: Array) -> Array:
+    return np.rint(result).astype(np.int64).astype(dtype) if dtype.kind in "iu" else result

@@ -1,0 +1,158 @@
+"""`torch.nn.functional`'s convolutions, computed by a server, with autograd served by dgrad and wgrad."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convserve.client.api import Client
+from convserve.client.shared import shared_client
+from convserve.core.dtypes import Array, DType
+from convserve.core.errors import InvalidArgumentError
+from convserve.core.options import parse_ints
+
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+
+_Ints = int | Sequence[int]
+
+
+class _Convolution:
+    """`torch.nn.functional.conv1d`, `conv2d` or `conv3d`, with `client=` to say where it runs."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+
+    def __call__(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: _Ints = 1,
+        padding: _Ints | str = 0,
+        dilation: _Ints = 1,
+        groups: int = 1,
+        *,
+        client: Client | None = None,
+    ) -> Tensor:
+        keywords = _keywords(self._rank, weight, stride, padding, dilation, groups)
+        if padding == "same" and max(keywords["stride"]) > 1:
+            raise InvalidArgumentError(
+                f"padding is 'same' and stride is {stride}; as in PyTorch, 'same' needs stride 1"
+            )
+        output: Tensor = _Forward.apply(input, weight, bias, client or shared_client(), keywords)  # type: ignore[no-untyped-call]
+        return output
+
+
+class _TransposedConvolution:
+    """`torch.nn.functional.conv_transpose1d`, `2d` or `3d`, with `client=` to say where it runs."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+
+    def __call__(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: _Ints = 1,
+        padding: _Ints = 0,
+        output_padding: _Ints = 0,
+        groups: int = 1,
+        dilation: _Ints = 1,
+        *,
+        client: Client | None = None,
+    ) -> Tensor:
+        keywords = _keywords(self._rank, weight, stride, _per_axis("padding", padding, self._rank), dilation, groups)
+        extra = _per_axis("output_padding", output_padding, self._rank)
+        output: Tensor = _Transposed.apply(input, weight, bias, client or shared_client(), keywords, extra)  # type: ignore[no-untyped-call]
+        return output
+
+
+conv1d, conv2d, conv3d = map(_Convolution, (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_TransposedConvolution, (1, 2, 3))
+
+
+class _Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, client: Client, keywords: dict[str, Any]
+    ) -> Tensor:
+        ctx.save_for_backward(x, w)
+        ctx.client, ctx.keywords = client, keywords
+        return _tensor(client.forward(x.cpu(), w.cpu(), _on_host(bias), **keywords), x)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, w = ctx.saved_tensors
+        wrt = [name for name, needed in zip(("x", "w", "bias"), ctx.needs_input_grad, strict=False) if needed]
+        gradients = ctx.client.backward(dy.cpu(), x.cpu(), w.cpu(), wrt=wrt, **ctx.keywords)
+        return (*(None if gradient is None else _tensor(gradient, x) for gradient in gradients), None, None)
+
+
+class _Transposed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        client: Client,
+        keywords: dict[str, Any],
+        extra: Sequence[int],
+    ) -> Tensor:
+        ctx.save_for_backward(x, w)
+        ctx.client, ctx.keywords, ctx.extra = client, keywords, extra
+        return _tensor(client.conv_transpose(x.cpu(), w.cpu(), _on_host(bias), output_padding=extra, **keywords), x)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, w = ctx.saved_tensors
+        keywords, rank = ctx.keywords, len(ctx.extra)
+        # The convolution that was transposed. Output padding of a whole stride or more gives it rows that x lacks.
+        spare = [extra // stride for extra, stride in zip(ctx.extra, keywords["stride"], strict=True)]
+        dx = dw = db = None
+        if ctx.needs_input_grad[0]:
+            dx = _tensor(ctx.client.forward(grad.cpu(), w.cpu().conj(), **keywords), x)
+            dx = dx[..., *(slice(size) for size in x.shape[-rank:])]
+        if ctx.needs_input_grad[1]:
+            rows = torch.nn.functional.pad(x.cpu(), [side for count in reversed(spare) for side in (0, count)])
+            dw = _tensor(ctx.client.wgrad(rows, grad.cpu(), w.shape, **keywords), x).conj_physical()
+        if ctx.needs_input_grad[2]:
+            db = grad.sum([axis for axis in range(grad.ndim) if axis != grad.ndim - rank - 1])
+        return dx, dw, db, None, None, None
+
+
+def _keywords(
+    rank: int, weight: Tensor, stride: _Ints, padding: _Ints | str, dilation: _Ints, groups: int
+) -> dict[str, Any]:
+    if weight.ndim != rank + 2:
+        raise InvalidArgumentError(
+            f"weight has shape {tuple(weight.shape)}; a {rank}-D convolution takes {rank + 2} axes"
+        )
+    return {
+        "stride": _per_axis("stride", stride, rank),
+        "padding": padding if isinstance(padding, str) else _per_axis("padding", padding, rank),
+        "dilation": dilation,
+        "groups": groups,
+        "deterministic": torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic,
+    }
+
+
+def _per_axis(name: str, given: _Ints, rank: int) -> tuple[int, ...]:
+    values = parse_ints(name, given)
+    if len(values) not in (1, rank):
+        raise InvalidArgumentError(f"{name} is {given}; give one value, or {rank}: one per spatial axis")
+    return values * (rank // len(values))
+
+
+def _on_host(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.cpu()
+
+
+def _tensor(array: Array, like: Tensor) -> Tensor:
+    if array.dtype == DType.BFLOAT16.numpy:
+        return torch.from_numpy(array.view("i2")).view(torch.bfloat16).to(like.device)
+    return torch.from_numpy(array).to(like.device)

@@ -1,0 +1,203 @@
+"""Signature -> recipe, in memory and on disk.
+
+Each entry is one JSON file, named by its signature's digest, written whole and then renamed. So a crash never
+leaves half an entry, and servers can share a folder with no lock.
+"""
+
+import json
+import logging
+import os
+import tempfile
+import time
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from convserve.server.signature import Signature, digest
+
+FORMAT_VERSION = 1
+
+_ENTRIES_IN_MEMORY = 2048
+# A file's time of change tells every server how recently it was used, to this precision.
+_TOUCH_SECONDS = 60
+_ABANDONED_SECONDS = 3600
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What the tuner learned of one candidate."""
+
+    algorithm_id: str
+    name: str
+    recipe: Mapping[str, Any]
+    notes: tuple[str, ...]
+    workspace_bytes: int | None = None
+    seconds: float | None = None
+    error: float | None = None
+    rejection: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error is not None and self.rejection is None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Every candidate's trial. The first one passed the check, and is the one that is served."""
+
+    trials: tuple[Trial, ...]
+
+    @property
+    def chosen(self) -> Trial:
+        return self.trials[0]
+
+
+@dataclass(frozen=True)
+class Record:
+    """An entry as a file holds it."""
+
+    signature: Mapping[str, Any]
+    entry: Entry
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.signature)
+
+    def to_json(self) -> dict[str, Any]:
+        body = {"signature": self.signature, "trials": [asdict(trial) for trial in self.entry.trials]}
+        return {"format": FORMAT_VERSION, "checksum": digest(body), **body}
+
+    @staticmethod
+    def from_json(data: Any) -> "Record":
+        """Raises ValueError for anything that `to_json` did not make."""
+        try:
+            if data["format"] != FORMAT_VERSION:
+                raise ValueError(f"its format is {data['format']!r}, and this version reads {FORMAT_VERSION}")
+            if data["checksum"] != digest({"signature": data["signature"], "trials": data["trials"]}):
+                raise ValueError("its checksum does not match")
+            entry = Entry(tuple(Trial(**{**trial, "notes": tuple(trial["notes"])}) for trial in data["trials"]))
+            if not entry.chosen.passed:
+                raise ValueError("its algorithm was never checked")
+            return Record(dict(data["signature"]), entry)
+        except (LookupError, TypeError) as error:
+            raise ValueError("it is not a cache entry") from error
+
+
+class CacheFolder:
+    """The entries on disk. Safe to use from several processes at once."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self.path = state_dir / "algorithms"
+
+    def read(self, key: str) -> Record | None:
+        path = self._file(key)
+        try:
+            record = Record.from_json(json.loads(path.read_bytes()))
+            if record.key != key:
+                raise ValueError("it belongs to another signature")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, RecursionError) as error:
+            log.warning("ignoring %s: %s", path, error)
+            return None
+        return record
+
+    def write(self, record: Record) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        descriptor, temporary = tempfile.mkstemp(".tmp", dir=self.path)
+        try:
+            with open(descriptor, "w") as file:
+                json.dump(record.to_json(), file, separators=(",", ":"))
+            os.replace(temporary, self._file(record.key))
+        except OSError:
+            os.unlink(temporary)
+            raise
+
+    def keys(self) -> list[str]:
+        return sorted(path.stem for path in self.path.glob("*.json"))
+
+    def records(self) -> Iterator[Record]:
+        return filter(None, map(self.read, self.keys()))
+
+    def touch(self, key: str) -> None:
+        with suppress(OSError):
+            os.utime(self._file(key))
+
+    def remove(self, key: str) -> None:
+        self._file(key).unlink(missing_ok=True)
+
+    def trim(self, most: int) -> None:
+        """Removes the least recently used entries, and what killed writers left behind."""
+        names = os.listdir(self.path)
+        for name in names:
+            if name.endswith(".tmp") and time.time() - _changed(self.path / name) > _ABANDONED_SECONDS:
+                (self.path / name).unlink(missing_ok=True)
+        keys = [name.removesuffix(".json") for name in names if name.endswith(".json")]
+        if len(keys) > most:
+            # A little extra, so that a full folder is not sorted on every write.
+            for key in sorted(keys, key=lambda key: _changed(self._file(key)))[: len(keys) - most + most // 20]:
+                self.remove(key)
+
+    def _file(self, key: str) -> Path:
+        return self.path / f"{key}.json"
+
+
+def _changed(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except FileNotFoundError:
+        return 0.0
+
+
+@dataclass
+class _Remembered:
+    record: Record
+    touched: float = float("-inf")
+
+
+class AlgoCache:
+    """For one thread. A folder that cannot be written costs only the entries' lasting."""
+
+    def __init__(self, state_dir: Path, max_entries: int) -> None:
+        self._folder = CacheFolder(state_dir)
+        self._max_entries = max_entries
+        self._recent: OrderedDict[Signature, _Remembered] = OrderedDict()
+
+    def get(self, signature: Signature) -> Entry | None:
+        remembered = self._recent.get(signature)
+        if remembered is None:
+            record = self._folder.read(digest(signature.to_json()))
+            if record is None:
+                return None
+            remembered = self._remember(signature, record)
+        self._recent.move_to_end(signature)
+        if time.monotonic() - remembered.touched > _TOUCH_SECONDS:
+            remembered.touched = time.monotonic()
+            self._folder.touch(remembered.record.key)
+        return remembered.record.entry
+
+    def put(self, signature: Signature, entry: Entry) -> None:
+        record = Record(signature.to_json(), entry)
+        self._remember(signature, record)
+        try:
+            self._folder.write(record)
+            self._folder.trim(self._max_entries)
+        except OSError as error:
+            log.warning("the algorithm for %s will not outlast this worker: %s", signature.problem, error)
+
+    def discard(self, signature: Signature) -> None:
+        self._recent.pop(signature, None)
+        with suppress(OSError):
+            self._folder.remove(digest(signature.to_json()))
+
+    def _remember(self, signature: Signature, record: Record) -> _Remembered:
+        remembered = self._recent[signature] = _Remembered(record)
+        if len(self._recent) > min(self._max_entries, _ENTRIES_IN_MEMORY):
+            self._recent.popitem(last=False)
+        return remembered

@@ -1,0 +1,156 @@
+"""The engine contract. An engine lists and builds algorithms; it never times, ranks or stores them.
+
+Memory is named by address. Only the thread that opened an engine may use it or its plans. Work is enqueued
+in order on one stream, and is complete only after `synchronize`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Protocol
+
+from convserve.core.problem import Problem, Storage
+from convserve.server.engines.views import View
+
+# Of every address that an engine hands out, and of every operand given to a plan.
+ALIGNMENT = 256
+
+Recipe = Mapping[str, Any]
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class EngineUnavailableError(Exception):
+    """The engine cannot start here. The message gives the cause and the cure."""
+
+
+class EngineError(Exception):
+    """One operation failed, and the engine is still usable."""
+
+
+class OutOfMemoryError(EngineError):
+    pass
+
+
+class DeviceLostError(Exception):
+    """The device is in a state from which only a new process recovers."""
+
+
+class Note(StrEnum):
+    """What sets an algorithm's arithmetic apart."""
+
+    TENSOR_CORE = "tensor-core"
+    TF32 = "tf32"
+    DOWN_CONVERTS = "down-converts"
+    REDUCED_PRECISION = "reduced-precision"
+    FFT = "fft"
+    WINOGRAD = "winograd"
+    NONDETERMINISTIC = "nondeterministic"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    recipe: Recipe
+    notes: frozenset[Note] = frozenset()
+    # Building it runs a compiler, so the tuner tries it last.
+    compiles: bool = False
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    device: str
+    # Of everything that decides which algorithms exist and what they compute.
+    versions: Mapping[str, str]
+    processors: int
+    memory_bytes: int
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal on machines that can share tuning results."""
+        versions = " ".join(f"{name}={version}" for name, version in sorted(self.versions.items()))
+        return f"{self.name} on {self.device} x{self.processors} {versions}"
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the rewrites should make of a problem for this engine."""
+
+    # Worth a copy of the operands, if any is.
+    preferred_storage: Storage | None = None
+    # Channel counts run fastest when they fill a multiple of this many bytes.
+    channel_alignment: int = 1
+    min_rank: int = 1
+    max_elements: int = 2**62
+    max_batch: int = 2**62
+    # Plans can work on host memory in place.
+    shares_host_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Copy:
+    """target = relu(addend - source if negate else addend + source), each part optional.
+
+    All views have one shape, and their dtypes are real. The addend has the target's dtype. The source is
+    converted to it, to the nearest value. A view may be the target itself, but may not otherwise overlap it.
+    """
+
+    target: View
+    source: View
+    addend: View | None = None
+    negate: bool = False
+    relu: bool = False
+
+
+# Takes the addresses of the first elements of a copy's target, source and addend.
+Copier = Callable[[int, int, int], None]
+
+
+class Plan(Protocol):
+    @property
+    def workspace_bytes(self) -> int: ...
+
+    def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
+        """Enqueues the work. The output and the workspace may hold anything."""
+
+    def close(self) -> None: ...
+
+
+class Engine(Protocol):
+    identity: Identity
+    traits: Traits
+
+    def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
+        """The likeliest first, in an order that never varies. Empty if the problem needs a rewrite."""
+
+    def build(self, problem: Problem, recipe: Recipe) -> Plan: ...
+
+    def copier(self, copy: Copy) -> Copier: ...
+
+    def allocate(self, nbytes: int) -> int: ...
+
+    def free(self, address: int) -> None: ...
+
+    def pin(self, host: int, nbytes: int) -> None:
+        """Makes transfers from and to this host memory fast, for the engine's life."""
+
+    def upload(self, device: int, host: int, nbytes: int) -> None: ...
+
+    def download(self, host: int, device: int, nbytes: int) -> None: ...
+
+    def duplicate(self, target: int, source: int, nbytes: int) -> None: ...
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None: ...
+
+    def mark(self) -> Any:
+        """Notes the moment at which the work enqueued so far ends. The latest 64 marks stay valid."""
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """Waits for `end`."""
+
+    def synchronize(self) -> None: ...
+
+    def close(self) -> None: ...

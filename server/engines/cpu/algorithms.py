@@ -1,0 +1,147 @@
+"""The direct algorithms. Each solves one unpadded block, in the working dtype, inside given buffers.
+
+Blocks are dense and put the groups first: x is (groups, channels, batch, *x_size), y is
+(groups, filters, batch, *y_size) and w is (groups, filters, channels, *w_size).
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+
+from convserve.core.dtypes import Array, Shape
+from convserve.core.problem import Convolution, Direction
+from convserve.server.engines.base import Note
+from convserve.server.engines.cpu.arrays import Buffers, working_dtype
+
+Scratch = Mapping[str, Array]
+
+# Rough costs beside that of one multiply-add in BLAS. They only put the candidates in order.
+ELEMENT_COST = 20
+CALL_COST = 100_000
+
+
+class Algorithm(Protocol):
+    notes: frozenset[Note]
+    # The block sizes to offer, in bytes beyond the smallest block.
+    block_bytes: tuple[int, ...]
+
+    def buffers(self, block: Convolution) -> Buffers: ...
+
+    def cost(self, block: Convolution) -> float: ...
+
+    def solve(self, block: Convolution, x: Array, w: Array, y: Array, scratch: Scratch) -> None:
+        """Overwrites the one of x, w and y that the block's direction produces."""
+
+
+class Im2col:
+    """Unrolls the windows of x, then makes one matrix product per group."""
+
+    notes: frozenset[Note] = frozenset()
+    block_bytes: tuple[int, ...] = (4 * 2**20, 32 * 2**20)
+
+    def buffers(self, block: Convolution) -> Buffers:
+        shape = (block.groups, block.group_channels, *block.w_size, block.batch, *block.y_size)
+        return {} if _is_pointwise(block) else {"columns": (shape, working_dtype(block.dtype))}
+
+    def cost(self, block: Convolution) -> float:
+        calls = math.prod(block.w_size) if block.direction is Direction.DGRAD else 1
+        return _window_elements(block) * (block.group_filters + ELEMENT_COST) + calls * CALL_COST
+
+    def solve(self, block: Convolution, x: Array, w: Array, y: Array, scratch: Scratch) -> None:
+        columns = scratch.get("columns", x)
+        w_matrix, y_matrix = _matrices(w), _matrices(y)
+        column_matrix = columns.reshape(block.groups, w_matrix.shape[2], -1)
+        if block.direction is Direction.DGRAD:
+            _multiply(w_matrix.mT, y_matrix, column_matrix)
+            if columns is not x:
+                x.fill(0)
+                for tap in np.ndindex(block.w_size):
+                    under_tap = _under_tap(block, x, tap)
+                    under_tap += columns[:, :, *tap]
+            return
+        if columns is not x:
+            np.copyto(columns, _windows(block, x))
+        if block.direction is Direction.FORWARD:
+            _multiply(w_matrix, column_matrix, y_matrix)
+        else:
+            _multiply(y_matrix, column_matrix.mT, w_matrix)
+
+
+class Taps:
+    """Makes one matrix product per filter tap, so that it needs little memory."""
+
+    notes: frozenset[Note] = frozenset()
+    block_bytes: tuple[int, ...] = (2 * 2**20,)
+
+    def buffers(self, block: Convolution) -> Buffers:
+        dtype, positions = working_dtype(block.dtype), (block.batch, *block.y_size)
+        buffers = {
+            "patch": ((block.groups, block.group_channels, *positions), dtype),
+            "weights": ((block.groups, block.group_filters, block.group_channels), dtype),
+        }
+        if block.direction is Direction.FORWARD:
+            buffers["product"] = ((block.groups, block.group_filters, math.prod(positions)), dtype)
+        return buffers
+
+    def cost(self, block: Convolution) -> float:
+        moved = ELEMENT_COST * (1 + block.filters / block.channels)
+        return _window_elements(block) * (block.group_filters + moved) + math.prod(block.w_size) * CALL_COST
+
+    def solve(self, block: Convolution, x: Array, w: Array, y: Array, scratch: Scratch) -> None:
+        patch, weights = scratch["patch"], scratch["weights"]
+        patch_matrix, y_matrix = _matrices(patch), _matrices(y)
+        if block.direction is not Direction.WGRAD:
+            (y if block.direction is Direction.FORWARD else x).fill(0)
+        for tap in np.ndindex(block.w_size):
+            under_tap = _under_tap(block, x, tap)
+            if block.direction is Direction.FORWARD:
+                np.copyto(patch, under_tap)
+                np.copyto(weights, w[..., *tap])
+                _multiply(weights, patch_matrix, scratch["product"])
+                y_matrix += scratch["product"]
+            elif block.direction is Direction.DGRAD:
+                np.copyto(weights, w[..., *tap])
+                _multiply(weights.mT, y_matrix, patch_matrix)
+                under_tap += patch
+            else:
+                np.copyto(patch, under_tap)
+                _multiply(y_matrix, patch_matrix.mT, weights)
+                w[..., *tap] = weights
+
+
+def _is_pointwise(block: Convolution) -> bool:
+    return block.x_size == block.y_size
+
+
+def _window_elements(block: Convolution) -> int:
+    return block.channels * math.prod(block.w_size) * block.batch * math.prod(block.y_size)
+
+
+def _matrices(array: Array) -> Array:
+    return array.reshape(*array.shape[:2], -1)
+
+
+def _multiply(left: Array, right: Array, out: Array) -> None:
+    # NumPy's matmul is slow on an outer product.
+    (np.multiply if left.shape[-1] == 1 else np.matmul)(left, right, out=out)
+
+
+def _under_tap(block: Convolution, x: Array, tap: Shape) -> Array:
+    axes = zip(tap, block.dilation, block.stride, block.y_size, strict=True)
+    return x[..., *(slice(t * d, t * d + (rows - 1) * s + 1, s) for t, d, s, rows in axes)]
+
+
+def _windows(block: Convolution, x: Array) -> Array:
+    spatial = x.strides[3:]
+    return np.lib.stride_tricks.as_strided(
+        x,
+        (*x.shape[:2], *block.w_size, block.batch, *block.y_size),
+        (
+            *x.strides[:2],
+            *(step * d for step, d in zip(spatial, block.dilation, strict=True)),
+            x.strides[2],
+            *(step * s for step, s in zip(spatial, block.stride, strict=True)),
+        ),
+    )

@@ -1,0 +1,68 @@
+"""NumPy arrays over the addresses that the engine contract deals in."""
+
+import ctypes
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from convserve.core.dtypes import Array, DType, Shape, TensorSpec
+from convserve.server.engines.base import Copier, Copy, aligned
+from convserve.server.engines.views import View
+
+Buffers = Mapping[str, tuple[Shape, np.dtype[Any]]]
+
+# One ctypes type for every array: ctypes never frees the type that it makes for each length.
+_Memory = ctypes.c_char * 2**60
+
+
+def dense_array(address: int, spec: TensorSpec) -> Array:
+    return np.ndarray(spec.shape, spec.dtype.numpy, _Memory.from_address(address))
+
+
+def strided_array(address: int, view: View) -> Array:
+    # The buffer must start at or before the lowest element, which reversed axes put ahead of the first.
+    behind = -sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True) if stride < 0)
+    return np.ndarray(view.shape, view.dtype.numpy, _Memory.from_address(address - behind), behind, view.strides)
+
+
+def total_bytes(buffers: Buffers) -> int:
+    return sum(aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in buffers.values())
+
+
+def carve(workspace: int, buffers: Buffers) -> dict[str, Array]:
+    arrays = {}
+    for name, (shape, dtype) in buffers.items():
+        arrays[name] = np.ndarray(shape, dtype, _Memory.from_address(workspace))
+        workspace += aligned(arrays[name].nbytes)
+    return arrays
+
+
+def copier(copy: Copy) -> Copier:
+    """Every step casts through NumPy's small buffers, so a copy makes no temporary of its own size."""
+    rounds = copy.target.dtype.is_integer and not copy.source.dtype.is_integer
+    working = copy.target.dtype.accumulator.numpy
+
+    def run(target_address: int, source_address: int, addend_address: int) -> None:
+        target = strided_array(target_address, copy.target)
+        source = strided_array(source_address, copy.source)
+        with np.errstate(all="ignore"):
+            if copy.addend is not None:
+                combine = np.subtract if copy.negate else np.add
+                addend = strided_array(addend_address, copy.addend)
+                combine(addend, source, out=target, dtype=working, casting="unsafe")
+            elif copy.negate:
+                np.negative(source, out=target, dtype=working, casting="unsafe")
+            elif rounds:
+                np.rint(source, out=target, casting="unsafe")
+            elif target_address != source_address:
+                np.copyto(target, source, casting="unsafe")
+            if copy.relu:
+                np.maximum(target, 0, out=target, dtype=working, casting="unsafe")
+
+    return run
+
+
+def working_dtype(dtype: DType) -> np.dtype[Any]:
+    return dtype.accumulator.numpy

@@ -1,0 +1,137 @@
+"""The engine that runs anywhere."""
+
+import ctypes
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from convserve.core.dtypes import Array, Shape
+from convserve.core.problem import Convolution, Direction, Problem, Softmax
+from convserve.server import host
+from convserve.server.engines.base import (
+    ALIGNMENT,
+    Candidate,
+    Copier,
+    Copy,
+    Identity,
+    OutOfMemoryError,
+    Plan,
+    Recipe,
+    Traits,
+)
+from convserve.server.engines.cpu import arrays
+from convserve.server.engines.cpu.algorithms import Algorithm, Im2col, Taps
+from convserve.server.engines.cpu.blocked import BlockedPlan, workspace_bytes
+from convserve.server.engines.cpu.fft import Fft
+from convserve.server.engines.cpu.softmax import SoftmaxPlan, rows_per_block
+from convserve.server.engines.tiles import count_tiles, fit_tile, largest_tile
+
+_ALGORITHMS: dict[str, Algorithm] = {"im2col": Im2col(), "taps": Taps(), "fft": Fft()}
+
+# A trial cannot be interrupted. So one that would take seconds, and is this many times costlier than the
+# likeliest, is not offered.
+_HOPELESS_RATIO = 10
+_HOPELESS_COST = 5e10
+
+
+class CpuEngine:
+    traits = Traits(shares_host_memory=True)
+
+    def __init__(self) -> None:
+        versions = {"numpy": np.__version__}
+        self.identity = Identity("cpu", host.cpu_model(), versions, host.cpu_count(), host.memory_bytes())
+        self._blocks: dict[int, Array] = {}
+
+    def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
+        if isinstance(problem, Softmax):
+            return [Candidate("softmax", {"rows": rows_per_block(problem, workspace_limit)})]
+        if not _is_native(problem):
+            return []
+        costs = {
+            (name, tile): count_tiles(problem, tile) * algorithm.cost(largest_tile(problem, tile))
+            for name, algorithm in _ALGORITHMS.items()
+            for tile in _tile_sizes(problem, algorithm, workspace_limit)
+        }
+        ceiling = max(min(costs.values()) * _HOPELESS_RATIO, _HOPELESS_COST)
+        return [
+            Candidate(
+                f"{name} in blocks of {'x'.join(map(str, tile))}",
+                {"algorithm": name, "tile": tile},
+                _ALGORITHMS[name].notes,
+            )
+            for name, tile in sorted(costs, key=costs.__getitem__)
+            if costs[name, tile] <= ceiling or name != "fft"
+        ]
+
+    def build(self, problem: Problem, recipe: Recipe) -> Plan:
+        if isinstance(problem, Softmax):
+            return SoftmaxPlan(problem, recipe["rows"])
+        return BlockedPlan(problem, _ALGORITHMS[recipe["algorithm"]], tuple(recipe["tile"]))
+
+    def copier(self, copy: Copy) -> Copier:
+        return arrays.copier(copy)
+
+    def allocate(self, nbytes: int) -> int:
+        try:
+            block = np.empty(nbytes + ALIGNMENT, np.uint8)
+        except MemoryError as error:
+            raise OutOfMemoryError(str(error)) from error
+        address: int = block.ctypes.data + -block.ctypes.data % ALIGNMENT
+        self._blocks[address] = block
+        return address
+
+    def free(self, address: int) -> None:
+        del self._blocks[address]
+
+    def pin(self, host: int, nbytes: int) -> None:
+        pass
+
+    def duplicate(self, target: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)
+
+    def upload(self, device: int, host: int, nbytes: int) -> None:
+        self.duplicate(device, host, nbytes)
+
+    def download(self, host: int, device: int, nbytes: int) -> None:
+        self.duplicate(host, device, nbytes)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        ctypes.memset(address, byte, nbytes)
+
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def seconds_between(self, start: float, end: float) -> float:
+        return end - start
+
+    def synchronize(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._blocks.clear()
+
+
+def _is_native(problem: Convolution) -> bool:
+    return (
+        problem.dtype.is_real_float
+        and problem.out_dtype is problem.dtype
+        and not problem.flip
+        and (problem.direction is Direction.FORWARD or not problem.has_epilogue)
+    )
+
+
+def _tile_sizes(problem: Convolution, algorithm: Algorithm, workspace_limit: int) -> Iterator[Shape]:
+    smallest = workspace_bytes(algorithm, largest_tile(problem, (1,) * (1 + problem.rank)))
+
+    def within(limit: int) -> Shape | None:
+        return fit_tile(problem, lambda block: workspace_bytes(algorithm, block) <= limit)
+
+    def least_within(limit: int) -> Shape:
+        while (tile := within(limit)) is None:
+            limit *= 2
+        return tile
+
+    for extra in algorithm.block_bytes:
+        # A tile over the limit is listed all the same, so that the refusal can say what would do.
+        yield least_within(max(min(workspace_limit, 2 * smallest + extra), smallest))

@@ -1,0 +1,57 @@
+"""Softmax in blocks of whole rows."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from convserve.core.problem import Softmax
+from convserve.server.engines.base import ALIGNMENT
+from convserve.server.engines.cpu.arrays import Buffers, carve, dense_array, total_bytes, working_dtype
+
+_BLOCK_BYTES = 4 * 2**20
+
+
+def rows_per_block(problem: Softmax, workspace_limit: int) -> int:
+    row_bytes = 2 * problem.length * working_dtype(problem.dtype).itemsize + 16
+    room = min(workspace_limit - 4 * ALIGNMENT, _BLOCK_BYTES)
+    return max(min(room // row_bytes, problem.outer * problem.inner), 1)
+
+
+class SoftmaxPlan:
+    def __init__(self, problem: Softmax, rows: int) -> None:
+        self._problem = problem
+        self._inner = min(rows, problem.inner)
+        self._outer = rows // self._inner
+        self.workspace_bytes = total_bytes(self._buffers(self._outer, self._inner))
+
+    def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
+        problem = self._problem
+        x, y = dense_array(inputs[0], problem.output), dense_array(output, problem.output)
+        starts = itertools.product(range(0, problem.outer, self._outer), range(0, problem.inner, self._inner))
+        with np.errstate(all="ignore"):
+            for outer, inner in starts:
+                window = np.s_[outer : outer + self._outer, :, inner : inner + self._inner]
+                block = x[window]
+                shifted, powers, peak, total = carve(workspace, self._buffers(*block.shape[::2])).values()
+                np.copyto(shifted, block)
+                shifted -= np.max(shifted, axis=1, keepdims=True, out=peak)
+                np.sum(np.exp(shifted, out=powers), axis=1, dtype=np.float64, keepdims=True, out=total)
+                if problem.log:
+                    np.subtract(shifted, np.log(total, out=peak), out=y[window], casting="unsafe")
+                else:
+                    np.multiply(powers, np.reciprocal(total, out=peak), out=y[window], casting="unsafe")
+
+    def close(self) -> None:
+        pass
+
+    def _buffers(self, outer: int, inner: int) -> Buffers:
+        dtype = working_dtype(self._problem.dtype)
+        rows = ((outer, self._problem.length, inner), dtype)
+        per_row = (outer, 1, inner)
+        return {
+            "shifted": rows,
+            "powers": rows,
+            "peak": (per_row, dtype),
+            "total": (per_row, np.dtype(np.float64)),
+        }

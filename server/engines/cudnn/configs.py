@@ -1,0 +1,119 @@
+"""Lists cuDNN's engine configurations for a graph.
+
+A configuration is named by engine index and knob values, because a position in a heuristic's list is not stable.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from convserve.core.dtypes import DType
+from convserve.server.engines.base import Candidate, EngineError, Note
+from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, NumericalNote, Type
+from convserve.server.engines.cudnn.library import Descriptors
+
+Knobs = Sequence[Sequence[int]]
+
+_MAX_KNOBS = 24
+_NOTES = {
+    NumericalNote.TENSOR_CORE: Note.TENSOR_CORE,
+    NumericalNote.DOWN_CONVERT_INPUTS: Note.DOWN_CONVERTS,
+    NumericalNote.REDUCED_PRECISION_REDUCTION: Note.REDUCED_PRECISION,
+    NumericalNote.FFT: Note.FFT,
+    NumericalNote.NONDETERMINISTIC: Note.NONDETERMINISTIC,
+    NumericalNote.WINOGRAD: Note.WINOGRAD,
+    NumericalNote.WINOGRAD_TILE_4x4: Note.WINOGRAD,
+    NumericalNote.WINOGRAD_TILE_6x6: Note.WINOGRAD,
+    NumericalNote.WINOGRAD_TILE_13x13: Note.WINOGRAD,
+}
+_NEEDS_REORDERED_OPERANDS = {
+    Mode.BEHAVIOR_NOTE_REQUIRES_FILTER_INT8x32_REORDER,
+    Mode.BEHAVIOR_NOTE_REQUIRES_BIAS_INT8x32_REORDER,
+}
+
+
+def list_candidates(made: Descriptors, graph: int, dtype: DType) -> list[Candidate]:
+    choices = [
+        *_suggested(made, graph, Mode.HEUR_MODE_A),
+        *_suggested(made, graph, Mode.HEUR_MODE_B),
+        *_with_default_knobs(made, graph),
+        *_suggested(made, graph, Mode.HEUR_MODE_FALLBACK),
+    ]
+    candidates = []
+    for index, knobs in dict.fromkeys(choices):
+        with suppress(EngineError):
+            engine = _engine(made, graph, index)
+            behavior = made.values(engine, Attr.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE)
+            if _NEEDS_REORDERED_OPERANDS.isdisjoint(behavior):
+                name = " ".join([f"engine {index}", *(f"k{knob}={value}" for knob, value in knobs)])
+                compiles = Mode.BEHAVIOR_NOTE_RUNTIME_COMPILATION in behavior
+                recipe = {"engine": index, "knobs": knobs}
+                candidates.append(Candidate(name, recipe, _notes(made, engine, dtype), compiles))
+    return candidates
+
+
+def configuration(made: Descriptors, graph: int, index: int, knobs: Knobs) -> int:
+    choices = [
+        made.finalized(
+            Kind.KNOB_CHOICE_DESCRIPTOR,
+            (Attr.KNOB_CHOICE_KNOB_TYPE, Type.KNOB_TYPE, knob),
+            (Attr.KNOB_CHOICE_KNOB_VALUE, Type.INT64, value),
+        )
+        for knob, value in knobs
+    ]
+    return made.finalized(
+        Kind.ENGINECFG_DESCRIPTOR,
+        (Attr.ENGINECFG_ENGINE, Type.BACKEND_DESCRIPTOR, _engine(made, graph, index)),
+        *([(Attr.ENGINECFG_KNOB_CHOICES, Type.BACKEND_DESCRIPTOR, choices)] if choices else []),
+    )
+
+
+def _engine(made: Descriptors, graph: int, index: int) -> int:
+    return made.finalized(
+        Kind.ENGINE_DESCRIPTOR,
+        (Attr.ENGINE_OPERATION_GRAPH, Type.BACKEND_DESCRIPTOR, graph),
+        (Attr.ENGINE_GLOBAL_INDEX, Type.INT64, index),
+    )
+
+
+def _notes(made: Descriptors, engine: int, dtype: DType) -> frozenset[Note]:
+    given = made.values(engine, Attr.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE)
+    notes = {note for number, note in _NOTES.items() if number in given}
+    # Tensor cores round float32 operands to TF32, and cuDNN has no note that says so.
+    if dtype is DType.FLOAT32 and Note.TENSOR_CORE in notes:
+        notes.add(Note.TF32)
+    return frozenset(notes)
+
+
+def _suggested(made: Descriptors, graph: int, mode: Mode) -> Iterator[tuple[int, Knobs]]:
+    try:
+        heuristic = made.finalized(
+            Kind.ENGINEHEUR_DESCRIPTOR,
+            (Attr.ENGINEHEUR_OPERATION_GRAPH, Type.BACKEND_DESCRIPTOR, graph),
+            (Attr.ENGINEHEUR_MODE, Type.HEUR_MODE, mode),
+        )
+        count = made.count(heuristic, Attr.ENGINEHEUR_RESULTS)
+        configs = made.children(heuristic, Attr.ENGINEHEUR_RESULTS, Kind.ENGINECFG_DESCRIPTOR, count)
+    except EngineError:
+        # Not every heuristic covers every graph.
+        return
+    for config in configs:
+        (engine,) = made.children(config, Attr.ENGINECFG_ENGINE, Kind.ENGINE_DESCRIPTOR, 1)
+        choices = made.children(config, Attr.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE_DESCRIPTOR, _MAX_KNOBS)
+        knobs = (
+            (
+                made.value(choice, Attr.KNOB_CHOICE_KNOB_TYPE, Type.KNOB_TYPE),
+                made.value(choice, Attr.KNOB_CHOICE_KNOB_VALUE),
+            )
+            for choice in choices
+        )
+        yield made.value(engine, Attr.ENGINE_GLOBAL_INDEX), tuple(sorted(knobs))
+
+
+def _with_default_knobs(made: Descriptors, graph: int) -> Iterator[tuple[int, Knobs]]:
+    """An engine's defaults sometimes beat every heuristic's knobs."""
+    for index in range(made.value(graph, Attr.OPERATIONGRAPH_ENGINE_GLOBAL_COUNT)):
+        try:
+            configuration(made, graph, index, ())
+        except EngineError:
+            continue
+        yield index, ()

@@ -1,0 +1,119 @@
+"""One GPU through the CUDA driver: its context, stream, memory and events."""
+
+import itertools
+from typing import Any
+
+from cuda.bindings import driver
+
+from convserve.server.engines.base import (
+    DeviceLostError,
+    EngineError,
+    EngineUnavailableError,
+    OutOfMemoryError,
+)
+
+_OLDEST_DRIVER = 13000
+_EVENTS = 64
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """Unwraps what a driver call returns: a status, then at most one value."""
+    status = result[0]
+    if not status:
+        return result[1] if len(result) > 1 else None
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError("the GPU is out of memory")
+    # A sticky error is one that every later call returns too.
+    if driver.cuCtxSynchronize()[0]:
+        raise DeviceLostError(f"the GPU reported {status.name}")
+    raise EngineError(f"the CUDA driver reported {status.name}")
+
+
+class CudaDevice:
+    def __init__(self, ordinal: int) -> None:
+        self._device = _find_device(ordinal)
+        try:
+            check(driver.cuCtxSetCurrent(check(driver.cuDevicePrimaryCtxRetain(self._device))))
+        except (EngineError, DeviceLostError) as error:
+            raise EngineUnavailableError(
+                f"GPU {ordinal} cannot be opened: {error}. See in nvidia-smi whether another process holds it"
+            ) from error
+        self.stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._events = itertools.cycle([check(driver.cuEventCreate(0)) for _ in range(_EVENTS)])
+        self._pinned: list[int] = []
+        self.name = check(driver.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
+        self.memory_bytes = int(check(driver.cuDeviceTotalMem(self._device)))
+        self.processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.architecture = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
+            "COMPUTE_CAPABILITY_MINOR"
+        )
+
+    def allocate(self, nbytes: int) -> int:
+        return int(check(driver.cuMemAlloc(nbytes)))
+
+    def free(self, address: int) -> None:
+        check(driver.cuMemFree(address))
+
+    def pin(self, host: int, nbytes: int) -> None:
+        check(driver.cuMemHostRegister(host, nbytes, 0))
+        self._pinned.append(host)
+
+    def upload(self, device: int, host: int, nbytes: int) -> None:
+        check(driver.cuMemcpyHtoDAsync(device, host, nbytes, self.stream))
+
+    def download(self, host: int, device: int, nbytes: int) -> None:
+        check(driver.cuMemcpyDtoHAsync(host, device, nbytes, self.stream))
+
+    def duplicate(self, target: int, source: int, nbytes: int) -> None:
+        check(driver.cuMemcpyDtoDAsync(target, source, nbytes, self.stream))
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        check(driver.cuMemsetD8Async(address, byte, nbytes, self.stream))
+
+    def mark(self) -> Any:
+        event = next(self._events)
+        check(driver.cuEventRecord(event, self.stream))
+        return event
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        check(driver.cuEventSynchronize(end))
+        return float(check(driver.cuEventElapsedTime(start, end))) / 1000
+
+    def synchronize(self) -> None:
+        check(driver.cuStreamSynchronize(self.stream))
+
+    def close(self) -> None:
+        while self._pinned:
+            check(driver.cuMemHostUnregister(self._pinned.pop()))
+        for event in itertools.islice(self._events, _EVENTS):
+            check(driver.cuEventDestroy(event))
+        check(driver.cuStreamDestroy(self.stream))
+        check(driver.cuDevicePrimaryCtxRelease(self._device))
+
+    def _attribute(self, name: str) -> int:
+        attribute = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        return int(check(driver.cuDeviceGetAttribute(attribute, self._device)))
+
+
+def _find_device(ordinal: int) -> Any:
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError as error:
+        raise EngineUnavailableError(
+            "no NVIDIA driver was found (libcuda.so.1). Install driver 580 or later; in a container, pass --gpus all"
+        ) from error
+    if status:
+        raise EngineUnavailableError(
+            f"the NVIDIA driver reports {status.name}. See that nvidia-smi lists a GPU "
+            "and that CUDA_VISIBLE_DEVICES does not hide it"
+        )
+    version = check(driver.cuDriverGetVersion())
+    if version < _OLDEST_DRIVER:
+        raise EngineUnavailableError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, not 13. "
+            "Install driver 580 or later"
+        )
+    count = check(driver.cuDeviceGetCount())
+    if ordinal >= count:
+        raise EngineUnavailableError(f"--device is {ordinal}, but the GPUs are numbered 0 to {count - 1}")
+    return check(driver.cuDeviceGet(ordinal))

@@ -1,0 +1,99 @@
+"""Built cuDNN plans."""
+
+import ctypes
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from convserve.core.dtypes import DType
+from convserve.core.problem import Convolution, Softmax
+from convserve.server.engines.base import Recipe
+from convserve.server.engines.cudnn.configs import configuration
+from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, Type
+from convserve.server.engines.cudnn.graph import UIDS, operation_graph
+from convserve.server.engines.cudnn.library import DATA_TYPES, Descriptors, Library
+
+# Pooled buffers come back at a few addresses, and each combination needs a variant pack.
+_MAX_PACKS = 16
+
+
+class ConvolutionPlan:
+    def __init__(self, library: Library, handle: int, problem: Convolution, recipe: Recipe) -> None:
+        self._library = library
+        self._handle = handle
+        self._uids = [UIDS[role] for role in (*problem.input_roles, problem.output_role)]
+        self._packs: OrderedDict[tuple[int, ...], tuple[int, Descriptors]] = OrderedDict()
+        with ExitStack() as cleanup:
+            made = cleanup.enter_context(Descriptors(library))
+            config = configuration(made, operation_graph(made, handle, problem), recipe["engine"], recipe["knobs"])
+            self._plan = made.finalized(
+                Kind.EXECUTION_PLAN_DESCRIPTOR,
+                (Attr.EXECUTION_PLAN_HANDLE, Type.HANDLE, handle),
+                (Attr.EXECUTION_PLAN_ENGINE_CONFIG, Type.BACKEND_DESCRIPTOR, config),
+            )
+            self.workspace_bytes = made.value(self._plan, Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
+            self._cleanup = cleanup.pop_all()
+
+    def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
+        self._library.cudnnBackendExecute(self._handle, self._plan, self._pack((*inputs, output, workspace)))
+
+    def close(self) -> None:
+        while self._packs:
+            self._drop_oldest_pack()
+        self._cleanup.close()
+
+    def _pack(self, addresses: tuple[int, ...]) -> int:
+        if addresses in self._packs:
+            self._packs.move_to_end(addresses)
+            return self._packs[addresses][0]
+        if len(self._packs) == _MAX_PACKS:
+            self._drop_oldest_pack()
+        made = Descriptors(self._library)
+        pack = made.finalized(
+            Kind.VARIANT_PACK_DESCRIPTOR,
+            (Attr.VARIANT_PACK_UNIQUE_IDS, Type.INT64, self._uids),
+            (Attr.VARIANT_PACK_DATA_POINTERS, Type.VOID_PTR, addresses[:-1]),
+            (Attr.VARIANT_PACK_WORKSPACE, Type.VOID_PTR, addresses[-1]),
+        )
+        self._packs[addresses] = pack, made
+        return pack
+
+    def _drop_oldest_pack(self) -> None:
+        _, (_, made) = self._packs.popitem(last=False)
+        made.close()
+
+
+class SoftmaxPlan:
+    workspace_bytes = 0
+
+    def __init__(self, library: Library, handle: int, problem: Softmax) -> None:
+        self._library = library
+        self._handle = handle
+        self._algorithm = Mode.SOFTMAX_LOG if problem.log else Mode.SOFTMAX_ACCURATE
+        self._mode = Mode.SOFTMAX_MODE_INSTANCE if problem.inner == 1 else Mode.SOFTMAX_MODE_CHANNEL
+        scalar = ctypes.c_double if problem.dtype is DType.FLOAT64 else ctypes.c_float
+        self._one, self._zero = ctypes.byref(scalar(1)), ctypes.byref(scalar(0))
+        self._tensor = ctypes.c_void_p()
+        library.cudnnCreateTensorDescriptor(ctypes.byref(self._tensor))
+        with ExitStack() as cleanup:
+            cleanup.callback(self.close)
+            library.cudnnSetTensor4dDescriptor(
+                self._tensor, Mode.TENSOR_NCHW, DATA_TYPES[problem.dtype], *problem.output.shape, 1
+            )
+            cleanup.pop_all()
+
+    def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
+        self._library.cudnnSoftmaxForward(
+            self._handle,
+            self._algorithm,
+            self._mode,
+            self._one,
+            self._tensor,
+            inputs[0],
+            self._zero,
+            self._tensor,
+            output,
+        )
+
+    def close(self) -> None:
+        self._library.cudnnDestroyTensorDescriptor(self._tensor)

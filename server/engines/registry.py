@@ -1,0 +1,41 @@
+"""The only place that names a concrete engine."""
+
+from collections.abc import Callable
+
+from convserve.server.engines.base import Engine, EngineUnavailableError
+
+
+def _open_cudnn(device: int) -> Engine:
+    try:
+        from convserve.server.engines.cudnn.engine import CudnnEngine
+    except ImportError as error:
+        raise EngineUnavailableError(
+            f"the Python package {error.name!r} is missing. On a machine with an NVIDIA GPU, install "
+            'convserve with its cuda extra: pip install ".[cuda]"'
+        ) from error
+    return CudnnEngine(device)
+
+
+def _open_cpu(device: int) -> Engine:
+    from convserve.server.engines.cpu.engine import CpuEngine
+
+    return CpuEngine()
+
+
+# In the order that "auto" tries them.
+_OPENERS: dict[str, Callable[[int], Engine]] = {"cudnn": _open_cudnn, "cpu": _open_cpu}
+
+ENGINE_CHOICES = ("auto", *_OPENERS)
+
+
+def open_engine(choice: str, device: int) -> tuple[Engine, str]:
+    """The engine, and why it is that one."""
+    refusals = []
+    for name in _OPENERS if choice == "auto" else (choice,):
+        try:
+            engine = _OPENERS[name](device)
+        except EngineUnavailableError as error:
+            refusals.append(f"{name} is unusable: {error}")
+        else:
+            return engine, "; ".join(refusals) or ("a GPU is usable" if choice == "auto" else "it was asked for")
+    raise EngineUnavailableError(f"{'; '.join(refusals)}. To run without a GPU, use --engine cpu.")

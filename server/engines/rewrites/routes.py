@@ -1,0 +1,127 @@
+"""Which chains of rewrites are worth trying for a problem."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from convserve.core.dtypes import DType
+from convserve.core.problem import Convolution, Problem, Role, Softmax, Storage
+from convserve.server.engines.base import Traits
+from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
+from convserve.server.engines.rewrites.repack import Repack
+from convserve.server.engines.rewrites.script import Rewrite, Script
+from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Unvector
+from convserve.server.engines.rewrites.split import Split, SplitSoftmax
+from convserve.server.engines.tiles import fit_tile, whole
+
+# Outermost first. The engine solves what the last one leaves.
+Route = tuple[Rewrite[Any], ...]
+
+# Tiles larger than this are no faster.
+_MAX_TILE_BYTES = 2**30
+# float32 holds every integer up to 2**24, and an int8 product is at most 2**14.
+_EXACT_IN_FLOAT32 = 2**10
+
+
+def tiers(problem: Problem, traits: Traits, workspace_limit: int) -> Iterator[list[Route]]:
+    """Lists of routes, the likeliest first. A later list is needed only if all before it fail."""
+    if isinstance(problem, Softmax):
+        yield _softmax_routes(problem, traits, workspace_limit)
+        return
+    if _within_limits(problem, traits):
+        yield _routes(problem, traits, fallback=False)
+        yield _routes(problem, traits, fallback=True)
+    # The rest of the workspace is for what solves a tile, which may widen it eightfold.
+    for share in (4, 32):
+        for fallback in (False, True):
+            yield _split_routes(problem, traits, min(workspace_limit // share, _MAX_TILE_BYTES), fallback)
+
+
+def follow(problem: Problem, route: Route) -> tuple[Any, int]:
+    """The problem that a route leaves, and the workspace that the route takes."""
+    scratch_bytes = 0
+    for rewrite in route:
+        script = Script(problem)
+        rewrite.write(problem, script)
+        problem, scratch_bytes = script.inner, scratch_bytes + script.scratch_bytes
+    return problem, scratch_bytes
+
+
+def _within_limits(problem: Convolution, traits: Traits) -> bool:
+    parts = 2 if problem.dtype.is_complex else 1
+    largest = max(problem.spec(role).size for role in (Role.X, Role.Y)) * parts
+    return largest <= traits.max_elements and problem.batch <= traits.max_batch
+
+
+def _routes(problem: Convolution, traits: Traits, fallback: bool) -> list[Route]:
+    # An integer bias must be added in integers, whatever the convolution is widened to.
+    starts: list[Route] = [] if problem.has_epilogue and problem.dtype.is_integer else [()]
+    if problem.has_epilogue:
+        starts.append((Epilogue(),))
+    last = (AddAxis(),) if problem.rank < traits.min_rank else ()
+    routes = []
+    for start in starts:
+        first = (*start, *_lowering(problem))
+        lowered = follow(problem, first)[0]
+        forms = _fallback_forms(lowered, traits) if fallback else _forms(lowered, traits)
+        for form in forms:
+            routes.append((*first, *([] if form.inner(lowered) == lowered else [form]), *last))
+    return list(dict.fromkeys(routes))
+
+
+def _lowering(problem: Convolution) -> Route:
+    """Leaves real operands whose channels are one axis."""
+    if problem.data_storage.vector or problem.filter_storage.vector:
+        return (Unvector(),)
+    if problem.dtype.is_complex:
+        interleave = Repack(Storage.CHANNELS_LAST)
+        return (ComplexAsReal(),) if interleave.inner(problem) == problem else (interleave, ComplexAsReal())
+    return ()
+
+
+def _forms(problem: Convolution, traits: Traits) -> list[Repack]:
+    crops = any(after < 0 for _, after in problem.padding)
+    given = Repack(problem.data_storage, pad_x=crops)
+    preferred = replace(given, storage=traits.preferred_storage or problem.data_storage)
+    if problem.dtype is DType.INT8:
+        exact = DType.FLOAT32 if problem.reduction_length <= _EXACT_IN_FLOAT32 else DType.FLOAT64
+        return [*_channel_padding(problem, preferred, traits), preferred, replace(given, dtype=exact)]
+    if problem.out_dtype is not problem.dtype:
+        return [replace(form, dtype=problem.out_dtype) for form in (given, preferred)]
+    return [given, preferred, *_channel_padding(problem, preferred, traits)]
+
+
+def _channel_padding(problem: Convolution, form: Repack, traits: Traits) -> list[Repack]:
+    padded = replace(form, channel_multiple=max(traits.channel_alignment // problem.dtype.itemsize, 1))
+    depthwise = problem.groups > 1 and problem.group_channels == 1
+    return [] if depthwise or padded.inner(problem) == form.inner(problem) else [padded]
+
+
+def _fallback_forms(problem: Convolution, traits: Traits) -> list[Repack]:
+    """The plainest problems, which any library solves, and wider ones, which pass any check."""
+    plain = Repack(Storage.CHANNELS_FIRST, pad_x=any(map(any, problem.padding)))
+    wider = DType.FLOAT32 if problem.out_dtype.itemsize == 2 else DType.FLOAT64
+    forms = [plain, replace(plain, dtype=wider)]
+    tried = [form.inner(problem) for form in _forms(problem, traits)]
+    return [form for form in forms if form.inner(problem) not in tried]
+
+
+def _split_routes(problem: Convolution, traits: Traits, tile_bytes: int, fallback: bool) -> list[Route]:
+    def fits(tile: Convolution) -> bool:
+        return _within_limits(tile, traits) and tile.spec(Role.X).nbytes + tile.spec(Role.Y).nbytes <= tile_bytes
+
+    first: Route = (Epilogue(),) if problem.has_epilogue else ()
+    size = fit_tile(problem, fits)
+    if size is None or (size == whole(problem) and _within_limits(problem, traits)):
+        return []
+    first = (*first, Split(size))
+    return [(*first, *rest) for rest in _routes(follow(problem, first)[0], traits, fallback)]
+
+
+def _softmax_routes(problem: Softmax, traits: Traits, workspace_limit: int) -> list[Route]:
+    if problem.output.size <= traits.max_elements:
+        return [()]
+    elements = min(min(workspace_limit // 2, _MAX_TILE_BYTES) // problem.dtype.itemsize, traits.max_elements)
+    rows = elements // problem.length
+    inner = min(rows, problem.inner)
+    return [(SplitSoftmax(min(rows // inner, problem.outer), inner),)] if rows else []

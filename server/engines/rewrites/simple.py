@@ -1,0 +1,73 @@
+"""Rewrites that leave the convolution itself as it is."""
+
+from dataclasses import dataclass, replace
+
+from convserve.core.problem import Convolution, Role, Storage
+from convserve.server.engines.rewrites.script import Script, channels_first, roles
+
+
+@dataclass(frozen=True)
+class AddAxis:
+    """1-D as 2-D with a single row. Nothing is copied."""
+
+    def write(self, problem: Convolution, script: Script) -> None:
+        inner = replace(
+            problem,
+            x_size=(1, *problem.x_size),
+            w_size=(1, *problem.w_size),
+            stride=(1, *problem.stride),
+            padding=((0, 0), *problem.padding),
+            dilation=(1, *problem.dilation),
+        )
+        script.solve(inner, script.operands)
+
+    def __str__(self) -> str:
+        return "as 2-D"
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The bias and the activation as a pass of their own over the result."""
+
+    def write(self, problem: Convolution, script: Script) -> None:
+        first, second, *bias, output = script.operands
+        script.solve(replace(problem, bias=False, relu=False), (first, second, output))
+        result = channels_first(output, problem.data_storage)
+        addend = None
+        if bias:
+            addend = bias[0].split(0, result.shape[1]) if problem.data_storage.vector else bias[0]
+            addend = addend.repeat(0, problem.batch)
+            for axis in range(2, 2 + problem.rank):
+                addend = addend.repeat(axis, result.shape[axis])
+        script.copy(result, result, addend, relu=problem.relu)
+
+    def __str__(self) -> str:
+        return "separate epilogue"
+
+
+@dataclass(frozen=True)
+class Unvector:
+    """Operands that hold channels in vectors, as channels-last ones."""
+
+    def write(self, problem: Convolution, script: Script) -> None:
+        def plain(storage: Storage) -> Storage:
+            return Storage.CHANNELS_LAST if storage.vector else storage
+
+        inner = replace(problem, data_storage=plain(problem.data_storage), filter_storage=plain(problem.filter_storage))
+        operands, results = [], []
+        for role, given in zip(roles(problem), script.operands, strict=True):
+            if role is Role.BIAS or not problem.storage(role).vector:
+                operands.append(given)
+                continue
+            operands.append(script.scratch(inner.spec(role)))
+            vectors = operands[-1].split(-1, given.shape[1]).move(-2, 1)
+            if role is problem.output_role:
+                results.append((given, vectors))
+            else:
+                script.copy(vectors, given)
+        script.solve(inner, operands)
+        for given, vectors in results:
+            script.copy(given, vectors)
+
+    def __str__(self) -> str:
+        return "unpack vectors"

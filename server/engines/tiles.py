@@ -1,0 +1,112 @@
+"""Cuts a convolution, along the batch and the spatial axes of y, into unpadded convolutions."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from convserve.core.dtypes import Shape
+from convserve.core.problem import Convolution, Direction
+
+# Past this many, the work of each is too small to matter beside the cost of starting it.
+MAX_TILES = 2**16
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Windows have one slice for the batch and one per spatial axis.
+
+    The tile's x is zero outside `x_local`. In dgrad, the `x_window`s of different tiles do not overlap, and
+    dx is zero where none of them reaches.
+    """
+
+    problem: Convolution
+    y_window: tuple[slice, ...]
+    x_window: tuple[slice, ...]
+    x_local: tuple[slice, ...]
+
+    @property
+    def has_margins(self) -> bool:
+        sizes = (self.problem.batch, *self.problem.x_size)
+        return any(part.stop - part.start < size for part, size in zip(self.x_local, sizes, strict=True))
+
+
+class _Piece(NamedTuple):
+    y: slice
+    x: slice
+    local: slice
+
+
+def whole(problem: Convolution) -> Shape:
+    return (problem.batch, *problem.y_size)
+
+
+def count_tiles(problem: Convolution, size: Shape) -> int:
+    return math.prod(-(-total // part) for total, part in zip(whole(problem), size, strict=True))
+
+
+def largest_tile(problem: Convolution, size: Shape) -> Convolution:
+    """A problem at least as large as that of any tile."""
+    rows = [min(part + _halo(problem, axis), problem.y_size[axis]) for axis, part in enumerate(size[1:])]
+    return _unpadded(problem, (size[0], *rows))
+
+
+def tiles(problem: Convolution, size: Shape) -> Iterator[Tile]:
+    samples = [slice(start, min(start + size[0], problem.batch)) for start in range(0, problem.batch, size[0])]
+    batch = [_Piece(part, part, slice(0, part.stop - part.start)) for part in samples]
+    spatial = [list(_pieces(problem, axis, part)) for axis, part in enumerate(size[1:])]
+    problems: dict[Shape, Convolution] = {}
+    for pieces in itertools.product(batch, *spatial):
+        y_window, x_window, x_local = zip(*pieces, strict=True)
+        extent = tuple(part.stop - part.start for part in y_window)
+        if extent not in problems:
+            problems[extent] = _unpadded(problem, extent)
+        yield Tile(problems[extent], y_window, x_window, x_local)
+
+
+def fit_tile(problem: Convolution, fits: Callable[[Convolution], bool]) -> Shape | None:
+    """The largest tile size that fits, cutting the outer axes first."""
+    size = list(whole(problem))
+    for axis, total in enumerate(whole(problem)):
+        fitting, too_large = 0, total + 1
+        while too_large - fitting > 1:
+            size[axis] = (fitting + too_large) // 2
+            if fits(largest_tile(problem, tuple(size))):
+                fitting = size[axis]
+            else:
+                too_large = size[axis]
+        if fitting:
+            pieces = -(-total // fitting)
+            size[axis] = -(-total // pieces)
+            return tuple(size) if count_tiles(problem, tuple(size)) <= MAX_TILES else None
+        size[axis] = 1
+    return None
+
+
+def _halo(problem: Convolution, axis: int) -> int:
+    """How many earlier rows of dy reach into the rows of dx that a tile owns."""
+    return (problem.span[axis] - 1) // problem.stride[axis] if problem.direction is Direction.DGRAD else 0
+
+
+def _pieces(problem: Convolution, axis: int, rows: int) -> Iterator[_Piece]:
+    stride, before, total = problem.stride[axis], problem.padding[axis][0], problem.y_size[axis]
+    for start in range(0, total, rows):
+        first, stop = max(start - _halo(problem, axis), 0), min(start + rows, total)
+        origin = first * stride - before
+        low = max(start * stride - before, 0)
+        high = min((stop - 1) * stride - before + problem.span[axis], problem.x_size[axis])
+        if problem.direction is Direction.DGRAD and stop < total:
+            high = min(high, stop * stride - before)
+        high = max(high, low)
+        yield _Piece(slice(first, stop), slice(low, high), slice(low - origin, high - origin))
+
+
+def _unpadded(problem: Convolution, y_extent: Shape) -> Convolution:
+    axes = zip(y_extent[1:], problem.stride, problem.span, strict=True)
+    return replace(
+        problem,
+        batch=y_extent[0],
+        x_size=tuple((rows - 1) * stride + span for rows, stride, span in axes),
+        padding=((0, 0),) * problem.rank,
+    )

@@ -1,0 +1,91 @@
+"""Device memory. Blocks are reused, so that a warm request asks the driver for nothing."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from convserve.core.errors import TooLargeError
+from convserve.core.units import format_bytes
+from convserve.server.engines.base import Engine, OutOfMemoryError
+from convserve.server.metrics import Metrics
+
+_SMALLEST_BLOCK = 512
+# Sizes are rounded up to one of this many steps per doubling, so that similar requests share blocks.
+_STEP_BITS = 3
+
+
+class Block(NamedTuple):
+    address: int
+    nbytes: int
+
+
+class DeviceMemory:
+    """Device thread only."""
+
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self._engine = engine
+        self._metrics = metrics
+        self._capacity = engine.identity.memory_bytes
+        # By size, the least recently used size first.
+        self._idle: OrderedDict[int, list[Block]] = OrderedDict()
+        self._idle_bytes = 0
+        self._workspace = Block(0, 0)
+        self._allocated_bytes = 0
+        metrics.device_bytes.set_function(lambda: self._allocated_bytes)
+
+    def borrow(self, nbytes: int) -> Block:
+        step = 1 << max(nbytes.bit_length() - 1 - _STEP_BITS, 0)
+        size = max(-(-nbytes // step) * step, _SMALLEST_BLOCK)
+        return self._take_idle(size) if size in self._idle else self.allocate(size)
+
+    def give_back(self, block: Block) -> None:
+        self._idle.setdefault(block.nbytes, []).append(block)
+        self._idle.move_to_end(block.nbytes)
+        self._idle_bytes += block.nbytes
+        self._shrink_to(self._capacity // 4)
+
+    def workspace(self, nbytes: int) -> int:
+        """One buffer serves every plan, since they run one after another. It only grows."""
+        if nbytes > self._workspace.nbytes:
+            outgrown, self._workspace = self._workspace, Block(0, 0)
+            self.free(outgrown)
+            self._workspace = self.borrow(nbytes)
+        return self._workspace.address
+
+    def allocate(self, nbytes: int) -> Block:
+        """For memory that is not worth keeping; `free` returns it."""
+        try:
+            return self._allocate(nbytes)
+        except OutOfMemoryError:
+            self._shrink_to(0)
+        try:
+            return self._allocate(nbytes)
+        except OutOfMemoryError:
+            raise TooLargeError(
+                f"the device cannot spare {format_bytes(nbytes)}: it has {format_bytes(self._capacity)}, "
+                f"of which this server holds {format_bytes(self._allocated_bytes)}"
+            ) from None
+
+    def free(self, block: Block) -> None:
+        if block.nbytes:
+            self._engine.free(block.address)
+            self._allocated_bytes -= block.nbytes
+
+    def _allocate(self, nbytes: int) -> Block:
+        # An operating system promises memory that it does not have, and kills whoever then uses it.
+        if self._allocated_bytes + nbytes > self._capacity:
+            raise OutOfMemoryError
+        block = Block(self._engine.allocate(nbytes), nbytes)
+        self._allocated_bytes += nbytes
+        self._metrics.device_allocations.inc()
+        return block
+
+    def _take_idle(self, size: int) -> Block:
+        block = self._idle[size].pop()
+        if not self._idle[size]:
+            del self._idle[size]
+        self._idle_bytes -= size
+        return block
+
+    def _shrink_to(self, idle_bytes: int) -> None:
+        while self._idle_bytes > idle_bytes:
+            self.free(self._take_idle(next(iter(self._idle))))

@@ -1,0 +1,133 @@
+"""The cuDNN engine in this process, for what a server's checks and fallbacks would hide."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from convserve.core import geometry
+from convserve.core.dtypes import DType
+from convserve.core.options import Settings
+from convserve.core.problem import Direction
+from convserve.server.engines.base import Copy
+from convserve.server.engines.registry import open_engine
+from convserve.server.engines.views import View
+from tests.support.oracle import OPS, Case, random_array
+from tests.support.servers import run_command
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    engine, _ = open_engine("cudnn", 0)
+    yield engine
+    engine.close()
+
+
+def on_device(gpu, array):
+    address = gpu.allocate(array.nbytes)
+    gpu.upload(address, array.ctypes.data, array.nbytes)
+    return address
+
+
+@pytest.mark.parametrize(
+    ("source_dtype", "target_dtype"),
+    [
+        *((name, name) for name in ("float16", "bfloat16", "float32", "float64", "int8", "int32")),
+        *(("float32", name) for name in ("float16", "bfloat16", "float64")),
+        *(("int8", name) for name in ("float32", "float64")),
+        ("bfloat16", "float32"),
+        ("float64", "int32"),
+    ],
+)
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (3, 1, 0, 2), (2, 0, 1, 3)])
+@pytest.mark.parametrize("fused", [False, True])
+def test_copy_kernel_equals_numpy(gpu, source_dtype, target_dtype, order, fused):
+    rng = np.random.default_rng(0)
+    stored = random_array(rng, (3, 37, 5, 70), source_dtype, scale=50)
+    source = stored[:, ::-1, 1:].transpose(order)
+    target, addend = (
+        np.zeros(source.shape, DType(target_dtype).numpy),
+        random_array(rng, source.shape[-1], target_dtype),
+    )
+    if target_dtype == "int8":
+        stored //= 4
+        addend //= 4
+    views = [
+        View(DType(a.dtype.name), a.shape, a.strides) for a in (target, source, np.broadcast_to(addend, source.shape))
+    ]
+    addresses = [on_device(gpu, array) for array in (target, stored, addend)]
+    copier = gpu.copier(Copy(views[0], views[1], views[2] if fused else None, negate=fused, relu=fused))
+    copier(addresses[0], addresses[1] + source.ctypes.data - stored.ctypes.data, addresses[2])
+    gpu.download(target.ctypes.data, addresses[0], target.nbytes)
+    gpu.synchronize()
+    for address in addresses:
+        gpu.free(address)
+
+    working = "f8" if {source_dtype, target_dtype} & {"float64", "int32"} else "f4"
+    expected = np.maximum(addend.astype(working) - source.astype(working), 0) if fused else source.astype(working)
+    expected = np.rint(expected) if target_dtype == "int32" else expected
+    np.testing.assert_array_equal(target.astype(working), expected.astype(target.dtype).astype(working))
+
+
+def test_warm_call_builds_no_descriptor(gpu, monkeypatch):
+    problem = geometry.describe(Direction.FORWARD, DType.FLOAT16, (2, 8, 9, 9), (8, 8, 3, 3), Settings(), False)
+    plan = gpu.build(problem, gpu.candidates(problem, 2**30)[0].recipe)
+    x, w, y, workspace = (gpu.allocate(max(plan.workspace_bytes, 2**16)) for _ in range(4))
+    plan.run((x, w), y, workspace)
+    monkeypatch.setattr(gpu._library, "cudnnBackendCreateDescriptor", lambda *_: pytest.fail("built a descriptor"))
+    plan.run((x, w), y, workspace)
+    gpu.synchronize()
+    plan.close()
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_cudnn_offers_many_algorithms_and_precision_filters_them(start_server, op):
+    client = start_server(tuning_seconds=10).client
+    rankings = {
+        precision: Case((8, 32, 28, 28), (32, 32, 3, 3), padding=1, policy={"precision": precision}).tune(client, op)
+        for precision in ("fast", "full", "direct")
+    }
+    usable = {name: [each for each in ranking if not each.rejection] for name, ranking in rankings.items()}
+    notes = {name: Counter(note for each in ranking for note in each.notes) for name, ranking in usable.items()}
+    print(notes, *rankings["fast"], sep="\n")
+    assert len(usable["direct"]) >= 3
+    assert notes["fast"]["tf32"]
+    assert not notes["full"]["tf32"]
+    assert not {"tf32", "fft", "winograd"} & set(notes["direct"])
+    assert max(each.error for each in usable["full"]) < 3e-5 < max(each.error for each in usable["fast"])
+
+
+def test_auto_picks_the_gpu_and_the_demo_passes():
+    demo = run_command("demo")
+    print(demo.stdout)
+    assert demo.returncode == 0, demo.stderr
+    assert "Using the cudnn engine" in demo.stdout
+
+
+def test_hidden_gpu_is_explained(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    refused = run_command("serve", "--engine=cudnn", "--listen=0", "--metrics-listen=off", f"--state-dir={tmp_path}")
+    assert refused.returncode == 1
+    assert "CUDA_VISIBLE_DEVICES" in refused.stderr
+
+
+def test_sticky_error_is_recognised():
+    program = """
+from convserve.core.dtypes import DType
+from convserve.server.engines.base import Copy, DeviceLostError
+from convserve.server.engines.registry import open_engine
+from convserve.server.engines.views import View
+
+engine, _ = open_engine("cudnn", 0)
+view = View(DType.FLOAT32, (4,), (4,))
+engine.copier(Copy(view, view))(256, 512, 0)
+try:
+    engine.synchronize()
+except DeviceLostError as error:
+    print(error)
+"""
+    assert "ILLEGAL_ADDRESS" in subprocess.check_output([sys.executable, "-P", "-c", program], text=True)

@@ -1,0 +1,78 @@
+"""The bindings against cuDNN's own headers and library, neither of which needs a GPU."""
+
+import ctypes
+import enum
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+if sys.platform != "linux":
+    pytest.skip("cuDNN is installed on Linux only", allow_module_level=True)
+
+import nvidia.cudnn
+
+from convserve.core import geometry
+from convserve.core.dtypes import DType
+from convserve.core.options import Activation, Layout, Settings
+from convserve.core.problem import Direction
+from convserve.server.engines.base import EngineError
+from convserve.server.engines.cudnn import constants, copies, graph, library
+
+
+@pytest.fixture(scope="module")
+def headers():
+    folder = Path(next(iter(nvidia.cudnn.__path__))) / "include"
+    text = (folder / "cudnn_graph.h").read_text() + (folder / "cudnn_ops.h").read_text()
+    return re.sub(r"/\*.*?\*/|//[^\n]*|CUDNN_DEPRECATED_ENUM", "", text, flags=re.DOTALL)
+
+
+def test_constants_are_the_headers(headers):
+    declared = {}
+    for body in re.findall(r"typedef enum \{(.*?)\}", headers, re.DOTALL):
+        value = -1
+        for name, given in re.findall(r"(\w+)\s*(?:=\s*(\w+))?\s*(?:,|$)", body):
+            value = declared[name] = value + 1 if not given else int(given) if given.isdigit() else declared[given]
+    kinds = [kind for kind in vars(constants).values() if isinstance(kind, enum.EnumType) and kind.__members__]
+    ours = {kind.PREFIX + name: member.value for kind in kinds for name, member in kind.__members__.items()}
+    assert len(ours) > 100
+    assert ours == {name: declared[name] for name in ours}
+
+
+@pytest.mark.parametrize("name", library.PROTOTYPES)
+def test_prototypes_are_the_headers(headers, name):
+    def c_type(parameter):
+        if "*" in parameter or re.search(r"Handle_t|Descriptor_t|Stream_t", parameter):
+            return ctypes.c_void_p
+        return ctypes.c_int64 if "int64_t" in parameter else ctypes.c_int
+
+    (parameters,) = re.findall(rf"cudnnStatus_t CUDNNWINAPI\s+{name}\((.*?)\);", headers, re.DOTALL)
+    ours = [ctypes.c_void_p if issubclass(each, ctypes._Pointer) else each for each in library.PROTOTYPES[name]]
+    assert ours == [c_type(parameter) for parameter in parameters.split(",")]
+
+
+@pytest.mark.parametrize("direction", Direction)
+@pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64])
+def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
+    fused = direction is not Direction.WGRAD
+    settings = Settings(
+        (2, 1), (1, 0, 2, 1), (1, 2), 2, Layout.CHANNELS_LAST, activation=Activation.RELU if fused else None
+    )
+    problem = geometry.describe(direction, dtype, (2, 9, 8, 6), (4, 3, 2, 3), settings, bias=fused)
+    wrong = replace(problem)
+    vars(wrong)["y_size"] = (problem.y_size[0] + 1, problem.y_size[1])
+    with library.Descriptors(library.Library()) as made:
+        assert len(graph.operations(made, problem)) == (3 if fused else 1)
+        with pytest.raises(EngineError, match="BAD_PARAM"):
+            graph.operations(made, wrong)
+
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+@pytest.mark.parametrize(
+    ("target", "source", "huge"),
+    [(DType.BFLOAT16, DType.FLOAT32, False), (DType.INT32, DType.FLOAT64, True), (DType.FLOAT16, DType.INT8, False)],
+)
+def test_copy_kernel_compiles(target, source, huge, architecture):
+    assert copies.compile_copy(target, source, huge, architecture).startswith(b"\x7fELF")
