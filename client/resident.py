@@ -144,7 +144,7 @@ class Leases:
         self._lock = threading.Lock()
         self._ids: set[str] = set()
         self._dropped: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._keeping = False
+        self._keeping: bool = False
         self._period = 0.0
 
 

@@ -47,7 +47,8 @@ class Stream:
     def __init__(self, channel: grpc.Channel) -> None:
         self._uploads: queue.SimpleQueue[_Upload | None] = queue.SimpleQueue()
         frames = itertools.chain.from_iterable(map(_Upload.frames, iter(self._uploads.get, None)))
-        self._call: Any = channel.stream_stream(f"/{SERVICE}/Exchange")(frames)
+        method: Any = channel.stream_stream(f"/{SERVICE}/Exchange")
+        self._call = method(frames)
         self._ids = itertools.count(1)
         # Whether the latest call has heard from the server.
         self.answered = False

@@ -116,7 +116,7 @@ class _Transposed(torch.autograd.Function):
         dx = dw = db = None
         if ctx.needs_input_grad[0]:
             dx = _tensor(ctx.client.forward(grad.cpu(), w.cpu().conj(), **keywords), x)
-            dx = dx[..., *(slice(size) for size in x.shape[-rank:])]
+            dx = dx[tuple(map(slice, x.shape))]
         if ctx.needs_input_grad[1]:
             rows = torch.nn.functional.pad(x.cpu(), [side for count in reversed(spare) for side in (0, count)])
             dw = _tensor(ctx.client.wgrad(rows, grad.cpu(), w.shape, **keywords), x).conj_physical()

@@ -20,6 +20,7 @@ from convserve.server.tensors import ResidentTensors
 
 # Leaves room in a reply for what is not a tensor's elements.
 _MAX_INLINE_BYTES = MAX_MESSAGE_BYTES - 2**16
+_NO_POLICY = Policy()
 
 
 @dataclass(eq=False)
@@ -38,7 +39,7 @@ class _Wanted:
     spec: TensorSpec
     operands: Sequence[_Operand]
     operation: Operation | None = None
-    policy: Policy = Policy()
+    policy: Policy = _NO_POLICY
     field: str = ""
 
 

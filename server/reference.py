@@ -5,11 +5,10 @@ host. The periods are odd primes: an index that is wrong, or wraps at a power of
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from convserve.core.dtypes import Array, DType, Shape
@@ -115,7 +114,7 @@ class Reference:
         index = first + position * problem.inner
         if problem.log:
             return Sample(index, value, max(-value, 1))
-        smallest = float(ml_dtypes.finfo(problem.dtype.numpy).smallest_normal)
+        smallest = float(np.finfo(np.float16).smallest_normal) if problem.dtype is DType.FLOAT16 else 0.0
         return Sample(index, math.exp(value), max(math.exp(value), 1 / problem.length, smallest))
 
     def _convolution_sample(self, problem: Convolution, point: Shape) -> Sample:
@@ -205,6 +204,7 @@ def _terms(problem: Convolution, point: Shape) -> list[_Terms]:
 
     # Each axis of the sum: for each operand, its axis and the positions along that.
     axes: list[tuple[int, Any, int, Any]]
+    along: Callable[[Convolution, int, int], _Terms]
     if problem.direction is Direction.FORWARD:
         x_channels = group(channel // per_group[1], per_group[0])
         axes = [(0, one(outer), 0, one(channel)), (1, x_channels, 1, range(per_group[0]))]

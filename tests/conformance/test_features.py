@@ -94,7 +94,7 @@ def test_int8_layouts(client, case):
 def test_int8_sums_past_float32s_integers_are_exact(client, channels):
     case = Case((2, channels, 5, 5), (16, channels, 3, 3), "int8", layout="channels_last")
     x, w, dy = case.operands()
-    y = case.check(client, "forward", (x % 2 - 128, w % 2 - 128, dy))
+    y = case.check(client, "forward", (x % 2 + -128, w % 2 + -128, dy))
     assert y.min() > 2**24
 
 
@@ -154,6 +154,17 @@ def test_softmax_of_long_rows_and_many_rows(client, shape, dtype):
     x = random_array(np.random.default_rng(0), shape, dtype)
     for axis in (0, -1):
         assert_close(client.softmax(x, axis), scipy.special.softmax(wide(x), axis), dtype)
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [("float16", 10), ("bfloat16", 30), ("float32", 30), ("float64", 60)])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_log_probability_near_zero_keeps_its_digits(client, dtype, gap, axis):
+    rng = np.random.default_rng(0)
+    x = random_array(rng, (3, 40, 75), dtype, scale=0.3)
+    peaks = np.expand_dims(rng.integers(x.shape[axis], size=np.delete(x.shape, axis)), axis)
+    np.put_along_axis(x, peaks, gap, axis)
+    others = np.where(wide(x) == gap, 0, np.exp(wide(x) - gap)).sum(axis, keepdims=True)
+    assert_close(np.take_along_axis(client.log_softmax(x, axis), peaks, axis), -np.log1p(others), dtype)
 
 
 def test_softmax_of_masked_and_empty_input(client):

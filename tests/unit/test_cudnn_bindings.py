@@ -19,7 +19,7 @@ from convserve.core.dtypes import DType
 from convserve.core.options import Activation, Layout, Settings
 from convserve.core.problem import Direction
 from convserve.server.engines.base import EngineError
-from convserve.server.engines.cudnn import constants, copies, graph, library
+from convserve.server.engines.cudnn import constants, graph, kernels, library
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def test_constants_are_the_headers(headers):
     declared = {}
     for body in re.findall(r"typedef enum \{(.*?)\}", headers, re.DOTALL):
         value = -1
-        for name, given in re.findall(r"(\w+)\s*(?:=\s*(\w+))?\s*(?:,|$)", body):
+        for name, given in re.findall(r"(\w+)\s*(?:=\s*(\w+?)U?)?\s*(?:,|$)", body):
             value = declared[name] = value + 1 if not given else int(given) if given.isdigit() else declared[given]
     kinds = [kind for kind in vars(constants).values() if isinstance(kind, enum.EnumType) and kind.__members__]
     ours = {kind.PREFIX + name: member.value for kind in kinds for name, member in kind.__members__.items()}
@@ -71,8 +71,14 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
 
 @pytest.mark.parametrize("architecture", [75, 90, 120])
 @pytest.mark.parametrize(
-    ("target", "source", "huge"),
-    [(DType.BFLOAT16, DType.FLOAT32, False), (DType.INT32, DType.FLOAT64, True), (DType.FLOAT16, DType.INT8, False)],
+    "variant",
+    [
+        kernels.Variant("copy.cu", DType.BFLOAT16, DType.FLOAT32),
+        kernels.Variant("copy.cu", DType.INT32, DType.FLOAT64, huge=True),
+        kernels.Variant("copy.cu", DType.INT8, DType.INT8),
+        kernels.Variant("log_softmax.cu", DType.FLOAT16, DType.FLOAT16),
+        kernels.Variant("log_softmax.cu", DType.FLOAT64, DType.FLOAT64),
+    ],
 )
-def test_copy_kernel_compiles(target, source, huge, architecture):
-    assert copies.compile_copy(target, source, huge, architecture).startswith(b"\x7fELF")
+def test_helper_kernel_compiles(variant, architecture):
+    assert kernels.compile_variant(variant, architecture).startswith(b"\x7fELF")

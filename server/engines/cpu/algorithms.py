@@ -130,7 +130,8 @@ def _multiply(left: Array, right: Array, out: Array) -> None:
 
 def _under_tap(block: Convolution, x: Array, tap: Shape) -> Array:
     axes = zip(tap, block.dilation, block.stride, block.y_size, strict=True)
-    return x[..., *(slice(t * d, t * d + (rows - 1) * s + 1, s) for t, d, s, rows in axes)]
+    window = [slice(t * d, t * d + (rows - 1) * s + 1, s) for t, d, s, rows in axes]
+    return x[:, :, :, *window]
 
 
 def _windows(block: Convolution, x: Array) -> Array:

@@ -14,7 +14,7 @@ from convserve.server.engines.views import View
 Buffers = Mapping[str, tuple[Shape, np.dtype[Any]]]
 
 # One ctypes type for every array: ctypes never frees the type that it makes for each length.
-_Memory = ctypes.c_char * 2**60
+_Memory: Any = ctypes.c_char * 2**60
 
 
 def dense_array(address: int, spec: TensorSpec) -> Array:

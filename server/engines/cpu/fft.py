@@ -74,7 +74,7 @@ def _transform_size(block: Convolution) -> Shape:
 @lru_cache(maxsize=1024)
 def _fast_length(least: int) -> int:
     """The next length whose only factors are 2, 3 and 5."""
-    odd_parts = (3**threes * 5**fives for threes in range(4) for fives in range(3))
+    odd_parts = (threes * fives for threes in (1, 3, 9, 27) for fives in (1, 5, 25))
     return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
 
 
@@ -85,7 +85,8 @@ def _leading(flat: Array, shape: Shape) -> Array:
 def _spread(signal: Array, array: Array, steps: Shape) -> Array:
     """Where the elements of `array` lie in `signal`, `steps` apart."""
     axes = zip(array.shape[3:], steps, strict=True)
-    return signal[..., *(slice(0, count * step, step) for count, step in axes)]
+    window = [slice(0, count * step, step) for count, step in axes]
+    return signal[:, :, :, *window]
 
 
 def _transform(array: Array, steps: Shape, size: Shape, spectrum: Array, scratch: Scratch) -> None:

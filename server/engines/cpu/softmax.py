@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from convserve.core.dtypes import Array
 from convserve.core.problem import Softmax
 from convserve.server.engines.base import ALIGNMENT
 from convserve.server.engines.cpu.arrays import Buffers, carve, dense_array, total_bytes, working_dtype
@@ -13,8 +14,8 @@ _BLOCK_BYTES = 4 * 2**20
 
 
 def rows_per_block(problem: Softmax, workspace_limit: int) -> int:
-    row_bytes = 2 * problem.length * working_dtype(problem.dtype).itemsize + 16
-    room = min(workspace_limit - 4 * ALIGNMENT, _BLOCK_BYTES)
+    row_bytes = 3 * problem.length * working_dtype(problem.dtype).itemsize + 24
+    room = min(workspace_limit - 6 * ALIGNMENT, _BLOCK_BYTES)
     return max(min(room // row_bytes, problem.outer * problem.inner), 1)
 
 
@@ -33,14 +34,23 @@ class SoftmaxPlan:
             for outer, inner in starts:
                 window = np.s_[outer : outer + self._outer, :, inner : inner + self._inner]
                 block = x[window]
-                shifted, powers, peak, total = carve(workspace, self._buffers(*block.shape[::2])).values()
-                np.copyto(shifted, block)
-                shifted -= np.max(shifted, axis=1, keepdims=True, out=peak)
-                np.sum(np.exp(shifted, out=powers), axis=1, dtype=np.float64, keepdims=True, out=total)
-                if problem.log:
-                    np.subtract(shifted, np.log(total, out=peak), out=y[window], casting="unsafe")
-                else:
-                    np.multiply(powers, np.reciprocal(total, out=peak), out=y[window], casting="unsafe")
+                self._normalise(block, y[window], carve(workspace, self._buffers(*block.shape[::2])))
+
+    def _normalise(self, x: Array, y: Array, scratch: dict[str, Array]) -> None:
+        shifted, powers, peaks, scalar, total, ties = scratch.values()
+        np.copyto(shifted, x)
+        shifted -= np.max(shifted, axis=1, keepdims=True, out=scalar)
+        np.exp(shifted, out=powers)
+        if not self._problem.log:
+            np.sum(powers, axis=1, dtype=np.float64, keepdims=True, out=total)
+            np.multiply(powers, np.reciprocal(total, out=scalar), out=y, casting="unsafe")
+            return
+        # The peak's own 1 stays out of the sum, where it would swallow the digits of a log-probability near zero.
+        powers -= np.floor(powers, out=peaks)
+        np.sum(peaks, axis=1, dtype=np.float64, keepdims=True, initial=-1, out=ties)
+        np.sum(powers, axis=1, dtype=np.float64, keepdims=True, out=total)
+        total += ties
+        np.subtract(shifted, np.log1p(total, out=scalar), out=y, casting="unsafe")
 
     def close(self) -> None:
         pass
@@ -48,10 +58,5 @@ class SoftmaxPlan:
     def _buffers(self, outer: int, inner: int) -> Buffers:
         dtype = working_dtype(self._problem.dtype)
         rows = ((outer, self._problem.length, inner), dtype)
-        per_row = (outer, 1, inner)
-        return {
-            "shifted": rows,
-            "powers": rows,
-            "peak": (per_row, dtype),
-            "total": (per_row, np.dtype(np.float64)),
-        }
+        scalars, sums = ((outer, 1, inner), dtype), ((outer, 1, inner), np.dtype(np.float64))
+        return {"shifted": rows, "powers": rows, "peaks": rows, "scalar": scalars, "total": sums, "ties": sums}

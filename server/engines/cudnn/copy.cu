@@ -1,24 +1,6 @@
-// The strided copy that rewrites are made of. TARGET, SOURCE, WORKING and INDEX are types, defined by copies.py.
-// It includes no header, so that NVRTC alone can compile it.
+// The strided copy that rewrites are made of.
 
-struct Half { unsigned short bits; };
-struct BFloat { unsigned short bits; };
-
-template <typename T> __device__ WORKING load(const T* at) { return *at; }
-__device__ WORKING load(const BFloat* at) { return __uint_as_float((unsigned)at->bits << 16); }
-__device__ WORKING load(const Half* at) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(at->bits));
-    return value;
-}
-
-template <typename T> __device__ void store(T* at, WORKING value) { *at = value; }
-__device__ void store(int* at, WORKING value) { *at = __double2int_rn(value); }
-__device__ void store(Half* at, WORKING value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(at->bits) : "f"((float)value)); }
-__device__ void store(BFloat* at, WORKING value) {
-    unsigned bits = __float_as_uint(value);
-    at->bits = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
+#define MAX_AXES 8
 
 // Axes run from the innermost of the target outwards, and strides count elements. Mirrored in copies.py.
 struct Arguments {

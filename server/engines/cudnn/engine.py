@@ -14,10 +14,11 @@ from convserve.server.engines.base import (
     Recipe,
     Traits,
 )
+from convserve.server.engines.cudnn import copies
 from convserve.server.engines.cudnn.configs import list_candidates
-from convserve.server.engines.cudnn.copies import CopyKernels, nvrtc_version
 from convserve.server.engines.cudnn.device import CudaDevice
 from convserve.server.engines.cudnn.graph import is_native, operation_graph
+from convserve.server.engines.cudnn.kernels import Kernels, nvrtc_version
 from convserve.server.engines.cudnn.library import Descriptors, Library
 from convserve.server.engines.cudnn.plans import ConvolutionPlan, SoftmaxPlan
 
@@ -48,7 +49,7 @@ class CudnnEngine(CudaDevice):
                 "It needs compute capability 7.5 or later, and free GPU memory"
             ) from error
         self._handle = handle.value or 0
-        self._copies = CopyKernels(self)
+        self._kernels = Kernels(self)
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         if any(spec.size > self.traits.max_elements for spec in (*problem.inputs, problem.output)):
@@ -67,14 +68,14 @@ class CudnnEngine(CudaDevice):
 
     def build(self, problem: Problem, recipe: Recipe) -> Plan:
         if isinstance(problem, Softmax):
-            return SoftmaxPlan(self._library, self._handle, problem)
+            return SoftmaxPlan(self._library, self._handle, self._kernels, problem)
         return ConvolutionPlan(self._library, self._handle, problem, recipe)
 
     def copier(self, copy: Copy) -> Copier:
-        return self._copies.copier(copy)
+        return copies.copier(self._kernels, copy)
 
     def close(self) -> None:
         self.synchronize()
-        self._copies.close()
+        self._kernels.close()
         self._library.cudnnDestroy(self._handle)
         super().close()

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from convserve.core.dtypes import DType
@@ -11,10 +11,12 @@ from convserve.server.engines.base import Recipe
 from convserve.server.engines.cudnn.configs import configuration
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, Type
 from convserve.server.engines.cudnn.graph import UIDS, operation_graph
+from convserve.server.engines.cudnn.kernels import THREADS, Kernels, Variant
 from convserve.server.engines.cudnn.library import DATA_TYPES, Descriptors, Library
 
 # Pooled buffers come back at a few addresses, and each combination needs a variant pack.
 _MAX_PACKS = 16
+_WARP = 32
 
 
 class ConvolutionPlan:
@@ -66,13 +68,14 @@ class ConvolutionPlan:
 class SoftmaxPlan:
     workspace_bytes = 0
 
-    def __init__(self, library: Library, handle: int, problem: Softmax) -> None:
+    def __init__(self, library: Library, handle: int, kernels: Kernels, problem: Softmax) -> None:
         self._library = library
         self._handle = handle
         self._algorithm = Mode.SOFTMAX_LOG if problem.log else Mode.SOFTMAX_ACCURATE
         self._mode = Mode.SOFTMAX_MODE_INSTANCE if problem.inner == 1 else Mode.SOFTMAX_MODE_CHANNEL
         scalar = ctypes.c_double if problem.dtype is DType.FLOAT64 else ctypes.c_float
         self._one, self._zero = ctypes.byref(scalar(1)), ctypes.byref(scalar(0))
+        self._refine_peaks = _peak_refiner(kernels, problem) if problem.log else None
         self._tensor = ctypes.c_void_p()
         library.cudnnCreateTensorDescriptor(ctypes.byref(self._tensor))
         with ExitStack() as cleanup:
@@ -94,6 +97,28 @@ class SoftmaxPlan:
             self._tensor,
             output,
         )
+        if self._refine_peaks:
+            self._refine_peaks(output, inputs[0])
 
     def close(self) -> None:
         self._library.cudnnDestroyTensorDescriptor(self._tensor)
+
+
+class _PeakArguments(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("y", "x")),
+        *((name, ctypes.c_int64) for name in ("rows", "length", "inner", "lanes")),
+    )
+
+
+def _peak_refiner(kernels: Kernels, problem: Softmax) -> Callable[[int, int], None]:
+    rows, lanes = problem.outer * problem.inner, _WARP if problem.inner < _WARP <= problem.length else 1
+    arguments = _PeakArguments(None, None, rows, problem.length, problem.inner, lanes)
+    variant = Variant("log_softmax.cu", problem.dtype, problem.dtype)
+    launch = kernels.launcher(variant, "refine_peak", -(-rows * lanes // THREADS), arguments)
+
+    def run(y: int, x: int) -> None:
+        arguments.y, arguments.x = y, x
+        launch()
+
+    return run
