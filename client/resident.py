@@ -92,6 +92,8 @@ class RemoteTensor:
 class Leases:
     """One client's tensors in one process. A forked child may use its parent's, but does not keep or free them."""
 
+    _keeping: bool
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._reset()
@@ -144,7 +146,7 @@ class Leases:
         self._lock = threading.Lock()
         self._ids: set[str] = set()
         self._dropped: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._keeping: bool = False
+        self._keeping = False
         self._period = 0.0
 
 

@@ -91,7 +91,7 @@ class CudaDevice:
         check(driver.cuDevicePrimaryCtxRelease(self._device))
 
     def _attribute(self, name: str) -> int:
-        attribute = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(check(driver.cuDeviceGetAttribute(attribute, self._device)))
 
 
