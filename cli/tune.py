@@ -50,8 +50,9 @@ def tune(
     if file is None and not (x and w):
         raise CommandError("give a file of shapes, or --x and --w")
     shapes = parse_shapes("tune", cells) if file is None else read_shapes(file, cells)
+    chosen_only = file is not None and not show_all
     with connect(address, timeout=timeout) as client:
-        rankings = _tune_all(client, shapes)
+        rankings = _tune_all(client, shapes, chosen_only)
 
     if as_json:
         reports = [
@@ -59,26 +60,26 @@ def tune(
             for shape, ranking in rankings
         ]
         print(json.dumps(reports, indent=2))
-    elif file is None or show_all:
+    elif not chosen_only:
         for shape, ranking in rankings:
             print(shape.problem)
             headings = ["", "id", "time", "workspace", "error", "notes", "algorithm", "rejected"]
             print_table(headings, [_candidate_row(candidate) for candidate in ranking])
     else:
-        chosen = [(shape, each) for shape, ranking in rankings for each in ranking if each.chosen]
-        rows = [[str(shape.problem), _time(each), each.algorithm] for shape, each in chosen]
+        rows = [[str(shape.problem), _time(each), each.algorithm] for shape, ranking in rankings for each in ranking]
         print_table(["problem", "time", "algorithm"], rows)
     if len(rankings) < len(shapes):
         raise CommandError(f"{len(shapes) - len(rankings)} of {len(shapes)} problems could not be tuned")
 
 
-def _tune_all(client: Client, shapes: list[Shape]) -> list[tuple[Shape, list[Candidate]]]:
+def _tune_all(client: Client, shapes: list[Shape], chosen_only: bool) -> list[tuple[Shape, list[Candidate]]]:
     rankings = []
     client.info()
     with progress_bar() as progress:
         for shape in progress.track(shapes, description="tuning"):
             try:
-                rankings.append((shape, client.tune(shape.problem.direction, shape.x, shape.w, **shape.keywords)))
+                op = shape.problem.direction
+                rankings.append((shape, client.tune(op, shape.x, shape.w, chosen_only=chosen_only, **shape.keywords)))
             except UnavailableError:
                 raise
             except ConvError as error:

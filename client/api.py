@@ -123,11 +123,13 @@ class Client:
         *,
         dtype: Any = "float32",
         bias: bool = False,
+        chosen_only: bool = False,
         **keywords: Unpack[TuneKeywords],
     ) -> list[Candidate]:
         """Tunes "forward", "dgrad" or "wgrad" for the forward convolution's shapes.
 
-        Returns the usable candidates, fastest first, and then the rejected ones.
+        Returns the usable candidates, fastest first, and then the rejected ones. `chosen_only` returns the
+        chosen one alone, sooner, since the others need not be checked.
         """
         refuse_unknown("tune", keywords, TuneKeywords)
         direction, element, settings = (
@@ -148,6 +150,7 @@ class Client:
             policy=encode_policy(parse_policy(keywords)),
             dtype=DTYPES.encode(element),
             bias=bias,
+            chosen_only=parse_bool("chosen_only", chosen_only),
         )
         reply = self._connection.unary(
             "Tune", request, pb.TuneReply, parse_timeout(keywords.get("timeout")) or self._timeout

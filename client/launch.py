@@ -12,11 +12,12 @@ from typing import IO, Any, cast
 
 from convserve.client.api import Client
 from convserve.client.keywords import parse_timeout
-from convserve.core.errors import UnavailableError
+from convserve.core.errors import InvalidArgumentError, UnavailableError
 
 # The shortest limit on the path of a Unix socket, which is macOS's.
 _MAX_SOCKET_PATH = 103
 _STOP_SECONDS = 20
+_USAGE_STATUS = 2
 
 
 def local(*, timeout: float | None = None, **settings: Any) -> Client:
@@ -39,19 +40,24 @@ def local(*, timeout: float | None = None, **settings: Any) -> Client:
         "log_level": "warning",
         **settings,
     }
-    command = [sys.executable, "-P", "-m", "convserve.cli", "serve", "--managed"]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
+    command = [sys.executable, "-P", "-m", "convserve.cli", "serve", "--managed", *_as_flags(flags)]
     # In a session of its own, it does not hear a Ctrl-C that is meant for one call.
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
     stop = weakref.finalize(process, _stop, os.getpid(), process, folder)
     try:
         report = json.loads(cast(IO[bytes], process.stdout).readline() or "{}")
+        if not report and process.wait() == _USAGE_STATUS:
+            raise InvalidArgumentError(f"convserve serve refuses {' '.join(_as_flags(settings))}; see standard error")
         if "listen" not in report:
             raise UnavailableError(f"the local server did not start: {report.get('error', 'see standard error')}")
     except BaseException:
         stop()
         raise
     return Client(report["listen"], timeout, stop)
+
+
+def _as_flags(settings: dict[str, Any]) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
 
 
 def _stop(owner: int, process: "subprocess.Popen[bytes]", folder: Path) -> None:

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from convserve.core.dtypes import TensorSpec
+from convserve.core.options import Tuning
 from convserve.server.engines.base import Engine, EngineError
 from convserve.server.memory import DeviceMemory
 from convserve.server.planner import Choice, Planner
@@ -42,9 +44,9 @@ class Runner:
     def _rank(self, task: Tune) -> Generator[Search, None, Ranking]:
         if task.problem.is_empty:
             return Ranking((), "", cache_hit=False)
-        if task.report:
+        if not task.chosen_only:
             return (yield from self._planner.rank(task.problem, task.policy))
-        choice = yield from self._planner.choose(task.problem, task.policy)
+        choice = yield from self._planner.choose(task.problem, replace(task.policy, tuning=Tuning.WAIT))
         return Ranking((choice.entry.chosen,), choice.entry.chosen.algorithm_id, choice.cache_hit)
 
     def _free(self, task: Free) -> None:

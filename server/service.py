@@ -105,7 +105,9 @@ class Service:
         policy = decode_policy(request.policy)
         if policy.algo:
             raise InvalidArgumentError("policy.algorithm_id is set; Tune ranks every algorithm, and takes no pin")
-        ranking: Ranking = await asyncio.wrap_future(self._desk.executor.submit(Tune(problem, policy)))
+        ranking: Ranking = await asyncio.wrap_future(
+            self._desk.executor.submit(Tune(problem, policy, request.chosen_only))
+        )
         candidates = (
             pb.Candidate(
                 algorithm_id=trial.algorithm_id,

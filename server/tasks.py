@@ -50,8 +50,8 @@ class Tune:
 
     problem: Problem
     policy: Policy
-    # False stops at the choice, and leaves the losers unchecked.
-    report: bool = True
+    # Stops at the choice, and leaves the losers unchecked.
+    chosen_only: bool
 
 
 Task = Compute | Transfer | Free | Tune

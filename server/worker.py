@@ -1,6 +1,7 @@
 """The process that owns one device and serves it. The supervisor starts it."""
 
 import asyncio
+import faulthandler
 import logging
 import os
 import pickle
@@ -10,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -18,7 +18,6 @@ from grpc_reflection.v1alpha import reflection
 
 from convserve.core.errors import ConvError
 from convserve.core.messages import MAX_MESSAGE_BYTES, SERVICE
-from convserve.core.options import Tuning
 from convserve.server import host
 from convserve.server.calls import Desk
 from convserve.server.engines.base import EngineUnavailableError
@@ -87,7 +86,7 @@ async def _warm(executor: Executor, orders: Orders, tell: Callable[[object], Non
         if stop.is_set():
             return
         try:
-            await asyncio.wrap_future(executor.submit(Tune(problem, replace(policy, tuning=Tuning.WAIT), report=False)))
+            await asyncio.wrap_future(executor.submit(Tune(problem, policy, chosen_only=True)))
             tell(Warmed(index, None))
         except ConvError as error:
             tell(Warmed(index, str(error)))
@@ -103,6 +102,8 @@ def _follow_supervisor(request_stop: Callable[[], None]) -> None:
 
 
 def main() -> None:
+    # A crash inside a vendor library then shows where it was called from.
+    faulthandler.enable()
     # Ctrl-C reaches the whole process group, and the supervisor answers it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Libraries print to standard output, which must carry messages only.

@@ -337,7 +337,7 @@ class RenewReply(_message.Message):
     def __init__(self, unknown_ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TuneRequest(_message.Message):
-    __slots__ = ("direction", "x_shape", "w_shape", "convolution", "policy", "dtype", "bias")
+    __slots__ = ("direction", "x_shape", "w_shape", "convolution", "policy", "dtype", "bias", "chosen_only")
     DIRECTION_FIELD_NUMBER: _ClassVar[int]
     X_SHAPE_FIELD_NUMBER: _ClassVar[int]
     W_SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -345,6 +345,7 @@ class TuneRequest(_message.Message):
     POLICY_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     BIAS_FIELD_NUMBER: _ClassVar[int]
+    CHOSEN_ONLY_FIELD_NUMBER: _ClassVar[int]
     direction: Direction
     x_shape: _containers.RepeatedScalarFieldContainer[int]
     w_shape: _containers.RepeatedScalarFieldContainer[int]
@@ -352,7 +353,8 @@ class TuneRequest(_message.Message):
     policy: Policy
     dtype: DType
     bias: bool
-    def __init__(self, direction: _Optional[_Union[Direction, str]] = ..., x_shape: _Optional[_Iterable[int]] = ..., w_shape: _Optional[_Iterable[int]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., dtype: _Optional[_Union[DType, str]] = ..., bias: _Optional[bool] = ...) -> None: ...
+    chosen_only: bool
+    def __init__(self, direction: _Optional[_Union[Direction, str]] = ..., x_shape: _Optional[_Iterable[int]] = ..., w_shape: _Optional[_Iterable[int]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., dtype: _Optional[_Union[DType, str]] = ..., bias: _Optional[bool] = ..., chosen_only: _Optional[bool] = ...) -> None: ...
 
 class Candidate(_message.Message):
     __slots__ = ("algorithm_id", "algorithm", "seconds", "workspace_bytes", "error", "notes", "rejection", "chosen")

@@ -2,7 +2,10 @@
 
 import ctypes
 
-from convserve.core.problem import Problem, Softmax, Storage
+from convserve.core import geometry
+from convserve.core.dtypes import DType
+from convserve.core.options import Settings
+from convserve.core.problem import Direction, Problem, Softmax, Storage
 from convserve.server.engines.base import (
     Candidate,
     Copier,
@@ -21,6 +24,7 @@ from convserve.server.engines.cudnn.graph import is_native, operation_graph
 from convserve.server.engines.cudnn.kernels import Kernels, nvrtc_version
 from convserve.server.engines.cudnn.library import Descriptors, Library
 from convserve.server.engines.cudnn.plans import ConvolutionPlan, SoftmaxPlan
+from convserve.server.engines.views import View
 
 
 class CudnnEngine(CudaDevice):
@@ -39,17 +43,18 @@ class CudnnEngine(CudaDevice):
         self._library = Library()
         versions["cudnn"] = self._library.version
         self.identity = Identity("cudnn", self.name, versions, self.processors, self.memory_bytes)
+        self._kernels = Kernels(self)
         handle = ctypes.c_void_p()
         try:
             self._library.cudnnCreate(ctypes.byref(handle))
             self._library.cudnnSetStream(handle, int(self.stream))
+            self._handle = handle.value or 0
+            self._load_libraries()
         except EngineError as error:
             raise EngineUnavailableError(
                 f"cuDNN {self._library.version} cannot start on {self.name} ({error}). "
                 "It needs compute capability 7.5 or later, and free GPU memory"
             ) from error
-        self._handle = handle.value or 0
-        self._kernels = Kernels(self)
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         if any(spec.size > self.traits.max_elements for spec in (*problem.inputs, problem.output)):
@@ -79,3 +84,12 @@ class CudnnEngine(CudaDevice):
         self._kernels.close()
         self._library.cudnnDestroy(self._handle)
         super().close()
+
+    def _load_libraries(self) -> None:
+        """cuDNN and NVRTC take seconds to load on first use, which would be the first problem's whole tuning budget."""
+        problem = geometry.describe(Direction.FORWARD, DType.FLOAT16, (1, 8, 8, 8), (8, 8, 3, 3), Settings(), False)
+        candidates = self.candidates(problem, 0)
+        if not candidates:
+            raise EngineError("it has no algorithm for a plain convolution")
+        self.build(problem, candidates[0].recipe).close()
+        self.copier(Copy(View.dense(problem.output), View.dense(problem.output)))

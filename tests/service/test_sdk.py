@@ -1,0 +1,314 @@
+"""Arrays as users hold them, the SDK's refusals, and its use from threads and forks."""
+
+import multiprocessing
+import os
+import pickle
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from convserve.client import (
+    CancelledError,
+    ConvError,
+    DeadlineExceededError,
+    InvalidArgumentError,
+    UnavailableError,
+    connect,
+    local,
+)
+from tests.support.oracle import Case, assert_close, wide
+from tests.support.servers import eventually, is_running
+
+# The first travels in one message, the second in chunks.
+SMALL, LARGE = Case((2, 3, 9, 8), (4, 3, 3, 3)), Case((2, 3, 400, 300), (4, 3, 3, 3))
+either_transport = pytest.mark.parametrize("case", [SMALL, LARGE], ids=["unary", "stream"])
+
+
+def as_memmap(array, folder):
+    np.save(folder / f"{array.size}.npy", array)
+    return np.load(folder / f"{array.size}.npy", mmap_mode="r")
+
+
+def unaligned(array):
+    return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
+FORMS = {
+    "strided": lambda a, _: np.repeat(a, 2, -1)[..., ::2],
+    "reversed": lambda a, _: a[::-1, :, ::-1],
+    "broadcast": lambda a, _: np.broadcast_to(a[:1, :, :1], a.shape),
+    "fortran": lambda a, _: np.asfortranarray(a),
+    "read-only and unaligned": lambda a, _: unaligned(a),
+    "big-endian": lambda a, _: a.astype(">f4"),
+    "memmap": as_memmap,
+    "tensor": lambda a, _: torch.from_numpy(a).requires_grad_(),
+    "channels-last tensor": lambda a, _: torch.from_numpy(a).to(memory_format=torch.channels_last),
+    "negated tensor": lambda a, _: torch.from_numpy(a * np.complex64(1j)).conj().imag,
+}
+
+
+@either_transport
+@pytest.mark.parametrize("form", FORMS)
+def test_any_array_form(client, case, form, tmp_path):
+    x, w, dy = case.operands()
+    given = [FORMS[form](array, tmp_path) for array in (x, w)]
+    values = [each.detach().resolve_neg().numpy() if torch.is_tensor(each) else each for each in given]
+    assert_close(client.forward(*given), case.expected("forward", *values, dy), "float32")
+
+
+@either_transport
+def test_bfloat16_tensor_by_dlpack(client, case):
+    x, w = (torch.from_numpy(array).bfloat16() for array in case.operands()[:2])
+    assert_close(client.forward(x, w), torch.conv2d(x.double(), w.double()).numpy(), "bfloat16")
+
+
+@either_transport
+@pytest.mark.parametrize("form", ["dense", "fortran", "big-endian"])
+def test_out_receives_the_result(client, case, form):
+    x, w, dy = case.operands()
+    out = np.full(dy.shape, np.nan, ">f4" if form == "big-endian" else "f4", order="F" if form == "fortran" else "C")
+    assert client.forward(x, w, out=out) is out
+    assert_close(out.astype("f4"), case.expected("forward", x, w, dy), "float32")
+
+
+def test_out_may_be_an_operand(client):
+    case = Case((2, 3, 400, 300), (3, 3, 3, 3), padding=1)
+    x, w, dy = case.operands()
+    expected = case.expected("forward", x, w, dy)
+    assert_close(client.forward(x, w, padding=1, out=x), expected, "float32")
+
+
+@either_transport
+def test_backward_takes_wrt_out_and_algo_per_gradient(client, case):
+    x, w, dy = case.operands()
+    out, reports, pin = np.empty_like(w), [], case.tune(client, "wgrad")[1]
+    dx, dw, db = client.backward(
+        dy, x, w, wrt=("bias", "w"), out={"w": out}, algo=(None, pin, None), on_stats=reports.append
+    )
+    assert (dx, dw is out) == (None, True)
+    assert_close(dw, case.expected("wgrad", x, w, dy), "float32")
+    assert_close(db, wide(dy).sum((0, 2, 3)), "float32")
+    assert [report.op for report in reports] == ["dw", "db"]
+    assert reports[0].algorithm_id == pin.algorithm_id
+    assert_close(client.backward(dy, x, w, wrt="x")[0], case.expected("dgrad", x, w, dy), "float32")
+
+
+def test_result_is_an_ordinary_writable_array(client):
+    y = client.forward([[[1.0, 2.0, 3.0]]], [[[1.0, 1.0]]], precision="direct")
+    y += 1
+    assert y.tolist() == [[[4, 6]]]
+
+
+X, W, DY = np.ones((2, 4, 6, 6), "f4"), np.ones((6, 4, 3, 3), "f4"), np.ones((2, 6, 4, 4), "f4")
+REFUSALS = [
+    (lambda c: c.forward(X, W.astype("f2")), "x is float32 but w is float16"),
+    (lambda c: c.forward(X.astype(int), W), "the dtype of x is int64"),
+    (lambda c: c.forward(X.astype("i4"), W.astype("i4")), "dtype is int32"),
+    (lambda c: c.forward(None, W), "x is NoneType"),
+    (lambda c: c.forward([[1.0], [1.0, 2.0]], W), "x is a list that cannot be read"),
+    (lambda c: c.forward(np.ma.masked_equal(X, 1), W), "x has masked elements"),
+    (lambda c: c.forward(X[:, :3], W), "has 3 channels, but w"),
+    (lambda c: c.forward(X[0, 0], W), "x has shape (6, 6)"),
+    (lambda c: c.forward(X, W[0, 0]), "w has shape (3, 3)"),
+    (lambda c: c.forward(X, W[:0]), "no axis of a filter may be empty"),
+    (lambda c: c.forward(X, W[:, :1], groups=4), "groups is 4; it must divide"),
+    (lambda c: c.forward(X, W, groups=0), "groups is 0"),
+    (lambda c: c.forward(X, W, stride=0), "stride is 0"),
+    (lambda c: c.forward(X, W, stride=1.5), "stride is 1.5"),
+    (lambda c: c.forward(X, W, stride=(1, 1, 1)), "stride is (1, 1, 1)"),
+    (lambda c: c.forward(X, W, stride=()), "stride is ()"),
+    (lambda c: c.forward(X, W, padding=-1), "padding is -1"),
+    (lambda c: c.forward(X, W, padding=(1, 1, 1)), "padding is (1, 1, 1)"),
+    (lambda c: c.forward(X, W, padding=[(1, 2)]), "give 2 pairs"),
+    (lambda c: c.forward(X, W, padding="reflect"), "use one of same, valid, full"),
+    (lambda c: c.forward(X, W, padding=2**31 - 1), "which no memory can hold"),
+    (lambda c: c.forward(X, W, layout="chwn"), "layout is 'chwn'"),
+    (lambda c: c.forward(X, W, layout="NCHW_VECT_C"), "is for int8"),
+    (lambda c: c.forward(X, W, precision="high"), "use one of full, direct, fast"),
+    (lambda c: c.forward(X, W, deterministic="no"), "deterministic is 'no'"),
+    (lambda c: c.forward(X, W, strides=2), "no keyword 'strides'"),
+    (lambda c: c.forward(X, W, np.ones(4, "f4")), "bias is float32 of shape (4,)"),
+    (lambda c: c.forward(X, W, np.ones(6)), "bias is float64"),
+    (lambda c: c.forward(X, W, out_dtype="float16"), "out_dtype is float16"),
+    (lambda c: c.forward(X, W, out=X), "out is float32 of shape (2, 4, 6, 6)"),
+    (lambda c: c.forward(X, W, out=np.broadcast_to(DY, DY.shape)), "out is read-only"),
+    (lambda c: c.forward(X, W, out=DY, keep=True), "out and keep"),
+    (lambda c: c.forward(X, W, timeout=0), "timeout is 0"),
+    (lambda c: c.forward(X, W, workspace_limit=-1), "workspace_limit is -1"),
+    (lambda c: c.forward(X + 0j, W + 0j, activation="relu"), "has no meaning for complex64"),
+    (lambda c: c.forward(*[np.ones((1, 2**17, 1), "i1")] * 2), "can overflow int32"),
+    (lambda c: c.dgrad(DY, W, (2, 4, 7, 6)), "dy has shape (2, 6, 4, 4)"),
+    (lambda c: c.dgrad(DY.astype("i1"), W.astype("i1"), X.shape), "int8 for forward"),
+    (lambda c: c.wgrad(DY, X, (6, 4, -3, 3)), "no size may be negative"),
+    (lambda c: c.wgrad(DY, X, W.shape, activation="relu"), "no keyword 'activation'"),
+    (lambda c: c.backward(DY, X, W, wrt=("y",)), "wrt is ('y',)"),
+    (lambda c: c.backward(DY, X, W, out=X), "takes out per gradient"),
+    (lambda c: c.conv_transpose(DY, W, stride=2, output_padding=2), "output_padding is (2, 2)"),
+    (lambda c: c.conv_transpose(X, W), "x has 4 channels"),
+    (lambda c: c.conv_transpose(DY, W, padding=3), "leaves a result of size (0, 0)"),
+    (lambda c: c.softmax(X, 4), "axis is 4"),
+    (lambda c: c.tune("backward", X.shape, W.shape), "op is 'backward'"),
+]
+
+
+@pytest.mark.parametrize(("call", "message"), REFUSALS, ids=[message for _, message in REFUSALS])
+def test_refusal_names_the_argument(client, call, message):
+    with pytest.raises(InvalidArgumentError, match=re.escape(message)) as refusal:
+        call(client)
+    assert isinstance(refusal.value, ValueError)
+    assert isinstance(refusal.value, ConvError)
+
+
+def test_import_is_thin():
+    program = """
+import sys
+import google.protobuf.descriptor_pool, google.protobuf.internal.builder, grpc, ml_dtypes, numpy
+before = set(sys.modules)
+import convserve.client
+print(*(name for name in set(sys.modules) - before if name.split(".")[0] not in sys.stdlib_module_names))
+"""
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", program], text=True).split()
+    allowed = ("convserve.client", "convserve.core", "convserve.protos", "google.protobuf", "numpy")
+    assert [name for name in loaded if not name.startswith(allowed)] == ["convserve"]
+
+
+@either_transport
+def test_absent_server_is_named(case):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with connect(address) as client, pytest.raises(UnavailableError, match=address):
+            client.forward(*case.operands()[:2])
+
+
+@either_transport
+def test_timeout_holds_when_the_server_is_frozen(start_server, case):
+    server = start_server()
+    case.check(server.client, "forward")
+    worker = server.worker_pid
+    os.kill(worker, signal.SIGSTOP)
+    try:
+        with pytest.raises(DeadlineExceededError, match=r"0\.2 s") as late:
+            case.check(server.client, "forward", timeout=0.2)
+    finally:
+        os.kill(worker, signal.SIGCONT)
+    assert isinstance(late.value, TimeoutError)
+    case.check(server.client, "forward")
+
+
+def test_closed_client_refuses_calls(server):
+    with connect(server.address) as client:
+        LARGE.check(client, "forward")
+    with pytest.raises(CancelledError, match="closed"):
+        client.info()
+
+
+def test_dropped_client_leaves_no_threads(server):
+    before = set(threading.enumerate())
+    LARGE.check(connect(server.address), "forward")
+    eventually(lambda: set(threading.enumerate()) <= before)
+
+
+def test_threads_share_a_client(client):
+    def work(seed):
+        case = (SMALL, LARGE)[seed % 2]
+        case.check(client, "forward", case.operands(seed))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(48)))
+
+
+def check_in_child(client, w, expected):
+    x = LARGE.operands()[0]
+    assert client.info().engine
+    assert_close(client.forward(x, w), expected, "float32")
+    client.close()
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_forks_use_the_parents_client_and_tensors_while_its_threads_call(server):
+    x, w, dy = LARGE.operands()
+    expected, stop = LARGE.expected("forward", x, w, dy), threading.Event()
+
+    def keep_calling():
+        while not stop.is_set():
+            assert_close(client.forward(x, resident), expected, "float32")
+
+    with connect(server.address, timeout=60) as client, ThreadPoolExecutor(2) as pool:
+        resident = client.put(w)
+        callers = [pool.submit(keep_calling) for _ in range(2)]
+        fork = multiprocessing.get_context("fork")
+        children = [
+            fork.Process(target=check_in_child, args=(client, resident, expected), daemon=True) for _ in range(8)
+        ]
+        try:
+            for child in children:
+                time.sleep(0.05)
+                child.start()
+            for child in children:
+                child.join(20)
+        finally:
+            stop.set()
+        assert [child.exitcode for child in children] == [0] * 8
+        assert [caller.result() for caller in callers] == [None, None]
+        np.testing.assert_array_equal(resident.numpy(), w)
+
+
+def test_client_can_be_pickled(client):
+    with pickle.loads(pickle.dumps(client)) as copy:
+        SMALL.check(copy, "forward")
+    SMALL.check(client, "forward")
+
+
+def test_local_server_stops_with_its_client(engine, tmp_path):
+    with local(engine=engine, state_dir=tmp_path, lease_seconds=7) as client:
+        SMALL.check(client, "forward")
+        assert (client.info().engine, client.info().limits["lease_seconds"]) == (engine, 7)
+    assert not os.path.exists(client.address.removeprefix("unix:"))
+
+
+def test_local_server_does_not_outlive_a_killed_program(tmp_path):
+    program = (
+        f"from convserve.client import local; c = local(engine='cpu', state_dir={str(tmp_path)!r}); print(); input()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-Pu", "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as owner:
+        owner.stdout.readline()
+        supervisor = int(subprocess.check_output(["ps", "-o", "pid=", "--ppid", str(owner.pid)]))
+        owner.kill()
+    eventually(lambda: not is_running(supervisor))
+
+
+def test_local_says_why_it_cannot_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(UnavailableError, match=r"cudnn is unusable: .*--engine cpu"):
+        local(engine="cudnn", state_dir=tmp_path)
+    with pytest.raises(InvalidArgumentError, match="--engin"):
+        local(engin="cpu")
+
+
+def test_adapters_use_convserve_address_or_else_a_local_server(server, tmp_path):
+    program = "from convserve.client.signal import convolve; print(convolve([1, 2], [1, 10]))"
+    environment = {**os.environ, "CONVSERVE_STATE_DIR": str(tmp_path)}
+    for address, served in (({"CONVSERVE_ADDRESS": server.address}, 1), ({}, 0)):
+        before = server.metric("convserve_requests_total", op="forward")
+        output = subprocess.check_output([sys.executable, "-P", "-c", program], env=environment | address, text=True)
+        assert output == "[ 1 12 20]\n"
+        assert server.metric("convserve_requests_total", op="forward") == before + served
+
+
+@pytest.mark.slow
+def test_tensor_past_protobufs_two_gigabytes(client):
+    x = np.resize(np.arange(251).astype("i1"), 2**31 + 12345)
+    with client.put(x) as resident:
+        assert np.array_equal(resident.numpy(), x)
