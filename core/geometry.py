@@ -181,7 +181,7 @@ def _describe(
         relu=settings.activation is not None,
     )
     _check_sizes(problem)
-    return _without_idle_steps(problem)
+    return _without_idle_steps(_with_even_padding(problem))
 
 
 def _check_sizes(problem: Convolution) -> None:
@@ -196,6 +196,12 @@ def _check_sizes(problem: Convolution) -> None:
             f"w sums {problem.reduction_length} int8 products per result, which can overflow int32; "
             f"at most {MAX_INT8_REDUCTION} are allowed"
         )
+
+
+def _with_even_padding(problem: Convolution) -> Convolution:
+    """Where the stride skips the difference, since even padding spares some engines a copy."""
+    even = replace(problem, padding=tuple((before, before) for before, _ in problem.padding))
+    return even if even.y_size == problem.y_size else problem
 
 
 def _without_idle_steps(problem: Convolution) -> Convolution:

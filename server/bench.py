@@ -23,7 +23,7 @@ _SCAN_BYTES = 4 * 2**20
 _NAN_BYTE = 0xFF
 # As an int32, beyond any sum of int8 products.
 _IMPOSSIBLE_INTEGER_BYTE = 0x80
-_EXPONENT_BITS = {
+_INFINITY_BITS = {
     DType.FLOAT16: 0x7C00,
     DType.BFLOAT16: 0x7F80,
     DType.FLOAT32: 0x7F80 << 16,
@@ -42,6 +42,7 @@ class _Scan:
     sampled: Array
     # Numbers that are not finite, or were never written.
     invalid: int
+    nans: int
     checksum: int
 
 
@@ -106,15 +107,16 @@ class Bench:
 
     def _mishandling_of_nan(self, plan: Plan) -> str | None:
         problem = self._problem
-        direct = self._signature.precision is Precision.DIRECT
-        if not isinstance(problem, Convolution) or problem.dtype.is_integer or not (direct or problem.relu):
+        if not isinstance(problem, Convolution) or problem.dtype.is_integer:
             return None
         position, index, dependents = nan_probe(problem)
-        found = self._run_afresh(plan, nan_at=self._inputs[position] + index * problem.dtype.itemsize).invalid
+        scan = self._run_afresh(plan, nan_at=self._inputs[position] + index * problem.dtype.itemsize)
         expected = dependents * (2 if problem.dtype.is_complex else 1)
-        if found < expected:
-            return "turns a NaN into a number"
-        return "spreads a NaN to results that do not depend on it" if direct and found > expected else None
+        if scan.nans < expected:
+            return "turns a NaN into a number or an infinity"
+        if self._signature.precision is Precision.DIRECT and scan.invalid > expected:
+            return "spreads a NaN to results that do not depend on it"
+        return None
 
     def _run_afresh(self, plan: Plan, nan_at: int | None = None) -> _Scan:
         workspace = self._reset(plan.workspace_bytes)
@@ -161,7 +163,7 @@ class Bench:
         indexes = np.array([sample.index for sample in self._samples])
         sampled = np.empty(len(indexes), np.complex128 if spec.dtype.is_complex else np.float64)
         buffer = np.empty(min(_SCAN_BYTES // spec.dtype.itemsize, spec.size), spec.dtype.numpy)
-        invalid = checksum = 0
+        invalid = nans = checksum = 0
         for start in range(0, spec.size, len(buffer)):
             part = self._download(self._output + start * buffer.itemsize, buffer[: spec.size - start])
             within = (indexes >= start) & (indexes < start + len(part))
@@ -173,9 +175,12 @@ class Bench:
             if spec.dtype.is_integer:
                 invalid += int(np.count_nonzero(bits == _IMPOSSIBLE_INTEGER_BYTE * 0x01010101))
             else:
-                bits &= _EXPONENT_BITS[spec.dtype.real]
-                invalid += int(np.count_nonzero(bits == _EXPONENT_BITS[spec.dtype.real]))
-        return _Scan(sampled, invalid, checksum)
+                # Without the sign, the bits of an infinity are above every number's, and a NaN's above those.
+                bits &= 2 ** (8 * bits.itemsize - 1) - 1
+                if bits.max() >= (infinity := _INFINITY_BITS[spec.dtype.real]):
+                    invalid += int(np.count_nonzero(bits >= infinity))
+                    nans += int(np.count_nonzero(bits > infinity))
+        return _Scan(sampled, invalid, nans, checksum)
 
     def _download(self, address: int, into: Array) -> Array:
         self._engine.download(into.ctypes.data, address, into.nbytes)

@@ -84,6 +84,7 @@ class Traits:
     # Channel counts run fastest when they fill a multiple of this many bytes.
     channel_alignment: int = 1
     min_rank: int = 1
+    takes_uneven_padding: bool = True
     max_elements: int = 2**62
     max_batch: int = 2**62
     # Plans can work on host memory in place.

@@ -132,6 +132,14 @@ def test_relu_does_not_hide_a_nan(client, dtype, layout):
     assert np.isnan(wide(case.call(client, "forward", x, w, dy, case.bias_for("forward"))[0, 0, 0, 0]))
 
 
+def test_no_usable_candidate_turns_a_nan_into_an_infinity(client):
+    case = Case((2, 8, 14, 14), (8, 8, 3, 3), padding=1)
+    x, w, dy = case.operands()
+    dy[0, 0, 0, 0] = np.nan
+    for candidate in case.tune(client, "dgrad"):
+        assert candidate.rejection or np.isnan(case.call(client, "dgrad", x, w, dy, algo=candidate)[0, :, :2, :2]).all()
+
+
 def test_huge_stride_and_padding_wider_than_the_filter(client):
     for op in OPS:
         Case((1, 2, 5, 4), (2, 2, 2, 1), stride=(2**31 - 1, 1), dilation=(1, 2**20), padding=((1, 0), (5, 7))).check(

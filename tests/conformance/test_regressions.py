@@ -37,6 +37,19 @@ def test_agrees_with_float64(client, name):
     case.check(client, op)
 
 
+@pytest.mark.parametrize("op", ["forward", "dgrad", "wgrad"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((1, 8, 10, 3), (16, 8, 5, 5), "float16", padding=((1, 1), (0, 3))),
+        Case((1, 4, 3), (4, 2, 3), "bfloat16", 2, ((0, 5),), 3, groups=2, layout="channels_last"),
+        Case((3, 3, 14, 2), (2, 3, 5, 5), padding=((2, 2), (1, 3)), bias=True, relu=True),
+    ],
+)
+def test_uneven_padding_that_crashes_cudnn_or_makes_it_write_out_of_bounds(client, case, op):
+    case.check(client, op)
+
+
 def test_hipdnn_8617_row_that_no_window_reaches_is_zero(client):
     dx = replace(ROW_LEFT_OVER, policy=DIRECT).check(client, "dgrad")
     assert not dx[:, :, -1].any()

@@ -57,9 +57,7 @@ def test_prototypes_are_the_headers(headers, name):
 @pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64])
 def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
     fused = direction is not Direction.WGRAD
-    settings = Settings(
-        (2, 1), (1, 0, 2, 1), (1, 2), 2, Layout.CHANNELS_LAST, activation=Activation.RELU if fused else None
-    )
+    settings = Settings((2, 1), (1, 2), (1, 2), 2, Layout.CHANNELS_LAST, activation=Activation.RELU if fused else None)
     problem = geometry.describe(direction, dtype, (2, 9, 8, 6), (4, 3, 2, 3), settings, bias=fused)
     wrong = replace(problem)
     vars(wrong)["y_size"] = (problem.y_size[0] + 1, problem.y_size[1])

@@ -33,6 +33,7 @@ class CudnnEngine(CudaDevice):
         preferred_storage=Storage.CHANNELS_LAST,
         channel_alignment=16,
         min_rank=2,
+        takes_uneven_padding=False,
         max_elements=2**31 - 1,
         max_batch=2**16 - 1,
     )

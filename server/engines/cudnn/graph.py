@@ -29,7 +29,8 @@ def is_native(problem: Convolution) -> bool:
         and problem.data_storage is problem.filter_storage
         and not problem.data_storage.vector
         and not problem.flip
-        and all(after >= 0 for _, after in problem.padding)
+        # cuDNN 9.19 accepts uneven padding, but then a heuristic crashes and some kernels write out of bounds.
+        and all(before == after for before, after in problem.padding)
     )
 
 

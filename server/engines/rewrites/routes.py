@@ -80,8 +80,8 @@ def _lowering(problem: Convolution) -> Route:
 
 
 def _forms(problem: Convolution, traits: Traits) -> list[Repack]:
-    crops = any(after < 0 for _, after in problem.padding)
-    given = Repack(problem.data_storage, pad_x=crops)
+    pad_x = any(after < 0 or not (after == before or traits.takes_uneven_padding) for before, after in problem.padding)
+    given = Repack(problem.data_storage, pad_x=pad_x)
     preferred = replace(given, storage=traits.preferred_storage or problem.data_storage)
     if problem.dtype is DType.INT8:
         exact = DType.FLOAT32 if problem.reduction_length <= _EXACT_IN_FLOAT32 else DType.FLOAT64
