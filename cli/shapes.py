@@ -96,6 +96,7 @@ def _check_columns(cells: Mapping[str, Any]) -> set[str]:
     """Returns the unknown ones. A near miss is refused: ignoring it would tune the wrong problem."""
     unknown = cells.keys() - _COLUMNS - _LABELS
     for name in sorted(unknown):
-        if meant := difflib.get_close_matches(name, _COLUMNS, n=1, cutoff=0.7 if len(name) > 4 else 0.54):
+        shortened = [column for column in sorted(_COLUMNS) if len(name) > 2 and column.startswith(name)]
+        if meant := shortened or difflib.get_close_matches(name, _COLUMNS, n=1, cutoff=0.75):
             raise InvalidArgumentError(f"there is no column {name!r}; did you mean {meant[0]!r}?")
     return unknown

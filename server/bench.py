@@ -93,10 +93,13 @@ class Bench:
         scan = self._run_afresh(plan)
         if not self._guards_hold(plan.workspace_bytes):
             return Verdict(None, "writes outside its buffers")
+        if not self._inputs_hold():
+            return Verdict(None, "changes its inputs")
         if scan.invalid:
             return Verdict(None, f"leaves {scan.invalid} numbers unwritten or not finite")
         expected = np.array([sample.value for sample in self._samples])
-        scale = math.hypot(*(sample.scale for sample in self._samples))
+        # A filter that meets only padding has no scale, and must give exact zeros.
+        scale = math.hypot(*(sample.scale for sample in self._samples)) or 1e-100
         error = float(np.linalg.norm(scan.sampled - expected)) / scale
         allowed = tolerance(self._problem, self._signature.precision)
         if error > allowed:
@@ -157,6 +160,11 @@ class Bench:
         guards = (guard for address, nbytes in written for guard in (address - _GUARD_BYTES, address + nbytes))
         band = np.empty(_GUARD_BYTES, np.uint8)
         return all((self._download(guard, band) == self._poison).all() for guard in guards)
+
+    def _inputs_hold(self) -> bool:
+        """Looks at the first period of each."""
+        given = zip(self._inputs, self._reference.patterns, strict=True)
+        return all(self._download(at, np.empty_like(pattern)).tobytes() == pattern.tobytes() for at, pattern in given)
 
     def _scan(self) -> _Scan:
         spec = self._problem.output

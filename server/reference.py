@@ -122,7 +122,7 @@ class Reference:
         if problem.bias:
             bias = self._values[2][point[1] % len(self.patterns[2])]
             value, energy = value + bias, energy + abs(bias) ** 2
-        scale = max(math.sqrt(energy), abs(value), problem.reduction_length**-0.5)
+        scale = max(math.sqrt(energy), abs(value))
         if problem.relu:
             value = max(value.real, 0)
         return Sample(element_index(problem, problem.output_role, point), value, scale)

@@ -140,6 +140,13 @@ def test_no_usable_candidate_turns_a_nan_into_an_infinity(client):
         assert candidate.rejection or np.isnan(case.call(client, "dgrad", x, w, dy, algo=candidate)[0, :, :2, :2]).all()
 
 
+@pytest.mark.parametrize("op", OPS)
+def test_filter_that_meets_only_padding_gives_zeros_with_any_usable_candidate(client, op):
+    case = Case((1, 2, 2, 9), (2, 2, 3, 3), stride=(2, 1), padding=((4, 1), (0, 0)), dilation=(3, 1))
+    for candidate in case.tune(client, op):
+        assert candidate.rejection or not case.check(client, op, algo=candidate).any()
+
+
 def test_huge_stride_and_padding_wider_than_the_filter(client):
     for op in OPS:
         Case((1, 2, 5, 4), (2, 2, 2, 1), stride=(2**31 - 1, 1), dilation=(1, 2**20), padding=((1, 0), (5, 7))).check(

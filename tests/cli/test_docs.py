@@ -1,0 +1,84 @@
+"""The manual's examples run as written, and its lists are whole."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer.main
+
+import convserve.client
+from convserve.cli.main import app
+from convserve.core.errors import ConvError
+from convserve.server.metrics import Metrics
+from tests.support.docs import ROOT, code_blocks, table
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").iterdir())]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python")])
+def test_python_examples(server, monkeypatch, page):
+    monkeypatch.setenv("CONVSERVE_ADDRESS", server.address)
+    before = server.metric("convserve_requests_total", code="OK")
+    exec("\n".join(code_blocks(page, "python")), {})
+    assert server.metric("convserve_requests_total", code="OK") > before
+
+
+def test_command_line_examples(start_server, tmp_path):
+    server = start_server()
+    np.save(tmp_path / "x", np.ones((2, 3, 32, 32), "f4"))
+    np.save(tmp_path / "w", np.ones((8, 3, 3, 3), "f4"))
+    (tmp_path / "shapes.csv").write_text(*code_blocks("docs/cli.md", "csv"))
+    environment = {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "CONVSERVE_ADDRESS": server.address,
+        "CONVSERVE_STATE_DIR": str(server.state_dir),
+    }
+    script = "".join(code_blocks("docs/cli.md", "sh"))
+    output = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=os.environ | environment, text=True)
+    assert np.load(tmp_path / "up.npy").shape == (2, 3, 32, 32)
+    assert "imported 8 entries" in output
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
+def test_grpcurl_example(server):
+    (script,) = code_blocks("docs/protocol.md", "sh")
+    output = subprocess.check_output(["bash", "-ec", script.replace("127.0.0.1:50051", server.address)], text=True)
+    services, brace, reply = output.partition("{")
+    assert {"convserve.v1.ConvService", "grpc.health.v1.Health"} <= set(services.split())
+    assert json.loads(brace + reply)["result"]["values"] == [12, 23, 34]
+
+
+def first_column(page, heading):
+    return {row[0].strip("`") for row in table(page, heading)[1:]}
+
+
+def test_every_flag_is_documented_and_has_a_variable():
+    options = [each for each in typer.main.get_command(app).commands["serve"].params if not each.hidden]
+    assert first_column("docs/configuration.md", "Flag") == {each.opts[0] for each in options}
+    assert [each.envvar for each in options] == [f"CONVSERVE_{each.name.upper()}" for each in options]
+
+
+def test_every_metric_is_documented():
+    families = [each for each in Metrics().registry.collect() if each.name.startswith("convserve")]
+    assert first_column("docs/configuration.md", "Metric") == {
+        each.name + "_total" * (each.type == "counter") for each in families
+    }
+
+
+def test_every_error_is_exported_and_documented():
+    kinds = ConvError.__subclasses__()
+    assert first_column("docs/sdk.md", "Error") == {kind.__name__ for kind in kinds} < set(convserve.client.__all__)
+    assert first_column("docs/protocol.md", "Reason") == {kind.reason for kind in (*kinds, ConvError)}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        text = ((ROOT / page).parent / file if file else ROOT / page).read_text()
+        assert anchor in ["", *(title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text))]

@@ -1,0 +1,33 @@
+"""The CPU engine and its plans, with no server around them."""
+
+import numpy as np
+
+from convserve.core import geometry
+from convserve.core.dtypes import DType
+from convserve.core.options import parse_settings
+from convserve.core.problem import Direction
+from convserve.server.engines.registry import open_engine
+from tests.support.oracle import to_layout
+
+
+def cpu_engine():
+    return open_engine("cpu", 0)[0]
+
+
+def problem_of(case, op):
+    x, w = to_layout(np.empty(case.x, "i1"), case.layout), case.w_form(np.empty(case.w, "i1"))
+    settings = parse_settings({**case.keywords, "activation": "relu" if case.relu and op != "wgrad" else None})
+    return geometry.describe(Direction(op), DType(case.dtype), x.shape, w.shape, settings, case.bias and op != "wgrad")
+
+
+def inputs_of(case, op, x, w, dy, bias):
+    x, w, dy = to_layout(x, case.layout), case.w_form(w), to_layout(dy, case.layout)
+    arrays = {"forward": (x, w, bias), "dgrad": (dy, w, bias), "wgrad": (dy, x)}[op]
+    return [np.ascontiguousarray(array) for array in arrays if array is not None]
+
+
+def run_plan(plan, problem, inputs):
+    """The output and the workspace start as NaNs."""
+    output, workspace = (np.full(nbytes, 0xFF, "u1") for nbytes in (problem.output.nbytes, plan.workspace_bytes))
+    plan.run([array.ctypes.data for array in inputs], output.ctypes.data, workspace.ctypes.data)
+    return output.view(problem.output.dtype.numpy).reshape(problem.output.shape)
