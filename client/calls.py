@@ -9,7 +9,7 @@ from convserve.client.keywords import parse_timeout
 from convserve.client.resident import RemoteTensor
 from convserve.client.results import Stats, from_message
 from convserve.core import geometry
-from convserve.core.dtypes import Array, TensorSpec, parse_dtype
+from convserve.core.dtypes import Array, DType, TensorSpec, parse_dtype
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import DTYPES, GRADIENTS, encode_policy, encode_settings
 from convserve.core.options import parse_bool, parse_int, parse_ints, parse_policy, parse_settings
@@ -123,6 +123,8 @@ class Call:
 def forward(x: Any, w: Any, bias: Any, keywords: Keywords) -> Call:
     operands, specs = _with_bias("x", x, w, bias)
     operation = geometry.forward(*specs, parse_settings(keywords))
+    if specs[2] and specs[2].dtype is DType.INT32:
+        _check_headroom(operands[2].source, operation.problem)
     return _convolution("forward", pb.ForwardRequest(), operands, operation, keywords)
 
 
@@ -198,6 +200,14 @@ def put(tensor: Any, timeout: Any) -> Call:
 def fetch(tensor: RemoteTensor, out: Any, timeout: Any) -> Call:
     result = _Result("fetch", _Operand("tensor", tensor).spec, out)
     return Call("fetch", pb.FetchRequest(id=tensor.id), [], [result], {"timeout": timeout})
+
+
+def _check_headroom(bias: RemoteTensor | Array, problem: Any) -> None:
+    room = 2**31 - 1 - problem.reduction_length * 2**14
+    if not isinstance(bias, RemoteTensor) and (largest := max(int(bias.max()), -int(bias.min()))) > room:
+        raise InvalidArgumentError(
+            f"bias reaches {largest}, which can overflow int32; with this filter, stay within {room}"
+        )
 
 
 def _with_bias(

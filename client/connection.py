@@ -92,7 +92,7 @@ class Connection:
 
     @contextmanager
     def _using_channel(self, timeout: float | None) -> Iterator[grpc.Channel]:
-        with _gate.call():
+        with _gate.call(timeout):
             with _gate.lock:
                 if self._closed:
                     raise errors.CancelledError("this client is closed")
@@ -177,9 +177,10 @@ class _ForkGate:
             os.register_at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._reset)
 
     @contextmanager
-    def call(self) -> Iterator[None]:
+    def call(self, timeout: float | None) -> Iterator[None]:
         with self.lock:
-            self.lock.wait_for(lambda: not self._forks)
+            if not self.lock.wait_for(lambda: not self._forks, timeout):
+                raise errors.DeadlineExceededError(f"the call waited its timeout of {timeout:g} s for a fork")
             self._calls += 1
         try:
             yield

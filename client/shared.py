@@ -10,6 +10,16 @@ _lock = threading.Lock()
 _by_address: dict[str, Client] = {}
 
 
+def _unlock_in_child() -> None:
+    """The thread that held the lock does not exist there."""
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)
+
+
 def shared_client() -> Client:
     """Of CONVSERVE_ADDRESS, or else of a local server that lasts until this process ends."""
     address = os.environ.get("CONVSERVE_ADDRESS", "")

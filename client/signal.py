@@ -30,10 +30,11 @@ def convolve(
     With `multi_channel`, `data` has an axis of input channels before the spatial ones, and `filt` starts with
     the output and input channels.
     """
-    data, filt, dtype = _in_one_dtype(data, filt)
-    shapes = _Shapes.of(data.shape, filt.shape, mode, strides, multi_channel)
-    result = (client or shared_client()).forward(data.reshape(shapes.x), filt.reshape(shapes.w), **shapes.keywords)
-    return _as(dtype, result).reshape(shapes.output)
+    pair = _Operands(data, filt)
+    shapes = _Shapes.of(pair.first.shape, pair.second.shape, mode, strides, multi_channel)
+    x, w = pair.first.reshape(shapes.x), pair.second.reshape(shapes.w)
+    y = (client or shared_client()).forward(x, w, precision=pair.precision, **shapes.keywords)
+    return pair.finish(y, shapes.output)
 
 
 def convolve_data_adjoint(
@@ -47,11 +48,11 @@ def convolve_data_adjoint(
     client: Client | None = None,
 ) -> Array:
     """The adjoint of `convolve` in its data. The filter is conjugated."""
-    output, filt, dtype = _in_one_dtype(output, filt)
-    shape = parse_ints("data_shape", data_shape)
-    shapes = _Shapes.of(shape, filt.shape, mode, strides, multi_channel)
-    result = (client or shared_client()).dgrad(shapes.as_y(output), filt.reshape(shapes.w), shapes.x, **shapes.keywords)
-    return _as(dtype, result).reshape(shape)
+    pair, shape = _Operands(output, filt), parse_ints("data_shape", data_shape)
+    shapes = _Shapes.of(shape, pair.second.shape, mode, strides, multi_channel)
+    dy, w = shapes.as_y(pair.first), pair.second.reshape(shapes.w)
+    dx = (client or shared_client()).dgrad(dy, w, shapes.x, precision=pair.precision, **shapes.keywords)
+    return pair.finish(dx, shape)
 
 
 def convolve_filter_adjoint(
@@ -65,11 +66,11 @@ def convolve_filter_adjoint(
     client: Client | None = None,
 ) -> Array:
     """The adjoint of `convolve` in its filter. The data is conjugated, and the batch is summed over."""
-    output, data, dtype = _in_one_dtype(output, data)
-    shape = parse_ints("filt_shape", filt_shape)
-    shapes = _Shapes.of(data.shape, shape, mode, strides, multi_channel)
-    result = (client or shared_client()).wgrad(shapes.as_y(output), data.reshape(shapes.x), shapes.w, **shapes.keywords)
-    return _as(dtype, result).reshape(shape)
+    pair, shape = _Operands(output, data), parse_ints("filt_shape", filt_shape)
+    shapes = _Shapes.of(pair.second.shape, shape, mode, strides, multi_channel)
+    dy, x = shapes.as_y(pair.first), pair.second.reshape(shapes.x)
+    dw = (client or shared_client()).wgrad(dy, x, shapes.w, precision=pair.precision, **shapes.keywords)
+    return pair.finish(dw, shape)
 
 
 @dataclass(frozen=True)
@@ -114,16 +115,28 @@ class _Shapes:
         return output.reshape(self.y)
 
 
-def _in_one_dtype(first: Any, second: Any) -> tuple[Array, Array, np.dtype[Any]]:
-    """Both operands, and the result's dtype: as in SigPy the first's, unless that would lose the second's kind."""
-    first, second = np.asanyarray(first), np.asanyarray(second)
-    common = np.result_type(first, second)
-    if common.kind in "biu":
-        # float64 holds their sums exactly.
-        return first.astype(np.float64), second.astype(np.float64), np.result_type(common, np.int8)
-    dtype = first.dtype if first.dtype.kind == common.kind else common
-    return first.astype(dtype, copy=False), second.astype(dtype, copy=False), dtype.newbyteorder("=")
+class _Operands:
+    """Two arrays in one dtype, and how their result is to be computed and returned."""
 
+    def __init__(self, first: Any, second: Any) -> None:
+        first, second = np.asanyarray(first), np.asanyarray(second)
+        common = np.result_type(first, second)
+        # As in SigPy the first's dtype, unless that would lose the second's kind.
+        self._dtype = (first.dtype if first.dtype.kind == common.kind else common).newbyteorder("=")
+        self.precision = "full"
+        if first.dtype.kind in "biu" and second.dtype.kind in "biu":
+            common, self.precision = np.dtype(np.float64), "direct"
+            self._dtype = self._dtype if self._dtype.kind in "iu" else np.dtype(np.int64)
+        self.first, self.second = first.astype(common, copy=False), second.astype(common, copy=False)
+        if self._dtype.kind in "iu":
+            sizes = np.abs(self.first), np.abs(self.second)
+            if min(a.max(initial=0) * b.sum() for a, b in (sizes, sizes[::-1])) >= 2**53:
+                raise InvalidArgumentError(
+                    "these integers can sum past 2**53, which float64 does not hold exactly; "
+                    "convert them to floating point to accept rounding"
+                )
 
-def _as(dtype: np.dtype[Any], result: Array) -> Array:
-    return np.rint(result).astype(np.int64).astype(dtype) if dtype.kind in "iu" else result
+    def finish(self, result: Array, shape: Shape) -> Array:
+        # Through int64, so that an overflow wraps as it does in NumPy's own integer arithmetic.
+        exact = result.astype(np.int64) if self._dtype.kind in "iu" else result
+        return exact.astype(self._dtype, copy=False).reshape(shape)

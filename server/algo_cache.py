@@ -52,6 +52,8 @@ class Entry:
     """Every candidate's trial. The first one passed the check, and is the one that is served."""
 
     trials: tuple[Trial, ...]
+    # False keeps it off the disk: a passing shortage of memory shaped it.
+    lasting: bool = True
 
     @property
     def chosen(self) -> Trial:
@@ -185,6 +187,8 @@ class AlgoCache:
     def put(self, signature: Signature, entry: Entry) -> None:
         record = Record(signature.to_json(), entry)
         self._remember(signature, record)
+        if not entry.lasting:
+            return
         try:
             self._folder.write(record)
             self._folder.trim(self._max_entries)

@@ -162,7 +162,7 @@ class Executor:
                 ticket.resume()
                 last_request = time.monotonic()
             searching = planner.searches.step(idle=time.monotonic() - last_request >= _IDLE_SECONDS)
-            tensors.free_expired()
+            tensors.reclaim()
 
     def _arrivals(self, patience: float) -> list[_Ticket | None]:
         with suppress(queue.Empty):

@@ -24,7 +24,8 @@ class DeviceMemory:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self._engine = engine
         self._metrics = metrics
-        self._capacity = engine.identity.memory_bytes
+        # The other half of the host's memory is for requests in flight.
+        self._capacity = engine.identity.memory_bytes // (2 if engine.traits.shares_host_memory else 1)
         # By size, the least recently used size first.
         self._idle: OrderedDict[int, list[Block]] = OrderedDict()
         self._idle_bytes = 0
@@ -61,8 +62,8 @@ class DeviceMemory:
             return self._allocate(nbytes)
         except OutOfMemoryError:
             raise TooLargeError(
-                f"the device cannot spare {format_bytes(nbytes)}: it has {format_bytes(self._capacity)}, "
-                f"of which this server holds {format_bytes(self._allocated_bytes)}"
+                f"the device cannot spare {format_bytes(nbytes)}: the server may use {format_bytes(self._capacity)}, "
+                f"and holds {format_bytes(self._allocated_bytes)}"
             ) from None
 
     def free(self, block: Block) -> None:

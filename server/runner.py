@@ -13,7 +13,7 @@ from convserve.server.memory import DeviceMemory
 from convserve.server.planner import Choice, Planner
 from convserve.server.searches import Search
 from convserve.server.staging import HostBuffer
-from convserve.server.tasks import Compute, Free, Place, Ranking, Result, Step, Task, Transfer, Tune
+from convserve.server.tasks import Compute, Place, Ranking, Result, Step, Task, Transfer, Tune
 from convserve.server.tensors import ResidentTensors
 
 
@@ -28,8 +28,6 @@ class Runner:
 
     def prepare(self, task: Task, submitted: float) -> Generator[Search, None, Callable[[], Any]]:
         """Waits for the task's algorithms, and returns the work. Only that touches the task's buffers."""
-        if isinstance(task, Free):
-            return lambda: self._free(task)
         if isinstance(task, Transfer):
             return lambda: [self._transfer(task, time.perf_counter() - submitted)]
         if isinstance(task, Tune):
@@ -48,10 +46,6 @@ class Runner:
             return (yield from self._planner.rank(task.problem, task.policy))
         choice = yield from self._planner.choose(task.problem, replace(task.policy, tuning=Tuning.WAIT))
         return Ranking((choice.entry.chosen,), choice.entry.chosen.algorithm_id, choice.cache_hit)
-
-    def _free(self, task: Free) -> None:
-        for tensor_id in task.ids:
-            self._tensors.free(tensor_id)
 
     def _transfer(self, task: Transfer, waited: float) -> Result:
         engine = self._engine

@@ -21,13 +21,20 @@ class Waiter(Protocol):
 @dataclass(eq=False)
 class Search:
     key: Hashable
-    steps: Generator[None, None, Entry]
+    start: Callable[[], Generator[None, None, Entry]]
     # It stops at the first candidate that passes, so it may overtake the others.
     quick: bool
     # It goes on with nobody waiting: it was asked for in the background, or has begun.
     wanted: bool = False
+    steps: Generator[None, None, Entry] | None = None
     waiters: list[Waiter] = field(default_factory=list)
     outcome: Entry | Exception | None = None
+
+    def rewind(self) -> None:
+        """Releases its test data; it will start over."""
+        if self.steps is not None:
+            self.steps.close()
+            self.steps = None
 
     def result(self) -> Entry:
         if isinstance(self.outcome, Entry):
@@ -46,7 +53,7 @@ class Searches:
 
     def join(self, key: Hashable, start: Callable[[], Generator[None, None, Entry]], quick: bool) -> Search:
         if key not in self._by_key:
-            self._by_key[key] = Search(key, start(), quick)
+            self._by_key[key] = Search(key, start, quick)
         return self._by_key[key]
 
     def queue_for_idle_time(self, key: Hashable, start: Callable[[], Generator[None, None, Entry]]) -> None:
@@ -58,7 +65,11 @@ class Searches:
         search = self._most_urgent()
         if search is None or not (search.waiters or idle):
             return False
-        search.wanted = True
+        if search.steps is None:
+            for overtaken in self._by_key.values():
+                if not overtaken.waiters:
+                    overtaken.rewind()
+            search.steps, search.wanted = search.start(), True
         try:
             next(search.steps)
             return True
@@ -75,7 +86,7 @@ class Searches:
 
     def close(self) -> None:
         while self._by_key:
-            self._by_key.popitem()[1].steps.close()
+            self._by_key.popitem()[1].rewind()
 
     def _most_urgent(self) -> Search | None:
         for search in list(self._by_key.values()):
@@ -83,4 +94,8 @@ class Searches:
                 search.waiters = [waiter for waiter in search.waiters if not waiter.abandoned]
             if not (search.waiters or search.wanted):
                 del self._by_key[search.key]
-        return min(self._by_key.values(), key=lambda search: (not search.waiters, not search.quick), default=None)
+        return min(
+            self._by_key.values(),
+            key=lambda search: (not search.waiters, not search.quick, not search.steps),
+            default=None,
+        )

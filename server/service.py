@@ -25,7 +25,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.calls import Call, Desk, parse
 from convserve.server.config import Config
 from convserve.server.exchange import Exchange
-from convserve.server.tasks import Free, Ranking, Tune
+from convserve.server.tasks import Ranking, Tune
 
 _Context = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -81,7 +81,8 @@ class Service:
             return reply
 
     async def _free(self, request: pb.FreeRequest) -> pb.FreeReply:
-        await asyncio.wrap_future(self._desk.executor.submit(Free(tuple(request.ids))))
+        for tensor_id in request.ids:
+            self._device.tensors.free(tensor_id)
         return pb.FreeReply()
 
     async def _renew(self, request: pb.RenewRequest) -> pb.RenewReply:

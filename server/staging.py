@@ -51,7 +51,7 @@ class Staging:
         self.arena = Region(aligned(max(arena_bytes, mmap.PAGESIZE)))
         self.limit = limit
         self.held_bytes = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         # (start, end), in order and never adjacent.
         self._gaps = [(0, self.arena.nbytes)]
 
@@ -69,8 +69,14 @@ class Staging:
                     f"other requests hold {format_bytes(self.held_bytes)} of the server's inflight_bytes limit "
                     f"of {format_bytes(self.limit)}; try again"
                 )
-            buffers = [self._cut(nbytes) for nbytes in sizes]
-            self.held_bytes += total
+            buffers: list[HostBuffer] = []
+            try:
+                for nbytes in sizes:
+                    buffers.append(self._cut(nbytes))
+                    self.held_bytes += nbytes
+            except OSError as error:
+                self.release(buffers)
+                raise OverloadedError(f"the server cannot map host memory for the request: {error}") from error
         return buffers
 
     def release(self, buffers: list[HostBuffer]) -> None:

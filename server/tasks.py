@@ -40,11 +40,6 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Free:
-    ids: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class Tune:
     """Gives a `Ranking`."""
 
@@ -54,7 +49,7 @@ class Tune:
     chosen_only: bool
 
 
-Task = Compute | Transfer | Free | Tune
+Task = Compute | Transfer | Tune
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Resident:
 
 
 class ResidentTensors:
-    """Any thread may call `use`. Only the device thread adds and removes, so none vanishes under a kernel."""
+    """Any thread may use or free a tensor. Only the device thread reuses its memory, so never under a kernel."""
 
     def __init__(self, memory: DeviceMemory, generation: int, budget: int, lease_seconds: float) -> None:
         self._memory = memory
@@ -34,6 +34,7 @@ class ResidentTensors:
         self._lock = threading.Lock()
         # The next to expire comes first.
         self._by_id: OrderedDict[str, Resident] = OrderedDict()
+        self._retired: list[Block] = []
 
     def use(self, tensor_id: str) -> Resident:
         """Starts its lease anew."""
@@ -57,33 +58,34 @@ class ResidentTensors:
                 f"already resident: the server's resident_bytes limit is {format_bytes(self.budget)}"
             )
 
+    def free(self, tensor_id: str) -> None:
+        with self._lock:
+            if tensor := self._by_id.pop(tensor_id, None):
+                self._retire(tensor)
+
     def create(self, spec: TensorSpec) -> tuple[str, int]:
-        """The id and the address of a new tensor."""
+        """Device thread only. The id and the address of a new tensor."""
+        self.reclaim()
         self.require_room(spec)
         block = self._memory.borrow(spec.nbytes)
         tensor_id = self._prefix + secrets.token_hex(16)
         with self._lock:
             self._by_id[tensor_id] = Resident(spec, block, time.monotonic() + self.lease_seconds)
-        self.held_bytes += _charge(spec)
+            self.held_bytes += _charge(spec)
         return tensor_id, block.address
 
-    def free(self, tensor_id: str) -> None:
+    def reclaim(self) -> None:
+        """Device thread only. Takes back the memory of freed and expired tensors."""
         with self._lock:
-            tensor = self._by_id.pop(tensor_id, None)
-        if tensor is not None:
-            self._release(tensor)
+            while self._by_id and next(iter(self._by_id.values())).expires <= time.monotonic():
+                self._retire(self._by_id.popitem(last=False)[1])
+            blocks, self._retired = self._retired, []
+        for block in blocks:
+            self._memory.give_back(block)
 
-    def free_expired(self) -> None:
-        while True:
-            with self._lock:
-                if not self._by_id or next(iter(self._by_id.values())).expires > time.monotonic():
-                    return
-                _, tensor = self._by_id.popitem(last=False)
-            self._release(tensor)
-
-    def _release(self, tensor: Resident) -> None:
+    def _retire(self, tensor: Resident) -> None:
         self.held_bytes -= _charge(tensor.spec)
-        self._memory.give_back(tensor.block)
+        self._retired.append(tensor.block)
 
 
 def _charge(spec: TensorSpec) -> int:

@@ -16,7 +16,7 @@ from convserve.core.options import Precision
 from convserve.core.units import format_bytes
 from convserve.server.algo_cache import Entry, Trial
 from convserve.server.bench import Bench
-from convserve.server.engines.base import Candidate, Engine, EngineError, Note, Plan
+from convserve.server.engines.base import Candidate, Engine, EngineError, Note, OutOfMemoryError, Plan
 from convserve.server.engines.rewrites import recipes
 from convserve.server.memory import DeviceMemory
 from convserve.server.signature import Signature
@@ -61,7 +61,8 @@ class Tuner:
             for trial in entry.trials:
                 if needs_audit(trial):
                     yield from contest.check(trial.algorithm_id)
-            return contest.entry(entry.chosen.algorithm_id)
+            audited = contest.entry(entry.chosen.algorithm_id)
+            return replace(audited, lasting=audited.lasting and entry.lasting)
 
     @contextmanager
     def _contest(self, signature: Signature, budget_seconds: float) -> Iterator["_Contest"]:
@@ -89,6 +90,7 @@ class _Contest:
         self._budget = budget
         # Moves forward by the length of each pause, which the budget does not pay for.
         self._started = started
+        self._short_of_memory = False
         self.trials: dict[str, Trial] = {}
         self.plans: dict[str, Plan] = {}
 
@@ -105,7 +107,7 @@ class _Contest:
         untimed = [key for key in admitted if self.trials[key].seconds is None]
         for key in (*self._fastest_first(), *untimed):
             if self.trials[key].rejection is None and (yield from self.check(key)):
-                reason = "the tuning time ran out" if self._signature.timed else "an earlier one passed"
+                reason = "the tuning time would run out" if self._signature.timed else "an earlier one passed"
                 for other in untimed:
                     if needs_audit(self.trials[other]):
                         self._record(other, rejection=f"not tried: {reason}")
@@ -128,13 +130,15 @@ class _Contest:
 
         # Nothing builds a rejected recipe again, and together they are most of an entry's size.
         trials = (replace(trial, recipe={}) if trial.rejection else trial for trial in self.trials.values())
-        return Entry(tuple(sorted(trials, key=place)))
+        return Entry(tuple(sorted(trials, key=place)), lasting=not self._short_of_memory)
 
     def refusal(self) -> Exception:
         signature, pin = self._signature, self._signature.pin
         if pin is not None:
             why = self.trials[pin].rejection if pin in self.trials else "the engine does not list it; see tune()"
             return InvalidArgumentError(f"algo {pin!r} does not fit {signature.problem}: {why}")
+        if self._short_of_memory:
+            return TooLargeError(f"the device has too little free memory for any algorithm of {signature.problem}")
         limit = signature.workspace_limit
         needs = [trial.workspace_bytes for trial in self.trials.values() if (trial.workspace_bytes or 0) > limit]
         causes = Counter(trial.rejection for trial in self.trials.values() if (trial.workspace_bytes or 0) <= limit)
@@ -163,7 +167,7 @@ class _Contest:
         compiled_wait = any(candidate.compiles for candidate in admitted.values())
         for key, candidate in admitted.items():
             share = _PRECOMPILED_SHARE if compiled_wait and not candidate.compiles else _FIRST_TRIALS_SHARE
-            if self._spent() >= share * self._budget:
+            if self._spent() + self._expected_seconds(candidate, admitted) >= share * self._budget:
                 continue
             yield from self._pause()
             with self._rejecting_on_failure(key):
@@ -174,6 +178,13 @@ class _Contest:
                     if seconds < _SHORTEST_TIMING_SECONDS:
                         seconds = min(seconds, self._time_again(plan, seconds))
                     self._record(key, seconds=seconds)
+
+    def _expected_seconds(self, candidate: Candidate, admitted: dict[str, Candidate]) -> float:
+        """Judged from the fastest so far. A trial cannot be interrupted, so one that would overrun must not begin."""
+        fastest = next(iter(self._fastest_first()), "") if candidate.cost else ""
+        if fastest not in admitted or not (candidate.cost and (known_cost := admitted[fastest].cost)):
+            return 0.0
+        return (self.trials[fastest].seconds or 0.0) * candidate.cost / known_cost
 
     def _run_finals(self) -> Generator[None, None, None]:
         """Times the close rivals in shuffled rounds, so that a drifting clock rate favours none."""
@@ -215,6 +226,11 @@ class _Contest:
         except (EngineError, TooLargeError) as error:
             # Raises in turn if the failure has left the device unusable.
             self._engine.synchronize()
+            if isinstance(error, OutOfMemoryError | TooLargeError):
+                # A shortage passes, and must not decide a choice that is promised to be the same everywhere.
+                if self._signature.pin or self._signature.deterministic:
+                    raise TooLargeError(str(error)) from error
+                self._short_of_memory = True
             self._record(key, rejection=str(error)[:200])
 
     def _record(self, key: str, **findings: object) -> None:

@@ -57,6 +57,8 @@ class Candidate:
     notes: frozenset[Note] = frozenset()
     # Building it runs a compiler, so the tuner tries it last.
     compiles: bool = False
+    # Roughly proportional to its time, if the engine can tell. It spares the tuner a hopeless trial.
+    cost: float | None = None
 
 
 @dataclass(frozen=True)

@@ -65,23 +65,31 @@ def tiles(problem: Convolution, size: Shape) -> Iterator[Tile]:
         yield Tile(problems[extent], y_window, x_window, x_local)
 
 
+def smallest_efficient_tile(problem: Convolution) -> Shape:
+    """A smaller tile of dgrad would spend most of its work on its halo."""
+    return (1, *(min(max(_halo(problem, axis), 1), rows) for axis, rows in enumerate(problem.y_size)))
+
+
 def fit_tile(problem: Convolution, fits: Callable[[Convolution], bool]) -> Shape | None:
     """The largest tile size that fits, cutting the outer axes first."""
+    floors = (smallest_efficient_tile(problem), (1,) * (1 + problem.rank))
+    floor = next((size for size in floors if fits(largest_tile(problem, size))), None)
+    if floor is None:
+        return None
     size = list(whole(problem))
     for axis, total in enumerate(whole(problem)):
-        fitting, too_large = 0, total + 1
+        fitting, too_large = floor[axis], total + 1
         while too_large - fitting > 1:
             size[axis] = (fitting + too_large) // 2
             if fits(largest_tile(problem, tuple(size))):
                 fitting = size[axis]
             else:
                 too_large = size[axis]
-        if fitting:
-            pieces = -(-total // fitting)
-            size[axis] = -(-total // pieces)
-            return tuple(size) if count_tiles(problem, tuple(size)) <= MAX_TILES else None
-        size[axis] = 1
-    return None
+        pieces = -(-total // fitting)
+        size[axis] = -(-total // pieces)
+        if fits(largest_tile(problem, tuple(size))):
+            break
+    return tuple(size) if count_tiles(problem, tuple(size)) <= MAX_TILES else None
 
 
 def _halo(problem: Convolution, axis: int) -> int:

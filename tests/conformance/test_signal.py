@@ -54,6 +54,19 @@ def test_mixed_dtypes_give_sigpys_dtype(client, first, second):
     assert_close(signal.convolve(data, filt, client=client), sigpy.convolve(data, filt), first)
 
 
+def test_integers_are_exact_or_refused(client):
+    rng = np.random.default_rng(0)
+    data, filt = rng.integers(2**22, size=20_000), rng.integers(2**21, size=1000)
+    np.testing.assert_array_equal(signal.convolve(data, filt, client=client), np.convolve(data, filt), strict=True)
+    assert signal.convolve(np.ones(200, bool), np.ones(200, bool), client=client).max() == 200
+    with pytest.raises(InvalidArgumentError, match="past 2"):
+        signal.convolve([2**53 + 1], [1], client=client)
+
+
+def test_wider_filter_is_not_narrowed_first(client):
+    assert signal.convolve(np.array([2**-10], "f2"), [102400.0], client=client).tolist() == [100]
+
+
 def test_real_data_keeps_a_complex_filters_imaginary_part(client):
     assert_close(signal.convolve([1.0, 2.0], [1j, 1], client=client), np.array([1j, 1 + 2j, 2]), "complex128")
 

@@ -146,6 +146,7 @@ REFUSALS = [
     (lambda c: c.forward(X, W, workspace_limit=-1), "workspace_limit is -1"),
     (lambda c: c.forward(X + 0j, W + 0j, activation="relu"), "has no meaning for complex64"),
     (lambda c: c.forward(*[np.ones((1, 2**17, 1), "i1")] * 2), "can overflow int32"),
+    (lambda c: c.forward(X.astype("i1"), W.astype("i1"), np.full(6, 2**31 - 1, "i4")), "bias reaches 2147483647"),
     (lambda c: c.dgrad(DY, W, (2, 4, 7, 6)), "dy has shape (2, 6, 4, 4)"),
     (lambda c: c.dgrad(DY.astype("i1"), W.astype("i1"), X.shape), "int8 for forward"),
     (lambda c: c.wgrad(DY, X, (6, 4, -3, 3)), "no size may be negative"),

@@ -81,13 +81,16 @@ def test_tuning_goes_on_after_its_request_times_out(start_server):
     assert server.metric("convserve_requests_total", op="tune", code="DEADLINE_EXCEEDED") == 1
 
 
-def test_full_queue_is_overload(start_server):
+def test_full_queue_is_overload_but_tensors_can_be_freed(start_server):
     server = start_server(queue_length=1, tuning_seconds=2)
     with ThreadPoolExecutor(1) as pool:
+        resident = server.client.put([1.0])
         tuning = pool.submit(server.client.tune, *SLOW)
         eventually(lambda: server.metric("convserve_algo_cache_misses_total"))
         with pytest.raises(OverloadedError, match="queue_length"):
             stats_of(server.client)
+        resident.free()
+        assert server.client.info().resident_bytes == 0
         tuning.result()
     stats_of(server.client)
 
@@ -96,7 +99,7 @@ def test_with_no_time_the_first_candidate_that_passes_is_served(start_server):
     first, *others = CASE.tune(start_server(tuning_seconds=0).client, "forward")
     assert (first.chosen, first.rejection) == (True, None)
     assert all(other.rejection for other in others)
-    assert any("time ran out" in other.rejection for other in others)
+    assert any("time would run out" in other.rejection for other in others)
 
 
 def test_ranking_reports_every_candidate_and_decides_what_is_served(start_server):

@@ -46,6 +46,12 @@ def test_entry_of_another_tuner_version_is_a_miss_that_still_opens(tmp_path, mon
     assert [record.entry for record in CacheFolder(tmp_path).records()] == [ENTRY]
 
 
+def test_entry_that_is_not_lasting_stays_off_the_disk(tmp_path):
+    cache = AlgoCache(tmp_path, 10)
+    cache.put(signature(), replace(ENTRY, lasting=False))
+    assert (cache.get(signature()).chosen, CacheFolder(tmp_path).keys()) == (ENTRY.chosen, [])
+
+
 def test_least_recently_used_entry_and_abandoned_files_go(tmp_path):
     folder = CacheFolder(tmp_path).path
     for length in (1, 2, 3):

@@ -14,7 +14,7 @@ from convserve.server.engines.base import Note, Traits
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.tiles import whole
 from tests.support.inprocess import cpu_engine, inputs_of, problem_of, run_plan
-from tests.support.oracle import FLOATS, OPS, Case, assert_close, random_array, random_case, wide
+from tests.support.oracle import FLOATS, OPS, Case, assert_close, random_array, random_case, relative_error, wide
 
 DTYPES = (*FLOATS, "complex64", "complex128", "int8")
 
@@ -72,6 +72,30 @@ def test_problem_past_the_engines_limits_is_only_offered_in_tiles(op, limits):
     for problem in offered:
         assert problem.batch <= engine.traits.max_batch
         assert max(spec.size for spec in (*problem.inputs, problem.output)) <= engine.traits.max_elements
+
+
+@pytest.mark.parametrize(
+    ("op", "case"),
+    [
+        ("wgrad", Case((8, 1, 512, 512), (1, 1, 1, 1))),
+        ("forward", Case((1, 1, 16_100), (1, 1, 16_000))),
+        ("dgrad", Case((1, 1, 17_000), (1, 1, 8500))),
+    ],
+)
+def test_long_float32_sums_of_equal_terms_do_not_drift(op, case):
+    engine, problem = cpu_engine(), problem_of(case, op)
+    operands = [np.full_like(array, value) for array, value in zip(case.operands(), (0.3, 0.7, 0.1), strict=True)]
+    expected = case.expected(op, *operands)
+    for candidate in next(recipes.candidate_tiers(engine, problem, 2**30)):
+        actual = run_plan(
+            recipes.build(engine, problem, candidate.recipe), problem, inputs_of(case, op, *operands, None)
+        )
+        assert relative_error(actual, expected) < 3e-5, candidate.name
+
+
+def test_tiles_of_dgrad_are_no_smaller_than_their_halo():
+    problem = problem_of(Case((1, 1, 256, 256), (1, 1, 31, 31), padding=30), "dgrad")
+    assert min(min(each.recipe["tile"][1:]) for each in cpu_engine().candidates(problem, 2**30)) >= 29
 
 
 def test_vectors_under_tiles():

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from convserve.core.errors import NoAlgorithmError
+from convserve.core.errors import NoAlgorithmError, TooLargeError
 from convserve.core.options import Precision
-from convserve.server.engines.base import Candidate, DeviceLostError, EngineError, Note
+from convserve.server.engines.base import Candidate, DeviceLostError, EngineError, Note, OutOfMemoryError
 from convserve.server.engines.cpu.arrays import dense_array
 from convserve.server.engines.cpu.engine import CpuEngine
 from convserve.server.memory import DeviceMemory
@@ -179,6 +179,23 @@ def test_nothing_is_served_when_every_candidate_is_wrong():
     engine.candidates = lambda *arguments: PlantedEngine.candidates(engine, *arguments)[:1]
     with pytest.raises(NoAlgorithmError, match=r"rejected: leaves \d+ numbers unwritten"):
         search(engine)
+
+
+def test_trial_that_would_overrun_the_budget_is_not_begun():
+    engine = PlantedEngine(lambda run, **_: pytest.fail("it was run"))
+    listing = engine.candidates
+    engine.candidates = lambda *given: [replace(listing(*given)[1], cost=1), replace(listing(*given)[0], cost=10**4)]
+    assert search(engine).trials[1].rejection == "not tried: the tuning time would run out"
+
+
+def test_passing_shortage_of_memory_decides_nothing_for_good():
+    def runs_short(run, **_):
+        raise OutOfMemoryError
+
+    entry = search(PlantedEngine(runs_short))
+    assert (entry.chosen.name, entry.lasting) == ("right", False)
+    with pytest.raises(TooLargeError):
+        search(PlantedEngine(runs_short), deterministic=True)
 
 
 def test_lost_device_ends_the_search():

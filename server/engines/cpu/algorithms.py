@@ -6,11 +6,11 @@ Blocks are dense and put the groups first: x is (groups, channels, batch, *x_siz
 
 import math
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from convserve.core.dtypes import Array, Shape
+from convserve.core.dtypes import Array, DType, Shape
 from convserve.core.problem import Convolution, Direction
 from convserve.server.engines.base import Note
 from convserve.server.engines.cpu.arrays import Buffers, working_dtype
@@ -27,6 +27,9 @@ class Algorithm(Protocol):
     # The block sizes to offer, in bytes beyond the smallest block.
     block_bytes: tuple[int, ...]
 
+    def dtype(self, block: Convolution) -> np.dtype[Any]:
+        """The working dtype, which is the same for every block of a problem."""
+
     def buffers(self, block: Convolution) -> Buffers: ...
 
     def cost(self, block: Convolution) -> float: ...
@@ -35,15 +38,24 @@ class Algorithm(Protocol):
         """Overwrites the one of x, w and y that the block's direction produces."""
 
 
-class Im2col:
+class _Direct:
+    notes: frozenset[Note] = frozenset()
+
+    def dtype(self, block: Convolution) -> np.dtype[Any]:
+        # A float32 sum of like-signed terms drifts past the promised error after this many.
+        is_long = math.prod(block.w_size) > 2**11 or block.reduction_length > 2**16
+        drifts = block.dtype is DType.FLOAT32 and block.direction is not Direction.WGRAD and is_long
+        return working_dtype(DType.FLOAT64 if drifts else block.dtype)
+
+
+class Im2col(_Direct):
     """Unrolls the windows of x, then makes one matrix product per group."""
 
-    notes: frozenset[Note] = frozenset()
     block_bytes: tuple[int, ...] = (4 * 2**20, 32 * 2**20)
 
     def buffers(self, block: Convolution) -> Buffers:
         shape = (block.groups, block.group_channels, *block.w_size, block.batch, *block.y_size)
-        return {} if _is_pointwise(block) else {"columns": (shape, working_dtype(block.dtype))}
+        return {} if _is_pointwise(block) else {"columns": (shape, self.dtype(block))}
 
     def cost(self, block: Convolution) -> float:
         calls = math.prod(block.w_size) if block.direction is Direction.DGRAD else 1
@@ -69,14 +81,13 @@ class Im2col:
             _multiply(y_matrix, column_matrix.mT, w_matrix)
 
 
-class Taps:
+class Taps(_Direct):
     """Makes one matrix product per filter tap, so that it needs little memory."""
 
-    notes: frozenset[Note] = frozenset()
     block_bytes: tuple[int, ...] = (2 * 2**20,)
 
     def buffers(self, block: Convolution) -> Buffers:
-        dtype, positions = working_dtype(block.dtype), (block.batch, *block.y_size)
+        dtype, positions = self.dtype(block), (block.batch, *block.y_size)
         buffers = {
             "patch": ((block.groups, block.group_channels, *positions), dtype),
             "weights": ((block.groups, block.group_filters, block.group_channels), dtype),

@@ -7,12 +7,12 @@ import numpy as np
 from convserve.core.dtypes import Array, Shape
 from convserve.core.problem import Convolution, Direction, Role, Storage
 from convserve.server.engines.cpu.algorithms import Algorithm
-from convserve.server.engines.cpu.arrays import Buffers, carve, dense_array, total_bytes, working_dtype
+from convserve.server.engines.cpu.arrays import Buffers, carve, dense_array, total_bytes
 from convserve.server.engines.tiles import Tile, largest_tile, tiles
 
 
 def workspace_bytes(algorithm: Algorithm, block: Convolution) -> int:
-    return total_bytes(_filter_buffers(block)) + total_bytes(_block_buffers(algorithm, block))
+    return total_bytes(_filter_buffers(algorithm, block)) + total_bytes(_block_buffers(algorithm, block))
 
 
 class BlockedPlan:
@@ -20,7 +20,7 @@ class BlockedPlan:
         self._problem = problem
         self._algorithm = algorithm
         self._tile = tile
-        self._filter_buffers = _filter_buffers(problem)
+        self._filter_buffers = _filter_buffers(algorithm, problem)
         self.workspace_bytes = workspace_bytes(algorithm, largest_tile(problem, tile))
 
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
@@ -79,17 +79,17 @@ class BlockedPlan:
         return array.reshape(problem.groups, -1, *array.shape[1:], copy=False)
 
 
-def _filter_buffers(problem: Convolution) -> Buffers:
-    dtype = working_dtype(problem.dtype)
+def _filter_buffers(algorithm: Algorithm, problem: Convolution) -> Buffers:
+    dtype = algorithm.dtype(problem)
     buffer = ((problem.groups, problem.group_filters, problem.group_channels, *problem.w_size), dtype)
     if problem.direction is Direction.WGRAD:
-        return {"w": buffer, "total": buffer}
+        return {"w": buffer, "total": (buffer[0], np.dtype(np.float64))}
     usable_as_is = dtype == problem.dtype.numpy and problem.filter_storage is Storage.CHANNELS_FIRST
     return {} if usable_as_is else {"w": buffer}
 
 
 def _block_buffers(algorithm: Algorithm, block: Convolution) -> Buffers:
-    dtype = working_dtype(block.dtype)
+    dtype = algorithm.dtype(block)
     return {
         "x": ((block.groups, block.group_channels, block.batch, *block.x_size), dtype),
         "y": ((block.groups, block.group_filters, block.batch, *block.y_size), dtype),

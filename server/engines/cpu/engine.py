@@ -25,14 +25,12 @@ from convserve.server.engines.cpu.algorithms import Algorithm, Im2col, Taps
 from convserve.server.engines.cpu.blocked import BlockedPlan, workspace_bytes
 from convserve.server.engines.cpu.fft import Fft
 from convserve.server.engines.cpu.softmax import SoftmaxPlan, rows_per_block
-from convserve.server.engines.tiles import count_tiles, fit_tile, largest_tile
+from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, largest_tile, smallest_efficient_tile
 
 _ALGORITHMS: dict[str, Algorithm] = {"im2col": Im2col(), "taps": Taps(), "fft": Fft()}
 
-# A trial cannot be interrupted. So one that would take seconds, and is this many times costlier than the
-# likeliest, is not offered.
-_HOPELESS_RATIO = 10
-_HOPELESS_COST = 5e10
+# A float32 sum of like-signed terms drifts, so a block of wgrad sums only this many; blocks add up in float64.
+_LONGEST_BLOCK_SUM = 2**15
 
 
 class CpuEngine:
@@ -53,15 +51,14 @@ class CpuEngine:
             for name, algorithm in _ALGORITHMS.items()
             for tile in _tile_sizes(problem, algorithm, workspace_limit)
         }
-        ceiling = max(min(costs.values()) * _HOPELESS_RATIO, _HOPELESS_COST)
         return [
             Candidate(
                 f"{name} in blocks of {'x'.join(map(str, tile))}",
                 {"algorithm": name, "tile": tile},
                 _ALGORITHMS[name].notes,
+                cost=costs[name, tile],
             )
             for name, tile in sorted(costs, key=costs.__getitem__)
-            if costs[name, tile] <= ceiling or name != "fft"
         ]
 
     def build(self, problem: Problem, recipe: Recipe) -> Plan:
@@ -122,16 +119,23 @@ def _is_native(problem: Convolution) -> bool:
 
 
 def _tile_sizes(problem: Convolution, algorithm: Algorithm, workspace_limit: int) -> Iterator[Shape]:
-    smallest = workspace_bytes(algorithm, largest_tile(problem, (1,) * (1 + problem.rank)))
+    longest_sum = problem.reduction_length
+    if problem.direction is Direction.WGRAD and not algorithm.notes:
+        longest_sum = max(_LONGEST_BLOCK_SUM, 4 * longest_sum // MAX_TILES)
 
     def within(limit: int) -> Shape | None:
-        return fit_tile(problem, lambda block: workspace_bytes(algorithm, block) <= limit)
+        return fit_tile(
+            problem, lambda block: block.reduction_length <= longest_sum and workspace_bytes(algorithm, block) <= limit
+        )
 
-    def least_within(limit: int) -> Shape:
-        while (tile := within(limit)) is None:
-            limit *= 2
-        return tile
-
+    leanest, efficient = (
+        workspace_bytes(algorithm, largest_tile(problem, size))
+        for size in ((1,) * (1 + problem.rank), smallest_efficient_tile(problem))
+    )
     for extra in algorithm.block_bytes:
         # A tile over the limit is listed all the same, so that the refusal can say what would do.
-        yield least_within(max(min(workspace_limit, 2 * smallest + extra), smallest))
+        limit = max(min(workspace_limit, 2 * efficient + extra), leanest)
+        while (tile := within(limit)) is None and limit < 2**80:
+            limit *= 2
+        if tile:
+            yield tile

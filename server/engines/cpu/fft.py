@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +19,11 @@ class Fft:
     notes = frozenset({Note.FFT})
     block_bytes: tuple[int, ...] = (256 * 2**20,)
 
+    def dtype(self, block: Convolution) -> np.dtype[Any]:
+        return working_dtype(block.dtype)
+
     def buffers(self, block: Convolution) -> Buffers:
-        real = working_dtype(block.dtype)
+        real = self.dtype(block)
         spectral = np.result_type(real, np.complex64)
         size = _transform_size(block)
         frequencies = (*size[:-1], size[-1] // 2 + 1)

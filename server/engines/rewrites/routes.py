@@ -121,7 +121,7 @@ def _split_routes(problem: Convolution, traits: Traits, tile_bytes: int, fallbac
 def _softmax_routes(problem: Softmax, traits: Traits, workspace_limit: int) -> list[Route]:
     if problem.output.size <= traits.max_elements:
         return [()]
-    elements = min(min(workspace_limit // 2, _MAX_TILE_BYTES) // problem.dtype.itemsize, traits.max_elements)
-    rows = elements // problem.length
+    piece_bytes = min(workspace_limit // 2, _MAX_TILE_BYTES, traits.max_elements * problem.dtype.itemsize)
+    rows = max(piece_bytes // problem.dtype.itemsize // problem.length, 1)
     inner = min(rows, problem.inner)
-    return [(SplitSoftmax(min(rows // inner, problem.outer), inner),)] if rows else []
+    return [(SplitSoftmax(min(rows // inner, problem.outer), inner),)]
