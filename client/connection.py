@@ -1,7 +1,6 @@
 """The channel to one server, and its open streams. Safe across threads, and across a fork."""
 
-import os
-import threading
+import queue
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,6 +9,8 @@ from typing import Any
 
 import grpc
 
+from convserve.client.forks import gate
+from convserve.client.interrupts import uninterrupted
 from convserve.client.streams import OnReply, Stream
 from convserve.core import errors
 from convserve.core.messages import MAX_MESSAGE_BYTES, REASON_KEY, SERVICE
@@ -26,7 +27,6 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 _MOST_IDLE_STREAMS = 16
-_FORK_PATIENCE_SECONDS = 60
 
 _BY_STATUS: dict[grpc.StatusCode, type[errors.ConvError]] = {
     grpc.StatusCode.CANCELLED: errors.CancelledError,
@@ -44,14 +44,15 @@ class Connection:
         self._idle: list[Stream] = []
         # An open stream has threads, which would outlive a client that is dropped without being closed.
         weakref.finalize(self, _close_all, self._streams).atexit = False
-        with _gate.lock:
-            _gate.connections.add(self)
+        with gate.lock:
+            gate.connections.add(self)
 
     def unary(self, method: str, request: Any, reply_type: Any, timeout: float | None) -> Any:
-        with self._using_channel(timeout) as channel:
-            return reply_type.FromString(
-                channel.unary_unary(f"/{SERVICE}/{method}")(request.SerializeToString(), timeout)
-            )
+        def call() -> Any:
+            with self._using_channel(timeout) as channel:
+                return channel.unary_unary(f"/{SERVICE}/{method}")(request.SerializeToString(), timeout)
+
+        return reply_type.FromString(uninterrupted(call))
 
     def exchange(
         self,
@@ -64,21 +65,20 @@ class Connection:
         with self._using_channel(timeout) as channel:
             while True:
                 stream, was_idle = self._take_stream(channel)
+                request.timeout_seconds = 0 if deadline is None else max(deadline - time.monotonic(), 1e-9)
                 try:
-                    with _closing_at(deadline, stream) as remaining:
-                        request.timeout_seconds = remaining
-                        return stream.exchange(request, chunks(), on_reply)
-                except grpc.RpcError as error:
-                    if deadline is not None and time.monotonic() >= deadline:
-                        raise self._timed_out(timeout) from None
+                    return stream.exchange(request, chunks(), on_reply)
+                except (queue.Empty, errors.DeadlineExceededError):
+                    raise self._timed_out(timeout) from None
+                except (grpc.RpcError, errors.UnavailableError):
                     # An idle stream's connection may have ended unnoticed, and a new one may work.
-                    if not was_idle or stream.answered or error.code() is not grpc.StatusCode.UNAVAILABLE:
+                    if not was_idle or stream.answered:
                         raise
                 finally:
                     self._put_back(stream)
 
     def close(self) -> None:
-        with _gate.lock:
+        with gate.lock:
             self._closed = True
             self.disconnect()
 
@@ -92,8 +92,8 @@ class Connection:
 
     @contextmanager
     def _using_channel(self, timeout: float | None) -> Iterator[grpc.Channel]:
-        with _gate.call(timeout):
-            with _gate.lock:
+        with gate.call(timeout):
+            with gate.lock:
                 if self._closed:
                     raise errors.CancelledError("this client is closed")
                 if self._channel is None:
@@ -111,19 +111,15 @@ class Connection:
                 raise
 
     def _take_stream(self, channel: grpc.Channel) -> tuple[Stream, bool]:
-        with _gate.lock:
-            while self._idle:
-                stream = self._idle.pop()
-                if stream.is_open:
-                    return stream, True
-                stream.close()
-                self._streams.discard(stream)
+        with gate.lock:
+            if self._idle:
+                return self._idle.pop(), True
             stream = Stream(channel)
             self._streams.add(stream)
             return stream, False
 
     def _put_back(self, stream: Stream) -> None:
-        with _gate.lock:
+        with gate.lock:
             if stream.reusable and stream in self._streams and len(self._idle) < _MOST_IDLE_STREAMS:
                 self._idle.append(stream)
             else:
@@ -137,7 +133,7 @@ class Connection:
             return self._timed_out(timeout)
         kind = _BY_STATUS.get(error.code(), errors.ConvError)
         if kind is errors.UnavailableError:
-            return kind(f"no convserve server answers at {self.address}: {error.details()}")
+            return kind(f"the convserve server at {self.address} is unreachable or has stopped: {error.details()}")
         return kind(f"the call to {self.address} ended with {error.code().name}: {error.details()}")
 
     def _timed_out(self, timeout: float | None) -> errors.ConvError:
@@ -147,63 +143,3 @@ class Connection:
 def _close_all(streams: set[Stream]) -> None:
     while streams:
         streams.pop().close()
-
-
-@contextmanager
-def _closing_at(deadline: float | None, stream: Stream) -> Iterator[float]:
-    """Gives the seconds left, or 0 for no limit. The server keeps the deadline too, but may not be running."""
-    if deadline is None:
-        yield 0
-        return
-    remaining = max(deadline - time.monotonic(), 1e-9)
-    timer = threading.Timer(remaining, stream.close)
-    timer.start()
-    try:
-        yield remaining
-    finally:
-        timer.cancel()
-        timer.join()
-
-
-class _ForkGate:
-    """gRPC survives a fork only while it is idle. So a fork waits for the calls of other threads to end, and
-    closes every channel; parent and child then each connect again.
-    """
-
-    def __init__(self) -> None:
-        self.connections: weakref.WeakSet[Connection] = weakref.WeakSet()
-        self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._reset)
-
-    @contextmanager
-    def call(self, timeout: float | None) -> Iterator[None]:
-        with self.lock:
-            if not self.lock.wait_for(lambda: not self._forks, timeout):
-                raise errors.DeadlineExceededError(f"the call waited its timeout of {timeout:g} s for a fork")
-            self._calls += 1
-        try:
-            yield
-        finally:
-            with self.lock:
-                self._calls -= 1
-                self.lock.notify_all()
-
-    def _shut(self) -> None:
-        self.lock.acquire()
-        self._forks += 1
-        self.lock.wait_for(lambda: not self._calls, _FORK_PATIENCE_SECONDS)
-        for connection in self.connections:
-            connection.disconnect()
-
-    def _open(self) -> None:
-        self._forks -= 1
-        self.lock.notify_all()
-        self.lock.release()
-
-    def _reset(self) -> None:
-        self.lock = threading.Condition()
-        self._calls = self._forks = 0
-
-
-_gate = _ForkGate()

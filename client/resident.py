@@ -77,6 +77,10 @@ class RemoteTensor:
     def __exit__(self, *exception: object) -> None:
         self.free()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy borrows the tensor, which lasts only as long as the original does."""
+        return _borrow, (self._id, self._spec, self._fetch)
+
     def __copy__(self) -> Self:
         # A second object would not keep the lease.
         return self
@@ -87,6 +91,10 @@ class RemoteTensor:
     def __repr__(self) -> str:
         # The id is a secret: whoever has it can read the tensor.
         return f"RemoteTensor(shape={self.shape}, dtype={self._spec.dtype})"
+
+
+def _borrow(tensor_id: str, spec: TensorSpec, fetch: Any) -> RemoteTensor:
+    return RemoteTensor(tensor_id, spec, fetch.__self__._leases, fetch)
 
 
 class Leases:

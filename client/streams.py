@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from convserve.core.chunks import Assembler, decode_chunk, encode_chunk
-from convserve.core.errors import ConvError, UnavailableError, error_for
+from convserve.core.errors import CancelledError, ConvError, UnavailableError, error_for
 from convserve.core.messages import SERVICE
 from convserve.protos.v1 import convserve_pb2 as pb
 
@@ -44,20 +44,67 @@ class _Upload:
 
 
 class Stream:
+    """A thread of its own does the waiting inside gRPC, so that a caller can time out or be interrupted."""
+
     def __init__(self, channel: grpc.Channel) -> None:
+        self._jobs: queue.SimpleQueue[tuple[_Upload, OnReply] | None] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
         self._uploads: queue.SimpleQueue[_Upload | None] = queue.SimpleQueue()
-        frames = itertools.chain.from_iterable(map(_Upload.frames, iter(self._uploads.get, None)))
-        method: Any = channel.stream_stream(f"/{SERVICE}/Exchange")
-        self._call = method(frames)
         self._ids = itertools.count(1)
+        self._call: Any = None
+        self._closed = False
         # Whether the latest call has heard from the server.
         self.answered = False
         # False from the start of a call until its last frame, since frames left unread would reach the next.
-        self.reusable = True
+        self._finished = False
+        self._thread = threading.Thread(target=self._work, args=(channel,), name="convserve-stream", daemon=True)
+        self._thread.start()
+
+    @property
+    def reusable(self) -> bool:
+        return self._finished and not self._closed
 
     def exchange(self, request: pb.Request, chunks: Iterator[memoryview], on_reply: OnReply) -> None:
-        self.answered = self.reusable = False
-        upload = _Upload(next(self._ids), request, chunks)
+        """Raises `queue.Empty` after `request.timeout_seconds`: the server may not be running to say so."""
+        self.answered = self._finished = False
+        try:
+            self._jobs.put((_Upload(next(self._ids), request, chunks), on_reply))
+            # A job that follows the end of the thread would never be answered.
+            if self._closed:
+                raise CancelledError("this client is closed")
+            failure = self._outcomes.get(timeout=request.timeout_seconds or None)
+        except BaseException:
+            self.close()
+            # Nothing may write to the caller's arrays once the call has returned.
+            self._thread.join()
+            raise
+        if failure is not None:
+            raise failure
+
+    def close(self) -> None:
+        """Any thread. Ends a call in progress."""
+        self._closed = True
+        self._jobs.put(None)
+        if self._call is not None:
+            self._call.cancel()
+
+    def _work(self, channel: grpc.Channel) -> None:
+        while job := self._jobs.get():
+            try:
+                self._exchange(channel, *job)
+                self._outcomes.put(None)
+            except Exception as error:
+                self._outcomes.put(error)
+            del job
+        self._uploads.put(None)
+
+    def _exchange(self, channel: grpc.Channel, upload: _Upload, on_reply: OnReply) -> None:
+        if self._call is None:
+            frames = itertools.chain.from_iterable(map(_Upload.frames, iter(self._uploads.get, None)))
+            method: Any = channel.stream_stream(f"/{SERVICE}/Exchange")
+            self._call = method(frames)
+            if self._closed:
+                self._call.cancel()
         self._uploads.put(upload)
         try:
             frame = pb.ServerFrame.FromString(self._next_frame())
@@ -65,11 +112,10 @@ class Stream:
             upload.stop()
         self.answered = True
         if frame.HasField("error"):
-            self.reusable = True
+            self._finished = True
             raise error_for(frame.error.reason, frame.error.message)
-        assembler = Assembler(
-            on_reply(frame.reply.backward if frame.reply.HasField("backward") else frame.reply.tensor)
-        )
+        reply = frame.reply
+        assembler = Assembler(on_reply(reply.backward if reply.HasField("backward") else reply.tensor))
         while assembler.missing:
             data = self._next_frame()
             chunk = decode_chunk(data)
@@ -77,16 +123,7 @@ class Stream:
             if not 0 < payload.nbytes <= assembler.missing:
                 raise ConvError("the server's reply does not match the shape of its result")
             assembler.pour(payload)
-        self.reusable = True
-
-    def close(self) -> None:
-        """Any thread. Ends a call in progress."""
-        self._call.cancel()
-        self._uploads.put(None)
-
-    @property
-    def is_open(self) -> bool:
-        return bool(self._call.is_active())
+        self._finished = True
 
     def _next_frame(self) -> bytes:
         frame: bytes | None = next(self._call, None)

@@ -35,8 +35,9 @@ class _Convolution:
         *,
         client: Client | None = None,
     ) -> Tensor:
+        _require_tensors(input=input, weight=weight, bias=bias)
         keywords = _keywords(self._rank, weight, stride, padding, dilation, groups)
-        if padding == "same" and max(keywords["stride"]) > 1:
+        if str(padding).lower() == "same" and max(keywords["stride"]) > 1:
             raise InvalidArgumentError(
                 f"padding is 'same' and stride is {stride}; as in PyTorch, 'same' needs stride 1"
             )
@@ -63,6 +64,7 @@ class _TransposedConvolution:
         *,
         client: Client | None = None,
     ) -> Tensor:
+        _require_tensors(input=input, weight=weight, bias=bias)
         keywords = _keywords(self._rank, weight, stride, _per_axis("padding", padding, self._rank), dilation, groups)
         extra = _per_axis("output_padding", output_padding, self._rank)
         output: Tensor = _Transposed.apply(input, weight, bias, client or shared_client(), keywords, extra)  # type: ignore[no-untyped-call]
@@ -83,8 +85,8 @@ class _Forward(torch.autograd.Function):
         return _tensor(client.forward(x.cpu(), w.cpu(), _on_host(bias), **keywords), x)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivatives()
         x, w = ctx.saved_tensors
         wrt = [name for name, needed in zip(("x", "w", "bias"), ctx.needs_input_grad, strict=False) if needed]
         gradients = ctx.client.backward(dy.cpu(), x.cpu(), w.cpu(), wrt=wrt, **ctx.keywords)
@@ -107,8 +109,8 @@ class _Transposed(torch.autograd.Function):
         return _tensor(client.conv_transpose(x.cpu(), w.cpu(), _on_host(bias), output_padding=extra, **keywords), x)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivatives()
         x, w = ctx.saved_tensors
         keywords, rank = ctx.keywords, len(ctx.extra)
         # The convolution that was transposed. Output padding of a whole stride or more gives it rows that x lacks.
@@ -123,6 +125,18 @@ class _Transposed(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             db = grad.sum([axis for axis in range(grad.ndim) if axis != grad.ndim - rank - 1])
         return dx, dw, db, None, None, None
+
+
+def _refuse_second_derivatives() -> None:
+    # PyTorch's once_differentiable lets these through as zeros whenever dy itself needs no gradient.
+    if torch.is_grad_enabled():
+        raise InvalidArgumentError("create_graph is True, but a remote convolution has no second derivatives")
+
+
+def _require_tensors(**operands: Any) -> None:
+    for name, operand in operands.items():
+        if not isinstance(operand, Tensor) and not (name == "bias" and operand is None):
+            raise InvalidArgumentError(f"{name} is {type(operand).__name__}; give a torch.Tensor")
 
 
 def _keywords(

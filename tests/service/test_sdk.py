@@ -123,7 +123,7 @@ REFUSALS = [
     (lambda c: c.forward(X, W[:, :1], groups=4), "groups is 4; it must divide"),
     (lambda c: c.forward(X, W, groups=0), "groups is 0"),
     (lambda c: c.forward(X, W, stride=0), "stride is 0"),
-    (lambda c: c.forward(X, W, stride=1.5), "stride is 1.5"),
+    (lambda c: c.forward(X, W, stride=1.5), "stride is 1.5; use an integer"),
     (lambda c: c.forward(X, W, stride=(1, 1, 1)), "stride is (1, 1, 1)"),
     (lambda c: c.forward(X, W, stride=()), "stride is ()"),
     (lambda c: c.forward(X, W, padding=-1), "padding is -1"),
@@ -264,10 +264,56 @@ def test_forks_use_the_parents_client_and_tensors_while_its_threads_call(server)
         np.testing.assert_array_equal(resident.numpy(), w)
 
 
-def test_client_can_be_pickled(client):
-    with pickle.loads(pickle.dumps(client)) as copy:
-        SMALL.check(copy, "forward")
-    SMALL.check(client, "forward")
+def test_client_and_tensor_can_be_pickled(client):
+    x, w, dy = SMALL.operands()
+    resident = client.put(w)
+    copy, borrowed = pickle.loads(pickle.dumps((client, resident)))
+    with copy:
+        assert_close(copy.forward(x, borrowed), SMALL.expected("forward", x, w, dy), "float32")
+        np.testing.assert_array_equal(borrowed.numpy(), w)
+    np.testing.assert_array_equal(resident.numpy(), w)
+
+
+def run_against(server, program):
+    """In a process of its own, with no PyTorch to slow its forks and no pytest to catch its signals."""
+    prelude = f"""
+import os, random, signal, threading
+import numpy as np
+from convserve.client import connect
+c, w = connect({server.address!r}, timeout=20), np.ones((4, 4, 1, 1), "f4")
+def call(size):
+    assert abs(c.forward(np.ones((1, 4, size, size), "f4"), w) - 4).max() < 1e-3
+call(8), call(200)
+"""
+    subprocess.run([sys.executable, "-P", "-c", prelude + program], check=True, timeout=120)
+
+
+def test_forks_right_after_a_call_never_hang(server):
+    program = """
+for _ in range(150):
+    call(200)
+    if not os.fork():
+        signal.alarm(20)
+        call(200)
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+    run_against(server, program)
+
+
+def test_client_works_after_ctrl_c_at_any_moment(server):
+    program = """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+random.seed(0)
+for turn in range(100):
+    try:
+        threading.Timer(random.uniform(0.002, 0.02), os.kill, (os.getpid(), signal.SIGINT)).start()
+        for _ in range(10_000):
+            call(200 if turn % 2 else 8)
+    except KeyboardInterrupt:
+        call(200), call(8)
+"""
+    run_against(server, program)
 
 
 def test_local_server_stops_with_its_client(engine, tmp_path):
