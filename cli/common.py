@@ -82,6 +82,9 @@ def progress_bar() -> Progress:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole."""
+    if path.exists() and not path.is_file():
+        raise CommandError(f"cannot write {path}: it is a folder, a device or a pipe; name a file")
+    path = path.resolve()
     if not path.parent.is_dir():
         raise CommandError(f"cannot write {path}: there is no folder {path.parent}")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:

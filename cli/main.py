@@ -1,6 +1,8 @@
 """Puts the verbs together."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -20,7 +22,20 @@ for verb in (serve.serve, demo.demo, info.info, run.run, tune.tune):
 app.add_typer(cache.app, name="cache")
 
 
-def main() -> None:
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"convserve {metadata.version('convserve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def run_app() -> None:
     try:
         app(prog_name="convserve")
     except (CommandError, ConvError, OSError) as error:

@@ -9,7 +9,7 @@ import json.decoder
 import json.scanner
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,7 @@ def _csv_rows(text: str, delimiter: str, is_header: Callable[[list[str]], bool])
     """None if no header is found with this delimiter."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     header: list[str] | None = None
-    rows, line = [], 1
+    rows, line, last_line = [], 1, 1
     for cells in reader:
         names = [_column_name(cell) for cell in cells]
         if is_header(names):
@@ -80,7 +80,10 @@ def _csv_rows(text: str, delimiter: str, is_header: Callable[[list[str]], bool])
                 rows.append(Row(line, {}, f"it has more cells than the header; quote a value that holds {delimiter!r}"))
             else:
                 rows.append(_row(line, list(zip(header, cells, strict=False))))
-        line = reader.line_num + 1
+        last_line, line = line, reader.line_num + 1
+    # The reader takes everything after a stray quote for one cell.
+    if header is not None and text.count('"') % 2 and reader.line_num > last_line:
+        rows.append(Row(last_line, {}, "a quote is never closed"))
     return None if header is None else rows
 
 
@@ -103,9 +106,16 @@ def _json_rows(text: str) -> Iterator[Row]:
     while start := re.compile(r"[^\s,]").search(text, position):
         value, position = decoder.raw_decode(text, start.start())
         if isinstance(value, Row):
-            lists = [
-                each for each in value.cells.values() if isinstance(each, list) and each and isinstance(each[0], Row)
-            ]
-            value = lists[0] if len(lists) == 1 else value
+            value = _unwrapped(value)
         for item in value if isinstance(value, list) else [value]:
             yield (item if isinstance(item, Row) else Row(line_at(start.start()), {}, f"{item!r} is not an object"))
+
+
+def _unwrapped(outer: Row) -> Row | list[Any]:
+    """The rows that an object holds, with its other keys as their defaults."""
+    names = [name for name, cell in outer.cells.items() if isinstance(cell, list) and cell and isinstance(cell[0], Row)]
+    if len(names) != 1:
+        return outer
+    defaults = {name: cell for name, cell in outer.cells.items() if name not in names}
+    items = outer.cells[names[0]]
+    return [replace(item, cells=defaults | item.cells) if isinstance(item, Row) else item for item in items]

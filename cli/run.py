@@ -1,6 +1,7 @@
 """convserve run"""
 
 from pathlib import Path
+from tokenize import TokenError
 from typing import Annotated, Any
 
 import numpy as np
@@ -91,7 +92,7 @@ def _load(path: Path) -> Array:
             raise CommandError(f"{path} is not a .npy file; save one array with numpy.save")
     try:
         array: Array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (EOFError, ValueError) as error:
+    except (EOFError, SyntaxError, TokenError, ValueError) as error:
         raise CommandError(f"{path} cannot be read, or is cut short: {error}") from None
     # numpy.save has no name for bfloat16, and stores it as two plain bytes.
     return array.view(DType.BFLOAT16.numpy) if array.dtype == np.dtype("V2") else array

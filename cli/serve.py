@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -103,6 +104,12 @@ def serve(
             print(json.dumps({"error": str(error)}), flush=True)
             raise typer.Exit(1) from None
         raise CommandError(str(error)) from None
+    if managed and config.listen.startswith("unix:"):
+        # The program that made the socket's folder may have ended without a chance to remove it.
+        folder = Path(config.listen.removeprefix("unix:")).parent
+        if folder.name.startswith("convserve-"):
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def _run(config: Config, shapes: list[Shape], stop: threading.Event, managed: bool) -> None:

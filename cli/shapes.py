@@ -61,6 +61,8 @@ def parse_shapes(where: str, cells: Mapping[str, Any]) -> list[Shape]:
             parse_bool("bias", keywords.get("bias", False)),
         )
         problem = geometry.describe(direction, dtype, x, w, parse_settings(keywords), bias)
+        if problem.is_empty:
+            raise InvalidArgumentError(f"x is {x}; an empty batch has nothing to tune")
         shapes.append(Shape(where, problem, parse_policy(keywords), x, w, keywords))
     return shapes
 

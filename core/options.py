@@ -89,13 +89,17 @@ def parse_int(name: str, given: Any) -> int:
         value = operator.index(given)
     except TypeError:
         value = None
-    if value is None or isinstance(given, bool) or abs(value) >= 2**63:
-        raise InvalidArgumentError(f"{name} is {given!r}; use a 64-bit integer")
+    if value is None or isinstance(given, bool):
+        raise InvalidArgumentError(f"{name} is {given!r}; use an integer")
+    if abs(value) >= 2**63:
+        raise InvalidArgumentError(f"{name} is {value}; use an integer that fits 64 bits")
     return value
 
 
 def parse_ints(name: str, given: Any) -> Shape:
     """One integer or a sequence of them."""
+    if getattr(given, "ndim", 0) > 1:
+        raise InvalidArgumentError(f"{name} is an array of shape {tuple(given.shape)}; give a sequence of integers")
     if _is_sequence(given):
         return tuple(parse_int(f"{name}[{index}]", item) for index, item in enumerate(given))
     return (parse_int(name, given),)

@@ -17,6 +17,8 @@ class Orders:
 
     config: Config
     generation: int = 0
+    # Why the first worker chose the engine that a replacement is held to.
+    engine_reason: str = ""
     # Tuned before the worker listens.
     warm: tuple[tuple[Problem, Policy], ...] = ()
 
@@ -32,6 +34,7 @@ class Ready:
     listen: str
     metrics_listen: str
     engine: str
+    engine_reason: str
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ def listen_for_metrics(metrics: Metrics, address: str) -> str:
         server, _ = start_http_server(port, host.strip("[]"), metrics.registry)
     except OSError as error:
         raise ListenError(
-            f"cannot serve metrics on {address}: {error.strerror}. Choose another --metrics-listen, or 'off'"
+            f"cannot serve metrics on {address}: {error.strerror}. If another server is running, "
+            "choose another --listen and --metrics-listen, or 'off'"
         ) from error
     return f"{host}:{server.server_port}"
 

@@ -34,11 +34,12 @@ _MAX_ERROR_CHARACTERS = 1500
 
 
 class Service:
-    def __init__(self, desk: Desk, config: Config, generation: int) -> None:
+    def __init__(self, desk: Desk, config: Config, generation: int, engine_reason: str) -> None:
         self._desk = desk
         self._device = desk.executor.device
         self._config = config
         self._generation = generation
+        self._engine_reason = engine_reason
         self._versions = {"convserve": metadata.version("convserve"), **self._device.identity.versions}
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -128,7 +129,7 @@ class Service:
         device, config = self._device, self._config
         return pb.InfoReply(
             engine=device.identity.name,
-            engine_reason=device.engine_reason,
+            engine_reason=self._engine_reason,
             device=device.identity.device,
             versions=self._versions,
             limits={

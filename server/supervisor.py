@@ -39,7 +39,7 @@ def supervise(orders: Orders, stop: threading.Event, on_message: Callable[[Ready
             config = replace(
                 orders.config, listen=ready.listen, metrics_listen=ready.metrics_listen, engine=ready.engine
             )
-            orders = replace(orders, config=config, warm=())
+            orders = replace(orders, config=config, engine_reason=ready.engine_reason, warm=())
         elif orders.generation == 0:
             raise StartupError(ending)
         if time.monotonic() - started > _HEALTHY_SECONDS:

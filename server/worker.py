@@ -57,13 +57,17 @@ async def serve(orders: Orders, tell: Callable[[object], None]) -> None:
     staging = Staging(config.staging_bytes, inflight_bytes)
     metrics.inflight_bytes.set_function(lambda: staging.held_bytes)
     executor = Executor(config, orders.generation, staging.arena, metrics, on_lost=request_stop)
-    identity = executor.device.identity
-    log.info("using the %s engine on %s, because %s", identity.name, identity.device, executor.device.engine_reason)
+    identity, reason = executor.device.identity, orders.engine_reason or executor.device.engine_reason
+    log.info("using the %s engine on %s, because %s", identity.name, identity.device, reason)
     metrics_listen = listen_for_metrics(metrics, config.metrics_listen)
     await _warm(executor, orders, tell, stop)
+    if stop.is_set():
+        return
 
     desk = Desk(executor, staging, metrics)
-    server = grpc.aio.server(handlers=[Service(desk, config, orders.generation).handler()], options=_GRPC_OPTIONS)
+    server = grpc.aio.server(
+        handlers=[Service(desk, config, orders.generation, reason).handler()], options=_GRPC_OPTIONS
+    )
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     await health_service.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
@@ -71,7 +75,7 @@ async def serve(orders: Orders, tell: Callable[[object], None]) -> None:
     listen = listen_for_grpc(server, config.listen)
     await server.start()
     log.info("serving on %s, with metrics %s", listen, "off" if metrics_listen == "off" else f"on {metrics_listen}")
-    tell(Ready(listen, metrics_listen, identity.name))
+    tell(Ready(listen, metrics_listen, identity.name, reason))
 
     await stop.wait()
     await health_service.enter_graceful_shutdown()

@@ -1,4 +1,5 @@
 import json
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -69,6 +70,17 @@ def test_failed_run_names_the_cause_and_leaves_files_alone(run, tmp_path, argume
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert message in run("run", *arguments, "-o", "dy.npy", status=1)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_output_goes_through_a_link(run, tmp_path):
+    (tmp_path / "link.npy").symlink_to("dy.npy")
+    run("run", "forward", "x.npy", "w.npy", "-o", "link.npy", "--force", *OPTIONS)
+    assert_close(np.load("dy.npy"), CASE.expected("forward", *CASE.operands()), "float32")
+    assert "name a file" in run("run", "forward", "x.npy", "w.npy", "-o", ".", "--force", status=1)
+
+
+def test_version(run):
+    assert run("--version") == f"convserve {metadata.version('convserve')}\n"
 
 
 def test_info(run, engine):

@@ -81,6 +81,8 @@ def test_reads_the_same_as_a_clean_file(tmp_path, form):
         ("\n" + LINES[:-1], "line 3: not valid JSON"),
         (LINES.replace('"wgrad"', '"up"'), "line 2: op is 'up'"),
         (json.dumps(ROWS, indent=0).replace('"wgrad"', '"up"'), "line 21: op is 'up'"),
+        ('x,w,name\n1x1x3,1x1x2,"a\n1x1x4,1x1x2,b\n', "line 2: a quote is never closed"),
+        ("x,w\n0x1x3,1x1x2", "line 2: .* an empty batch"),
         ("[[1, 2]]", "is not an object"),
     ],
 )
@@ -90,7 +92,9 @@ def test_bad_row_is_reported_with_its_line(tmp_path, content, message):
 
 
 def test_defaults_fill_only_blanks(tmp_path):
-    assert read(tmp_path, CSV, dtype="float64") == [PROBLEMS[0], PROBLEMS[1].replace("float32", "float64")]
+    expected = [PROBLEMS[0], PROBLEMS[1].replace("float32", "float64")]
+    assert read(tmp_path, CSV, dtype="float64") == expected
+    assert read(tmp_path, json.dumps({"dtype": "float64", "shapes": ROWS})) == expected
 
 
 def test_all_gives_the_epilogue_to_forward_alone(tmp_path):

@@ -104,6 +104,12 @@ def test_out_dtype_gives_the_wider_accuracy(client, op, dtype, wider):
     Case((2, 8, 9, 9), (8, 8, 3, 3), dtype, bias=True, out_dtype=wider).check(client, op)
 
 
+def test_bias_gradient_of_a_constant_does_not_drift(client):
+    dy = np.full((64, 1, 256, 256), 0.1, "f4")
+    db = client.backward(dy, dy, dy[:1, :, :1, :1], wrt="bias")[2]
+    assert_close(db, wide(dy).sum((0, 2, 3)), "float32")
+
+
 def test_int8_to_float32(client):
     Case((2, 8, 9, 9), (8, 8, 3, 3), "int8", bias=True, out_dtype="float32").check(client, "forward")
 

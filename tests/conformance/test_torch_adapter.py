@@ -71,6 +71,13 @@ def test_bfloat16_channels_last_and_a_frozen_weight(client):
     torch.testing.assert_close(x.grad, exact.grad.bfloat16())
 
 
+@pytest.mark.parametrize("name", ["conv1d", "conv_transpose1d"])
+def test_second_derivative_is_refused_rather_than_zero(client, name):
+    x, w = torch.ones(1, 1, 4, requires_grad=True), torch.ones(1, 1, 2, requires_grad=True)
+    with pytest.raises(InvalidArgumentError, match="no second derivatives"):
+        torch.autograd.grad(getattr(remote, name)(x, w, client=client).sum(), x, create_graph=True)
+
+
 def test_refuses_what_pytorch_refuses(client):
     x, w = torch.ones(1, 1, 4, 4), torch.ones(1, 1, 2, 2)
     with pytest.raises(InvalidArgumentError, match="1-D convolution takes 3 axes"):

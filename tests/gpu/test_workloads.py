@@ -1,6 +1,7 @@
 """Real layers at full size, and again after a restart."""
 
 import csv
+import random
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from tests.support.oracle import OPS, TOLERANCES, Case
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(1800)]
 
-SHARDS = 10
+SHARDS = 8
 
 
 def workloads():
@@ -39,6 +40,8 @@ def run(client, name, case):
         stats = reports[-1]
         print(f"{name} {case.dtype} {op}: error {error:.1e}, tuned in {stats.tuning_seconds:.2f} s, {stats.algorithm}")
         assert error <= TOLERANCES[case.dtype], (name, op, stats.algorithm)
+    del results, expected
+    torch.cuda.empty_cache()
     return reports
 
 
@@ -50,6 +53,8 @@ def test_the_list_is_whole():
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_workloads_are_right_and_stay_tuned(start_server, shard):
     cases = list(workloads())[shard::SHARDS]
+    # So that shards running side by side do not all reach the largest layers at once.
+    random.Random(shard).shuffle(cases)
     with start_server(tuning_seconds=3) as server:
         first = [stats for name, case in cases for stats in run(server.client, name, case)]
         assert server.metric("convserve_tunings_total") == sum(not stats.cache_hit for stats in first) > 0
