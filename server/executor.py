@@ -156,13 +156,14 @@ class Executor:
         last_request, searching = 0.0, False
         while True:
             patience = 0 if searching else _IDLE_SECONDS if planner.searches else _HOUSEKEEPING_SECONDS
-            for ticket in self._arrivals(patience):
+            arrivals = self._arrivals(patience)
+            tensors.reclaim()
+            for ticket in arrivals:
                 if ticket is None:
                     return
                 ticket.resume()
                 last_request = time.monotonic()
             searching = planner.searches.step(idle=time.monotonic() - last_request >= _IDLE_SECONDS)
-            tensors.reclaim()
 
     def _arrivals(self, patience: float) -> list[_Ticket | None]:
         with suppress(queue.Empty):

@@ -49,11 +49,11 @@ class DeviceMemory:
         if nbytes > self._workspace.nbytes:
             outgrown, self._workspace = self._workspace, Block(0, 0)
             self.free(outgrown)
-            self._workspace = self.borrow(nbytes)
+            self._workspace = self.allocate(nbytes)
         return self._workspace.address
 
     def allocate(self, nbytes: int) -> Block:
-        """For memory that is not worth keeping; `free` returns it."""
+        """For memory that does not come from the pool; `free` returns it."""
         try:
             return self._allocate(nbytes)
         except OutOfMemoryError:
