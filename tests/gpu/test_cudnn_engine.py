@@ -14,6 +14,7 @@ from convserve.core.problem import Direction
 from convserve.server.engines.base import Copy
 from convserve.server.engines.registry import open_engine
 from convserve.server.engines.views import View
+from tests.support.inprocess import problem_of
 from tests.support.oracle import OPS, Case, random_array
 from tests.support.servers import run_command
 
@@ -82,6 +83,15 @@ def test_warm_call_builds_no_descriptor(gpu, monkeypatch):
     plan.run((x, w), y, workspace)
     gpu.synchronize()
     plan.close()
+
+
+def test_engine_that_stalls_the_compiler_is_not_offered_for_a_dense_layer(gpu):
+    def engines(groups):
+        case = Case((32, 128, 28, 28), (128, 128 // groups, 3, 3), "float16", groups=groups, layout="channels_last")
+        return {candidate.recipe["engine"] for candidate in gpu.candidates(problem_of(case, "forward"), 2**30)}
+
+    assert 80 in engines(groups=128)
+    assert 80 not in engines(groups=1)
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from convserve.core.dtypes import DType
+from convserve.core.problem import Convolution, Direction
 from convserve.server.engines.base import Candidate, EngineError, Note
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, NumericalNote, Type
 from convserve.server.engines.cudnn.library import Descriptors
@@ -14,6 +15,7 @@ from convserve.server.engines.cudnn.library import Descriptors
 Knobs = Sequence[Sequence[int]]
 
 _MAX_KNOBS = 24
+_UNROLLING_FORWARD_ENGINE = 80
 _NOTES = {
     NumericalNote.TENSOR_CORE: Note.TENSOR_CORE,
     NumericalNote.DOWN_CONVERT_INPUTS: Note.DOWN_CONVERTS,
@@ -31,11 +33,11 @@ _NEEDS_REORDERED_OPERANDS = {
 }
 
 
-def list_candidates(made: Descriptors, graph: int, dtype: DType) -> list[Candidate]:
+def list_candidates(made: Descriptors, graph: int, problem: Convolution) -> list[Candidate]:
     choices = [
         *_suggested(made, graph, Mode.HEUR_MODE_A),
         *_suggested(made, graph, Mode.HEUR_MODE_B),
-        *_with_default_knobs(made, graph),
+        *(choice for choice in _with_default_knobs(made, graph) if not _stalls_compiler(problem, choice[0])),
         *_suggested(made, graph, Mode.HEUR_MODE_FALLBACK),
     ]
     candidates = []
@@ -47,7 +49,7 @@ def list_candidates(made: Descriptors, graph: int, dtype: DType) -> list[Candida
                 name = " ".join([f"engine {index}", *(f"k{knob}={value}" for knob, value in knobs)])
                 compiles = Mode.BEHAVIOR_NOTE_RUNTIME_COMPILATION in behavior
                 recipe = {"engine": index, "knobs": knobs}
-                candidates.append(Candidate(name, recipe, _notes(made, engine, dtype), compiles))
+                candidates.append(Candidate(name, recipe, _notes(made, engine, problem.dtype), compiles))
     return candidates
 
 
@@ -65,6 +67,12 @@ def configuration(made: Descriptors, graph: int, index: int, knobs: Knobs) -> in
         (Attr.ENGINECFG_ENGINE, Type.BACKEND_DESCRIPTOR, _engine(made, graph, index)),
         *([(Attr.ENGINECFG_KNOB_CHOICES, Type.BACKEND_DESCRIPTOR, choices)] if choices else []),
     )
+
+
+def _stalls_compiler(problem: Convolution, index: int) -> bool:
+    """On a layer that is not depthwise, this engine takes up to a minute to compile, and then loses by far."""
+    is_plain_forward = problem.direction is Direction.FORWARD and not problem.has_epilogue
+    return is_plain_forward and index == _UNROLLING_FORWARD_ENGINE and problem.group_channels > 1
 
 
 def _engine(made: Descriptors, graph: int, index: int) -> int:

@@ -70,7 +70,7 @@ class CudnnEngine(CudaDevice):
             except EngineError:
                 # cuDNN refuses a graph for which it has no engine, and another route takes over.
                 return []
-            return list_candidates(made, graph, problem.dtype)
+            return list_candidates(made, graph, problem)
 
     def build(self, problem: Problem, recipe: Recipe) -> Plan:
         if isinstance(problem, Softmax):
