@@ -76,6 +76,17 @@ def serve(
     staging_bytes: Annotated[
         int, _size("STAGING_BYTES", "Pinned host memory for fast transfers.", "512MiB")
     ] = Config.staging_bytes,
+    shared_bytes: Annotated[
+        int | None,
+        _size("SHARED_BYTES", "Memory shared with clients on this host; 0 shares none.", "a quarter of RAM"),
+    ] = None,
+    frontends: Annotated[
+        int | None,
+        _option("FRONTENDS", "How many processes speak gRPC.", min=1, max=64, show_default="a third of the cores"),
+    ] = None,
+    preload_plans: Annotated[
+        int, _option("PRELOAD_PLANS", "How many cached algorithms to rebuild at start-up.", min=0)
+    ] = Config.preload_plans,
     queue_length: Annotated[
         int, _option("QUEUE_LENGTH", "How many requests may wait for the device.", min=1)
     ] = Config.queue_length,

@@ -1,5 +1,6 @@
 """The convserve SDK."""
 
+from convserve.client.aio import AsyncClient, connect_async
 from convserve.client.api import Client, connect, output_shape
 from convserve.client.launch import local
 from convserve.client.resident import RemoteTensor
@@ -17,6 +18,7 @@ from convserve.core.errors import (
 )
 
 __all__ = [
+    "AsyncClient",
     "CancelledError",
     "Candidate",
     "Client",
@@ -32,6 +34,7 @@ __all__ = [
     "TooLargeError",
     "UnavailableError",
     "connect",
+    "connect_async",
     "local",
     "output_shape",
 ]

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
 
+import numpy as np
+
 from convserve.client import calls
 from convserve.client.connection import Connection
 from convserve.client.keywords import (
@@ -16,7 +18,7 @@ from convserve.client.keywords import (
     parse_timeout,
     refuse_unknown,
 )
-from convserve.client.resident import Leases, RemoteTensor
+from convserve.client.resident import Leases, RemoteTensor, require_remote
 from convserve.client.results import Candidate, Info, from_message
 from convserve.core import geometry
 from convserve.core.dtypes import Array, DType, Shape, TensorSpec, parse_dtype
@@ -25,7 +27,6 @@ from convserve.core.messages import (
     DIRECTIONS,
     DTYPES,
     GRADIENTS,
-    TENSOR_METHODS,
     encode_policy,
     encode_settings,
 )
@@ -43,10 +44,13 @@ class Client:
     `keep=True` a `RemoteTensor`.
     """
 
-    def __init__(self, address: str, timeout: float | None, on_close: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self, address: str, timeout: float | None, shared_memory: bool, on_close: Callable[[], object] = lambda: None
+    ) -> None:
         self._timeout = timeout
+        self._shared_memory = shared_memory
         self._on_close = on_close
-        self._connection = Connection(address)
+        self._connection = Connection(address, shared_memory)
         self._leases = Leases(self._connection)
 
     @property
@@ -115,6 +119,22 @@ class Client:
         resident: RemoteTensor = self._run(calls.put(tensor, timeout))["put"]
         return resident
 
+    def fetch(self, tensor: RemoteTensor, *, out: Array | None = None, timeout: float | None = None) -> Array:
+        """The same as `tensor.numpy()`."""
+        return self._fetch(tensor, out, timeout)
+
+    def free(self, tensor: RemoteTensor) -> None:
+        """The same as `tensor.free()`."""
+        require_remote(tensor)
+        tensor.free()
+
+    def empty(self, shape: Ints, dtype: Any = "float32", *, timeout: float | None = None) -> Array:
+        """An array that a server on this host reads and writes with no copy; an ordinary one if that cannot be."""
+        spec = TensorSpec(parse_dtype("dtype", dtype), parse_ints("shape", shape))
+        geometry.check_shape("the array", spec.shape)
+        shared = self._connection.empty(spec, parse_timeout(timeout) or self._timeout)
+        return np.empty(spec.shape, spec.dtype.numpy) if shared is None else shared
+
     def tune(
         self,
         op: str,
@@ -179,18 +199,13 @@ class Client:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, such as a spawned data loader gets, is another client of the same server."""
-        return Client, (self.address, self._timeout)
+        return Client, (self.address, self._timeout, self._shared_memory)
 
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
 
     def _run(self, call: calls.Call) -> dict[str, Any]:
-        timeout = call.timeout or self._timeout
-        if call.streams:
-            self._connection.exchange(pb.Request(**{call.kind: call.request}), call.chunks, call.receive, timeout)
-        else:
-            reply_type = pb.BackwardReply if call.kind == "backward" else pb.TensorReply
-            call.receive(self._connection.unary(TENSOR_METHODS[call.kind], call.request, reply_type, timeout))
+        self._connection.run(call, call.timeout or self._timeout)
         return call.finish(self._adopt)
 
     def _adopt(self, message: pb.Tensor, spec: TensorSpec) -> RemoteTensor:
@@ -203,16 +218,17 @@ class Client:
         return array
 
 
-def connect(address: str | None = None, *, timeout: float | None = None) -> Client:
+def connect(address: str | None = None, *, timeout: float | None = None, shared_memory: bool = True) -> Client:
     """A client of the server at "HOST:PORT" or "unix:PATH": by default CONVSERVE_ADDRESS, else loopback.
 
-    It connects on its first call. `timeout` is for every call that gives none of its own.
+    It connects on its first call. `timeout` is for every call that gives none of its own. With a server on
+    this host, tensors go through shared memory unless `shared_memory` is False.
     """
     if address is None:
         address = os.environ.get("CONVSERVE_ADDRESS") or DEFAULT_ADDRESS
     if not isinstance(address, str) or ":" not in address or address.startswith(("http://", "https://", "grpc://")):
         raise InvalidArgumentError(f"address is {address!r}; write HOST:PORT, such as {DEFAULT_ADDRESS}, or unix:PATH")
-    return Client(address, parse_timeout(timeout))
+    return Client(address, parse_timeout(timeout), parse_bool("shared_memory", shared_memory))
 
 
 def output_shape(

@@ -18,7 +18,7 @@ _DLPACK_TYPE_CODE_OFFSET = ctypes.sizeof(ctypes.c_void_p) + 12
 
 def as_array(name: str, given: Any) -> tuple[Array, TensorSpec]:
     """Copies nothing that is an array already."""
-    if isinstance(given, np.ndarray) and np.any(getattr(given, "mask", False)):
+    if isinstance(given, np.ndarray) and hasattr(given, "mask") and np.any(given.mask):
         raise InvalidArgumentError(f"{name} has masked elements, which a convolution cannot skip; use {name}.filled(0)")
     try:
         exports = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)

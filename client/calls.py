@@ -1,24 +1,33 @@
 """Turns a method's arguments into a request and its payload. Nothing here does any I/O."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from convserve.client.arrays import as_array, bytes_of, check_out, chunks_of, landing_for
 from convserve.client.keywords import parse_timeout
-from convserve.client.resident import RemoteTensor
+from convserve.client.resident import RemoteTensor, require_remote
 from convserve.client.results import Stats, from_message
 from convserve.core import geometry
 from convserve.core.dtypes import Array, DType, TensorSpec, parse_dtype
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import DTYPES, GRADIENTS, encode_policy, encode_settings
-from convserve.core.options import parse_bool, parse_int, parse_ints, parse_policy, parse_settings
+from convserve.core.options import (
+    POLICY_KEYWORDS,
+    Settings,
+    parse_bool,
+    parse_int,
+    parse_ints,
+    parse_policy,
+    parse_settings,
+)
 from convserve.protos.v1 import convserve_pb2 as pb
 
 Keywords = Mapping[str, Any]
 
-# Up to this many bytes each way, one message is cheaper than a header and chunks.
-_UNARY_BYTES = 128 * 2**10
 _WRT = ("x", "w", "bias")
 
 
@@ -38,8 +47,15 @@ class _Result:
     op: str
     spec: TensorSpec
     out: Array | None
+    # The array that holds it, or is about to.
     landing: Array | None = None
     reply: Any = None
+
+    def deliver(self, relayed: Array | None) -> None:
+        """From shared memory. None means that the server wrote to `out` itself."""
+        self.landing = np.empty(self.spec.shape, self.spec.dtype.numpy) if self.out is None else self.out
+        if relayed is not None:
+            np.copyto(self.landing, relayed)
 
 
 class Call:
@@ -48,7 +64,7 @@ class Call:
     def __init__(
         self,
         kind: str,
-        request: Any,
+        request: pb.Request,
         operands: Sequence[_Operand],
         results: Sequence[_Result],
         keywords: Keywords,
@@ -62,45 +78,57 @@ class Call:
         self._on_stats = keywords.get("on_stats")
         if not (self._on_stats is None or callable(self._on_stats)):
             raise InvalidArgumentError(f"on_stats is {self._on_stats!r}; give a function that takes a Stats")
-        for result in results:
-            if result.out is not None:
-                if self._keep:
-                    raise InvalidArgumentError("out and keep are both given; a kept result stays on the server")
-                check_out("out", result.out, result.spec)
-        if self._keep and kind != "put":
-            request.delivery.keep = True
-
-        self._arrays = [each.source for each in operands if not isinstance(each.source, RemoteTensor)]
-        received = 0 if self._keep else sum(result.spec.nbytes for result in results)
-        self.streams = max(sum(array.nbytes for array in self._arrays), received) > _UNARY_BYTES
-        for operand in operands:
-            tensor = getattr(request, operand.name)
-            _describe(tensor, operand.spec)
+        outs = [result for result in results if result.out is not None]
+        for result in outs:
+            if self._keep:
+                raise InvalidArgumentError("out and keep are both given; a kept result stays on the server")
+            check_out("out", result.out, result.spec)
+        # The results that come back, and the arrays that go out, in the order of their chunks.
+        self.downloads = () if self._keep else results
+        self.arrays: list[Array] = []
+        self.array_specs: list[TensorSpec] = []
+        arguments = getattr(request, kind)
+        for operand in reversed(operands):
+            tensor = getattr(arguments, operand.name)
             if isinstance(operand.source, RemoteTensor):
                 tensor.id = operand.source.id
-            elif self.streams:
-                tensor.chunked = True
             else:
-                tensor.data = b"".join(chunks_of(operand.source))
+                _describe(tensor, operand.spec)
+                tensor.chunked = True
+                self.arrays.append(operand.source)
+                self.array_specs.append(operand.spec)
+        if self._keep and kind != "put":
+            arguments.delivery.keep = True
+        self.overwrites_operand = any(np.may_share_memory(each.out, array) for each in outs for array in self.arrays)
+        request.early_chunks = not self.overwrites_operand
+        request.omit_times = self._on_stats is None
+
+    @property
+    def upload_bytes(self) -> int:
+        return sum([array.nbytes for array in self.arrays])
+
+    def head(self, deadline: float | None) -> bytes:
+        if deadline is not None:
+            self.request.timeout_seconds = max(deadline - time.monotonic(), 1e-9)
+        return self.request.SerializeToString()
 
     def chunks(self) -> Iterator[memoryview]:
-        return (chunk for array in self._arrays for chunk in chunks_of(array))
+        return (chunk for array in self.arrays for chunk in chunks_of(array))
 
-    def receive(self, reply: Any) -> list[memoryview]:
-        """Returns the buffers that chunks must still fill."""
-        unfilled = []
+    def landings(self) -> list[memoryview]:
+        """The buffers that chunks must fill."""
+        buffers = []
+        for result in self.downloads:
+            result.landing = landing_for(result.out, result.spec)
+            buffers.append(bytes_of(result.landing))
+        return buffers
+
+    def receive(self, reply: pb.Reply) -> None:
         for result in self._results:
-            result.reply = getattr(reply, result.op) if self.kind == "backward" else reply
+            result.reply = getattr(reply.backward, result.op) if self.kind == "backward" else reply.tensor
             tensor = result.reply.result
             if (tensor.dtype, tuple(tensor.shape)) != (DTYPES.encode(result.spec.dtype), result.spec.shape):
                 raise ConvError(f"the server's result is not {result.spec.dtype} of shape {result.spec.shape}")
-            if not self._keep:
-                result.landing = landing_for(result.out, result.spec)
-                if tensor.chunked:
-                    unfilled.append(bytes_of(result.landing))
-                else:
-                    bytes_of(result.landing)[:] = tensor.data
-        return unfilled
 
     def finish(self, adopt: Callable[[pb.Tensor, TensorSpec], RemoteTensor]) -> dict[str, Any]:
         """Each result, by its `Stats.op`."""
@@ -111,7 +139,7 @@ class Call:
             elif result.out is None:
                 values[result.op] = result.landing
             else:
-                if result.landing is not None and result.landing.ctypes.data != result.out.ctypes.data:
+                if result.landing is not None and not np.may_share_memory(result.landing, result.out):
                     result.out[...] = result.landing
                 values[result.op] = result.out
         if self._on_stats:
@@ -121,31 +149,33 @@ class Call:
 
 
 def forward(x: Any, w: Any, bias: Any, keywords: Keywords) -> Call:
-    operands, specs = _with_bias("x", x, w, bias)
-    operation = geometry.forward(*specs, parse_settings(keywords))
+    (operands, specs), settings = _with_bias("x", x, w, bias), parse_settings(keywords)
+    operation = geometry.forward(*specs, settings)
     if specs[2] and specs[2].dtype is DType.INT32:
         _check_headroom(operands[2].source, operation.problem)
-    return _convolution("forward", pb.ForwardRequest(), operands, operation, keywords)
+    return _convolution("forward", pb.Request(), operands, operation, settings, keywords)
 
 
 def dgrad(dy: Any, w: Any, x_shape: Any, bias: Any, keywords: Keywords) -> Call:
     operands, specs = _with_bias("dy", dy, w, bias)
-    shape = parse_ints("x_shape", x_shape)
-    operation = geometry.dgrad(*specs, shape, parse_settings(keywords))
-    return _convolution("dgrad", pb.DgradRequest(x_shape=shape), operands, operation, keywords)
+    shape, settings = parse_ints("x_shape", x_shape), parse_settings(keywords)
+    operation = geometry.dgrad(*specs, shape, settings)
+    return _convolution("dgrad", pb.Request(dgrad={"x_shape": shape}), operands, operation, settings, keywords)
 
 
 def wgrad(dy: Any, x: Any, w_shape: Any, keywords: Keywords) -> Call:
-    operands, shape = [_Operand("dy", dy), _Operand("x", x)], parse_ints("w_shape", w_shape)
-    operation = geometry.wgrad(operands[0].spec, operands[1].spec, shape, parse_settings(keywords))
-    return _convolution("wgrad", pb.WgradRequest(w_shape=shape), operands, operation, keywords)
+    operands = [_Operand("dy", dy), _Operand("x", x)]
+    shape, settings = parse_ints("w_shape", w_shape), parse_settings(keywords)
+    operation = geometry.wgrad(operands[0].spec, operands[1].spec, shape, settings)
+    return _convolution("wgrad", pb.Request(wgrad={"w_shape": shape}), operands, operation, settings, keywords)
 
 
 def conv_transpose(x: Any, w: Any, bias: Any, output_padding: Any, keywords: Keywords) -> Call:
     operands, specs = _with_bias("x", x, w, bias)
-    extra = parse_ints("output_padding", output_padding)
-    operation = geometry.conv_transpose(*specs, extra, parse_settings(keywords))
-    return _convolution("conv_transpose", pb.ConvTransposeRequest(output_padding=extra), operands, operation, keywords)
+    extra, settings = parse_ints("output_padding", output_padding), parse_settings(keywords)
+    operation = geometry.conv_transpose(*specs, extra, settings)
+    request = pb.Request(conv_transpose={"output_padding": extra})
+    return _convolution("conv_transpose", request, operands, operation, settings, keywords)
 
 
 def backward(dy: Any, x: Any, w: Any, wrt: Any, keywords: Keywords) -> Call:
@@ -170,7 +200,7 @@ def backward(dy: Any, x: Any, w: Any, wrt: Any, keywords: Keywords) -> Call:
     needed = (True, "w" in wanted, "x" in wanted)
     return Call(
         "backward",
-        request,
+        pb.Request(backward=request),
         [each for each, sent in zip(operands, needed, strict=True) if sent],
         results,
         keywords,
@@ -181,7 +211,7 @@ def softmax(x: Any, axis: Any, log: bool, keywords: Keywords) -> Call:
     operand = _Operand("x", x)
     request = pb.SoftmaxRequest(axis=parse_int("axis", axis), log=log, policy=encode_policy(parse_policy(keywords)))
     result = _Result("softmax", geometry.softmax(operand.spec, request.axis, log).result, keywords.get("out"))
-    return Call("softmax", request, [operand], [result], keywords)
+    return Call("softmax", pb.Request(softmax=request), [operand], [result], keywords)
 
 
 def put(tensor: Any, timeout: Any) -> Call:
@@ -190,7 +220,7 @@ def put(tensor: Any, timeout: Any) -> Call:
     operand = _Operand("tensor", tensor)
     return Call(
         "put",
-        pb.PutRequest(),
+        pb.Request(),
         [operand],
         [_Result("put", operand.spec, None)],
         {"keep": True, "timeout": timeout},
@@ -198,8 +228,9 @@ def put(tensor: Any, timeout: Any) -> Call:
 
 
 def fetch(tensor: RemoteTensor, out: Any, timeout: Any) -> Call:
+    require_remote(tensor)
     result = _Result("fetch", _Operand("tensor", tensor).spec, out)
-    return Call("fetch", pb.FetchRequest(id=tensor.id), [], [result], {"timeout": timeout})
+    return Call("fetch", pb.Request(fetch={"id": tensor.id}), [], [result], {"timeout": timeout})
 
 
 def _check_headroom(bias: RemoteTensor | Array, problem: Any) -> None:
@@ -218,10 +249,17 @@ def _with_bias(
 
 
 def _convolution(
-    kind: str, request: Any, operands: list[_Operand], operation: geometry.Operation, keywords: Keywords
+    kind: str,
+    request: pb.Request,
+    operands: list[_Operand],
+    operation: geometry.Operation,
+    settings: Settings,
+    keywords: Keywords,
 ) -> Call:
-    request.convolution.CopyFrom(encode_settings(parse_settings(keywords)))
-    request.policy.CopyFrom(encode_policy(parse_policy(keywords)))
+    arguments = getattr(request, kind)
+    arguments.convolution.CopyFrom(encode_settings(settings))
+    if not POLICY_KEYWORDS.isdisjoint(keywords):
+        arguments.policy.CopyFrom(encode_policy(parse_policy(keywords)))
     return Call(kind, request, operands, [_Result(kind, operation.result, keywords.get("out"))], keywords)
 
 
@@ -238,4 +276,5 @@ def _per_gradient(name: str, keywords: Keywords, wanted: list[str]) -> Mapping[s
 
 def _describe(tensor: pb.Tensor, spec: TensorSpec) -> None:
     tensor.dtype = DTYPES.encode(spec.dtype)
-    tensor.shape[:] = spec.shape
+    if not tensor.shape:
+        tensor.shape.extend(spec.shape)

@@ -1,19 +1,26 @@
-"""The channel to one server, and its open streams. Safe across threads, and across a fork."""
+"""The ways to one server: its channel, open streams and shared memory. Safe across threads, and across a fork."""
 
+import errno
+import os
 import queue
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
+from convserve.client.calls import Call
+from convserve.client.cancellation import is_cancelled, on_cancel
 from convserve.client.forks import gate
 from convserve.client.interrupts import uninterrupted
-from convserve.client.streams import OnReply, Stream
+from convserve.client.sharing import Session
+from convserve.client.streams import Stream
 from convserve.core import errors
-from convserve.core.messages import MAX_MESSAGE_BYTES, REASON_KEY, SERVICE
+from convserve.core.dtypes import Array, TensorSpec
+from convserve.core.messages import LANE_SOCKET_PREFIX, MAX_MESSAGE_BYTES, REASON_KEY, SERVICE
 from convserve.protos.v1 import convserve_pb2 as pb
 
 _OPTIONS = (
@@ -28,6 +35,8 @@ _OPTIONS = (
 )
 _MOST_IDLE_STREAMS = 16
 
+_Outcome = TypeVar("_Outcome")
+
 _BY_STATUS: dict[grpc.StatusCode, type[errors.ConvError]] = {
     grpc.StatusCode.CANCELLED: errors.CancelledError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: errors.TooLargeError,
@@ -36,8 +45,11 @@ _BY_STATUS: dict[grpc.StatusCode, type[errors.ConvError]] = {
 
 
 class Connection:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, shared_memory: bool) -> None:
         self.address = address
+        self._may_share = shared_memory and sys.platform == "linux"
+        # By process id. Of several threads that attach at once, the first to finish wins.
+        self._sessions: dict[int, Session] = {}
         self._closed = False
         self._channel: grpc.Channel | None = None
         self._streams: set[Stream] = set()
@@ -54,33 +66,33 @@ class Connection:
 
         return reply_type.FromString(uninterrupted(call))
 
-    def exchange(
-        self,
-        request: pb.Request,
-        chunks: Callable[[], Iterator[memoryview]],
-        on_reply: OnReply,
-        timeout: float | None,
-    ) -> None:
+    def run(self, call: Call, timeout: float | None) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
-        with self._using_channel(timeout) as channel:
-            while True:
-                stream, was_idle = self._take_stream(channel)
-                request.timeout_seconds = 0 if deadline is None else max(deadline - time.monotonic(), 1e-9)
-                try:
-                    return stream.exchange(request, chunks(), on_reply)
-                except (queue.Empty, errors.DeadlineExceededError):
-                    raise self._timed_out(timeout) from None
-                except (grpc.RpcError, errors.UnavailableError):
-                    # An idle stream's connection may have ended unnoticed, and a new one may work.
-                    if not was_idle or stream.answered:
-                        raise
-                finally:
-                    self._put_back(stream)
+        try:
+            if not self._shared(lambda session: session.run(call, deadline), deadline):
+                self._stream(call, timeout, deadline)
+        except (queue.Empty, TimeoutError):
+            raise self._timed_out(timeout) from None
+
+    def empty(self, spec: TensorSpec, timeout: float | None) -> Array | None:
+        """In shared memory, if there is any."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            return self._shared(lambda session: session.empty(spec, deadline), deadline)
+        except TimeoutError:
+            raise self._timed_out(timeout) from None
 
     def close(self) -> None:
         with gate.lock:
             self._closed = True
             self.disconnect()
+        if session := self._sessions.pop(os.getpid(), None):
+            session.close()
+
+    def disown(self) -> None:
+        """In a forked child, which opens lanes of its own."""
+        while self._sessions:
+            self._sessions.popitem()[1].close(in_child=True)
 
     def disconnect(self) -> None:
         """With the gate's lock held. The next call connects again."""
@@ -89,6 +101,60 @@ class Connection:
         if self._channel is not None:
             self._channel.close()
             self._channel = None
+
+    def _shared(self, work: Callable[[Session], _Outcome], deadline: float | None) -> _Outcome | None:
+        """None if the server shares no memory with this process."""
+        while self._may_share:
+            known = self._sessions.get(os.getpid())
+            session = known or self._attach(deadline)
+            if session is None:
+                break
+            try:
+                return work(session)
+            except (TimeoutError, errors.ConvError):
+                raise
+            except OSError as error:
+                if self._closed or is_cancelled():
+                    raise errors.CancelledError("the call was cancelled, or its client closed") from None
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    break
+                if self._sessions.get(os.getpid()) is session:
+                    self._sessions.pop(os.getpid(), None)
+                # Only a lane that was found closed before the request left is worth another try.
+                if not (known and isinstance(error, BrokenPipeError | ConnectionRefusedError)):
+                    raise errors.UnavailableError(
+                        f"the convserve server at {self.address} has stopped: {error}"
+                    ) from None
+        return None
+
+    def _attach(self, deadline: float | None) -> Session | None:
+        timeout = None if deadline is None else max(deadline - time.monotonic(), 1e-9)
+        offer = self.unary("Attach", pb.AttachRequest(), pb.AttachReply, timeout)
+        try:
+            if offer.socket.startswith(LANE_SOCKET_PREFIX):
+                return self._sessions.setdefault(os.getpid(), Session(offer, deadline))
+        except TimeoutError:
+            raise
+        except OSError:
+            pass  # The server is on another host, or in another container.
+        self._may_share = False
+        return None
+
+    def _stream(self, call: Call, timeout: float | None, deadline: float | None) -> None:
+        with self._using_channel(timeout) as channel:
+            while True:
+                stream, was_idle = self._take_stream(channel)
+                try:
+                    on_cancel(stream.close)
+                    left = None if deadline is None else max(deadline - time.monotonic(), 0)
+                    return stream.exchange(call.head(deadline), call, left)
+                except (grpc.RpcError, errors.UnavailableError):
+                    # An idle stream's connection may have ended unnoticed, and a new one may work.
+                    if not was_idle or stream.answered:
+                        raise
+                finally:
+                    on_cancel(None)
+                    self._put_back(stream)
 
     @contextmanager
     def _using_channel(self, timeout: float | None) -> Iterator[grpc.Channel]:
@@ -137,7 +203,8 @@ class Connection:
         return kind(f"the call to {self.address} ended with {error.code().name}: {error.details()}")
 
     def _timed_out(self, timeout: float | None) -> errors.ConvError:
-        return errors.DeadlineExceededError(f"the call to {self.address} outlasted its timeout of {timeout:g} s")
+        limit = "its deadline" if timeout is None else f"its timeout of {timeout:g} s"
+        return errors.DeadlineExceededError(f"the call to {self.address} outlasted {limit}")
 
 
 def _close_all(streams: set[Stream]) -> None:

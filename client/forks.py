@@ -21,6 +21,8 @@ _PATIENCE_SECONDS = 60
 class _Connection(Protocol):
     def disconnect(self) -> None: ...
 
+    def disown(self) -> None: ...
+
 
 class _Gate:
     def __init__(self) -> None:
@@ -28,7 +30,7 @@ class _Gate:
         self._anchor: grpc.Channel | None = None
         self._reset()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._reset)
+            os.register_at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._adopt)
 
     @contextmanager
     def call(self, timeout: float | None) -> Iterator[None]:
@@ -59,6 +61,11 @@ class _Gate:
         self._forks -= 1
         self._changed.notify_all()
         self.lock.release()
+
+    def _adopt(self) -> None:
+        self._reset()
+        for connection in self.connections:
+            connection.disown()
 
     def _reset(self) -> None:
         # Guards every connection's state too.

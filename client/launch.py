@@ -53,7 +53,7 @@ def local(*, timeout: float | None = None, **settings: Any) -> Client:
     except BaseException:
         stop()
         raise
-    return Client(report["listen"], timeout, stop)
+    return Client(report["listen"], timeout, True, stop)
 
 
 def _as_flags(settings: dict[str, Any]) -> list[str]:

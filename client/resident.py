@@ -7,14 +7,16 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from convserve.client.connection import Connection
 from convserve.core.dtypes import Array, Shape, TensorSpec
-from convserve.core.errors import ConvError
+from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.protos.v1 import convserve_pb2 as pb
+
+if TYPE_CHECKING:
+    from convserve.client.connection import Connection
 
 _RENEWALS_PER_LEASE = 4
 _PATIENCE_SECONDS = 5.0
@@ -93,6 +95,11 @@ class RemoteTensor:
         return f"RemoteTensor(shape={self.shape}, dtype={self._spec.dtype})"
 
 
+def require_remote(tensor: object) -> None:
+    if not isinstance(tensor, RemoteTensor):
+        raise InvalidArgumentError(f"tensor is {type(tensor).__name__}; give a RemoteTensor")
+
+
 def _borrow(tensor_id: str, spec: TensorSpec, fetch: Any) -> RemoteTensor:
     return RemoteTensor(tensor_id, spec, fetch.__self__._leases, fetch)
 
@@ -102,7 +109,7 @@ class Leases:
 
     _keeping: bool
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: "Connection") -> None:
         self._connection = connection
         self._reset()
         _all_leases.add(self)

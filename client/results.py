@@ -38,6 +38,9 @@ class Candidate:
     rejection: str | None
     # Whether calls with the same options use it.
     chosen: bool
+    # The same two, for calls that keep their result or whose x or dy is resident.
+    resident_seconds: float | None
+    chosen_for_resident: bool
 
 
 @dataclass(frozen=True, kw_only=True)

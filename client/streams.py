@@ -3,33 +3,50 @@
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import grpc
 
-from convserve.core.chunks import Assembler, decode_chunk, encode_chunk
+from convserve.core.chunks import CHUNK_BYTES, Assembler, decode_frame, encode_chunk, encode_head
 from convserve.core.errors import CancelledError, ConvError, UnavailableError, error_for
 from convserve.core.messages import SERVICE
 from convserve.protos.v1 import convserve_pb2 as pb
 
-# Gives the buffers that the chunks after a reply must fill.
-OnReply = Callable[[Any], Iterable[memoryview]]
+
+class Payload(Protocol):
+    """What a stream needs of a call."""
+
+    @property
+    def upload_bytes(self) -> int: ...
+
+    def chunks(self) -> Iterator[memoryview]: ...
+
+    def landings(self) -> list[memoryview]: ...
+
+    def receive(self, reply: pb.Reply) -> None: ...
 
 
-class _Upload:
-    """gRPC's sending thread draws the frames as the connection takes them, so few exist at once."""
+class _Job:
+    """gRPC's sending thread draws its frames as the connection takes them, so few exist at once."""
 
-    def __init__(self, request_id: int, request: pb.Request, chunks: Iterator[memoryview]) -> None:
-        self._first = pb.ClientFrame(request_id=request_id, request=request).SerializeToString()
+    def __init__(self, request_id: int, head: bytes, payload: Payload) -> None:
         self._request_id = request_id
-        self._chunks = chunks
-        self._lock = threading.Lock()
+        self._chunks = payload.chunks()
+        self._first = encode_head(request_id, head, *(self._chunks if payload.upload_bytes <= CHUNK_BYTES else ()))
+        self._payload: Payload | None = payload
+        self._assembler: Assembler | None = None
+        self._replied = False
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
+        # Gets None once the call has had its last frame: a result, or a refusal.
+        self.outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        self.refusal: ConvError | None = None
+        self.answered = False
 
     def frames(self) -> Iterator[bytes]:
         yield self._first
         while True:
-            with self._lock:
+            with self._sending:
                 chunk = next(self._chunks, None)
                 if chunk is None:
                     return
@@ -37,96 +54,93 @@ class _Upload:
                 del chunk
             yield frame
 
+    def take(self, data: bytes) -> None:
+        self.answered = True
+        _, head, chunk = decode_frame(data) or self._decode_slowly(data)
+        with self._receiving:
+            if self.refusal is None and self._payload is not None:
+                if head is not None:
+                    self._payload.receive(pb.Reply.FromString(head))
+                    self._replied = True
+                assembler = self._assembler = self._assembler or Assembler(self._payload.landings())
+                if chunk.nbytes > assembler.missing:
+                    raise ConvError("the server's reply does not match the shape of its result")
+                assembler.pour(chunk)
+                if assembler.missing or not self._replied:
+                    return
+        self.outcome.put(None)
+
     def stop(self) -> None:
-        """After this, the caller's arrays are neither read nor held."""
-        with self._lock:
-            self._chunks = iter(())
+        """After this, the caller's arrays are neither read, written nor held."""
+        with self._sending, self._receiving:
+            self._chunks, self._payload, self._assembler = iter(()), None, None
+
+    def _decode_slowly(self, data: bytes) -> tuple[int, bytes | None, memoryview]:
+        frame = pb.ServerFrame.FromString(data)
+        if frame.HasField("error"):
+            self.refusal = error_for(frame.error.reason, frame.error.message)
+        head = frame.reply.SerializeToString() if frame.HasField("reply") else None
+        return frame.request_id, head, memoryview(frame.chunk or frame.first_chunk)
 
 
 class Stream:
     """A thread of its own does the waiting inside gRPC, so that a caller can time out or be interrupted."""
 
     def __init__(self, channel: grpc.Channel) -> None:
-        self._jobs: queue.SimpleQueue[tuple[_Upload, OnReply] | None] = queue.SimpleQueue()
-        self._outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        self._uploads: queue.SimpleQueue[_Upload | None] = queue.SimpleQueue()
+        self._uploads: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._ids = itertools.count(1)
         self._call: Any = None
-        self._closed = False
+        self._job: _Job | None = None
+        self._ending: Exception | None = None
         # Whether the latest call has heard from the server.
         self.answered = False
         # False from the start of a call until its last frame, since frames left unread would reach the next.
         self._finished = False
-        self._thread = threading.Thread(target=self._work, args=(channel,), name="convserve-stream", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._listen, args=(channel,), name="convserve-stream", daemon=True).start()
 
     @property
     def reusable(self) -> bool:
-        return self._finished and not self._closed
+        return self._finished and self._ending is None
 
-    def exchange(self, request: pb.Request, chunks: Iterator[memoryview], on_reply: OnReply) -> None:
-        """Raises `queue.Empty` after `request.timeout_seconds`: the server may not be running to say so."""
+    def exchange(self, head: bytes, payload: Payload, timeout: float | None) -> None:
+        """Raises `queue.Empty` after the timeout: the server may not be running to say so."""
         self.answered = self._finished = False
+        job = self._job = _Job(next(self._ids), head, payload)
         try:
-            self._jobs.put((_Upload(next(self._ids), request, chunks), on_reply))
             # A job that follows the end of the thread would never be answered.
-            if self._closed:
-                raise CancelledError("this client is closed")
-            failure = self._outcomes.get(timeout=request.timeout_seconds or None)
-        except BaseException:
-            self.close()
-            # Nothing may write to the caller's arrays once the call has returned.
-            self._thread.join()
-            raise
-        if failure is not None:
+            failure = self._ending
+            if failure is None:
+                self._uploads.put(job)
+                failure = job.outcome.get(timeout=timeout)
+        finally:
+            job.stop()
+            self.answered, self._job = job.answered, None
+        self._finished = failure is None
+        if failure := failure or job.refusal:
             raise failure
 
     def close(self) -> None:
         """Any thread. Ends a call in progress."""
-        self._closed = True
-        self._jobs.put(None)
+        self._end(CancelledError("the call was cancelled, or its client closed"))
         if self._call is not None:
             self._call.cancel()
 
-    def _work(self, channel: grpc.Channel) -> None:
-        while job := self._jobs.get():
-            try:
-                self._exchange(channel, *job)
-                self._outcomes.put(None)
-            except Exception as error:
-                self._outcomes.put(error)
-            del job
-        self._uploads.put(None)
-
-    def _exchange(self, channel: grpc.Channel, upload: _Upload, on_reply: OnReply) -> None:
-        if self._call is None:
-            frames = itertools.chain.from_iterable(map(_Upload.frames, iter(self._uploads.get, None)))
-            method: Any = channel.stream_stream(f"/{SERVICE}/Exchange")
-            self._call = method(frames)
-            if self._closed:
-                self._call.cancel()
-        self._uploads.put(upload)
+    def _listen(self, channel: grpc.Channel) -> None:
         try:
-            frame = pb.ServerFrame.FromString(self._next_frame())
-        finally:
-            upload.stop()
-        self.answered = True
-        if frame.HasField("error"):
-            self._finished = True
-            raise error_for(frame.error.reason, frame.error.message)
-        reply = frame.reply
-        assembler = Assembler(on_reply(reply.backward if reply.HasField("backward") else reply.tensor))
-        while assembler.missing:
-            data = self._next_frame()
-            chunk = decode_chunk(data)
-            payload = chunk[1] if chunk else memoryview(pb.ServerFrame.FromString(data).chunk)
-            if not 0 < payload.nbytes <= assembler.missing:
-                raise ConvError("the server's reply does not match the shape of its result")
-            assembler.pour(payload)
-        self._finished = True
-
-    def _next_frame(self) -> bytes:
-        frame: bytes | None = next(self._call, None)
-        if frame is None:
+            method: Any = channel.stream_stream(f"/{SERVICE}/Exchange")
+            self._call = method(itertools.chain.from_iterable(map(_Job.frames, iter(self._uploads.get, None))))
+            if self._ending is None:
+                for data in self._call:
+                    if job := self._job:
+                        job.take(data)
+                    del data, job
             raise UnavailableError("the server closed the stream")
-        return frame
+        except Exception as error:
+            self._end(error)
+            self.close()
+
+    def _end(self, why: Exception) -> None:
+        self._ending = self._ending or why
+        self._uploads.put(None)
+        if job := self._job:
+            job.outcome.put(self._ending)

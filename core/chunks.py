@@ -1,7 +1,6 @@
-"""Chunk frames of the Exchange stream, without the copies that protobuf's codec would make.
+"""Frames of the Exchange stream, without the copies that protobuf's codec would make of their chunks.
 
-`ClientFrame` and `ServerFrame` number `request_id` and `chunk` alike, so one codec serves both.
-The bytes are ordinary protobuf.
+`ClientFrame` and `ServerFrame` number their fields alike, so one codec serves both. The bytes are ordinary protobuf.
 """
 
 from collections import deque
@@ -10,22 +9,39 @@ from collections.abc import Iterable
 from convserve.core.errors import InvalidArgumentError
 
 CHUNK_BYTES = 2**20
+NO_BYTES = memoryview(b"")
 
 _ID_TAG = b"\x08"
+_HEAD_TAG = b"\x12"
 _CHUNK_TAG = b"\x1a"
+_FIRST_CHUNK_TAG = b"\x2a"
 
 
 def encode_chunk(request_id: int, payload: memoryview) -> bytes:
     return b"".join((_ID_TAG, _varint(request_id), _CHUNK_TAG, _varint(payload.nbytes), payload))
 
 
-def decode_chunk(frame: bytes) -> tuple[int, memoryview] | None:
-    """The id and payload of a frame laid out as `encode_chunk` does; None leaves it to protobuf."""
-    request_id, position = _read_field(frame, 0, _ID_TAG)
-    if position:
-        length, position = _read_field(frame, position, _CHUNK_TAG)
-        if position and position + length == len(frame):
-            return request_id, memoryview(frame)[position:]
+def encode_head(request_id: int, head: bytes, *first_chunk: memoryview) -> bytes:
+    """`head` is a serialised Request or Reply. The first chunk may be given in pieces."""
+    nbytes = sum([piece.nbytes for piece in first_chunk])
+    rest: tuple[bytes | memoryview, ...] = (_FIRST_CHUNK_TAG, _varint(nbytes), *first_chunk) if nbytes else ()
+    return b"".join((_ID_TAG, _varint(request_id), _HEAD_TAG, _varint(len(head)), head, *rest))
+
+
+def decode_frame(frame: bytes) -> tuple[int, bytes | None, memoryview] | None:
+    """The id, head and chunk of a frame laid out as the encoders here do; None leaves it to protobuf."""
+    request_id, after_id = _read_field(frame, 0, _ID_TAG)
+    if not after_id:
+        return None
+    head, tag, position = None, _CHUNK_TAG, after_id
+    length, start = _read_field(frame, after_id, _HEAD_TAG)
+    if start:
+        head, tag, position = frame[start : start + length], _FIRST_CHUNK_TAG, start + length
+        if position == len(frame):
+            return request_id, head, NO_BYTES
+    length, start = _read_field(frame, position, tag)
+    if start and start + length == len(frame):
+        return request_id, head, memoryview(frame)[start:]
     return None
 
 

@@ -13,6 +13,8 @@ from convserve.protos.v1 import convserve_pb2 as pb
 SERVICE = "convserve.v1.ConvService"
 REASON_KEY = "convserve-reason"
 MAX_MESSAGE_BYTES = 256 * 2**20
+LANE_SOCKET_PREFIX = "convserve-lanes-"
+SPAN_ALIGNMENT = 256
 
 # The calls that carry tensors: their field in `Request`, and their unary method.
 TENSOR_METHODS = {
@@ -24,6 +26,17 @@ TENSOR_METHODS = {
     "softmax": "Softmax",
     "put": "Put",
     "fetch": "Fetch",
+}
+# Their tensors, in the order of their chunks. The data comes last, so that work can begin on its first samples.
+OPERANDS = {
+    "forward": ("bias", "w", "x"),
+    "dgrad": ("bias", "w", "dy"),
+    "wgrad": ("x", "dy"),
+    "backward": ("w", "x", "dy"),
+    "conv_transpose": ("bias", "w", "x"),
+    "softmax": ("x",),
+    "put": ("tensor",),
+    "fetch": ("tensor",),
 }
 GRADIENTS = ("dx", "dw", "db")
 

@@ -41,6 +41,9 @@ class Trial:
     seconds: float | None = None
     error: float | None = None
     rejection: str | None = None
+    # On resident tensors, which have the recipe's layout and its transformed filter already.
+    resident_seconds: float | None = None
+    chosen_for_resident: bool = False
 
     @property
     def passed(self) -> bool:
@@ -58,6 +61,10 @@ class Entry:
     @property
     def chosen(self) -> Trial:
         return self.trials[0]
+
+    @cached_property
+    def chosen_for_resident(self) -> Trial:
+        return next((trial for trial in self.trials if trial.chosen_for_resident and trial.passed), self.chosen)
 
 
 @dataclass(frozen=True)
@@ -124,6 +131,10 @@ class CacheFolder:
     def keys(self) -> list[str]:
         return sorted(path.stem for path in self.path.glob("*.json"))
 
+    def keys_by_last_use(self) -> list[str]:
+        """The latest first."""
+        return sorted(self.keys(), key=lambda key: -_changed(self._file(key)))
+
     def records(self) -> Iterator[Record]:
         return filter(None, map(self.read, self.keys()))
 
@@ -183,6 +194,14 @@ class AlgoCache:
             remembered.touched = time.monotonic()
             self._folder.touch(remembered.record.key)
         return remembered.record.entry
+
+    def last_used(self, fingerprint: str) -> Iterator[tuple[Signature, Entry]]:
+        """This machine's entries, the latest first. Reading them does not count as a use."""
+        for record in filter(None, map(self._folder.read, self._folder.keys_by_last_use())):
+            if record.signature.get("fingerprint") == fingerprint:
+                with suppress(ValueError):
+                    signature = Signature.from_json(record.signature)
+                    yield signature, self._remember(signature, record).record.entry
 
     def put(self, signature: Signature, entry: Entry) -> None:
         record = Record(signature.to_json(), entry)

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from convserve.core.dtypes import Array, DType
 from convserve.core.options import Precision
 from convserve.core.problem import Convolution
-from convserve.server.engines.base import Engine, Plan
+from convserve.server.engines.base import Engine, Plan, TwoStagePlan
 from convserve.server.memory import Block, DeviceMemory
 from convserve.server.reference import Reference, Sample, nan_probe, tolerance
 from convserve.server.signature import Signature
@@ -47,8 +48,6 @@ class _Scan:
 
 
 class Bench:
-    """Device thread only."""
-
     def __init__(self, engine: Engine, memory: DeviceMemory, signature: Signature) -> None:
         self._engine = engine
         self._memory = memory
@@ -82,12 +81,20 @@ class Bench:
             self._samples.append(sample)
             yield
 
-    def time(self, plan: Plan, runs: int = 1) -> float:
+    def time(self, plan: Plan, runs: int = 1, filter_once: bool = False) -> float:
+        """`filter_once` leaves out the work that a resident filter needs only once."""
         workspace = self._reserve(plan.workspace_bytes)
-        start = self._engine.mark()
-        for _ in range(runs):
-            plan.run(self._inputs, self._output, workspace)
-        return self._engine.seconds_between(start, self._engine.mark()) / runs
+        run = partial(plan.run, self._inputs, self._output, workspace)
+        if filter_once and isinstance(plan, TwoStagePlan) and plan.filter_bytes:
+            scratch = workspace + plan.filter_bytes
+            plan.transform_filter(self._inputs[1], workspace, scratch)
+            run = partial(plan.run_transformed, self._inputs, self._output, scratch, workspace)
+        with self._engine.held_back():
+            start = self._engine.mark()
+            for _ in range(runs):
+                run()
+            end = self._engine.mark()
+        return self._engine.seconds_between(start, end) / runs
 
     def check(self, plan: Plan) -> Verdict:
         scan = self._run_afresh(plan)
@@ -146,7 +153,6 @@ class Bench:
 
     def _reserve(self, workspace_bytes: int) -> int:
         if workspace_bytes + 2 * _GUARD_BYTES > self._workspace.nbytes:
-            self._engine.synchronize()
             outgrown, self._workspace = self._workspace, Block(0, 0)
             self._memory.free(outgrown)
             self._workspace = self._memory.allocate(workspace_bytes + 2 * _GUARD_BYTES)

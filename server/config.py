@@ -21,8 +21,12 @@ class Config:
     lease_seconds: float = 120.0
     queue_length: int = 1024
     staging_bytes: int = 512 * 2**20
-    # None follows the size of the device's memory, or for in-flight bytes the host's.
+    preload_plans: int = 256
+    # None follows the number of cores.
+    frontends: int | None = None
+    # None follows the size of the device's memory, or for in-flight and shared bytes the host's.
     workspace_limit: int | None = None
     resident_bytes: int | None = None
     inflight_bytes: int | None = None
+    shared_bytes: int | None = None
     log_level: str = "info"

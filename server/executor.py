@@ -1,26 +1,23 @@
-"""The bounded queue, and the thread that owns the device."""
+"""The device, with all that works on it, and the queue of its tasks. One thread uses it."""
 
 import logging
-import queue
-import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from convserve.core.errors import OverloadedError, UnavailableError
+from convserve.core.errors import ConvError
 from convserve.server.algo_cache import AlgoCache
 from convserve.server.config import Config
-from convserve.server.engines.base import DeviceLostError, Engine, EngineError, Identity
-from convserve.server.engines.registry import open_engine
+from convserve.server.engines.base import DeviceLostError, Engine
+from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.memory import DeviceMemory
 from convserve.server.metrics import Metrics
+from convserve.server.placement import Location
 from convserve.server.planner import Planner
+from convserve.server.preload import preload
 from convserve.server.runner import Runner
-from convserve.server.staging import Region
-from convserve.server.tasks import Task
+from convserve.server.tasks import Job, Task
 from convserve.server.tensors import ResidentTensors
 from convserve.server.tuner import Tuner
 
@@ -32,148 +29,111 @@ _DEFAULT_WORKSPACE_LIMIT = 4 * 2**30
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Device:
-    """What the device thread found when it started."""
+class Ticket:
+    """A task on its way. `on_done` is called once: with its outcome, a ConvError, or None if it was cancelled."""
 
-    identity: Identity
-    engine_reason: str
-    workspace_limit: int
-    tensors: ResidentTensors
-
-
-class _Ticket:
-    """A task on its way. Its future can be cancelled until the task's buffers are first touched."""
-
-    def __init__(self, runner: Runner, task: Task) -> None:
-        self.future: Future[Any] = Future()
-        self._preparation = runner.prepare(task, time.perf_counter())
-
-    @property
-    def abandoned(self) -> bool:
-        return self.future.cancelled()
+    def __init__(self, queue: deque["Ticket"], preparation: Any, on_done: Callable[[Any], None]) -> None:
+        self._queue = queue
+        self._preparation = preparation
+        self._on_done = on_done
+        self.abandoned = False
 
     def resume(self) -> None:
+        self._queue.append(self)
+
+    def cancel(self) -> None:
+        self.abandoned = True
+        self._on_done(None)
+
+    def advance(self) -> None:
         """Runs the task, or leaves it with the search that it must wait for."""
-        if self.abandoned:
-            return
         try:
             try:
                 next(self._preparation).waiters.append(self)
+                return
             except StopIteration as prepared:
-                if self.future.set_running_or_notify_cancel():
-                    self.future.set_result(prepared.value())
+                work = prepared.value
+            outcome = work()
         except DeviceLostError:
             raise
+        except ConvError as error:
+            outcome = error
         except Exception as error:
-            self.fail(error)
-
-    def fail(self, error: Exception) -> None:
-        if self.future.running() or (not self.future.done() and self.future.set_running_or_notify_cancel()):
-            self.future.set_exception(error)
+            log.exception("a task failed")
+            outcome = ConvError(f"the request failed in the server: {error!r}")
+        self._on_done(outcome)
 
 
 class Executor:
-    """Any thread may submit. `on_lost` is called from the device thread when that can do no more."""
-
     def __init__(
-        self, config: Config, generation: int, arena: Region, metrics: Metrics, on_lost: Callable[[], None]
+        self,
+        engine: Engine,
+        kernels: KernelStore,
+        config: Config,
+        metrics: Metrics,
+        generation: int = 0,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._config = config
-        self._metrics = metrics
-        self._on_lost = on_lost
-        self._queue: queue.SimpleQueue[_Ticket | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._unfinished: set[_Ticket] = set()
-        self._refusal: str | None = None
-        opened: Future[Device] = Future()
-        self._thread = threading.Thread(
-            target=self._own_device, args=(generation, arena, opened), name="device", daemon=True
-        )
-        self._thread.start()
-        self.device = opened.result()
-
-    def submit(self, task: Task) -> Future[Any]:
-        ticket = _Ticket(self._runner, task)
-        with self._lock:
-            if self._refusal:
-                raise UnavailableError(self._refusal)
-            if len(self._unfinished) >= self._config.queue_length:
-                raise OverloadedError(f"the server's queue_length of {self._config.queue_length} is reached; try again")
-            self._unfinished.add(ticket)
-        ticket.future.add_done_callback(lambda _: self._forget(ticket))
-        self._queue.put(ticket)
-        return ticket.future
-
-    def close(self, timeout: float) -> None:
-        self._queue.put(None)
-        self._thread.join(timeout)
-
-    def _forget(self, ticket: _Ticket) -> None:
-        with self._lock:
-            self._unfinished.discard(ticket)
-
-    def _own_device(self, generation: int, arena: Region, opened: Future[Device]) -> None:
-        try:
-            engine, reason = open_engine(self._config.engine, self._config.device)
-            planner, device = self._assemble(engine, reason, generation, arena)
-        except Exception as error:
-            opened.set_exception(error)
-            return
-        opened.set_result(device)
-        try:
-            self._serve(planner, device.tensors)
-            self._refuse("the server is stopping")
-            planner.close()
-            engine.close()
-        except Exception as error:
-            log.critical("the worker must be replaced: %s", error, exc_info=not isinstance(error, DeviceLostError))
-            self._refuse(f"the worker is being replaced: {error}")
-            self._on_lost()
-
-    def _assemble(self, engine: Engine, reason: str, generation: int, arena: Region) -> tuple[Planner, Device]:
-        config, metrics, capacity = self._config, self._metrics, engine.identity.memory_bytes
-        try:
-            engine.pin(arena.address, arena.nbytes)
-        except EngineError as error:
-            log.warning("staging memory cannot be pinned, so transfers will be slower: %s", error)
+        capacity = engine.identity.memory_bytes
         workspace_limit, resident_bytes = config.workspace_limit, config.resident_bytes
         if workspace_limit is None:
             # A power of two, so that machines whose memory differs a little share signatures.
             workspace_limit = min(_DEFAULT_WORKSPACE_LIMIT, 1 << (capacity // 4).bit_length() - 1)
         if resident_bytes is None:
             resident_bytes = capacity // (4 if engine.traits.shares_host_memory else 2)
-        memory = DeviceMemory(engine, metrics)
-        tensors = ResidentTensors(memory, generation, resident_bytes, config.lease_seconds)
-        metrics.resident_bytes.set_function(lambda: tensors.held_bytes)
-        tuner = Tuner(engine, memory, config.tuning_seconds)
-        planner = Planner(engine, tuner, AlgoCache(config.state_dir, config.cache_entries), metrics, workspace_limit)
-        self._runner = Runner(engine, memory, planner, tensors)
-        return planner, Device(engine.identity, reason, workspace_limit, tensors)
+        self.engine, self.workspace_limit = engine, workspace_limit
+        self._memory = memory = DeviceMemory(engine, metrics)
+        self.tensors = ResidentTensors(memory, generation, resident_bytes, config.lease_seconds, metrics.resident_bytes)
+        tuner = Tuner(engine, memory, config.tuning_seconds, clock)
+        cache = AlgoCache(config.state_dir, config.cache_entries)
+        self._planner = Planner(engine, kernels, tuner, cache, metrics, workspace_limit)
+        self._runner = Runner(engine, memory, self._planner, self.tensors)
+        self._queue: deque[Ticket] = deque()
+        # How many tasks go ahead of the next step of tuning.
+        self._turns = 0
+        self._last_task = 0.0
+        self._searching = False
 
-    def _serve(self, planner: Planner, tensors: ResidentTensors) -> None:
-        """Takes turns between the requests that have arrived and one step of tuning, so that neither starves."""
-        last_request, searching = 0.0, False
-        while True:
-            patience = 0 if searching else _IDLE_SECONDS if planner.searches else _HOUSEKEEPING_SECONDS
-            arrivals = self._arrivals(patience)
-            tensors.reclaim()
-            for ticket in arrivals:
-                if ticket is None:
-                    return
-                ticket.resume()
-                last_request = time.monotonic()
-            searching = planner.searches.step(idle=time.monotonic() - last_request >= _IDLE_SECONDS)
+    def preload(self, most: int) -> int:
+        return preload(self.engine, self._memory, self._planner, most)
 
-    def _arrivals(self, patience: float) -> list[_Ticket | None]:
-        with suppress(queue.Empty):
-            first = self._queue.get(timeout=patience)
-            return [first, *(self._queue.get() for _ in range(self._queue.qsize()))]
-        return []
+    def submit(self, task: Task, job: Job, locations: Sequence[Location], on_done: Callable[[Any], None]) -> Ticket:
+        ticket = Ticket(self._queue, self._runner.prepare(task, job, locations), on_done)
+        ticket.resume()
+        return ticket
 
-    def _refuse(self, why: str) -> None:
-        with self._lock:
-            self._refusal = why
-            unfinished = list(self._unfinished)
-        for ticket in unfinished:
-            ticket.fail(UnavailableError(why))
+    def complete(self, task: Task, locations: Sequence[Location] = ()) -> Any:
+        """Works until the task is done, for a caller that has nothing else to attend to."""
+        outcomes: list[Any] = []
+        self.submit(task, Job(submitted=time.monotonic()), locations, outcomes.append)
+        while not outcomes:
+            self.work()
+        if isinstance(outcomes[0], ConvError):
+            raise outcomes[0]
+        return outcomes[0]
+
+    @property
+    def patience(self) -> float:
+        """How long the caller may wait for requests before it calls `work` again."""
+        if self._queue or self._searching:
+            return 0
+        return _IDLE_SECONDS if self._planner.searches else _HOUSEKEEPING_SECONDS
+
+    def work(self) -> None:
+        """One task, or one step of tuning. The tasks that have arrived and tuning take turns, so neither starves."""
+        searches = self._planner.searches
+        if self._queue and (self._turns or not searches):
+            self._turns = max(self._turns - 1, 0)
+            ticket = self._queue.popleft()
+            if not ticket.abandoned:
+                ticket.advance()
+                self._last_task = time.monotonic()
+            self._searching = bool(searches)
+        else:
+            idle = not self._queue and time.monotonic() - self._last_task >= _IDLE_SECONDS
+            self._searching = searches.step(idle)
+            self._turns = len(self._queue)
+
+    def close(self) -> None:
+        self._planner.close()
+        self.engine.close()

@@ -1,11 +1,12 @@
-"""Opens the gRPC port and the metrics port."""
+"""Reserves the gRPC port, and opens the metrics port."""
 
+import errno
 import ipaddress
 import logging
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from typing import Any
 
-import grpc
 from prometheus_client import start_http_server
 
 from convserve.server.metrics import Metrics
@@ -17,16 +18,34 @@ class ListenError(Exception):
     pass
 
 
-def listen_for_grpc(server: grpc.aio.Server, address: str) -> str:
-    """Returns the address, with the port that was chosen if it was 0."""
+def reserve_for_grpc(address: str, held: ExitStack) -> str:
+    """Returns the address, with the port that was chosen if it was 0. The front ends then share that port."""
     if address.startswith("unix:"):
         _refuse_live_socket(address)
-        _bind(server, address)
         return address
     host, port = _split("--listen", address)
     if not _is_loopback(host):
         log.warning("listening on %s with no authentication: anyone who can reach it can use this server", host)
-    return f"{host}:{_bind(server, f'{host}:{port}')}"
+    reserved = False
+    try:
+        for family, *_, where in dict.fromkeys(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)):
+            try:
+                port, reserved = _reserve(held.enter_context(socket.socket(family)), (where[0], port, *where[2:])), True
+            except OSError as error:
+                # A name may resolve to a family that this machine lacks.
+                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    raise
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(f"{host}:{port}") from error
+    if not reserved:
+        raise cannot_listen(f"{host}:{port}")
+    return f"{host}:{port}"
+
+
+def cannot_listen(address: str) -> ListenError:
+    return ListenError(
+        f"cannot listen on {address}: it is in use, or not an address of this machine. Choose another --listen"
+    )
 
 
 def listen_for_metrics(metrics: Metrics, address: str) -> str:
@@ -43,13 +62,13 @@ def listen_for_metrics(metrics: Metrics, address: str) -> str:
     return f"{host}:{server.server_port}"
 
 
-def _bind(server: grpc.aio.Server, address: str) -> int:
-    try:
-        return server.add_insecure_port(address)
-    except RuntimeError as error:
-        raise ListenError(
-            f"cannot listen on {address}: it is in use, or not an address of this machine. Choose another --listen"
-        ) from error
+def _reserve(holder: socket.socket, where: tuple[Any, ...]) -> int:
+    """It binds alone, which fails beside any other server, and only then lets sockets that ask for it share."""
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    holder.bind(where)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+    return int(holder.getsockname()[1])
 
 
 def _split(flag: str, address: str) -> tuple[str, int]:

@@ -19,8 +19,6 @@ class Block(NamedTuple):
 
 
 class DeviceMemory:
-    """Device thread only."""
-
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self._engine = engine
         self._metrics = metrics
@@ -68,6 +66,7 @@ class DeviceMemory:
 
     def free(self, block: Block) -> None:
         if block.nbytes:
+            self._engine.synchronize()
             self._engine.free(block.address)
             self._allocated_bytes -= block.nbytes
 

@@ -1,15 +1,20 @@
 """From a problem to a built plan: the cache, and on a miss the tuner."""
 
+import itertools
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Generator
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 from convserve.core.options import Policy, Precision, Tuning
 from convserve.core.problem import Problem
 from convserve.server.algo_cache import AlgoCache, Entry, Trial
-from convserve.server.engines.base import DeviceLostError, Engine, Plan
+from convserve.server.engines.base import Candidate, DeviceLostError, Engine, Note, Plan
+from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.rewrites import recipes
 from convserve.server.metrics import Metrics
 from convserve.server.searches import Search, Searches
@@ -22,43 +27,56 @@ _MOST_PLANS = 1024
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     signature: Signature
     entry: Entry
-    cache_hit: bool
+    trial: Trial
+    # As the plan takes it: for resident tensors, in the recipe's own layout.
+    problem: Problem
+    cache_hit: bool = True
     tuning_seconds: float = 0.0
 
 
 class Planner:
-    """Device thread only: vendor plans are not safe to share. The generators yield the search that they wait for."""
+    """The generators yield the search that they wait for."""
 
-    def __init__(self, engine: Engine, tuner: Tuner, cache: AlgoCache, metrics: Metrics, workspace_limit: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        kernels: KernelStore,
+        tuner: Tuner,
+        cache: AlgoCache,
+        metrics: Metrics,
+        workspace_limit: int,
+    ) -> None:
         self._engine = engine
         self._fingerprint = engine.identity.fingerprint
+        self._kernels = kernels
         self._tuner = tuner
         self._cache = cache
         self._metrics = metrics
         self._workspace_limit = workspace_limit
         self._plans: OrderedDict[tuple[Problem, str], Plan] = OrderedDict()
+        self._signature = lru_cache(maxsize=_MOST_PLANS)(self._new_signature)
         self.searches = Searches()
 
-    def choose(self, problem: Problem, policy: Policy) -> Generator[Search, None, Choice]:
+    def choose(self, problem: Problem, policy: Policy, resident: bool = False) -> Generator[Search, None, Choice]:
         signature = self._signature(problem, policy)
-        entry = self._cached(signature)
-        if entry is None and signature.timed and policy.tuning is not Tuning.WAIT:
+        choice = self._cached(signature, resident)
+        if choice is None and signature.timed and policy.tuning is not Tuning.WAIT:
             if policy.tuning is Tuning.BACKGROUND:
                 timed = signature
                 self.searches.queue_for_idle_time(timed, lambda: self._search(timed))
             signature = replace(signature, timed=False)
-            entry = self._cached(signature)
-        if entry is not None:
+            choice = self._cached(signature, resident)
+        if choice is not None:
             self._metrics.cache_hits.inc()
-            return Choice(signature, entry, cache_hit=True)
+            return choice
         self._metrics.cache_misses.inc()
         started = time.perf_counter()
         entry = yield from self._await_search(signature)
-        return Choice(signature, entry, cache_hit=False, tuning_seconds=time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        return _choice(signature, entry, resident)._replace(cache_hit=False, tuning_seconds=seconds)
 
     def rank(self, problem: Problem, policy: Policy) -> Generator[Search, None, Ranking]:
         choice = yield from self.choose(problem, replace(policy, tuning=Tuning.WAIT))
@@ -66,21 +84,33 @@ class Planner:
         signature = replace(choice.signature, timed=True)
         entry = choice.entry
         if signature != choice.signature:
-            entry = self._cached(signature) or (yield from self._await_search(signature))
+            timed = self._cached(signature)
+            entry = timed.entry if timed else (yield from self._await_search(signature))
         if any(map(needs_audit, entry.trials)):
             search = self.searches.join((signature, "audit"), lambda: self._audit(signature, entry), quick=False)
             yield search
             entry = search.result()
-        return Ranking(entry.trials, choice.entry.chosen.algorithm_id, choice.cache_hit)
+        chosen = (choice.entry.chosen.algorithm_id, choice.entry.chosen_for_resident.algorithm_id)
+        return Ranking(entry.trials, *chosen, choice.cache_hit)
+
+    def last_used(self) -> Iterator[list[Choice]]:
+        """Of each cached signature, the choices for arrays and for resident tensors."""
+        for signature, entry in self._cache.last_used(self._fingerprint):
+            with suppress(LookupError, TypeError, ValueError):
+                yield [_choice(signature, entry, resident) for resident in (False, True)]
 
     def plan(self, problem: Problem, trial: Trial) -> Plan:
         """Valid until the next call."""
         key = (problem, trial.algorithm_id)
-        if key not in self._plans:
-            self._keep(key, recipes.build(self._engine, problem, trial.recipe))
+        plan = self._plans.get(key)
+        if plan is None:
+            with self._kernels.keeping():
+                plan = self._plans[key] = recipes.build(self._engine, problem, trial.recipe)
             self._metrics.plans_built.inc()
+            if len(self._plans) > _MOST_PLANS:
+                self._plans.popitem(last=False)[1].close()
         self._plans.move_to_end(key)
-        return self._plans[key]
+        return plan
 
     def forget(self, choice: Choice) -> None:
         """The next request for this signature tunes again."""
@@ -91,7 +121,7 @@ class Planner:
         while self._plans:
             self._plans.popitem()[1].close()
 
-    def _signature(self, problem: Problem, policy: Policy) -> Signature:
+    def _new_signature(self, problem: Problem, policy: Policy) -> Signature:
         limit = self._workspace_limit
         return Signature(
             problem,
@@ -104,18 +134,20 @@ class Planner:
             pin=policy.algo,
         )
 
-    def _cached(self, signature: Signature) -> Entry | None:
+    def _cached(self, signature: Signature, resident: bool = False) -> Choice | None:
         entry = self._cache.get(signature)
+        if entry is None:
+            return None
         try:
-            if entry is not None:
-                self.plan(signature.problem, entry.chosen)
+            choice = _choice(signature, entry, resident)
+            self.plan(choice.problem, choice.trial)
         except DeviceLostError:
             raise
         except Exception as error:
             log.warning("the cached algorithm for %s cannot be rebuilt: %r", signature.problem, error)
             self._cache.discard(signature)
             return None
-        return entry
+        return choice
 
     def _await_search(self, signature: Signature) -> Generator[Search, None, Entry]:
         search = self.searches.join(signature, lambda: self._search(signature), quick=not signature.timed)
@@ -124,10 +156,12 @@ class Planner:
 
     def _search(self, signature: Signature) -> Generator[None, None, Entry]:
         # Another server may have stored it while this search was queued.
-        if entry := self._cached(signature):
-            return entry
-        entry, plan = yield from self._tuner.search(signature)
-        self._keep((signature.problem, entry.chosen.algorithm_id), plan)
+        if (choice := self._cached(signature)) and self._cached(signature, resident=True):
+            return choice.entry
+        entry = yield from self._tuner.search(signature, self._found_earlier(signature))
+        # Now, while their compiled kernels are still in memory.
+        for choice in (_choice(signature, entry, resident) for resident in (False, True)):
+            self.plan(choice.problem, choice.trial)
         self._cache.put(signature, entry)
         if signature.timed:
             self._metrics.tunings.inc()
@@ -139,9 +173,21 @@ class Planner:
         self._cache.put(signature, entry)
         return entry
 
-    def _keep(self, key: tuple[Problem, str], plan: Plan) -> None:
-        if key in self._plans:
-            self._plans.pop(key).close()
-        self._plans[key] = plan
-        if len(self._plans) > _MOST_PLANS:
-            self._plans.popitem(last=False)[1].close()
+    def _found_earlier(self, signature: Signature) -> list[Candidate]:
+        """A pin may name a variation, which the engine lists only on the way from another candidate."""
+        if signature.pin is None:
+            return []
+        limits = {signature.workspace_limit, self._workspace_limit}
+        for precision, deterministic, limit in itertools.product(Precision, (False, True), limits):
+            ranked = Signature(signature.problem, precision, deterministic, limit, self._fingerprint, timed=True)
+            for trial in entry.trials if (entry := self._cache.get(ranked)) else ():
+                if trial.algorithm_id == signature.pin and trial.recipe:
+                    return [Candidate(trial.name, trial.recipe, frozenset(map(Note, trial.notes)))]
+        return []
+
+
+def _choice(signature: Signature, entry: Entry, resident: bool) -> Choice:
+    if not resident:
+        return Choice(signature, entry, entry.chosen, signature.problem)
+    trial = entry.chosen_for_resident
+    return Choice(signature, entry, trial, recipes.in_own_layout(signature.problem, trial.recipe))

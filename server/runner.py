@@ -1,155 +1,159 @@
 """Carries out tasks on the device."""
 
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, cast
 
-from convserve.core.dtypes import TensorSpec
 from convserve.core.options import Tuning
-from convserve.server.engines.base import Engine, EngineError
+from convserve.core.problem import Convolution, Role
+from convserve.server.engines.base import Engine, EngineError, TwoStagePlan
 from convserve.server.memory import DeviceMemory
+from convserve.server.placement import Location, Part, Placement
 from convserve.server.planner import Choice, Planner
 from convserve.server.searches import Search
-from convserve.server.staging import HostBuffer
-from convserve.server.tasks import Compute, Place, Ranking, Result, Step, Task, Transfer, Tune
-from convserve.server.tensors import ResidentTensors
+from convserve.server.tasks import Compute, Job, Ranking, Result, Step, Task, Transfer, Tune
+from convserve.server.tensors import Resident, ResidentTensors
+from convserve.server.transposition import transpositions
 
 
 class Runner:
-    """Device thread only."""
-
     def __init__(self, engine: Engine, memory: DeviceMemory, planner: Planner, tensors: ResidentTensors) -> None:
         self._engine = engine
         self._memory = memory
         self._planner = planner
         self._tensors = tensors
+        self._transposer = lru_cache(maxsize=1024)(lambda form: engine.copier(form.copy))
 
-    def prepare(self, task: Task, submitted: float) -> Generator[Search, None, Callable[[], Any]]:
+    def prepare(
+        self, task: Task, job: Job, locations: Sequence[Location]
+    ) -> Generator[Search, None, Callable[[], Any]]:
         """Waits for the task's algorithms, and returns the work. Only that touches the task's buffers."""
-        if isinstance(task, Transfer):
-            return lambda: [self._transfer(task, time.perf_counter() - submitted)]
         if isinstance(task, Tune):
             ranking = yield from self._rank(task)
             return lambda: ranking
-        choices = []
+        placement = Placement(self._engine, self._memory, self._tensors, self._transposer, locations)
+        if isinstance(task, Transfer):
+            return partial(self._transfer, task, job, placement)
+        # A missing tensor is refused before any tuning.
+        resident = [placement.resident(index) is not None for index in range(len(locations))]
+        choices: list[Choice | None] = []
         for step in task.steps:
             problem = step.operation.problem
-            choices.append(None if problem.is_empty else (yield from self._planner.choose(problem, step.policy)))
-        return lambda: self._compute(task, choices, time.perf_counter() - submitted)
+            if problem.is_empty:
+                choices.append(None)
+            else:
+                choices.append((yield from self._planner.choose(problem, step.policy, _stays_here(step, resident))))
+        return partial(self._compute, task, job, placement, choices)
+
+    def _bind(self, choice: Choice, inputs: Sequence[int], output: int, w: Resident | None) -> Callable[[], None]:
+        """All that a run enqueues. A resident filter is transformed here, the first time."""
+        plan = self._planner.plan(choice.problem, choice.trial)
+        workspace = self._memory.workspace(plan.workspace_bytes)
+        if w and isinstance(plan, TwoStagePlan) and plan.filter_bytes:
+            key = (choice.problem, choice.trial.algorithm_id)
+            if key not in w.transformed and (block := self._tensors.room_for_transformed(w, key, plan.filter_bytes)):
+                try:
+                    plan.transform_filter(inputs[1], block.address, workspace)
+                except EngineError:
+                    self._tensors.drop_transformed(w, key)
+                    raise
+            if key in w.transformed:
+                return partial(plan.run_transformed, inputs, output, workspace, w.transformed[key].address)
+        return partial(plan.run, inputs, output, workspace)
 
     def _rank(self, task: Tune) -> Generator[Search, None, Ranking]:
         if task.problem.is_empty:
-            return Ranking((), "", cache_hit=False)
+            return Ranking((), "", "", cache_hit=False)
         if not task.chosen_only:
             return (yield from self._planner.rank(task.problem, task.policy))
         choice = yield from self._planner.choose(task.problem, replace(task.policy, tuning=Tuning.WAIT))
-        return Ranking((choice.entry.chosen,), choice.entry.chosen.algorithm_id, choice.cache_hit)
+        chosen, resident = choice.entry.chosen, choice.entry.chosen_for_resident
+        return Ranking((chosen,), chosen.algorithm_id, resident.algorithm_id, choice.cache_hit)
 
-    def _transfer(self, task: Transfer, waited: float) -> Result:
-        engine = self._engine
-        with self._placement() as placement:
-            start, tensor_id = engine.mark(), None
-            if isinstance(task.source, HostBuffer):
-                tensor_id, address = placement.resident(task.spec)
-                engine.upload(address, task.source.address, task.spec.nbytes)
-            elif task.output is not None:
-                engine.download(task.output.address, placement.input(task.source), task.spec.nbytes)
+    def _transfer(self, task: Transfer, job: Job, placement: Placement) -> list[Result]:
+        engine, nbytes, tensor_id = self._engine, task.spec.nbytes, None
+        queued = time.monotonic() - job.submitted
+        with placement:
+            start = engine.mark()
+            if tensor := placement.resident(0):
+                placement.deliver(1, tensor.block.address, (0, nbytes), tensor.form)
+            else:
+                tensor_id, address = placement.create(task.spec)
+                placement.upload(0, address, nbytes)
             seconds = engine.seconds_between(start, engine.mark())
-        return Result(tensor_id, queue_seconds=waited, transfer_seconds=seconds)
+        return [Result(tensor_id, queue_seconds=queued, transfer_seconds=seconds if job.timed else 0.0)]
 
-    def _compute(self, task: Compute, choices: list[Choice | None], waited: float) -> list[Result]:
-        queued = max(waited - sum(choice.tuning_seconds for choice in choices if choice), 0.0)
-        with self._placement() as placement:
+    def _compute(self, task: Compute, job: Job, placement: Placement, choices: list[Choice | None]) -> list[Result]:
+        tuned = sum([choice.tuning_seconds for choice in choices if choice])
+        queued = max(time.monotonic() - job.submitted - tuned, 0.0)
+        with placement:
             return [
-                self._run(step, choice, placement, queued) for step, choice in zip(task.steps, choices, strict=True)
+                self._run(step, job, placement, choice, queued) if choice else self._zero(step, placement, queued)
+                for step, choice in zip(task.steps, choices, strict=True)
             ]
 
-    def _run(self, step: Step, choice: Choice | None, placement: "_Placement", queued: float) -> Result:
-        engine, spec = self._engine, step.operation.result
-        tensor_id, output = placement.resident(spec) if step.output is None else (None, placement.output(step.output))
-        if choice is None:
-            engine.fill(output, 0, spec.nbytes)
-            placement.deliver(step.output, output)
-            return Result(tensor_id, queue_seconds=queued)
+    def _zero(self, step: Step, placement: Placement, queued: float) -> Result:
+        """The result of an empty batch."""
+        spec = step.operation.result
+        tensor_id, output = placement.create(spec) if step.output is None else (None, placement.scratch(spec.nbytes))
+        self._engine.fill(output, 0, spec.nbytes)
+        if step.output is not None:
+            placement.deliver(step.output, output, (0, spec.nbytes))
+        return Result(tensor_id, queue_seconds=queued)
 
-        trial = choice.entry.chosen
-        plan = self._planner.plan(step.operation.problem, trial)
-        workspace = self._memory.workspace(plan.workspace_bytes)
-        start = engine.mark()
-        inputs = [placement.input(place) for place in step.inputs]
-        uploaded = engine.mark()
+    def _run(self, step: Step, job: Job, placement: Placement, choice: Choice, queued: float) -> Result:
+        engine, problem, spec = self._engine, step.operation.problem, step.operation.result
+        *forms, result_form = transpositions(problem, choice.problem)
+        tensor_id, nbytes = None, spec.nbytes
+        if step.output is None:
+            tensor_id, output = placement.create(spec, result_form)
+        else:
+            output = placement.scratch(nbytes) if result_form or job.samples else placement.output(step.output, nbytes)
+
+        start = engine.mark() if job.timed else None
+        inputs = [
+            placement.partial_input(index, given.nbytes, _part(job, step, given.nbytes))
+            if job.samples and index == step.inputs[0]
+            else placement.input(index, given.nbytes, form)
+            for index, given, form in zip(step.inputs, problem.inputs, forms, strict=True)
+        ]
         try:
-            plan.run(inputs, output, workspace)
+            run = self._bind(choice, inputs, output, placement.resident(step.inputs[1]) if len(inputs) > 1 else None)
+            if job.timed:
+                with engine.held_back():
+                    uploaded = engine.mark()
+                    run()
+                    computed = engine.mark()
+            else:
+                run()
         except EngineError:
             self._planner.forget(choice)
             raise
-        computed = engine.mark()
-        placement.deliver(step.output, output)
-        download_seconds = engine.seconds_between(computed, engine.mark())
-        return Result(
-            tensor_id,
-            trial.algorithm_id,
-            trial.name,
-            choice.cache_hit,
-            queue_seconds=queued,
-            tuning_seconds=choice.tuning_seconds,
-            transfer_seconds=engine.seconds_between(start, uploaded) + download_seconds,
-            compute_seconds=engine.seconds_between(uploaded, computed),
-        )
+        if step.output is not None:
+            placement.deliver(step.output, output, _part(job, step, nbytes), result_form)
 
-    @contextmanager
-    def _placement(self) -> Iterator["_Placement"]:
-        with ExitStack() as on_failure:
-            with ExitStack() as always:
-                try:
-                    yield _Placement(self._engine, self._memory, self._tensors, always, on_failure)
-                finally:
-                    # No buffer may be handed on while the device still uses it.
-                    self._engine.synchronize()
-            on_failure.pop_all()
+        transfer = compute = 0.0
+        if job.timed:
+            transfer = engine.seconds_between(computed, engine.mark()) + engine.seconds_between(start, uploaded)
+            compute = engine.seconds_between(uploaded, computed)
+        trial = choice.trial
+        named = (tensor_id, trial.algorithm_id, trial.name, choice.cache_hit)
+        return Result(*named, trial.seconds, queued, choice.tuning_seconds, transfer, compute)
 
 
-class _Placement:
-    """Where one task's tensors are on the device."""
+def _stays_here(step: Step, resident: list[bool]) -> bool:
+    """Whether any of its data is resident, and so can be laid out to suit the algorithm."""
+    problem = step.operation.problem
+    if not isinstance(problem, Convolution):
+        return False
+    data = step.inputs[: 2 if problem.output_role is Role.W else 1]
+    return step.output is None or any(resident[index] for index in data)
 
-    def __init__(
-        self,
-        engine: Engine,
-        memory: DeviceMemory,
-        tensors: ResidentTensors,
-        always: ExitStack,
-        on_failure: ExitStack,
-    ) -> None:
-        self._engine = engine
-        self._memory = memory
-        self._tensors = tensors
-        self._always = always
-        self._on_failure = on_failure
-        self._uploaded: dict[HostBuffer, int] = {}
 
-    def input(self, place: Place) -> int:
-        if isinstance(place, str):
-            return self._tensors.use(place).block.address
-        if place not in self._uploaded:
-            address = self._uploaded[place] = self.output(place)
-            if address != place.address:
-                self._engine.upload(address, place.address, place.nbytes)
-        return self._uploaded[place]
-
-    def output(self, buffer: HostBuffer) -> int:
-        if self._engine.traits.shares_host_memory:
-            return buffer.address
-        block = self._memory.borrow(buffer.nbytes)
-        self._always.callback(self._memory.give_back, block)
-        return block.address
-
-    def resident(self, spec: TensorSpec) -> tuple[str, int]:
-        tensor_id, address = self._tensors.create(spec)
-        self._on_failure.callback(self._tensors.free, tensor_id)
-        return tensor_id, address
-
-    def deliver(self, buffer: HostBuffer | None, address: int) -> None:
-        if buffer is not None and address != buffer.address:
-            self._engine.download(buffer.address, address, buffer.nbytes)
+def _part(job: Job, step: Step, nbytes: int) -> Part:
+    if job.samples is None:
+        return 0, nbytes
+    per_sample = nbytes // cast(Convolution, step.operation.problem).batch
+    return job.samples[0] * per_sample, job.samples[1] * per_sample

@@ -43,7 +43,7 @@ class Search:
 
 
 class Searches:
-    """Device thread only. A search holds its test data until it ends, so they run in turn, not side by side."""
+    """A search holds its test data until it ends, so they run in turn, not side by side."""
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, Search] = {}

@@ -16,6 +16,7 @@ from convserve.server.lifecycle import DRAIN_SECONDS, Failed, Orders, Ready, War
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.1, 10.0
 # A worker that lasted this long was healthy, and its end starts no crash loop.
 _HEALTHY_SECONDS = 30.0
+_FRONTEND_EXIT_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class _Worker:
 
     def wait(self, stop: threading.Event) -> str:
         """Waits for the worker to end, or ends it when `stop` is set. Returns how it ended."""
-        while self._listener.is_alive() and not stop.is_set():
+        while self._listener.is_alive() and self._process.poll() is None and not stop.is_set():
             self._listener.join(0.05)
         with suppress(BrokenPipeError):
             self._input.close()
@@ -75,6 +76,8 @@ class _Worker:
         except subprocess.TimeoutExpired:
             self._process.kill()
         status = self._process.wait()
+        # Its front ends hold its output open, and the port that a replacement needs.
+        self._listener.join(_FRONTEND_EXIT_SECONDS)
         how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
         return self._failure or f"the worker {how}"
 

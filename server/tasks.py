@@ -1,25 +1,37 @@
-"""The seam between service and executor: plain values and staging buffers."""
+"""The seam between the front ends and the worker: plain values, and places in shared memory.
 
+A task says nothing of where its tensors are, so that both sides can remember it between requests.
+"""
+
+import secrets
 from dataclasses import dataclass
+from enum import IntEnum, auto
+from functools import lru_cache
+from typing import NamedTuple
 
-from convserve.core.dtypes import TensorSpec
+from convserve.core.dtypes import DType, TensorSpec
+from convserve.core.errors import TensorNotFoundError
 from convserve.core.geometry import Operation
 from convserve.core.options import Policy
 from convserve.core.problem import Problem
 from convserve.server.algo_cache import Trial
-from convserve.server.staging import HostBuffer
+from convserve.server.engines.base import Identity
 
-# Staged bytes, or the id of a resident tensor.
-Place = HostBuffer | str
+# The id of a resident tensor, or a region's number and an offset in it.
+Place = str | tuple[int, int]
+# The region that every process has from the start.
+ARENA = 0
 
 
 @dataclass(frozen=True)
 class Step:
+    """Its tensors are positions among the request's places."""
+
     operation: Operation
     policy: Policy
-    inputs: tuple[Place, ...]
+    inputs: tuple[int, ...]
     # None keeps the result resident.
-    output: HostBuffer | None
+    output: int | None
 
 
 @dataclass(frozen=True)
@@ -31,12 +43,9 @@ class Compute:
 
 @dataclass(frozen=True)
 class Transfer:
-    """Puts or fetches a resident tensor, and gives one `Result`."""
+    """Makes the first place's tensor resident, or fetches it to the second. Gives one `Result`."""
 
     spec: TensorSpec
-    source: Place
-    # None keeps the tensor resident.
-    output: HostBuffer | None
 
 
 @dataclass(frozen=True)
@@ -52,12 +61,24 @@ class Tune:
 Task = Compute | Transfer | Tune
 
 
-@dataclass(frozen=True)
-class Result:
-    tensor_id: str | None
+class Job(NamedTuple):
+    """What differs between two requests with one task."""
+
+    places: tuple[Place, ...] = ()
+    # By time.monotonic(), which all processes share.
+    submitted: float = 0.0
+    timed: bool = False
+    # Only these samples of the first input are read, and of the output written.
+    samples: tuple[int, int] | None = None
+
+
+class Result(NamedTuple):
+    tensor_id: str | None = None
     algorithm_id: str = ""
     algorithm: str = ""
     cache_hit: bool = False
+    # What the algorithm took when it was tuned.
+    expected_seconds: float | None = None
     queue_seconds: float = 0.0
     tuning_seconds: float = 0.0
     transfer_seconds: float = 0.0
@@ -68,4 +89,55 @@ class Result:
 class Ranking:
     trials: tuple[Trial, ...]
     chosen_id: str
+    resident_id: str
     cache_hit: bool
+
+
+class Ask(IntEnum):
+    """A front end sends (ask, ticket, *arguments), pickled. All but CANCEL and UNMAP get (ticket, outcome) back."""
+
+    RUN = auto()  # The pickled task, then the fields of its job.
+    CANCEL = auto()  # With the ticket of a RUN, which ends with None unless it has begun.
+    MAP = auto()  # A region's number, its size, whether to pin it; its descriptor comes along.
+    UNMAP = auto()  # A region's number.
+    FREE = auto()  # Tensor ids.
+    RENEW = auto()  # Tensor ids; gives the unknown ones.
+    REPORT = auto()  # None once it is listening, or why it cannot.
+
+
+@dataclass(frozen=True)
+class Open:
+    """Tells a front end to start listening. It and `Drain` come with ticket 0."""
+
+    identity: Identity
+    engine_reason: str
+    workspace_limit: int
+    resident_budget: int
+    listen: str
+
+
+@dataclass(frozen=True)
+class Drain:
+    why: str
+
+
+def new_tensor_id(generation: int, spec: TensorSpec) -> str:
+    """It carries the spec, so that a front end can judge a request without asking the worker."""
+    return f"{generation}-{secrets.token_hex(16)}/{spec.dtype}/{'x'.join(map(str, spec.shape))}"
+
+
+def spec_in(tensor_id: str) -> TensorSpec:
+    """Only the worker knows whether the tensor exists."""
+    try:
+        return _parse_spec(tensor_id.partition("/")[2])
+    except ValueError:
+        raise TensorNotFoundError("no resident tensor has this id, and none ever had") from None
+
+
+@lru_cache(maxsize=1024)
+def _parse_spec(text: str) -> TensorSpec:
+    dtype, shape = text.split("/")
+    sizes = tuple(map(int, shape.split("x"))) if shape else ()
+    if len(text) > 1024 or not all(0 <= size < 2**63 for size in sizes):
+        raise ValueError
+    return TensorSpec(DType(dtype), sizes)

@@ -1,96 +1,115 @@
-"""The process that owns one device and serves it. The supervisor starts it."""
+"""The process that owns one device. The supervisor starts it, and it forks the front ends."""
 
-import asyncio
 import faulthandler
+import gc
 import logging
 import os
 import pickle
+import resource
 import signal
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
-
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from contextlib import ExitStack, suppress
 
 from convserve.core.errors import ConvError
-from convserve.core.messages import MAX_MESSAGE_BYTES, SERVICE
 from convserve.server import host
-from convserve.server.calls import Desk
-from convserve.server.engines.base import EngineUnavailableError
+from convserve.server.arena import Arena
+from convserve.server.config import Config
+from convserve.server.dispatch import Dispatcher
+from convserve.server.engines.base import DeviceLostError, EngineUnavailableError
+from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.registry import open_engine
 from convserve.server.executor import Executor
+from convserve.server.frontend import process as frontend
+from convserve.server.ledger import Ledger
 from convserve.server.lifecycle import DRAIN_SECONDS, Failed, Orders, Ready, Warmed, configure_logging
-from convserve.server.listeners import ListenError, listen_for_grpc, listen_for_metrics
+from convserve.server.listeners import ListenError, listen_for_metrics, reserve_for_grpc
 from convserve.server.metrics import Metrics
-from convserve.server.service import Service
-from convserve.server.staging import Staging
-from convserve.server.tasks import Tune
+from convserve.server.tasks import Open, Tune
 
-_GRPC_OPTIONS = (
-    # By default a second server would silently share the port.
-    ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    # Finds clients that vanished without closing their connection, whose requests hold memory.
-    ("grpc.keepalive_time_ms", 60_000),
-    # The SDK pings too, and by default that often would get it disconnected.
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-)
+_CORES_PER_FRONTEND = 3
+_MOST_DEFAULT_FRONTENDS = 8
 
 log = logging.getLogger("convserve.server.worker")
 
 
-async def serve(orders: Orders, tell: Callable[[object], None]) -> None:
-    config, loop, stop = orders.config, asyncio.get_running_loop(), asyncio.Event()
+class _Stop:
+    """A plain flag, which a signal handler can set without taking a lock."""
 
-    def request_stop() -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(stop.set)
+    asked = False
 
-    threading.Thread(target=_follow_supervisor, args=(request_stop,), daemon=True).start()
-    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    def ask(self, *signal_details: object) -> None:
+        self.asked = True
 
-    metrics = Metrics()
-    inflight_bytes = host.memory_bytes() // 2 if config.inflight_bytes is None else config.inflight_bytes
-    staging = Staging(config.staging_bytes, inflight_bytes)
-    metrics.inflight_bytes.set_function(lambda: staging.held_bytes)
-    executor = Executor(config, orders.generation, staging.arena, metrics, on_lost=request_stop)
-    identity, reason = executor.device.identity, orders.engine_reason or executor.device.engine_reason
+
+def serve(orders: Orders, tell: Callable[[object], None]) -> None:
+    config, stop = orders.config, _Stop()
+    ledger = Ledger(1 + _frontend_count(config))
+    metrics, arena = Metrics(ledger), Arena(config.staging_bytes)
+    # Before this process has a thread or a GPU, neither of which survives a fork.
+    connections = _fork_frontends(orders, ledger, arena, metrics)
+    threading.Thread(target=_follow_supervisor, args=(stop.ask,), daemon=True).start()
+    signal.signal(signal.SIGTERM, stop.ask)
+
+    kernels = KernelStore(config.state_dir / "kernels")
+    engine, reason = open_engine(config.engine, config.device, kernels)
+    identity, reason = engine.identity, orders.engine_reason or reason
     log.info("using the %s engine on %s, because %s", identity.name, identity.device, reason)
+    executor = Executor(engine, kernels, config, metrics, orders.generation)
+    dispatcher = Dispatcher(executor, arena.region, connections)
     metrics_listen = listen_for_metrics(metrics, config.metrics_listen)
-    await _warm(executor, orders, tell, stop)
-    if stop.is_set():
-        return
-
-    desk = Desk(executor, staging, metrics)
-    server = grpc.aio.server(
-        handlers=[Service(desk, config, orders.generation, reason).handler()], options=_GRPC_OPTIONS
-    )
-    health_service = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    await health_service.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-    reflection.enable_server_reflection((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
-    listen = listen_for_grpc(server, config.listen)
-    await server.start()
-    log.info("serving on %s, with metrics %s", listen, "off" if metrics_listen == "off" else f"on {metrics_listen}")
-    tell(Ready(listen, metrics_listen, identity.name, reason))
-
-    await stop.wait()
-    await health_service.enter_graceful_shutdown()
-    await desk.drain(DRAIN_SECONDS)
-    # Idle streams never end by themselves, so the grace is only for the last replies to leave.
-    await server.stop(grace=0.5)
-    executor.close(timeout=1.0)
+    with ExitStack() as held:
+        listen = reserve_for_grpc(config.listen, held)
+        _warm(executor, orders, tell, stop)
+        if stop.asked:
+            return
+        if failure := dispatcher.open(
+            Open(identity, reason, executor.workspace_limit, executor.tensors.budget, listen)
+        ):
+            raise ListenError(failure)
+        log.info("serving on %s, with metrics %s", listen, "off" if metrics_listen == "off" else f"on {metrics_listen}")
+        tell(Ready(listen, metrics_listen, identity.name, reason))
+        gc.freeze()
+        try:
+            dispatcher.serve(lambda: stop.asked)
+        except Exception as error:
+            log.critical("the worker must be replaced: %s", error, exc_info=not isinstance(error, DeviceLostError))
+            dispatcher.refuse_all(f"the worker is being replaced: {error}")
 
 
-async def _warm(executor: Executor, orders: Orders, tell: Callable[[object], None], stop: asyncio.Event) -> None:
+def _frontend_count(config: Config) -> int:
+    # Only Linux spreads a port's connections over its listeners, and a Unix socket has one listener.
+    if sys.platform != "linux" or config.listen.startswith("unix:"):
+        return 1
+    return config.frontends or min(max(host.cpu_count() // _CORES_PER_FRONTEND, 1), _MOST_DEFAULT_FRONTENDS)
+
+
+def _fork_frontends(orders: Orders, ledger: Ledger, arena: Arena, metrics: Metrics) -> list[socket.socket]:
+    connections: list[socket.socket] = []
+    for row in range(1, 1 + _frontend_count(orders.config)):
+        ours, theirs = socket.socketpair()
+        connections.append(ours)
+        if not os.fork():
+            for connection in connections:
+                connection.close()
+            ledger.row = row
+            frontend.run(orders, theirs, arena, metrics)
+        theirs.close()
+    return connections
+
+
+def _warm(executor: Executor, orders: Orders, tell: Callable[[object], None], stop: _Stop) -> None:
+    started = time.perf_counter()
+    if count := executor.preload(orders.config.preload_plans):
+        log.info("rebuilt %d cached algorithms in %.2f s", count, time.perf_counter() - started)
     for index, (problem, policy) in enumerate(orders.warm):
-        if stop.is_set():
+        if stop.asked:
             return
         try:
-            await asyncio.wrap_future(executor.submit(Tune(problem, policy, chosen_only=True)))
+            executor.complete(Tune(problem, policy, chosen_only=True))
             tell(Warmed(index, None))
         except ConvError as error:
             tell(Warmed(index, str(error)))
@@ -118,13 +137,16 @@ def main() -> None:
         with suppress(BrokenPipeError):
             os.write(channel, pickle.dumps(message))
 
+    # Every lane and every shared region takes a descriptor.
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     orders: Orders = pickle.load(sys.stdin.buffer)
     configure_logging(orders.config.log_level)
     try:
-        asyncio.run(serve(orders, tell))
+        serve(orders, tell)
     except (EngineUnavailableError, ListenError) as error:
         tell(Failed(str(error)))
-    # The device thread may be inside a kernel or a lost context, which a normal exit would wait for.
+    # A normal exit would wait for the compiler's threads, or for a lost context.
     logging.shutdown()
     os._exit(0)
 

@@ -357,7 +357,7 @@ class TuneRequest(_message.Message):
     def __init__(self, direction: _Optional[_Union[Direction, str]] = ..., x_shape: _Optional[_Iterable[int]] = ..., w_shape: _Optional[_Iterable[int]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., dtype: _Optional[_Union[DType, str]] = ..., bias: _Optional[bool] = ..., chosen_only: _Optional[bool] = ...) -> None: ...
 
 class Candidate(_message.Message):
-    __slots__ = ("algorithm_id", "algorithm", "seconds", "workspace_bytes", "error", "notes", "rejection", "chosen")
+    __slots__ = ("algorithm_id", "algorithm", "seconds", "workspace_bytes", "error", "notes", "rejection", "chosen", "resident_seconds", "chosen_for_resident")
     ALGORITHM_ID_FIELD_NUMBER: _ClassVar[int]
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -366,6 +366,8 @@ class Candidate(_message.Message):
     NOTES_FIELD_NUMBER: _ClassVar[int]
     REJECTION_FIELD_NUMBER: _ClassVar[int]
     CHOSEN_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CHOSEN_FOR_RESIDENT_FIELD_NUMBER: _ClassVar[int]
     algorithm_id: str
     algorithm: str
     seconds: float
@@ -374,7 +376,9 @@ class Candidate(_message.Message):
     notes: _containers.RepeatedScalarFieldContainer[str]
     rejection: str
     chosen: bool
-    def __init__(self, algorithm_id: _Optional[str] = ..., algorithm: _Optional[str] = ..., seconds: _Optional[float] = ..., workspace_bytes: _Optional[int] = ..., error: _Optional[float] = ..., notes: _Optional[_Iterable[str]] = ..., rejection: _Optional[str] = ..., chosen: _Optional[bool] = ...) -> None: ...
+    resident_seconds: float
+    chosen_for_resident: bool
+    def __init__(self, algorithm_id: _Optional[str] = ..., algorithm: _Optional[str] = ..., seconds: _Optional[float] = ..., workspace_bytes: _Optional[int] = ..., error: _Optional[float] = ..., notes: _Optional[_Iterable[str]] = ..., rejection: _Optional[str] = ..., chosen: _Optional[bool] = ..., resident_seconds: _Optional[float] = ..., chosen_for_resident: _Optional[bool] = ...) -> None: ...
 
 class TuneReply(_message.Message):
     __slots__ = ("candidates", "cache_hit")
@@ -423,7 +427,7 @@ class InfoReply(_message.Message):
     def __init__(self, engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., device: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Mapping[str, float]] = ..., device_memory_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., restarts: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("timeout_seconds", "forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch")
+    __slots__ = ("timeout_seconds", "forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch", "omit_times", "early_chunks", "operands", "results")
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     DGRAD_FIELD_NUMBER: _ClassVar[int]
@@ -433,6 +437,10 @@ class Request(_message.Message):
     SOFTMAX_FIELD_NUMBER: _ClassVar[int]
     PUT_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
+    OMIT_TIMES_FIELD_NUMBER: _ClassVar[int]
+    EARLY_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    OPERANDS_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
     timeout_seconds: float
     forward: ForwardRequest
     dgrad: DgradRequest
@@ -442,7 +450,33 @@ class Request(_message.Message):
     softmax: SoftmaxRequest
     put: PutRequest
     fetch: FetchRequest
-    def __init__(self, timeout_seconds: _Optional[float] = ..., forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., dgrad: _Optional[_Union[DgradRequest, _Mapping]] = ..., wgrad: _Optional[_Union[WgradRequest, _Mapping]] = ..., backward: _Optional[_Union[BackwardRequest, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeRequest, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxRequest, _Mapping]] = ..., put: _Optional[_Union[PutRequest, _Mapping]] = ..., fetch: _Optional[_Union[FetchRequest, _Mapping]] = ...) -> None: ...
+    omit_times: bool
+    early_chunks: bool
+    operands: _containers.RepeatedCompositeFieldContainer[Span]
+    results: _containers.RepeatedCompositeFieldContainer[Span]
+    def __init__(self, timeout_seconds: _Optional[float] = ..., forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., dgrad: _Optional[_Union[DgradRequest, _Mapping]] = ..., wgrad: _Optional[_Union[WgradRequest, _Mapping]] = ..., backward: _Optional[_Union[BackwardRequest, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeRequest, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxRequest, _Mapping]] = ..., put: _Optional[_Union[PutRequest, _Mapping]] = ..., fetch: _Optional[_Union[FetchRequest, _Mapping]] = ..., omit_times: _Optional[bool] = ..., early_chunks: _Optional[bool] = ..., operands: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("region", "offset")
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    region: int
+    offset: int
+    def __init__(self, region: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class AttachRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class AttachReply(_message.Message):
+    __slots__ = ("socket", "ticket", "proof")
+    SOCKET_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    socket: str
+    ticket: bytes
+    proof: bytes
+    def __init__(self, socket: _Optional[str] = ..., ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("tensor", "backward")
@@ -467,25 +501,35 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class ClientFrame(_message.Message):
-    __slots__ = ("request_id", "request", "chunk", "cancel")
+    __slots__ = ("request_id", "request", "chunk", "cancel", "map_bytes", "unmap", "first_chunk")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    MAP_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UNMAP_FIELD_NUMBER: _ClassVar[int]
+    FIRST_CHUNK_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     request: Request
     chunk: bytes
     cancel: Cancel
-    def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., chunk: _Optional[bytes] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
+    map_bytes: int
+    unmap: int
+    first_chunk: bytes
+    def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., chunk: _Optional[bytes] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., map_bytes: _Optional[int] = ..., unmap: _Optional[int] = ..., first_chunk: _Optional[bytes] = ...) -> None: ...
 
 class ServerFrame(_message.Message):
-    __slots__ = ("request_id", "reply", "chunk", "error")
+    __slots__ = ("request_id", "reply", "chunk", "error", "mapped", "first_chunk")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    MAPPED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_CHUNK_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     reply: Reply
     chunk: bytes
     error: Error
-    def __init__(self, request_id: _Optional[int] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., chunk: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    mapped: int
+    first_chunk: bytes
+    def __init__(self, request_id: _Optional[int] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., chunk: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., mapped: _Optional[int] = ..., first_chunk: _Optional[bytes] = ...) -> None: ...

@@ -100,6 +100,11 @@ class ConvServiceStub:
                 request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ClientFrame.SerializeToString,
                 response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ServerFrame.FromString,
                 _registered_method=True)
+        self.Attach = channel.unary_unary(
+                '/convserve.v1.ConvService/Attach',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.AttachRequest.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.AttachReply.FromString,
+                _registered_method=True)
 
 
 class ConvServiceServicer:
@@ -198,6 +203,13 @@ class ConvServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Attach(self, request, context):
+        """Tells a client on the server's host where to open lanes: Exchange streams whose tensors lie in shared memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ConvServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -265,6 +277,11 @@ def add_ConvServiceServicer_to_server(servicer, server):
                     servicer.Exchange,
                     request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ClientFrame.FromString,
                     response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ServerFrame.SerializeToString,
+            ),
+            'Attach': grpc.unary_unary_rpc_method_handler(
+                    servicer.Attach,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.AttachRequest.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.AttachReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -619,6 +636,33 @@ class ConvService:
             '/convserve.v1.ConvService/Exchange',
             convserve_dot_protos_dot_v1_dot_convserve__pb2.ClientFrame.SerializeToString,
             convserve_dot_protos_dot_v1_dot_convserve__pb2.ServerFrame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Attach(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/convserve.v1.ConvService/Attach',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.AttachRequest.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.AttachReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,7 +4,10 @@ Memory is named by address. Only the thread that opened an engine may use it or 
 in order on one stream, and is complete only after `synchronize`.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Protocol
@@ -47,6 +50,8 @@ class Note(StrEnum):
     REDUCED_PRECISION = "reduced-precision"
     FFT = "fft"
     WINOGRAD = "winograd"
+    # The filter gains zeros, which carry a NaN or an infinity to neighbouring results.
+    ZERO_TAPS = "zero-taps"
     NONDETERMINISTIC = "nondeterministic"
 
 
@@ -55,7 +60,7 @@ class Candidate:
     name: str
     recipe: Recipe
     notes: frozenset[Note] = frozenset()
-    # Building it runs a compiler, so the tuner tries it last.
+    # Building it runs a compiler, so the tuner has it precompiled, and tries it last.
     compiles: bool = False
     # Roughly proportional to its time, if the engine can tell. It spares the tuner a hopeless trial.
     cost: float | None = None
@@ -108,7 +113,8 @@ class Copy:
     relu: bool = False
 
 
-# Takes the addresses of the first elements of a copy's target, source and addend.
+# Takes the addresses of the first elements of a copy's target, source and addend: each an aligned address plus
+# the view's offset.
 Copier = Callable[[int, int, int], None]
 
 
@@ -122,12 +128,44 @@ class Plan(Protocol):
     def close(self) -> None: ...
 
 
+class TwoStagePlan(ABC):
+    """A plan whose work on the filter can be done once for many runs."""
+
+    # The transformed filter, aligned; 0 if the first stage has nothing to do.
+    filter_bytes = 0
+    scratch_bytes = 0
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.filter_bytes + self.scratch_bytes
+
+    def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
+        if self.filter_bytes:
+            self.transform_filter(inputs[1], workspace, workspace + self.filter_bytes)
+        self.run_transformed(inputs, output, workspace + self.filter_bytes, workspace)
+
+    @abstractmethod
+    def transform_filter(self, w: int, transformed: int, scratch: int) -> None: ...
+
+    @abstractmethod
+    def run_transformed(self, inputs: Sequence[int], output: int, scratch: int, transformed: int) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Engine(Protocol):
     identity: Identity
     traits: Traits
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         """The likeliest first, in an order that never varies. Empty if the problem needs a rewrite."""
+
+    def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
+        """Near neighbours of a candidate that did well, which `candidates` has no room for."""
+
+    def precompile(self, problem: Problem, recipe: Recipe) -> Future[None]:
+        """Does the slow part of `build` on another thread."""
 
     def build(self, problem: Problem, recipe: Recipe) -> Plan: ...
 
@@ -138,7 +176,9 @@ class Engine(Protocol):
     def free(self, address: int) -> None: ...
 
     def pin(self, host: int, nbytes: int) -> None:
-        """Makes transfers from and to this host memory fast, for the engine's life."""
+        """Makes transfers from and to this host memory fast."""
+
+    def unpin(self, host: int) -> None: ...
 
     def upload(self, device: int, host: int, nbytes: int) -> None: ...
 
@@ -147,6 +187,9 @@ class Engine(Protocol):
     def duplicate(self, target: int, source: int, nbytes: int) -> None: ...
 
     def fill(self, address: int, byte: int, nbytes: int) -> None: ...
+
+    def held_back(self) -> AbstractContextManager[None]:
+        """Work enqueued inside starts when the block ends, so that its marks leave out the time to enqueue it."""
 
     def mark(self) -> Any:
         """Notes the moment at which the work enqueued so far ends. The latest 64 marks stay valid."""

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from convserve.server.engines.base import Engine, EngineUnavailableError
+from convserve.server.engines.kernel_store import KernelStore
 
 
-def _open_cudnn(device: int) -> Engine:
+def _open_cudnn(device: int, store: KernelStore) -> Engine:
     try:
         from convserve.server.engines.cudnn.engine import CudnnEngine
     except ImportError as error:
@@ -13,27 +14,27 @@ def _open_cudnn(device: int) -> Engine:
             f"the Python package {error.name!r} is missing. On a machine with an NVIDIA GPU, install "
             'convserve with its cuda extra: pip install ".[cuda]"'
         ) from error
-    return CudnnEngine(device)
+    return CudnnEngine(device, store)
 
 
-def _open_cpu(device: int) -> Engine:
+def _open_cpu(device: int, store: KernelStore) -> Engine:
     from convserve.server.engines.cpu.engine import CpuEngine
 
     return CpuEngine()
 
 
 # In the order that "auto" tries them.
-_OPENERS: dict[str, Callable[[int], Engine]] = {"cudnn": _open_cudnn, "cpu": _open_cpu}
+_OPENERS: dict[str, Callable[[int, KernelStore], Engine]] = {"cudnn": _open_cudnn, "cpu": _open_cpu}
 
 ENGINE_CHOICES = ("auto", *_OPENERS)
 
 
-def open_engine(choice: str, device: int) -> tuple[Engine, str]:
+def open_engine(choice: str, device: int, store: KernelStore | None = None) -> tuple[Engine, str]:
     """The engine, and why it is that one."""
     refusals = []
     for name in _OPENERS if choice == "auto" else (choice,):
         try:
-            engine = _OPENERS[name](device)
+            engine = _OPENERS[name](device, store or KernelStore())
         except EngineUnavailableError as error:
             refusals.append(f"{name} is unusable: {error}")
         else:

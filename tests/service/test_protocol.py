@@ -38,7 +38,7 @@ def outcomes(frames):
         if frame.HasField("error"):
             results[frame.request_id] = frame.error
         elif frame.HasField("reply"):
-            shapes[frame.request_id], results[frame.request_id] = frame.reply.tensor.result.shape, b""
+            shapes[frame.request_id], results[frame.request_id] = frame.reply.tensor.result.shape, frame.first_chunk
         else:
             results[frame.request_id] += frame.chunk
     return results | {key: np.frombuffer(results[key], "f4").reshape(shape) for key, shape in shapes.items()}
@@ -139,7 +139,7 @@ def test_stream_interleaves_requests_that_fail_alone(stub):
 
     def frames_of(request_id, x, w, _):
         yield start(request_id, chunked(x), chunked(w))
-        payload = x.tobytes() + w.tobytes()
+        payload = w.tobytes() + x.tobytes()
         yield from (
             pb.ClientFrame(request_id=request_id, chunk=payload[at : at + 301]) for at in range(0, len(payload), 301)
         )

@@ -1,32 +1,46 @@
 """The chunk codec, staging and device memory."""
 
+from contextlib import suppress
+
 import pytest
-from hypothesis import given
+from google.protobuf.message import DecodeError
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convserve.core.chunks import Assembler, decode_chunk, encode_chunk
+from convserve.core.chunks import Assembler, decode_frame, encode_chunk, encode_head
 from convserve.core.errors import TooLargeError
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.arena import Arena
 from convserve.server.engines.base import ALIGNMENT, OutOfMemoryError
 from convserve.server.memory import DeviceMemory
 from convserve.server.metrics import Metrics
-from convserve.server.staging import Staging
 from tests.support.inprocess import cpu_engine
 
 
-@given(st.integers(1, 2**64 - 1), st.binary(max_size=300))
-def test_chunk_frames_are_protobufs_own_bytes(request_id, payload):
-    frame = encode_chunk(request_id, memoryview(payload))
+@given(st.integers(1, 2**64 - 1), st.binary(max_size=300), st.booleans())
+def test_frames_are_protobufs_own_bytes(request_id, payload, omit_times):
+    request, view = pb.Request(omit_times=omit_times), memoryview(payload)
+    head = request.SerializeToString()
+    chunk, first = encode_chunk(request_id, view), encode_head(request_id, head, view[:9], view[9:])
     for kind in (pb.ClientFrame, pb.ServerFrame):
-        assert frame == kind(request_id=request_id, chunk=payload).SerializeToString()
-    assert decode_chunk(frame) == ((request_id, payload) if request_id < 2**35 else None)
+        assert chunk == kind(request_id=request_id, chunk=payload).SerializeToString()
+    assert first == pb.ClientFrame(request_id=request_id, request=request, first_chunk=payload).SerializeToString()
+    assert encode_head(1, b"", view) == pb.ServerFrame(request_id=1, reply={}, first_chunk=payload).SerializeToString()
+    for frame, expected in ((chunk, None), (first, head)):
+        assert decode_frame(frame) == ((request_id, expected, payload) if request_id < 2**35 else None)
 
 
-@given(st.lists(st.sampled_from(b"\x08\x1a\x00\x01\x02\x80\xff\x12"), max_size=7).map(lambda rest: bytes([8, *rest])))
-def test_quick_decoder_accepts_nothing_that_protobuf_reads_otherwise(frame):
-    if decoded := decode_chunk(frame):
-        parsed = pb.ClientFrame.FromString(frame)
-        assert decoded == (parsed.request_id, parsed.chunk)
+@settings(max_examples=1000)
+@given(st.lists(st.sampled_from(b"\x08\x1a\x00\x01\x02\x80\xff\x12\x2a\x50"), max_size=8), st.sampled_from(b"\x12\x1a"))
+def test_quick_decoder_accepts_nothing_that_protobuf_reads_otherwise(rest, tag):
+    frame = bytes([8, 1, tag, *rest])
+    if decoded := decode_frame(frame):
+        _, head, chunk = decoded
+        with suppress(DecodeError):
+            content = {"chunk": bytes(chunk)}
+            if head is not None:
+                content = {"request": pb.Request.FromString(head), "first_chunk": bytes(chunk)}
+            assert pb.ClientFrame.FromString(frame) == pb.ClientFrame(request_id=1, **content)
 
 
 @given(st.lists(st.binary(max_size=20), max_size=5), st.lists(st.integers(0, 100), max_size=6))
@@ -38,21 +52,21 @@ def test_chunks_may_be_cut_anywhere(tensors, cuts):
     assert (buffers, assembler.missing) == (tensors, 0)
 
 
-@given(st.lists(st.one_of(st.integers(0, 6000), st.integers(-9, -1)), max_size=40))
-def test_staging_never_hands_out_a_byte_twice_and_heals(moves):
-    staging, held = Staging(arena_bytes=16384, limit=10**6), []
+@given(st.lists(st.one_of(st.integers(0, 60_000), st.integers(-9, -1)), max_size=40))
+def test_arena_never_hands_out_a_byte_twice_and_heals(moves):
+    arena, held = Arena(2**18), []
+    view = arena.region.view
     for stamp, move in enumerate(moves):
-        if move >= 0:
-            (buffer,) = staging.acquire([move])
-            assert buffer.address % ALIGNMENT == 0
-            buffer.view[:] = bytes([stamp]) * move
-            held.append((buffer, stamp))
+        if move >= 0 and (offset := arena.cut(move)) is not None:
+            assert offset % ALIGNMENT == 0
+            view[offset : offset + move] = bytes([stamp]) * move
+            held.append((offset, move, stamp))
         elif held:
-            staging.release([held.pop(move % len(held))[0]])
-        assert all(buffer.view == bytes([stamp]) * buffer.nbytes for buffer, stamp in held)
-    staging.release([buffer for buffer, _ in held])
-    assert staging.held_bytes == 0
-    assert staging.acquire([staging.arena.nbytes])[0].region is staging.arena
+            arena.rejoin(*held.pop(move % len(held))[:2])
+        assert all(view[offset : offset + size] == bytes([stamp]) * size for offset, size, stamp in held)
+    for offset, size, _ in held:
+        arena.rejoin(offset, size)
+    assert (arena.cut(2**18), arena.cut(1)) == (0, None)
 
 
 def test_idle_blocks_are_released_before_a_request_is_refused():

@@ -61,9 +61,7 @@ def search(engine, precision="full", deterministic=False, case=CASE):
         while True:
             next(steps)
     except StopIteration as end:
-        entry, plan = end.value
-        plan.close()
-        return entry
+        return end.value
     finally:
         assert (engine.open_plans, engine._blocks) == (0, {})
 

@@ -3,6 +3,8 @@
 import ctypes
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -66,6 +68,14 @@ class CpuEngine:
             return SoftmaxPlan(problem, recipe["rows"])
         return BlockedPlan(problem, _ALGORITHMS[recipe["algorithm"]], tuple(recipe["tile"]))
 
+    def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
+        return []
+
+    def precompile(self, problem: Problem, recipe: Recipe) -> Future[None]:
+        nothing: Future[None] = Future()
+        nothing.set_result(None)
+        return nothing
+
     def copier(self, copy: Copy) -> Copier:
         return arrays.copier(copy)
 
@@ -84,6 +94,9 @@ class CpuEngine:
     def pin(self, host: int, nbytes: int) -> None:
         pass
 
+    def unpin(self, host: int) -> None:
+        pass
+
     def duplicate(self, target: int, source: int, nbytes: int) -> None:
         ctypes.memmove(target, source, nbytes)
 
@@ -95,6 +108,9 @@ class CpuEngine:
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         ctypes.memset(address, byte, nbytes)
+
+    def held_back(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def mark(self) -> float:
         return time.perf_counter()

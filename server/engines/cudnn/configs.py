@@ -12,9 +12,10 @@ from convserve.server.engines.base import Candidate, EngineError, Note
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, NumericalNote, Type
 from convserve.server.engines.cudnn.library import Descriptors
 
-Knobs = Sequence[Sequence[int]]
+Knobs = Sequence[tuple[int, int]]
 
 _MAX_KNOBS = 24
+_MOST_VALUES_PER_KNOB = 80
 _UNROLLING_FORWARD_ENGINE = 80
 _NOTES = {
     NumericalNote.TENSOR_CORE: Note.TENSOR_CORE,
@@ -40,6 +41,35 @@ def list_candidates(made: Descriptors, graph: int, problem: Convolution) -> list
         *(choice for choice in _with_default_knobs(made, graph) if not _stalls_compiler(problem, choice[0])),
         *_suggested(made, graph, Mode.HEUR_MODE_FALLBACK),
     ]
+    return _described(made, graph, problem, choices)
+
+
+def list_variations(made: Descriptors, graph: int, problem: Convolution, index: int, knobs: Knobs) -> list[Candidate]:
+    """The configurations that differ in one knob."""
+    engine, choices = _engine(made, graph, index), []
+    current = dict(knobs)
+    for info in made.children(engine, Attr.ENGINE_KNOB_INFO, Kind.KNOB_INFO_DESCRIPTOR, _MAX_KNOBS):
+        knob = made.value(info, Attr.KNOB_INFO_TYPE, Type.KNOB_TYPE)
+        least, most, step = (
+            made.value(info, name)
+            for name in (Attr.KNOB_INFO_MINIMUM_VALUE, Attr.KNOB_INFO_MAXIMUM_VALUE, Attr.KNOB_INFO_STRIDE)
+        )
+        values, now = range(least, most + 1, max(step, 1)), current.get(knob, least)
+        if len(values) > _MOST_VALUES_PER_KNOB:
+            nearby = {now * quarters // 4 for quarters in (1, 2, 3, 5, 6, 8, 16)} | {now - step, now + step}
+            tried = [value for value in sorted(nearby) if value in values]
+        else:
+            tried = list(values)
+        for value in tried:
+            changed = tuple(sorted({**current, knob: value}.items()))
+            if value != current.get(knob) and _is_supported(made, graph, index, changed):
+                choices.append((index, changed))
+    return _described(made, graph, problem, choices)
+
+
+def _described(
+    made: Descriptors, graph: int, problem: Convolution, choices: Sequence[tuple[int, Knobs]]
+) -> list[Candidate]:
     candidates = []
     for index, knobs in dict.fromkeys(choices):
         with suppress(EngineError):
@@ -48,7 +78,7 @@ def list_candidates(made: Descriptors, graph: int, problem: Convolution) -> list
             if _NEEDS_REORDERED_OPERANDS.isdisjoint(behavior):
                 name = " ".join([f"engine {index}", *(f"k{knob}={value}" for knob, value in knobs)])
                 compiles = Mode.BEHAVIOR_NOTE_RUNTIME_COMPILATION in behavior
-                recipe = {"engine": index, "knobs": knobs}
+                recipe = {"engine": index, "knobs": knobs, "compiles": compiles}
                 candidates.append(Candidate(name, recipe, _notes(made, engine, problem.dtype), compiles))
     return candidates
 
@@ -119,9 +149,13 @@ def _suggested(made: Descriptors, graph: int, mode: Mode) -> Iterator[tuple[int,
 
 def _with_default_knobs(made: Descriptors, graph: int) -> Iterator[tuple[int, Knobs]]:
     """An engine's defaults sometimes beat every heuristic's knobs."""
-    for index in range(made.value(graph, Attr.OPERATIONGRAPH_ENGINE_GLOBAL_COUNT)):
-        try:
-            configuration(made, graph, index, ())
-        except EngineError:
-            continue
-        yield index, ()
+    count = made.value(graph, Attr.OPERATIONGRAPH_ENGINE_GLOBAL_COUNT)
+    return ((index, ()) for index in range(count) if _is_supported(made, graph, index, ()))
+
+
+def _is_supported(made: Descriptors, graph: int, index: int, knobs: Knobs) -> bool:
+    try:
+        configuration(made, graph, index, knobs)
+    except EngineError:
+        return False
+    return True

@@ -8,15 +8,10 @@ from convserve.server.engines.base import Copier, Copy
 from convserve.server.engines.cudnn.kernels import THREADS, Kernels, Variant
 
 _MAX_AXES = 8
-_SQUARE = 32
-
-
-class _Arguments(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("target", "source", "addend")),
-        *((name, ctypes.c_int64) for name in ("count", "rank", "negate", "relu")),
-        *((name, ctypes.c_int64 * _MAX_AXES) for name in ("size", "target_stride", "source_stride", "addend_stride")),
-    )
+_SQUARE = 64
+_WIDEST_ACCESS_BYTES = 16
+# Along a shorter axis, most of a square's threads would idle.
+_SHORTEST_TRANSPOSED_AXIS = 8
 
 
 class _Axis(NamedTuple):
@@ -26,18 +21,37 @@ class _Axis(NamedTuple):
     addend: int
 
 
+class _KernelAxis(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _Axis._fields),
+        *((name, ctypes.c_uint32) for name in ("magic", "shift")),
+    )
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("target", "source", "addend")),
+        *((name, ctypes.c_int64) for name in ("count", "rank", "negate", "relu")),
+        ("axes", _KernelAxis * _MAX_AXES),
+    )
+
+
 def copier(kernels: Kernels, copy: Copy) -> Copier:
     axes = _merged_axes(copy)
-    count = elements = math.prod(axis.size for axis in axes)
-    name, blocks = "elementwise", -(-count // THREADS)
-    read_along = min(range(len(axes)), key=lambda index: abs(axes[index].source))
-    if read_along and min(axes[0].size, axes[read_along].size) >= _SQUARE // 4:
+    read_along = min(range(len(axes)), key=lambda index: abs(axes[index].source) or math.inf)
+    if read_along and min(axes[0].size, axes[read_along].size) >= _SHORTEST_TRANSPOSED_AXIS:
         axes.insert(1, axes.pop(read_along))
-        squares = math.prod(-(-axis.size // _SQUARE) for axis in axes[:2])
-        count = squares * math.prod(axis.size for axis in axes[2:])
-        name, blocks = "transposing", count
-    arguments = _Arguments(None, None, None, count, len(axes), copy.negate, copy.relu, *zip(*axes, strict=True))
-    variant = Variant("copy.cu", copy.target.dtype, copy.source.dtype, huge=elements >= 2**32)
+        steps = [-(-axis.size // _SQUARE) if index < 2 else axis.size for index, axis in enumerate(axes)]
+        name, lanes, blocks = "transposing", 1, math.prod(steps)
+    else:
+        lanes = _lanes(copy, axes)
+        axes[0] = _Axis(axes[0].size // lanes, *(stride * lanes for stride in axes[0][1:]))
+        steps = [axis.size for axis in axes]
+        name, blocks = "elementwise", -(-math.prod(steps) // THREADS)
+    described = tuple((*axis, *_divider(count)) for axis, count in zip(axes, steps, strict=True))
+    arguments = _Arguments(None, None, None, math.prod(steps), len(axes), copy.negate, copy.relu, described)
+    moves_bits = copy.target.dtype is copy.source.dtype and not (copy.addend or copy.negate or copy.relu)
+    variant = Variant("copy.cu", copy.target.dtype, copy.source.dtype, math.prod(steps) >= 2**31, lanes, moves_bits)
     launch = kernels.launcher(variant, name, blocks, arguments)
 
     def run(target: int, source: int, addend: int) -> None:
@@ -59,3 +73,23 @@ def _merged_axes(copy: Copy) -> list[_Axis]:
         else:
             merged.append(axis)
     return merged or [_Axis(1, 0, 0, 0)]
+
+
+def _lanes(copy: Copy, axes: list[_Axis]) -> int:
+    """How many neighbouring elements one aligned access can take, in every view."""
+    first, *outer = axes
+    if (first.target, first.source) != (1, 1) or first.addend not in (0, 1):
+        return 1
+    views = (copy.target, copy.source, copy.addend or copy.target)[: 3 if first.addend else 2]
+    return math.gcd(
+        first.size,
+        *(_WIDEST_ACCESS_BYTES // view.dtype.itemsize for view in views),
+        *(view.offset // view.dtype.itemsize for view in views),
+        *(stride for axis in outer for stride in axis[1 : 1 + len(views)]),
+    )
+
+
+def _divider(divisor: int) -> tuple[int, int]:
+    """The multiplier and shift that stand in for a division."""
+    shift = (divisor - 1).bit_length()
+    return (2**32 * (2**shift - divisor) // divisor + 1) % 2**32, shift

@@ -1,72 +1,108 @@
-// The strided copy that rewrites are made of.
+// The strided copy that rewrites are made of. A block has 256 threads.
 
 #define MAX_AXES 8
+#define SQUARE 64
 
-// Axes run from the innermost of the target outwards, and strides count elements. Mirrored in copies.py.
+// Strides count elements. n / size is (n + the high half of n * magic) >> shift, for n below 2^31.
+struct Axis { long long size, target, source, addend; unsigned magic, shift; };
+
+// Axes run from the innermost of the target outwards. Mirrored in copies.py.
 struct Arguments {
     TARGET* target;
     const SOURCE* source;
     const TARGET* addend;
     long long count, rank, negate, relu;
-    long long size[MAX_AXES], target_stride[MAX_AXES], source_stride[MAX_AXES], addend_stride[MAX_AXES];
+    Axis axes[MAX_AXES];
 };
 
 struct Offsets { long long target, source, addend; };
 
+template <typename T> struct alignas(LANES * sizeof(T)) Pack { T lane[LANES]; };
+
+// Takes the innermost position off `rest`.
+__device__ __forceinline__ INDEX next_position(const Axis& axis, INDEX& rest) {
+    const INDEX whole = rest;
+    rest = sizeof(INDEX) == 4 ? (whole + __umulhi((unsigned)whole, axis.magic)) >> axis.shift : whole / axis.size;
+    return whole - rest * (INDEX)axis.size;
+}
+
 __device__ __forceinline__ Offsets locate(const Arguments& a, INDEX rest, int first_axis) {
     Offsets at = {0, 0, 0};
 #pragma unroll
-    for (int axis = 0; axis < MAX_AXES; ++axis) {
-        if (axis >= first_axis && axis < a.rank) {
-            long long position = axis + 1 == a.rank ? rest : rest % (INDEX)a.size[axis];
-            if (axis + 1 < a.rank) rest /= (INDEX)a.size[axis];
-            at.target += position * a.target_stride[axis];
-            at.source += position * a.source_stride[axis];
-            at.addend += position * a.addend_stride[axis];
-        }
+    for (int i = first_axis; i < MAX_AXES; ++i) {
+        if (i >= a.rank) break;
+        const long long position = next_position(a.axes[i], rest);
+        at.target += position * a.axes[i].target;
+        at.source += position * a.axes[i].source;
+        at.addend += position * a.axes[i].addend;
     }
     return at;
 }
 
-__device__ __forceinline__ void finish(const Arguments& a, WORKING value, long long target, long long addend) {
+__device__ __forceinline__ TARGET combined(const Arguments& a, SOURCE source, const TARGET* addend) {
+#if MOVES_BITS
+    return source;
+#else
+    WORKING value = load(&source);
     if (a.negate) value = -value;
-    if (a.addend) value += load(a.addend + addend);
+    if (a.addend) value += load(addend);
     // Written so that a NaN stays.
     if (a.relu && value < 0) value = 0;
-    store(a.target + target, value);
+    TARGET result;
+    store(&result, value);
+    return result;
+#endif
 }
 
-// `count` is the number of elements.
+// Axis 0 counts packs, and `count` is their number. An addend that does not move along axis 0 is one element.
 extern "C" __global__ void elementwise(const Arguments a) {
-    for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < a.count; i += (long long)gridDim.x * blockDim.x) {
-        Offsets at = locate(a, i, 0);
-        finish(a, load(a.source + at.source), at.target, at.addend);
+    for (long long i = (long long)blockIdx.x * 256 + threadIdx.x; i < a.count; i += (long long)gridDim.x * 256) {
+        const Offsets at = locate(a, i, 0);
+        const Pack<SOURCE> source = *(const Pack<SOURCE>*)(a.source + at.source);
+        Pack<TARGET> addend = {}, target;
+        if (!MOVES_BITS && a.addend && a.axes[0].addend) {
+            addend = *(const Pack<TARGET>*)(a.addend + at.addend);
+        } else if (!MOVES_BITS && a.addend) {
+            const TARGET repeated = a.addend[at.addend];
+#pragma unroll
+            for (int lane = 0; lane < LANES; ++lane) addend.lane[lane] = repeated;
+        }
+#pragma unroll
+        for (int lane = 0; lane < LANES; ++lane) target.lane[lane] = combined(a, source.lane[lane], &addend.lane[lane]);
+        *(Pack<TARGET>*)(a.target + at.target) = target;
     }
 }
 
+#if LANES == 1
 // For a source whose innermost axis is axis 1: squares pass through shared memory, so that both the reads and
-// the writes are coalesced. `count` is the number of squares, and a block has 256 threads.
+// the writes are coalesced. The magic numbers of axes 0 and 1 divide by their squares, and `count` is all squares.
 extern "C" __global__ void transposing(const Arguments a) {
-    __shared__ WORKING square[32][33];
-    const INDEX across = (a.size[0] + 31) / 32, down = (a.size[1] + 31) / 32;
-    const int lane = threadIdx.x % 32, row = threadIdx.x / 32;
+    __shared__ SOURCE square[SQUARE][SQUARE + (sizeof(SOURCE) < 4 ? 4 / sizeof(SOURCE) : 1)];
+    const int column = threadIdx.x % SQUARE, row = threadIdx.x / SQUARE, rows = 256 / SQUARE;
+    const Axis across = a.axes[0], down = a.axes[1];
     for (long long i = blockIdx.x; i < a.count; i += gridDim.x) {
-        const long long first0 = (INDEX)i % across * 32ll, first1 = (INDEX)i / across % down * 32ll;
-        const Offsets at = locate(a, (INDEX)i / across / down, 2);
+        INDEX rest = i;
+        const long long first0 = next_position({(across.size + SQUARE - 1) / SQUARE, 0, 0, 0, across.magic, across.shift}, rest) * (long long)SQUARE;
+        const long long first1 = next_position({(down.size + SQUARE - 1) / SQUARE, 0, 0, 0, down.magic, down.shift}, rest) * (long long)SQUARE;
+        const int size0 = min(across.size - first0, (long long)SQUARE), size1 = min(down.size - first1, (long long)SQUARE);
+        const Offsets at = locate(a, rest, 2);
+
+        const SOURCE* source = a.source + at.source + (first0 + row) * across.source + (first1 + column) * down.source;
+        // All loads start before any is needed.
+        SOURCE held[SQUARE / rows] = {};
 #pragma unroll
-        for (int r = row; r < 32; r += 8) {
-            const long long p0 = first0 + r, p1 = first1 + lane;
-            if (p0 < a.size[0] && p1 < a.size[1])
-                square[r][lane] = load(a.source + at.source + p0 * a.source_stride[0] + p1 * a.source_stride[1]);
-        }
+        for (int r = 0; r < SQUARE / rows; ++r, source += rows * across.source)
+            if (row + r * rows < size0 && column < size1) held[r] = *source;
+#pragma unroll
+        for (int r = 0; r < SQUARE / rows; ++r) square[row + r * rows][column] = held[r];
         __syncthreads();
+
+        TARGET* target = a.target + at.target + (first0 + column) * across.target + (first1 + row) * down.target;
+        const TARGET* addend = a.addend + at.addend + (first0 + column) * across.addend + (first1 + row) * down.addend;
 #pragma unroll
-        for (int r = row; r < 32; r += 8) {
-            const long long p0 = first0 + lane, p1 = first1 + r;
-            if (p0 < a.size[0] && p1 < a.size[1])
-                finish(a, square[lane][r], at.target + p0 * a.target_stride[0] + p1 * a.target_stride[1],
-                       at.addend + p0 * a.addend_stride[0] + p1 * a.addend_stride[1]);
-        }
+        for (int r = row; r < SQUARE + row; r += rows, target += rows * down.target, addend += rows * down.addend)
+            if (column < size0 && r < size1) *target = combined(a, square[column][r], addend);
         __syncthreads();
     }
 }
+#endif

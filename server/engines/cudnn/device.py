@@ -33,20 +33,24 @@ class CudaDevice:
     def __init__(self, ordinal: int) -> None:
         self._device = _find_device(ordinal)
         try:
-            check(driver.cuCtxSetCurrent(check(driver.cuDevicePrimaryCtxRetain(self._device))))
+            self._context = check(driver.cuDevicePrimaryCtxRetain(self._device))
+            self.enter_thread()
         except (EngineError, DeviceLostError) as error:
             raise EngineUnavailableError(
                 f"GPU {ordinal} cannot be opened: {error}. See in nvidia-smi whether another process holds it"
             ) from error
         self.stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._events = itertools.cycle([check(driver.cuEventCreate(0)) for _ in range(_EVENTS)])
-        self._pinned: list[int] = []
+        self._pinned: set[int] = set()
         self.name = check(driver.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
         self.memory_bytes = int(check(driver.cuDeviceTotalMem(self._device)))
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
         self.architecture = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
             "COMPUTE_CAPABILITY_MINOR"
         )
+
+    def enter_thread(self) -> None:
+        check(driver.cuCtxSetCurrent(self._context))
 
     def allocate(self, nbytes: int) -> int:
         return int(check(driver.cuMemAlloc(nbytes)))
@@ -56,7 +60,12 @@ class CudaDevice:
 
     def pin(self, host: int, nbytes: int) -> None:
         check(driver.cuMemHostRegister(host, nbytes, 0))
-        self._pinned.append(host)
+        self._pinned.add(host)
+
+    def unpin(self, host: int) -> None:
+        if host in self._pinned:
+            self._pinned.remove(host)
+            check(driver.cuMemHostUnregister(host))
 
     def upload(self, device: int, host: int, nbytes: int) -> None:
         check(driver.cuMemcpyHtoDAsync(device, host, nbytes, self.stream))

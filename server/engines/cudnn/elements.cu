@@ -1,5 +1,5 @@
 // Loads and stores for every dtype; kernels.py puts this ahead of each kernel file, after defining the types
-// TARGET, SOURCE, WORKING and INDEX. No header is included, so that NVRTC alone can compile it.
+// TARGET, SOURCE, WORKING and INDEX, and LANES and MOVES_BITS. No header is included, so NVRTC alone compiles it.
 
 struct Half { unsigned short bits; };
 struct BFloat { unsigned short bits; };

@@ -1,11 +1,12 @@
 """cuDNN's backend graph API as an engine."""
 
-import ctypes
+from concurrent.futures import Future
+from typing import cast
 
 from convserve.core import geometry
 from convserve.core.dtypes import DType
 from convserve.core.options import Settings
-from convserve.core.problem import Direction, Problem, Softmax, Storage
+from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
 from convserve.server.engines.base import (
     Candidate,
     Copier,
@@ -13,18 +14,24 @@ from convserve.server.engines.base import (
     EngineError,
     EngineUnavailableError,
     Identity,
+    Note,
     Plan,
     Recipe,
     Traits,
 )
-from convserve.server.engines.cudnn import copies
-from convserve.server.engines.cudnn.configs import list_candidates
+from convserve.server.engines.cudnn import copies, cufft, fft
+from convserve.server.engines.cudnn.compiler import Compiler
+from convserve.server.engines.cudnn.configs import list_candidates, list_variations
 from convserve.server.engines.cudnn.device import CudaDevice
+from convserve.server.engines.cudnn.gate import Gate
 from convserve.server.engines.cudnn.graph import is_native, operation_graph
 from convserve.server.engines.cudnn.kernels import Kernels, nvrtc_version
 from convserve.server.engines.cudnn.library import Descriptors, Library
 from convserve.server.engines.cudnn.plans import ConvolutionPlan, SoftmaxPlan
+from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.views import View
+
+_FFT = Candidate("cuFFT", {"library": "cufft"}, frozenset({Note.FFT}))
 
 
 class CudnnEngine(CudaDevice):
@@ -38,18 +45,21 @@ class CudnnEngine(CudaDevice):
         max_batch=2**16 - 1,
     )
 
-    def __init__(self, ordinal: int) -> None:
+    def __init__(self, ordinal: int, store: KernelStore) -> None:
         super().__init__(ordinal)
         versions = {"nvrtc": nvrtc_version()}
         self._library = Library()
         versions["cudnn"] = self._library.version
+        self._cufft = cufft.load()
+        if self._cufft:
+            versions["cufft"] = cufft.version(self._cufft)
         self.identity = Identity("cudnn", self.name, versions, self.processors, self.memory_bytes)
-        self._kernels = Kernels(self)
-        handle = ctypes.c_void_p()
+        self._kernels = Kernels(self, store)
+        self._compiler = Compiler(self, self._library, store, self.identity.fingerprint)
         try:
-            self._library.cudnnCreate(ctypes.byref(handle))
-            self._library.cudnnSetStream(handle, int(self.stream))
-            self._handle = handle.value or 0
+            self._handle = self._library.create_handle()
+            self._library.cudnnSetStream(self._handle, int(self.stream))
+            self._gate = Gate(self._kernels)
             self._load_libraries()
         except EngineError as error:
             raise EngineUnavailableError(
@@ -64,24 +74,44 @@ class CudnnEngine(CudaDevice):
             return [Candidate("cudnnSoftmaxForward", {})]
         if not is_native(problem):
             return []
+        spectral = [_FFT] if self._cufft and fft.suits(problem, workspace_limit) else []
         with Descriptors(self._library) as made:
             try:
                 graph = operation_graph(made, self._handle, problem)
             except EngineError:
                 # cuDNN refuses a graph for which it has no engine, and another route takes over.
-                return []
-            return list_candidates(made, graph, problem)
+                return spectral
+            listed = list_candidates(made, graph, problem)
+        # Early, since cuDNN's trials on a large filter can use up the tuning time.
+        return [*listed[:1], *spectral, *listed[1:]]
+
+    def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
+        if isinstance(problem, Softmax) or recipe == _FFT.recipe:
+            return []
+        with Descriptors(self._library) as made:
+            graph = operation_graph(made, self._handle, problem)
+            return list_variations(made, graph, problem, recipe["engine"], recipe["knobs"])
+
+    def precompile(self, problem: Problem, recipe: Recipe) -> Future[None]:
+        return self._compiler.start(cast(Convolution, problem), recipe)
 
     def build(self, problem: Problem, recipe: Recipe) -> Plan:
         if isinstance(problem, Softmax):
             return SoftmaxPlan(self._library, self._handle, self._kernels, problem)
-        return ConvolutionPlan(self._library, self._handle, problem, recipe)
+        if self._cufft and recipe == _FFT.recipe:
+            return fft.FftPlan(self, self._cufft, self._kernels, problem)
+        return ConvolutionPlan(self._library, self._handle, self._compiler, problem, recipe)
 
     def copier(self, copy: Copy) -> Copier:
         return copies.copier(self._kernels, copy)
 
+    def held_back(self) -> Gate:
+        return self._gate
+
     def close(self) -> None:
         self.synchronize()
+        self._compiler.close()
+        self._gate.close()
         self._kernels.close()
         self._library.cudnnDestroy(self._handle)
         super().close()

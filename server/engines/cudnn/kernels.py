@@ -10,6 +10,7 @@ from cuda.bindings import driver, nvrtc
 from convserve.core.dtypes import DType
 from convserve.server.engines.base import EngineError, EngineUnavailableError
 from convserve.server.engines.cudnn.device import CudaDevice, check
+from convserve.server.engines.kernel_store import KernelStore
 
 THREADS = 256
 
@@ -22,6 +23,7 @@ _C_TYPES = {
     DType.INT8: "signed char",
     DType.INT32: "int",
 }
+_BITS_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int", 8: "unsigned long long"}
 
 
 class Variant(NamedTuple):
@@ -30,6 +32,10 @@ class Variant(NamedTuple):
     source: DType
     # Counts elements in 64 bits, which is slower.
     huge: bool = False
+    # Elements per access.
+    lanes: int = 1
+    # Elements are moved and never computed with, so that even a NaN keeps its bits.
+    moves_bits: bool = False
 
 
 def nvrtc_version() -> str:
@@ -40,16 +46,25 @@ def nvrtc_version() -> str:
     return f"{major}.{minor}"
 
 
-def compile_variant(variant: Variant, architecture: int) -> bytes:
-    """Needs no GPU."""
+def source_of(variant: Variant) -> str:
     needs_double = not {variant.target, variant.source}.isdisjoint({DType.FLOAT64, DType.INT32})
+    target, source = (
+        _BITS_TYPES[dtype.itemsize] if variant.moves_bits else _C_TYPES[dtype]
+        for dtype in (variant.target, variant.source)
+    )
     types = (
-        f"struct Half; struct BFloat; typedef {_C_TYPES[variant.target]} TARGET;"
-        f"typedef {_C_TYPES[variant.source]} SOURCE; typedef {'double' if needs_double else 'float'} WORKING;"
+        f"struct Half; struct BFloat; typedef {target} TARGET; typedef {source} SOURCE;"
+        f"typedef {'double' if needs_double else 'float'} WORKING;"
         f"typedef unsigned {'long long' if variant.huge else 'int'} INDEX;"
     )
+    constants = (f"#define LANES {variant.lanes}", f"#define MOVES_BITS {variant.moves_bits:d}")
     files = (resources.files(__package__).joinpath(name).read_text() for name in ("elements.cu", variant.file))
-    _, program = nvrtc.nvrtcCreateProgram("\n".join([types, *files]).encode(), variant.file.encode(), 0, [], [])
+    return "\n".join([types, *constants, *files])
+
+
+def compile_variant(variant: Variant, architecture: int) -> bytes:
+    """Needs no GPU."""
+    _, program = nvrtc.nvrtcCreateProgram(source_of(variant).encode(), variant.file.encode(), 0, [], [])
     try:
         if nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture=sm_{architecture}".encode()])[0]:
             log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
@@ -63,15 +78,15 @@ def compile_variant(variant: Variant, architecture: int) -> bytes:
 
 
 class Kernels:
-    def __init__(self, device: CudaDevice) -> None:
+    def __init__(self, device: CudaDevice, store: KernelStore) -> None:
         self._device = device
+        self._store = store
         self._modules: dict[Variant, Any] = {}
 
     def launcher(self, variant: Variant, name: str, blocks: int, arguments: ctypes.Structure) -> Callable[[], None]:
         """Each launch passes `arguments` as it then is. A kernel loops, so it may be given fewer blocks."""
         if variant not in self._modules:
-            cubin = compile_variant(variant, self._device.architecture)
-            self._modules[variant] = check(driver.cuModuleLoadData(cubin))
+            self._modules[variant] = check(driver.cuModuleLoadData(self._cubin(variant)))
         kernel = check(driver.cuModuleGetFunction(self._modules[variant], name.encode()))
         grid = min(blocks, _BLOCKS_PER_PROCESSOR * self._device.processors)
         pointer, stream = ctypes.pointer(arguments), self._device.stream
@@ -82,3 +97,13 @@ class Kernels:
     def close(self) -> None:
         while self._modules:
             check(driver.cuModuleUnload(self._modules.popitem()[1]))
+
+    def _cubin(self, variant: Variant) -> bytes:
+        key = f"sm_{self._device.architecture} nvrtc {nvrtc_version()} {source_of(variant)}"
+        # There are few of these, and any plan may need one.
+        with self._store.keeping():
+            cubin = self._store.get(key)
+            if cubin is None:
+                cubin = compile_variant(variant, self._device.architecture)
+                self._store.put(key, cubin)
+        return cubin

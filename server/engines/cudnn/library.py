@@ -74,6 +74,11 @@ class Library:
                 f"cuDNN is {self.version}, but 9.19 or later is needed: pip install -U nvidia-cudnn-cu13"
             )
 
+    def create_handle(self) -> int:
+        handle = c_void_p()
+        self.cudnnCreate(byref(handle))
+        return handle.value or 0
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name not in PROTOTYPES:
             raise AttributeError(name)
@@ -109,7 +114,7 @@ class Descriptors:
         descriptor = self.blank(kind)
         for name, value_type, value in attributes:
             values = value if isinstance(value, Sequence) else (value,)
-            array = (_C_TYPES.get(value_type, c_int) * len(values))(*values)
+            array = value if value_type is Type.CHAR else (_C_TYPES.get(value_type, c_int) * len(values))(*values)
             self._library.cudnnBackendSetAttribute(descriptor, name, value_type, len(values), array)
         self._library.cudnnBackendFinalize(descriptor)
         return descriptor
@@ -120,6 +125,11 @@ class Descriptors:
 
     def value(self, descriptor: int, name: Attr, value_type: Type = Type.INT64) -> int:
         return self.values(descriptor, name, value_type, most=1)[0]
+
+    def text(self, descriptor: int, name: Attr) -> bytes:
+        buffer = bytearray(self._get(descriptor, name, Type.CHAR, 0, None))
+        length = self._get(descriptor, name, Type.CHAR, len(buffer), byref(ctypes.c_char.from_buffer(buffer)))
+        return bytes(buffer[:length])
 
     def count(self, descriptor: int, name: Attr) -> int:
         return self._get(descriptor, name, Type.BACKEND_DESCRIPTOR, 0, None)

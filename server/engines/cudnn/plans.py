@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Softmax
 from convserve.server.engines.base import Recipe
-from convserve.server.engines.cudnn.configs import configuration
+from convserve.server.engines.cudnn.compiler import Compiler
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, Type
-from convserve.server.engines.cudnn.graph import UIDS, operation_graph
+from convserve.server.engines.cudnn.graph import UIDS
 from convserve.server.engines.cudnn.kernels import THREADS, Kernels, Variant
 from convserve.server.engines.cudnn.library import DATA_TYPES, Descriptors, Library
 
@@ -20,19 +20,14 @@ _WARP = 32
 
 
 class ConvolutionPlan:
-    def __init__(self, library: Library, handle: int, problem: Convolution, recipe: Recipe) -> None:
+    def __init__(self, library: Library, handle: int, compiler: Compiler, problem: Convolution, recipe: Recipe) -> None:
         self._library = library
         self._handle = handle
         self._uids = [UIDS[role] for role in (*problem.input_roles, problem.output_role)]
         self._packs: OrderedDict[tuple[int, ...], tuple[int, Descriptors]] = OrderedDict()
         with ExitStack() as cleanup:
             made = cleanup.enter_context(Descriptors(library))
-            config = configuration(made, operation_graph(made, handle, problem), recipe["engine"], recipe["knobs"])
-            self._plan = made.finalized(
-                Kind.EXECUTION_PLAN_DESCRIPTOR,
-                (Attr.EXECUTION_PLAN_HANDLE, Type.HANDLE, handle),
-                (Attr.EXECUTION_PLAN_ENGINE_CONFIG, Type.BACKEND_DESCRIPTOR, config),
-            )
+            self._plan = compiler.execution_plan(made, handle, problem, recipe)
             self.workspace_bytes = made.value(self._plan, Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
             self._cleanup = cleanup.pop_all()
 

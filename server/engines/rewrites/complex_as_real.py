@@ -25,7 +25,7 @@ class ComplexAsReal:
             filters=2 * problem.filters,
             plain_transpose=False,
         )
-        blocks = script.scratch(inner.spec(Role.W))
+        blocks = script.scratch(inner.spec(Role.W), Role.W)
 
         def entry(row: int, column: int) -> View:
             return blocks.split(-1, problem.group_channels).select(-1, column).split(0, problem.filters).select(1, row)

@@ -3,12 +3,14 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from typing import Any
 
-from convserve.core.problem import Problem
-from convserve.server.engines.base import Candidate, Engine, Plan, Recipe
+from convserve.core.problem import Convolution, Direction, Problem, Storage
+from convserve.server.engines.base import Candidate, Engine, Note, Plan, Recipe
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
+from convserve.server.engines.rewrites.fold import Fold
 from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.routes import Route, follow, tiers
 from convserve.server.engines.rewrites.script import Script, ScriptPlan
@@ -20,6 +22,7 @@ _REWRITES: dict[str, Any] = {
     "add_axis": AddAxis,
     "complex_as_real": ComplexAsReal,
     "epilogue": Epilogue,
+    "fold": Fold,
     "repack": Repack,
     "split": Split,
     "split_softmax": SplitSoftmax,
@@ -41,29 +44,62 @@ def candidate_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> I
 
 
 def route_candidates(engine: Engine, problem: Problem, route: Route, workspace_limit: int) -> list[Candidate]:
-    inner, scratch_bytes = follow(problem, route)
+    inner = follow(problem, route)
+    kernels = engine.candidates(inner.problem, max(workspace_limit - inner.workspace_bytes, 0))
+    return _after(route, inner.notes, kernels)
+
+
+def variations(engine: Engine, problem: Problem, recipe: Recipe) -> list[Candidate]:
+    route = route_of(recipe)
+    inner = follow(problem, route)
+    return _after(route, inner.notes, engine.variations(inner.problem, recipe["kernel"]))
+
+
+def precompile(engine: Engine, problem: Problem, recipe: Recipe) -> Future[None]:
+    return engine.precompile(follow(problem, route_of(recipe)).problem, recipe["kernel"])
+
+
+def build(engine: Engine, problem: Problem, recipe: Recipe) -> Plan:
+    def build_from(route: Route, problem: Problem) -> Plan:
+        if not route:
+            return engine.build(problem, recipe["kernel"])
+        script = Script(problem)
+        route[0].write(problem, script)
+        return ScriptPlan(engine, script, lambda inner: build_from(route[1:], inner))
+
+    return build_from(route_of(recipe), problem)
+
+
+def in_own_layout(problem: Problem, recipe: Recipe) -> Problem:
+    """The problem with its data laid out as the recipe wants it. The recipe solves it to the same bits."""
+    first = next((rewrite for rewrite in route_of(recipe) if not isinstance(rewrite, Epilogue)), None)
+    if not (isinstance(first, Repack) and isinstance(problem, Convolution) and problem.dtype.is_real_float):
+        return problem
+    storage = Storage(first.storage)
+    # An input filter is left to the plan's first stage.
+    filter_storage = storage if problem.direction is Direction.WGRAD else problem.filter_storage
+    return replace(problem, data_storage=storage, filter_storage=filter_storage)
+
+
+def route_of(recipe: Recipe) -> Route:
+    return tuple(
+        _REWRITES[fields["name"]](**{name: value for name, value in fields.items() if name != "name"})
+        for fields in recipe["rewrites"]
+    )
+
+
+def algorithm_id(recipe: Recipe) -> str:
+    return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _after(route: Route, notes: frozenset[Note], kernels: Sequence[Candidate]) -> list[Candidate]:
     rewrites = [{"name": _NAMES[type(rewrite)], **asdict(rewrite)} for rewrite in route]  # type: ignore[call-overload]
     return [
         replace(
             kernel,
             name=" > ".join([*map(str, route), kernel.name]),
             recipe={"rewrites": rewrites, "kernel": kernel.recipe},
+            notes=kernel.notes | notes,
         )
-        for kernel in engine.candidates(inner, max(workspace_limit - scratch_bytes, 0))
+        for kernel in kernels
     ]
-
-
-def build(engine: Engine, problem: Problem, recipe: Recipe) -> Plan:
-    def build_from(rewrites: Sequence[Recipe], problem: Problem) -> Plan:
-        if not rewrites:
-            return engine.build(problem, recipe["kernel"])
-        fields = dict(rewrites[0])
-        script = Script(problem)
-        _REWRITES[fields.pop("name")](**fields).write(problem, script)
-        return ScriptPlan(engine, script, lambda inner: build_from(rewrites[1:], inner))
-
-    return build_from(recipe["rewrites"], problem)
-
-
-def algorithm_id(recipe: Recipe) -> str:
-    return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:12]

@@ -41,7 +41,7 @@ class Repack:
     def write(self, problem: Convolution, script: Script) -> None:
         inner = self.inner(problem)
         operands = [
-            given if self._usable_as_is(problem, inner, role) else script.scratch(inner.spec(role))
+            given if self._usable_as_is(problem, inner, role) else script.scratch(inner.spec(role), role)
             for role, given in zip(roles(problem), script.operands, strict=True)
         ]
         *inputs, output = zip(roles(problem), script.operands, operands, strict=True)

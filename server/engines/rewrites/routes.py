@@ -1,13 +1,15 @@
 """Which chains of rewrites are worth trying for a problem."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Problem, Role, Softmax, Storage
-from convserve.server.engines.base import Traits
+from convserve.server.engines.base import Note, Traits
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
+from convserve.server.engines.rewrites.fold import Fold, can_fold
 from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.script import Rewrite, Script
 from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Unvector
@@ -21,6 +23,16 @@ Route = tuple[Rewrite[Any], ...]
 _MAX_TILE_BYTES = 2**30
 # float32 holds every integer up to 2**24, and an int8 product is at most 2**14.
 _EXACT_IN_FLOAT32 = 2**10
+# Tensor-core kernels work on tiles of this many channels, and idle through what a layer lacks.
+_FULL_TILE_CHANNELS = 64
+_MOST_FOLDED_OUTPUTS = 16
+_MOST_FOLDED_PIXELS = 64
+
+
+class Destination(NamedTuple):
+    problem: Any
+    workspace_bytes: int
+    notes: frozenset[Note]
 
 
 def tiers(problem: Problem, traits: Traits, workspace_limit: int) -> Iterator[list[Route]]:
@@ -37,14 +49,16 @@ def tiers(problem: Problem, traits: Traits, workspace_limit: int) -> Iterator[li
             yield _split_routes(problem, traits, min(workspace_limit // share, _MAX_TILE_BYTES), fallback)
 
 
-def follow(problem: Problem, route: Route) -> tuple[Any, int]:
-    """The problem that a route leaves, and the workspace that the route takes."""
-    scratch_bytes = 0
+def follow(problem: Problem, route: Route) -> Destination:
+    """The problem that a route leaves, and what the route itself takes and does."""
+    nbytes, notes = 0, frozenset[Note]()
     for rewrite in route:
         script = Script(problem)
         rewrite.write(problem, script)
-        problem, scratch_bytes = script.inner, scratch_bytes + script.scratch_bytes
-    return problem, scratch_bytes
+        problem = script.inner
+        nbytes += script.scratch_bytes + script.filter_bytes
+        notes |= script.notes
+    return Destination(problem, nbytes, notes)
 
 
 def _within_limits(problem: Convolution, traits: Traits) -> bool:
@@ -62,10 +76,12 @@ def _routes(problem: Convolution, traits: Traits, fallback: bool) -> list[Route]
     routes = []
     for start in starts:
         first = (*start, *_lowering(problem))
-        lowered = follow(problem, first)[0]
+        lowered = follow(problem, first).problem
         forms = _fallback_forms(lowered, traits) if fallback else _forms(lowered, traits)
         for form in forms:
-            routes.append((*first, *([] if form.inner(lowered) == lowered else [form]), *last))
+            routes.append((*first, *_needed(form, lowered), *last))
+        if not fallback:
+            routes += [(*first, *folding, *last) for folding in _folding_routes(lowered, traits)]
     return list(dict.fromkeys(routes))
 
 
@@ -80,8 +96,7 @@ def _lowering(problem: Convolution) -> Route:
 
 
 def _forms(problem: Convolution, traits: Traits) -> list[Repack]:
-    pad_x = any(after < 0 or not (after == before or traits.takes_uneven_padding) for before, after in problem.padding)
-    given = Repack(problem.data_storage, pad_x=pad_x)
+    given = Repack(problem.data_storage, pad_x=_pads_x(problem, traits))
     preferred = replace(given, storage=traits.preferred_storage or problem.data_storage)
     if problem.dtype is DType.INT8:
         exact = DType.FLOAT32 if problem.reduction_length <= _EXACT_IN_FLOAT32 else DType.FLOAT64
@@ -89,6 +104,49 @@ def _forms(problem: Convolution, traits: Traits) -> list[Repack]:
     if problem.out_dtype is not problem.dtype:
         return [replace(form, dtype=problem.out_dtype) for form in (given, preferred)]
     return [given, preferred, *_channel_padding(problem, preferred, traits)]
+
+
+def _needed(form: Repack, problem: Convolution) -> Route:
+    return () if form.inner(problem) == problem else (form,)
+
+
+def _folding_routes(problem: Convolution, traits: Traits) -> list[Route]:
+    lanes = traits.channel_alignment // problem.dtype.itemsize
+    if lanes < 2 or not can_fold(problem) or problem.out_dtype is not problem.dtype:
+        return []
+    form = Repack(Storage.CHANNELS_LAST, pad_x=_pads_x(problem, traits))
+    given, routes = form.inner(problem), []
+    for fold in _folds(given, lanes):
+        folded = fold.inner(given)
+        if _within_limits(folded, traits):
+            padding = _channel_padding(folded, Repack(Storage.CHANNELS_LAST), traits)
+            routes.append((*_needed(form, problem), fold, *padding))
+    return routes
+
+
+def _folds(problem: Convolution, lanes: int) -> list[Fold]:
+    """Whole strides become channels; with few channels, several strides along the last axis do too."""
+    *outer, last = (int(1 < stride <= taps) for stride, taps in zip(problem.stride, problem.w_size, strict=True))
+    untouched, stride = [0] * len(outer), problem.stride[-1]
+    choices = [(*outer, last), (*untouched, last)]
+    narrowest = min(problem.channels * stride, problem.filters)
+    if narrowest < _FULL_TILE_CHANNELS and stride <= problem.w_size[-1]:
+        aligning = lanes // math.gcd(lanes, problem.channels * stride, problem.filters)
+        filling = min(1 << (_FULL_TILE_CHANNELS // narrowest - 1).bit_length(), _MOST_FOLDED_OUTPUTS)
+        for outputs in sorted({aligning, filling} - {1}):
+            choices += [(*untouched, outputs), (*outer, outputs)] if outputs <= problem.y_size[-1] else []
+    folds = (Fold(outputs, lanes) for outputs in dict.fromkeys(choices) if any(outputs))
+    return [
+        fold
+        for fold in folds
+        if fold.inner(problem).channels <= _MOST_FOLDED_PIXELS * max(problem.channels, lanes)
+        # With enough channels already, a fold cannot win back a copy of x.
+        and (problem.channels <= _FULL_TILE_CHANNELS or fold.leaves_x_in_place(problem))
+    ]
+
+
+def _pads_x(problem: Convolution, traits: Traits) -> bool:
+    return any(after < 0 or not (after == before or traits.takes_uneven_padding) for before, after in problem.padding)
 
 
 def _channel_padding(problem: Convolution, form: Repack, traits: Traits) -> list[Repack]:
@@ -115,7 +173,7 @@ def _split_routes(problem: Convolution, traits: Traits, tile_bytes: int, fallbac
     if size is None or (size == whole(problem) and _within_limits(problem, traits)):
         return []
     first = (*first, Split(size))
-    return [(*first, *rest) for rest in _routes(follow(problem, first)[0], traits, fallback)]
+    return [(*first, *rest) for rest in _routes(follow(problem, first).problem, traits, fallback)]
 
 
 def _softmax_routes(problem: Softmax, traits: Traits, workspace_limit: int) -> list[Route]:

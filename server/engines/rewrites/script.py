@@ -3,15 +3,18 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, TypeVar
 
 from convserve.core.dtypes import TensorSpec
-from convserve.core.problem import Convolution, Problem, Role, Storage
-from convserve.server.engines.base import Copy, Engine, Plan, aligned
+from convserve.core.problem import Convolution, Direction, Problem, Role, Storage
+from convserve.server.engines.base import Copy, Engine, Note, Plan, TwoStagePlan, aligned
 from convserve.server.engines.views import View
 
-# A script's buffers. The inputs follow these two.
-_WORKSPACE, _OUTPUT = 0, 1
+# A script's buffers. The inputs follow these three.
+_WORKSPACE, _TRANSFORMED_FILTER, _OUTPUT = range(3)
+
+_Action = Callable[[Sequence[int]], None]
 
 _Problem = TypeVar("_Problem", bound=Problem, contravariant=True)
 
@@ -32,7 +35,9 @@ class Script:
         inputs = (View.dense(spec, slot) for slot, spec in enumerate(problem.inputs, _OUTPUT + 1))
         # The problem's inputs, then its output.
         self.operands = (*inputs, View.dense(problem.output, _OUTPUT))
-        self.scratch_bytes = 0
+        self.takes_filter = isinstance(problem, Convolution) and problem.direction is not Direction.WGRAD
+        self.scratch_bytes = self.filter_bytes = 0
+        self.notes: set[Note] = set()
         self.steps: list[Copy | _Zero | _Solve] = []
 
     @property
@@ -41,7 +46,12 @@ class Script:
         solved = (step.problem for step in self.steps if isinstance(step, _Solve))
         return max(solved, key=lambda problem: problem.output.size + problem.inputs[0].size)
 
-    def scratch(self, spec: TensorSpec) -> View:
+    def scratch(self, spec: TensorSpec, role: Role | None = None) -> View:
+        """Room for an input filter may be written only from that filter, so that those steps can be done once."""
+        if role is Role.W and self.takes_filter:
+            view = View.dense(spec, _TRANSFORMED_FILTER, self.filter_bytes)
+            self.filter_bytes += aligned(spec.nbytes)
+            return view
         view = View.dense(spec, _WORKSPACE, self.scratch_bytes)
         self.scratch_bytes += aligned(spec.nbytes)
         return view
@@ -76,44 +86,76 @@ def channels_first(view: View, storage: Storage) -> View:
     return view.move(-1, 1) if storage is Storage.CHANNELS_LAST else view
 
 
-class ScriptPlan:
+class ScriptPlan(TwoStagePlan):
     def __init__(self, engine: Engine, script: Script, build_inner: Callable[[Problem], Plan]) -> None:
         self._engine = engine
-        self._scratch_bytes = script.scratch_bytes
-        self._inner: dict[Problem, Plan] = {}
+        self._own_scratch_bytes = self.scratch_bytes = script.scratch_bytes
+        self.filter_bytes = script.filter_bytes
+        self._filter_actions: list[_Action] = []
+        self._actions: list[_Action] = []
+        solvers: dict[Problem, Callable[[Sequence[View]], _Action]] = {}
         with ExitStack() as cleanup:
             for step in script.steps:
-                if isinstance(step, _Solve) and step.problem not in self._inner:
-                    self._inner[step.problem] = build_inner(step.problem)
-                    cleanup.callback(self._inner[step.problem].close)
-            self._actions = [self._action(step) for step in script.steps]
+                if not isinstance(step, _Solve):
+                    actions = self._filter_actions if step.target.slot == _TRANSFORMED_FILTER else self._actions
+                    actions.append(self._mover(step))
+                    continue
+                if step.problem not in solvers:
+                    plan = build_inner(step.problem)
+                    cleanup.callback(plan.close)
+                    solvers[step.problem] = self._solver(plan, step)
+                self._actions.append(solvers[step.problem](step.operands))
             self._cleanup = cleanup.pop_all()
-        self.workspace_bytes = script.scratch_bytes + max(plan.workspace_bytes for plan in self._inner.values())
 
-    def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
-        buffers = (workspace, output, *inputs)
+    def transform_filter(self, w: int, transformed: int, scratch: int) -> None:
+        buffers = (scratch, transformed, 0, 0, w)
+        for action in self._filter_actions:
+            action(buffers)
+
+    def run_transformed(self, inputs: Sequence[int], output: int, scratch: int, transformed: int) -> None:
+        buffers = (scratch, transformed, output, *inputs)
         for action in self._actions:
             action(buffers)
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def _action(self, step: Copy | _Zero | _Solve) -> Callable[[Sequence[int]], None]:
+    def _mover(self, step: Copy | _Zero) -> _Action:
         if isinstance(step, Copy):
             copier = self._engine.copier(step)
             views = (step.target, step.source, step.addend or step.target)
             return lambda buffers: copier(*_addresses(views, buffers))
-        if isinstance(step, _Zero):
-            target = step.target
-            nbytes = TensorSpec(target.dtype, target.shape).nbytes
-            return lambda buffers: self._engine.fill(buffers[target.slot] + target.offset, 0, nbytes)
-        plan = self._inner[step.problem]
+        target = step.target
+        nbytes = TensorSpec(target.dtype, target.shape).nbytes
+        return lambda buffers: self._engine.fill(buffers[target.slot] + target.offset, 0, nbytes)
 
-        def solve(buffers: Sequence[int]) -> None:
-            *inputs, output = _addresses(step.operands, buffers)
-            plan.run(inputs, output, buffers[_WORKSPACE] + self._scratch_bytes)
+    def _solver(self, plan: Plan, first: _Solve) -> Callable[[Sequence[View]], _Action]:
+        """Makes room for an inner plan, and takes over its first stage: every solve has the same filter."""
+        staged = plan if isinstance(plan, TwoStagePlan) else None
+        skipped, transformed = self._own_scratch_bytes, self.filter_bytes
+        self.scratch_bytes = max(
+            self.scratch_bytes, skipped + (staged.scratch_bytes if staged else plan.workspace_bytes)
+        )
+        if staged and staged.filter_bytes:
+            self.filter_bytes += staged.filter_bytes
+            w = first.operands[1]
+            self._filter_actions.append(
+                lambda buffers: staged.transform_filter(
+                    buffers[w.slot] + w.offset,
+                    buffers[_TRANSFORMED_FILTER] + transformed,
+                    buffers[_WORKSPACE] + skipped,
+                )
+            )
 
-        return solve
+        def solve(operands: Sequence[View], buffers: Sequence[int]) -> None:
+            *inputs, output = _addresses(operands, buffers)
+            scratch = buffers[_WORKSPACE] + skipped
+            if staged:
+                staged.run_transformed(inputs, output, scratch, buffers[_TRANSFORMED_FILTER] + transformed)
+            else:
+                plan.run(inputs, output, scratch)
+
+        return lambda operands: partial(solve, operands)
 
 
 def _addresses(views: Sequence[View], buffers: Sequence[int]) -> list[int]:

@@ -59,7 +59,7 @@ class Unvector:
             if role is Role.BIAS or not problem.storage(role).vector:
                 operands.append(given)
                 continue
-            operands.append(script.scratch(inner.spec(role)))
+            operands.append(script.scratch(inner.spec(role), role))
             vectors = operands[-1].split(-1, given.shape[1]).move(-2, 1)
             if role is problem.output_role:
                 results.append((given, vectors))

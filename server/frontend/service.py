@@ -1,6 +1,6 @@
 """The gRPC handlers. They take and give bytes, and parse for themselves."""
 
-import asyncio
+import pickle
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from convserve.core import geometry
-from convserve.core.errors import ConvError, InvalidArgumentError, TensorNotFoundError
+from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import (
     DIRECTIONS,
     DTYPES,
@@ -22,10 +22,13 @@ from convserve.core.messages import (
     decode_settings,
 )
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.calls import Call, Desk, parse
-from convserve.server.config import Config
-from convserve.server.exchange import Exchange
-from convserve.server.tasks import Ranking, Tune
+from convserve.server.frontend.calls import Call
+from convserve.server.frontend.desk import Desk, parse
+from convserve.server.frontend.exchange import Exchange
+from convserve.server.frontend.intake import Intake
+from convserve.server.frontend.lanes import Lanes
+from convserve.server.frontend.link import Answer
+from convserve.server.tasks import Ask, Job, Ranking, Tune
 
 _Context = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -34,13 +37,11 @@ _MAX_ERROR_CHARACTERS = 1500
 
 
 class Service:
-    def __init__(self, desk: Desk, config: Config, generation: int, engine_reason: str) -> None:
+    def __init__(self, desk: Desk, lanes: Lanes, generation: int) -> None:
         self._desk = desk
-        self._device = desk.executor.device
-        self._config = config
+        self._lanes = lanes
         self._generation = generation
-        self._engine_reason = engine_reason
-        self._versions = {"convserve": metadata.version("convserve"), **self._device.identity.versions}
+        self._versions = {"convserve": metadata.version("convserve"), **desk.facts.identity.versions}
 
     def handler(self) -> grpc.GenericRpcHandler:
         unary: dict[tuple[str, str], Callable[[Any], Awaitable[Any]]] = {
@@ -49,6 +50,7 @@ class Service:
             ("renew", "Renew"): self._renew,
             ("tune", "Tune"): self._tune,
             ("info", "Info"): self._info,
+            ("attach", "Attach"): self._attach,
         }
         handlers = {method: self._unary(op, method, answer) for (op, method), answer in unary.items()}
         handlers["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
@@ -76,24 +78,20 @@ class Service:
         except ConvError as error:
             _set_failure(context, error)
 
-    async def _with_tensors(self, kind: str, request: Any) -> Any:
-        with closing(Call(self._desk, kind, request, streaming=False)) as call:
+    async def _with_tensors(self, kind: str, request: Any) -> pb.TensorReply | pb.BackwardReply:
+        with closing(Call(self._desk.link, Intake(self._desk, kind, request, streaming=False), timed=True)) as call:
             reply, _ = await call.reply()
-            return reply
+            return reply.backward if kind == "backward" else reply.tensor
 
     async def _free(self, request: pb.FreeRequest) -> pb.FreeReply:
-        for tensor_id in request.ids:
-            self._device.tensors.free(tensor_id)
+        await self._desk.link.ask(Ask.FREE, list(request.ids))
         return pb.FreeReply()
 
     async def _renew(self, request: pb.RenewRequest) -> pb.RenewReply:
-        reply = pb.RenewReply()
-        for tensor_id in request.ids:
-            try:
-                self._device.tensors.use(tensor_id)
-            except TensorNotFoundError:
-                reply.unknown_ids.append(tensor_id)
-        return reply
+        return pb.RenewReply(unknown_ids=await self._desk.link.ask(Ask.RENEW, list(request.ids)))
+
+    async def _attach(self, request: pb.AttachRequest) -> pb.AttachReply:
+        return self._lanes.attach()
 
     async def _tune(self, request: pb.TuneRequest) -> pb.TuneReply:
         problem = geometry.describe(
@@ -107,9 +105,12 @@ class Service:
         policy = decode_policy(request.policy)
         if policy.algo:
             raise InvalidArgumentError("policy.algorithm_id is set; Tune ranks every algorithm, and takes no pin")
-        ranking: Ranking = await asyncio.wrap_future(
-            self._desk.executor.submit(Tune(problem, policy, request.chosen_only))
-        )
+        link, answer = self._desk.link, Answer()
+        ticket = link.run(pickle.dumps(Tune(problem, policy, request.chosen_only)), Job(), answer.give)
+        try:
+            ranking: Ranking = await answer.get()
+        finally:
+            link.cancel(ticket)
         candidates = (
             pb.Candidate(
                 algorithm_id=trial.algorithm_id,
@@ -120,30 +121,34 @@ class Service:
                 notes=trial.notes,
                 rejection=trial.rejection,
                 chosen=trial.algorithm_id == ranking.chosen_id,
+                resident_seconds=trial.resident_seconds,
+                chosen_for_resident=trial.algorithm_id == ranking.resident_id,
             )
             for trial in ranking.trials
         )
         return pb.TuneReply(candidates=candidates, cache_hit=ranking.cache_hit)
 
     async def _info(self, request: pb.InfoRequest) -> pb.InfoReply:
-        device, config = self._device, self._config
+        desk = self._desk
+        config, facts, identity = desk.config, desk.facts, desk.facts.identity
         return pb.InfoReply(
-            engine=device.identity.name,
-            engine_reason=self._engine_reason,
-            device=device.identity.device,
+            engine=identity.name,
+            engine_reason=facts.engine_reason,
+            device=identity.device,
             versions=self._versions,
             limits={
-                "workspace_limit": device.workspace_limit,
-                "resident_bytes": device.tensors.budget,
-                "inflight_bytes": self._desk.staging.limit,
+                "workspace_limit": facts.workspace_limit,
+                "resident_bytes": facts.resident_budget,
+                "inflight_bytes": desk.staging.limit,
+                "shared_bytes": desk.shared_limit,
                 "message_bytes": MAX_MESSAGE_BYTES,
                 "queue_length": config.queue_length,
                 "cache_entries": config.cache_entries,
                 "tuning_seconds": config.tuning_seconds,
                 "lease_seconds": config.lease_seconds,
             },
-            device_memory_bytes=device.identity.memory_bytes,
-            resident_bytes=device.tensors.held_bytes,
+            device_memory_bytes=identity.memory_bytes,
+            resident_bytes=int(desk.metrics.resident_bytes.total()),
             restarts=self._generation,
         )
 

@@ -1,13 +1,13 @@
-"""One Exchange stream: many requests, each with its own deadline, cancellation and error."""
+"""One Exchange stream or lane: many requests, each with its own deadline, cancellation and error."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing
-from typing import Any
+from functools import partial
 
 import grpc
 
-from convserve.core.chunks import CHUNK_BYTES, decode_chunk, encode_chunk
+from convserve.core.chunks import CHUNK_BYTES, NO_BYTES, decode_frame, encode_chunk, encode_head
 from convserve.core.errors import (
     CancelledError,
     ConvError,
@@ -16,12 +16,18 @@ from convserve.core.errors import (
     OverloadedError,
 )
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.calls import Call, Desk, parse
+from convserve.server.frontend.calls import Call
+from convserve.server.frontend.desk import Desk, parse
+from convserve.server.frontend.intake import Intake, Spans
+from convserve.server.frontend.sharing import Session
 
-_MOST_OPEN_REQUESTS = 1024
+MOST_OPEN_REQUESTS = 1024
 
 
 class Exchange:
+    # A lane has one.
+    _session: Session | None = None
+
     def __init__(self, desk: Desk, write: Callable[[bytes], Awaitable[None]]) -> None:
         self._desk = desk
         self._write = write
@@ -47,40 +53,45 @@ class Exchange:
                 answer.cancel()
 
     async def _receive(self, data: bytes) -> None:
-        if chunk := decode_chunk(data):
-            if call := self._calls.get(chunk[0]):
-                call.receive(chunk[1])
+        if decoded := decode_frame(data):
+            request_id, head, chunk = decoded
+            if head is not None:
+                await self._start(request_id, parse(pb.Request, head), chunk)
+            elif call := self._calls.get(request_id):
+                call.receive(chunk)
             return
         frame = parse(pb.ClientFrame, data)
         content = frame.WhichOneof("content")
-        if content is None:
-            raise InvalidArgumentError("a frame has none of request, chunk and cancel")
         if content == "request":
-            await self._start(frame.request_id, frame.request)
+            await self._start(frame.request_id, frame.request, memoryview(frame.first_chunk))
+        elif content not in ("chunk", "cancel"):
+            await self._receive_other(frame)
         elif call := self._calls.get(frame.request_id):
             if content == "chunk":
                 call.receive(memoryview(frame.chunk))
             else:
                 call.fail(CancelledError("the client cancelled the request"))
 
-    async def _start(self, request_id: int, request: pb.Request) -> None:
+    async def _receive_other(self, frame: pb.ClientFrame) -> None:
+        raise InvalidArgumentError("a frame has none of request, chunk and cancel")
+
+    async def _start(self, request_id: int, request: pb.Request, first_chunk: memoryview) -> None:
         if request_id in self._answers:
             raise InvalidArgumentError(f"request_id {request_id} is already in use on this stream")
-        if len(self._answers) >= _MOST_OPEN_REQUESTS:
-            await self._send_error(
-                request_id, OverloadedError(f"a stream may have {_MOST_OPEN_REQUESTS} requests open")
-            )
+        if len(self._answers) >= MOST_OPEN_REQUESTS:
+            await self._send_error(request_id, OverloadedError(f"a stream may have {MOST_OPEN_REQUESTS} requests open"))
             return
-        self._answers[request_id] = asyncio.create_task(self._answer(request_id, request))
+        self._answers[request_id] = asyncio.create_task(self._answer(request_id, request, first_chunk))
         # The task's first step registers the call, which its chunks must find.
         await asyncio.sleep(0)
 
-    async def _answer(self, request_id: int, request: pb.Request) -> None:
+    async def _answer(self, request_id: int, request: pb.Request, first_chunk: memoryview) -> None:
         kind = request.WhichOneof("call")
         try:
             try:
                 with self._desk.attending(kind or "unknown"), closing(self._open(kind, request)) as call:
-                    reply, outgoing = await self._await_reply(request_id, call, request.timeout_seconds)
+                    call.receive(first_chunk)
+                    reply, outgoing = await self._await_reply(request_id, call, request)
                     await self._send_reply(request_id, reply, outgoing)
             except ConvError as error:
                 await self._send_error(request_id, error)
@@ -94,24 +105,32 @@ class Exchange:
             raise InvalidArgumentError("the request names no call that this server knows")
         if not request.timeout_seconds >= 0:
             raise InvalidArgumentError(f"timeout_seconds is {request.timeout_seconds}; use 0 or more")
-        return Call(self._desk, kind, getattr(request, kind), streaming=True)
+        spans = Spans(self._session, request.operands, request.results) if self._session else None
+        if not spans and (request.operands or request.results):
+            raise InvalidArgumentError("the request has spans, which only a lane allows")
+        intake = Intake(self._desk, kind, getattr(request, kind), True, spans)
+        return Call(self._desk.link, intake, timed=not request.omit_times)
 
-    async def _await_reply(self, request_id: int, call: Call, seconds: float) -> tuple[Any, list[memoryview]]:
+    async def _await_reply(self, request_id: int, call: Call, request: pb.Request) -> tuple[pb.Reply, list[memoryview]]:
+        seconds = request.timeout_seconds
+        timer = asyncio.get_running_loop().call_later(seconds, _time_out, call, seconds) if 0 < seconds < 1e9 else None
         self._calls[request_id] = call
         try:
-            async with asyncio.timeout(seconds or None):
-                return await call.reply()
-        except TimeoutError:
-            raise DeadlineExceededError(f"the request outlasted its timeout of {seconds:g} s") from None
+            return await call.reply(partial(self._send_chunks, request_id) if request.early_chunks else None)
         finally:
             del self._calls[request_id]
+            if timer:
+                timer.cancel()
 
-    async def _send_reply(self, request_id: int, reply: Any, outgoing: list[memoryview]) -> None:
-        result = pb.Reply(backward=reply) if isinstance(reply, pb.BackwardReply) else pb.Reply(tensor=reply)
-        await self._send(pb.ServerFrame(request_id=request_id, reply=result).SerializeToString())
-        for payload in outgoing:
-            for start in range(0, payload.nbytes, CHUNK_BYTES):
-                await self._send(encode_chunk(request_id, payload[start : start + CHUNK_BYTES]))
+    async def _send_reply(self, request_id: int, reply: pb.Reply, outgoing: list[memoryview]) -> None:
+        first, *others = outgoing or [NO_BYTES]
+        await self._send(encode_head(request_id, reply.SerializeToString(), first[:CHUNK_BYTES]))
+        for payload in (first[CHUNK_BYTES:], *others):
+            await self._send_chunks(request_id, payload)
+
+    async def _send_chunks(self, request_id: int, payload: memoryview) -> None:
+        for start in range(0, payload.nbytes, CHUNK_BYTES):
+            await self._send(encode_chunk(request_id, payload[start : start + CHUNK_BYTES]))
 
     async def _send_error(self, request_id: int, error: ConvError) -> None:
         failure = pb.Error(code=grpc.StatusCode[error.code].value[0], reason=error.reason, message=str(error))
@@ -124,3 +143,7 @@ class Exchange:
             except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError) as error:
                 # The client has gone.
                 raise asyncio.CancelledError from error
+
+
+def _time_out(call: Call, seconds: float) -> None:
+    call.fail(DeadlineExceededError(f"the request outlasted its timeout of {seconds:g} s"))

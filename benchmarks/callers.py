@@ -1,0 +1,93 @@
+"""How a client calls each server: NumPy array in, NumPy array out, with the filter on the server.
+
+Load generators import this, so it must not import PyTorch.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import grpc
+import numpy as np
+from google.protobuf.wrappers_pb2 import BytesValue
+
+from convserve.client import connect
+from convserve.core.dtypes import Array
+
+TCP, SHARED, IN_PLACE = "TCP", "shared memory", "shared arrays"
+PLAIN_METHOD = "/plain.Conv/Forward"
+NO_LIMITS = (("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0))
+
+Call = Callable[[], Array]
+
+
+class Caller(Protocol):
+    def open(self, x: Array, w: Array, transport: str) -> AbstractContextManager[Call]: ...
+
+
+@dataclass(frozen=True)
+class Convserve:
+    address: str
+
+    @contextmanager
+    def open(self, x: Array, w: Array, transport: str) -> Iterator[Call]:
+        with connect(self.address, shared_memory=transport != TCP) as client:
+            weights, out = client.put(w), None
+            if transport == IN_PLACE:
+                given, (x, out) = x, (client.empty(x.shape, x.dtype) for _ in range(2))
+                x[...] = given
+            yield lambda: client.forward(x, weights, padding=1, precision="fast", out=out)
+
+
+@dataclass(frozen=True)
+class Plain:
+    address: str
+
+    @contextmanager
+    def open(self, x: Array, w: Array, transport: str) -> Iterator[Call]:
+        with grpc.insecure_channel(self.address, NO_LIMITS) as channel:
+            method = channel.unary_unary(PLAIN_METHOD, BytesValue.SerializeToString, BytesValue.FromString)
+            shape = (("shape", " ".join(map(str, x.shape))),)
+            yield lambda: np.frombuffer(method(BytesValue(value=x.tobytes()), metadata=shape).value, x.dtype).reshape(
+                x.shape
+            )
+
+
+@dataclass(frozen=True)
+class Triton:
+    address: str
+    model: str
+
+    @contextmanager
+    def open(self, x: Array, w: Array, transport: str) -> Iterator[Call]:
+        import tritonclient.grpc as triton
+        from tritonclient.utils import np_to_triton_dtype, shared_memory
+
+        source = triton.InferInput("x", list(x.shape), np_to_triton_dtype(x.dtype))
+        target = triton.InferRequestedOutput("y")
+        with triton.InferenceServerClient(self.address) as client:
+            if transport == TCP:
+                yield lambda: client.infer(self.model, [source.set_data_from_numpy(x)], outputs=[target]).as_numpy("y")
+                return
+            name = f"convserve-benchmark-{os.getpid()}-{self.model}-{id(source)}"
+            region = shared_memory.create_shared_memory_region(name, f"/{name}", 2 * x.nbytes)
+            try:
+                client.register_system_shared_memory(name, f"/{name}", 2 * x.nbytes)
+                source.set_shared_memory(name, x.nbytes)
+                target.set_shared_memory(name, x.nbytes, offset=x.nbytes)
+                shared_x, shared_y = shared_memory.get_contents_as_numpy(region, x.dtype, (2, *x.shape))
+                shared_x[...] = x
+
+                def call() -> Array:
+                    if transport == SHARED:
+                        shared_x[...] = x
+                    client.infer(self.model, [source], outputs=[target])
+                    return shared_y.copy() if transport == SHARED else shared_y
+
+                yield call
+                client.unregister_system_shared_memory(name)
+            finally:
+                shared_x = shared_y = None
+                shared_memory.destroy_shared_memory_region(region)

@@ -1,0 +1,151 @@
+"""One case of the device benchmark: the server's own executor and PyTorch, in this process.
+
+Each side's warm call is captured whole as a CUDA graph, so that neither pays for Python.
+"""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from benchmarks.turns import Turns, TurnTakingEngine
+from benchmarks.workloads import Workload, check
+from convserve.core import geometry
+from convserve.core.dtypes import DType, TensorSpec
+from convserve.core.options import Policy, Precision, parse_settings
+from convserve.core.problem import Direction
+from convserve.server.config import Config
+from convserve.server.engines.base import Engine
+from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.registry import open_engine
+from convserve.server.executor import Executor
+from convserve.server.metrics import Metrics
+from convserve.server.placement import Location
+from convserve.server.tasks import Compute, Step, Transfer, Tune
+
+_ROUNDS = 9
+_GRAPH_SECONDS, _MOST_RUNS_PER_GRAPH = 400e-6, 20
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    op: str
+    dtype: str
+    precision: str
+    # With a bias and a ReLU.
+    fused: bool = False
+
+    @property
+    def tolerance(self) -> float:
+        return 1e-4 if (self.dtype, self.precision) == ("float32", "full") else 2e-3
+
+
+class Rig:
+    def __init__(self, state_dir: Path, lock_file: Path) -> None:
+        self._turns, kernels = Turns(lock_file), KernelStore(state_dir / "kernels")
+        self._engine = TurnTakingEngine(open_engine("cudnn", 0, kernels)[0], self._turns)
+        engine, config = cast(Engine, self._engine), Config(state_dir=state_dir)
+        self._executor = Executor(engine, kernels, config, Metrics(), clock=self._turns.clock)
+        self._stream = torch.cuda.ExternalStream(int(self._engine.stream))
+        self.identity = engine.identity
+        torch.backends.cudnn.benchmark = True
+
+    def measure(self, case: Case) -> dict[str, Any]:
+        """Times are in microseconds."""
+        layer, policy = case.workload, Policy(Precision(case.precision))
+        settings = parse_settings({**layer.keywords, "activation": "relu" if case.fused else None})
+        problem = geometry.describe(Direction(case.op), DType(case.dtype), layer.x, layer.w, settings, case.fused)
+        started = self._turns.clock()
+        self._executor.complete(Tune(problem, policy, chosen_only=True))
+        figures: dict[str, Any] = {"tuning_seconds": round(self._turns.clock() - started, 2)}
+        step = partial(Step, geometry.Operation(problem, problem.output), policy, tuple(range(len(problem.inputs))))
+
+        torch.backends.cudnn.allow_tf32 = case.precision == "fast"
+        with self._turns.kept(), torch.cuda.stream(self._stream):
+            x, w, dy = operands = layer.operands(getattr(torch, case.dtype), "cuda")
+            bias = [torch.randn(layer.w[0], dtype=x.dtype, device="cuda")] if case.fused else []
+            expected = layer.expected(case.op, *operands, *bias)
+            inputs = {"forward": [x, w, *bias], "dgrad": [dy, w], "wgrad": [dy, x]}[case.op]
+            resident = [self._put(tensor, spec) for tensor, spec in zip(inputs, problem.inputs, strict=True)]
+            result = np.empty(problem.output.shape, case.dtype)
+
+            def on_resident(fetch: bool = False) -> Any:
+                (outcome,) = self._executor.complete(Compute((step(None),)), resident)
+                if fetch:
+                    self._executor.complete(Transfer(problem.output), (outcome.tensor_id, result.ctypes.data))
+                self._executor.tensors.free(outcome.tensor_id)
+                return outcome.algorithm
+
+            arrays = [tensor.cpu().numpy() for tensor in inputs[: 2 if case.op == "wgrad" else 1]]
+            places: list[Location] = [*(each.ctypes.data for each in arrays), *resident[len(arrays) :]]
+            on_arrays = partial(self._executor.complete, Compute((step(len(inputs)),)), [*places, result.ctypes.data])
+            on_arrays()
+            check(f"{case} on arrays", result, expected, case.tolerance)
+            result.view(np.uint8).fill(0xFF)
+            figures["algorithm"] = on_resident(fetch=True)
+            figures["error"] = float(f"{check(str(case), result, expected, case.tolerance):.1e}")
+
+            peers = {
+                "pytorch_nchw": partial(layer.in_pytorch, case.op, *operands, *bias),
+                "pytorch_nhwc": partial(layer.in_pytorch, case.op, *map(_channels_last, operands), *bias),
+            }
+            for name, run in peers.items():
+                # PyTorch does not check its algorithms' accuracy; this is only to catch a wrong call.
+                check(f"{name} on {case}", run(), expected, 5e-2)
+            del expected
+            figures |= self._time({**peers, "resident": on_resident, "nchw": on_arrays})
+            for tensor_id in resident:
+                self._executor.tensors.free(tensor_id)
+            torch.cuda.synchronize()
+        return figures
+
+    def _put(self, tensor: torch.Tensor, spec: TensorSpec) -> str:
+        tensor_id, address = self._executor.tensors.create(spec)
+        self._engine.duplicate(address, tensor.data_ptr(), spec.nbytes)
+        return tensor_id
+
+    def _time(self, calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+        graphs = {}
+        for name, call in calls.items():
+            call()
+            runs = min(int(_GRAPH_SECONDS / _replay_seconds(self._capture(call, 1))) + 1, _MOST_RUNS_PER_GRAPH)
+            graphs[name] = self._capture(call, runs), runs
+        rounds = [
+            {name: _replay_seconds(graph) / runs for name, (graph, runs) in graphs.items()} for _ in range(_ROUNDS)
+        ]
+        return {name: round(1e6 * statistics.median(each[name] for each in rounds), 2) for name in calls}
+
+    def _capture(self, call: Callable[[], object], runs: int) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        self._engine.capturing = True
+        graph.capture_begin(capture_error_mode="relaxed")
+        try:
+            for _ in range(runs):
+                call()
+        finally:
+            self._engine.capturing = False
+            graph.capture_end()
+        return graph
+
+
+def _replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # The first replay keeps the GPU busy while the second is launched.
+    graph.replay()
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
+
+
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.unsqueeze(2) if tensor.ndim == 3 else tensor
+    layout = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+    return torch.empty_like(tensor, memory_format=layout).copy_(tensor)

@@ -1,0 +1,30 @@
+"""A convserve server on loopback."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+
+class Running(NamedTuple):
+    address: str
+    pid: int
+
+
+@contextmanager
+def convserve(**flags: object) -> Iterator[Running]:
+    """With its defaults, and an empty state folder unless it is given one."""
+    with tempfile.TemporaryDirectory() as state:
+        given = {name: value for name, value in flags.items() if value is not None}
+        flags = {"listen": 0, "metrics_listen": 0, "log_level": "warning", "state_dir": state, **given}
+        arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        command = [sys.executable, "-P", "-m", "convserve.cli", "serve", "--managed", *arguments]
+        # It stops when its input closes.
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            report = json.loads((process.stdout and process.stdout.readline()) or "{}")
+            if "listen" not in report:
+                sys.exit(f"the server did not start: {report.get('error')}")
+            yield Running(report["listen"], process.pid)

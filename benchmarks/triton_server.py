@@ -1,0 +1,110 @@
+"""Triton Inference Server on loopback, with the convolution in each configuration that may be its best."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_START_SECONDS = 180
+
+
+class Model(NamedTuple):
+    instances: int = 1
+    # Triton itself then brings the result back from the GPU.
+    on_gpu: bool = False
+    max_batch: int = 0
+
+
+FOR_LATENCY = {"single": Model(), "single_gpu": Model(on_gpu=True)}
+FOR_THROUGHPUT = {"four": Model(4), "four_gpu": Model(4, on_gpu=True), "batching": Model(2, max_batch=16)}
+
+
+@contextmanager
+def running(root: Path, weights: Path, models: dict[str, Model], dtype: str) -> Iterator[str]:
+    """Gives its address. `root` holds bin/tritonserver and backends/python."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        for name, model in models.items():
+            _write_model(Path(folder, name), model, dtype, root)
+        command = [
+            str(root / "bin" / "tritonserver"),
+            f"--model-repository={folder}",
+            f"--backend-directory={root / 'backends'}",
+            "--grpc-address=127.0.0.1",
+            f"--grpc-port={port}",
+            *(f"--allow-{service}=false" for service in ("http", "metrics")),
+            "--disable-auto-complete-config",
+            f"--model-load-thread-count={len(models)}",
+            "--exit-timeout-secs=5",
+            f"--backend-config=python,stub-timeout-seconds={_START_SECONDS}",
+            f"--backend-config=python,shm-default-byte-size={_pool_bytes(models)}",
+        ]
+        with subprocess.Popen(command, env=_environment(weights), stdout=log, stderr=log) as process:
+            try:
+                if not _became_ready(process, port):
+                    log.seek(0)
+                    sys.exit(f"Triton did not start:\n{log.read()[-4000:]}")
+                yield f"127.0.0.1:{port}"
+            finally:
+                process.terminate()
+
+
+def version(address: str) -> str:
+    import tritonclient.grpc as triton
+
+    with triton.InferenceServerClient(address) as client:
+        return str(client.get_server_metadata().version)
+
+
+def _write_model(folder: Path, model: Model, dtype: str, root: Path) -> None:
+    (folder / "1").mkdir(parents=True)
+    shutil.copy(Path(__file__).with_name("triton_model.py"), folder / "1" / "model.py")
+    # The nvidia-pytriton wheel has one stub per version of Python, and Triton prefers one that lies beside a model.
+    for stub in root.glob(f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub"):
+        Path(shutil.copy(stub, folder)).chmod(0o755)
+    tensor = f"data_type: TYPE_{dtype.replace('float', 'FP')} dims: [{'' if model.max_batch else '-1, '}64, -1, -1]"
+    lines = (
+        f'backend: "python" max_batch_size: {model.max_batch}',
+        f'input {{ name: "x" {tensor} }} output {{ name: "y" {tensor} }}',
+        f"instance_group {{ count: {model.instances} kind: {'KIND_GPU' if model.on_gpu else 'KIND_CPU'} }}",
+        "dynamic_batching {}" if model.max_batch else "",
+    )
+    (folder / "config.pbtxt").write_text("\n".join(lines))
+
+
+def _pool_bytes(models: dict[str, Model]) -> int:
+    """Enough that a pool need not grow during a run, where there is room."""
+    instances = sum(model.instances for model in models.values())
+    return min(2**27, shutil.disk_usage("/dev/shm").free // 2 // instances)
+
+
+def _environment(weights: Path) -> dict[str, str]:
+    """The backend needs this Python's shared library, and finds the standard library through PATH."""
+    libraries = (sysconfig.get_config_var("LIBDIR"), f"{sys.base_prefix}/lib", os.environ.get("LD_LIBRARY_PATH"))
+    return {
+        **os.environ,
+        "PATH": os.pathsep.join((str(Path(sys.executable).parent), os.environ.get("PATH", ""))),
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+        "BENCHMARK_PACKAGES": json.dumps([entry for entry in sys.path if entry.endswith("-packages")]),
+        "BENCHMARK_WEIGHTS": str(weights),
+    }
+
+
+def _became_ready(process: "subprocess.Popen[bytes]", port: int) -> bool:
+    """It listens once every model has loaded, and exits if one cannot."""
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+            return True
+        time.sleep(0.1)
+    return False

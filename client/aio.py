@@ -1,0 +1,101 @@
+"""The asyncio client. Each method is `Client`'s own, run on a thread, and ended when its task is cancelled."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from convserve.client.api import Client, connect
+from convserve.client.cancellation import Scope
+from convserve.client.keywords import parse_timeout
+from convserve.core.errors import DeadlineExceededError
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_MOST_CONCURRENT_CALLS = 64
+
+
+def _awaitable(
+    method: Callable[Concatenate[Client, _Arguments], _Result],
+) -> Callable[Concatenate["AsyncClient", _Arguments], Coroutine[Any, Any, _Result]]:
+    @functools.wraps(method)
+    async def twin(self: "AsyncClient", *arguments: Any, **keywords: Any) -> Any:
+        return await self._call(functools.partial(method, self._client, *arguments), keywords)
+
+    return twin  # type: ignore[return-value]
+
+
+class AsyncClient:
+    """Made by `connect_async`. Calls may be awaited side by side."""
+
+    def __init__(self, client: Client, timeout: float | None) -> None:
+        self._client = client
+        self._timeout = timeout
+        self._threads = ThreadPoolExecutor(_MOST_CONCURRENT_CALLS, "convserve-async")
+
+    @property
+    def address(self) -> str:
+        return self._client.address
+
+    forward = _awaitable(Client.forward)
+    dgrad = _awaitable(Client.dgrad)
+    wgrad = _awaitable(Client.wgrad)
+    backward = _awaitable(Client.backward)
+    conv_transpose = _awaitable(Client.conv_transpose)
+    softmax = _awaitable(Client.softmax)
+    log_softmax = _awaitable(Client.log_softmax)
+    put = _awaitable(Client.put)
+    fetch = _awaitable(Client.fetch)
+    free = _awaitable(Client.free)
+    empty = _awaitable(Client.empty)
+    tune = _awaitable(Client.tune)
+    info = _awaitable(Client.info)
+
+    async def close(self) -> None:
+        # Not on the calls' threads, which may all be waiting for it.
+        await asyncio.to_thread(self._client.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"AsyncClient({self.address!r})"
+
+    async def _call(self, method: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+        timeout, on_stats = parse_timeout(keywords.get("timeout")) or self._timeout, keywords.get("on_stats")
+        reports: list[Any] = []
+        if callable(on_stats):
+            keywords["on_stats"] = reports.append
+        scope = Scope()
+        running = self._threads.submit(scope.run, functools.partial(method, **keywords))
+        try:
+            # It covers the wait for a thread too.
+            async with asyncio.timeout(timeout) as limit:
+                result = await asyncio.wrap_future(running)
+        except BaseException:
+            if not running.done() and scope.cancel():
+                # Nothing may touch the caller's arrays once the call has ended.
+                with suppress(Exception):
+                    await asyncio.wrap_future(running)
+            if limit.expired():
+                raise DeadlineExceededError(
+                    f"the call to {self.address} outlasted its timeout of {timeout:g} s"
+                ) from None
+            raise
+        if callable(on_stats):
+            for report in reports:
+                on_stats(report)
+        return result
+
+
+def connect_async(
+    address: str | None = None, *, timeout: float | None = None, shared_memory: bool = True
+) -> AsyncClient:
+    """The asyncio twin of `connect`. It connects on its first call."""
+    return AsyncClient(connect(address, timeout=timeout, shared_memory=shared_memory), parse_timeout(timeout))

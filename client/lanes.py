@@ -1,0 +1,83 @@
+"""A lane: a Unix socket to a server on this host, which carries one call at a time, and no tensor's elements."""
+
+import hmac
+import itertools
+import os
+import socket
+import time
+import weakref
+from collections import deque
+from contextlib import suppress
+
+from convserve.core.chunks import encode_head
+from convserve.core.errors import OverloadedError, error_for
+from convserve.core.framing import Inbox, framed
+from convserve.protos.v1 import convserve_pb2 as pb
+
+
+class Lane:
+    """Raises TimeoutError at a deadline, and any other OSError when it is broken."""
+
+    def __init__(self, offer: pb.AttachReply, deadline: float | None) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        weakref.finalize(self, self._socket.close).atexit = False
+        self._owner = os.getpid()
+        self._inbox = Inbox(self._socket, wants_descriptors=True)
+        self._unread: deque[bytes] = deque()
+        self._ids = itertools.count(1)
+        self._socket.connect(f"\0{offer.socket}")
+        if not hmac.compare_digest(self._ask(offer.ticket, deadline), offer.proof):
+            raise ConnectionRefusedError("another program answers in the server's name")
+        # False while an answer is due, since it would reach the next call.
+        self.reusable = True
+
+    def exchange(self, head: bytes, deadline: float | None) -> pb.Reply:
+        return self._answer(encode_head(next(self._ids), head), deadline).reply
+
+    def map(self, nbytes: int, deadline: float | None) -> tuple[int, int]:
+        """A new region's number, and its descriptor, which the caller must close."""
+        frame = pb.ClientFrame(request_id=next(self._ids), map_bytes=nbytes)
+        number = self._answer(frame.SerializeToString(), deadline).mapped
+        try:
+            return number, self._inbox.take_descriptor()
+        except OSError as error:
+            self.unmap(number)
+            raise OverloadedError(str(error)) from error
+
+    def unmap(self, region: int) -> None:
+        """Safe in a finalizer: it takes no lock and never waits. If it fails, the region lasts as long as the lanes."""
+        with suppress(OSError):
+            if os.getpid() == self._owner:
+                self._socket.send(framed(pb.ClientFrame(unmap=region).SerializeToString()), socket.MSG_NOSIGNAL)
+
+    def stop_waiting(self) -> None:
+        """For a lane that will only unmap."""
+        self._socket.setblocking(False)
+
+    def abort(self) -> None:
+        """Any thread. Ends a call in progress."""
+        self.reusable = False
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def disown(self) -> None:
+        """In a forked child, which must leave its parent's lane working."""
+        self.reusable = False
+        self._socket.close()
+
+    def _answer(self, message: bytes, deadline: float | None) -> pb.ServerFrame:
+        self.reusable = False
+        frame = pb.ServerFrame.FromString(self._ask(message, deadline))
+        self.reusable = True
+        if frame.HasField("error"):
+            raise error_for(frame.error.reason, frame.error.message)
+        return frame
+
+    def _ask(self, message: bytes, deadline: float | None) -> bytes:
+        timeout = None if deadline is None else max(deadline - time.monotonic(), 1e-6)
+        if timeout != self._socket.gettimeout():
+            self._socket.settimeout(timeout)
+        self._socket.sendall(framed(message), socket.MSG_NOSIGNAL)
+        while not self._unread:
+            self._unread.extend(self._inbox.read())
+        return self._unread.popleft()

@@ -1,0 +1,173 @@
+"""Calls through memory that is shared with a server on this host."""
+
+import mmap
+import os
+import weakref
+from contextlib import suppress
+
+import numpy as np
+
+from convserve.client.calls import Call
+from convserve.client.cancellation import on_cancel
+from convserve.client.lanes import Lane
+from convserve.core.dtypes import Array, TensorSpec
+from convserve.core.errors import ConvError, OverloadedError, TooLargeError
+from convserve.core.messages import SPAN_ALIGNMENT
+from convserve.protos.v1 import convserve_pb2 as pb
+
+# Ordinary arrays are copied through one relay region per lane. Together these stay within this size.
+_MOST_RELAY_BYTES = 256 * 2**20
+_SMALLEST_RELAY_BYTES = 2**20
+# Each holds a file descriptor.
+_MOST_SHARED_ARRAYS = 256
+_MOST_IDLE_LANES = 16
+
+_Span = tuple[int, int]
+
+
+class _Region(mmap.mmap):
+    """The server lets go of it once no array here uses it."""
+
+    number: int
+    address: int
+
+
+class _RelayLane(Lane):
+    relay: _Region | None = None
+
+
+class Session:
+    """One process's lanes to one front end. It takes no lock, so that no interruption can leave one held."""
+
+    def __init__(self, offer: pb.AttachReply, deadline: float | None) -> None:
+        self._offer = offer
+        # Carries no call, so that the regions outlast any that is abandoned.
+        self._anchor = Lane(offer, deadline)
+        self._anchor.stop_waiting()
+        self._lanes: dict[int, weakref.ref[_RelayLane]] = {}
+        self._idle: list[_RelayLane] = []
+        self._arrays: dict[int, weakref.ref[_Region]] = {}
+
+    def empty(self, spec: TensorSpec, deadline: float | None) -> Array | None:
+        """None if no more can be shared."""
+        if not spec.nbytes or len(self._arrays) >= _MOST_SHARED_ARRAYS:
+            return None
+        lane = self._take_lane(deadline)
+        try:
+            region = self._map(lane, spec.nbytes, deadline)
+        finally:
+            self._put_back(lane)
+        if region is None:
+            return None
+        arrays, number = self._arrays, region.number
+        arrays[number] = weakref.ref(region, lambda _: arrays.pop(number, None))
+        return _view(region, 0, spec)
+
+    def run(self, call: Call, deadline: float | None) -> bool:
+        """False if the call has not begun, because its arrays cannot be relayed."""
+        spans = [self._span_of(array) for array in call.arrays]
+        spans += [None if call.overwrites_operand else self._span_of(result.out) for result in call.downloads]
+        specs = [*call.array_specs, *(result.spec for result in call.downloads)]
+        offsets, nbytes = {}, 0
+        for index, spec in enumerate(specs):
+            if spans[index] is None:
+                offsets[index] = nbytes
+                nbytes += -(-spec.nbytes // SPAN_ALIGNMENT) * SPAN_ALIGNMENT
+        if nbytes > _MOST_RELAY_BYTES:
+            return False
+        lane = self._take_lane(deadline)
+        try:
+            relay = self._relay(lane, nbytes, deadline) if offsets else None
+            if offsets and relay is None:
+                return False
+            relayed = {index: _view(relay, at, specs[index]) for index, at in offsets.items()} if relay else {}
+            request, operands = call.request, len(call.arrays)
+            on_cancel(lane.abort)
+            for index, span in enumerate(spans):
+                region, offset = span or (relay.number if relay else 0, offsets[index])
+                (request.operands if index < operands else request.results).add(region=region, offset=offset)
+                if index < operands and span is None:
+                    np.copyto(relayed[index], call.arrays[index])
+            try:
+                call.receive(lane.exchange(call.head(deadline), deadline))
+            except ConvError as error:
+                # The worker may still be running it, and write to the relay under a later call.
+                lane.reusable = lane.reusable and not isinstance(error, TimeoutError)
+                raise
+            finally:
+                del request.operands[:], request.results[:]
+            for index, result in enumerate(call.downloads, operands):
+                result.deliver(relayed.get(index))
+            return True
+        finally:
+            on_cancel(None)
+            self._put_back(lane)
+
+    def close(self, in_child: bool = False) -> None:
+        self._idle.clear()
+        for lane in (self._anchor, *self._live_lanes()):
+            lane.disown() if in_child else lane.abort()
+
+    def _span_of(self, array: Array | None) -> _Span | None:
+        """Where the server can use the array as it lies."""
+        if not self._arrays or array is None or not (array.flags.c_contiguous and array.dtype.isnative):
+            return None
+        address = array.ctypes.data
+        for reference in self._arrays.copy().values():
+            region = reference()
+            if region is not None and 0 <= (offset := address - region.address) <= len(region) - array.nbytes:
+                return None if offset % SPAN_ALIGNMENT else (region.number, offset)
+        return None
+
+    def _relay(self, lane: _RelayLane, nbytes: int, deadline: float | None) -> _Region | None:
+        if lane.relay is None or len(lane.relay) < nbytes:
+            size, lane.relay = max(1 << (nbytes - 1).bit_length(), _SMALLEST_RELAY_BYTES), None
+            while self._relay_bytes() + size > _MOST_RELAY_BYTES:
+                try:
+                    self._idle.pop(0).abort()
+                except IndexError:
+                    return None
+            lane.relay = self._map(lane, size, deadline)
+        return lane.relay
+
+    def _relay_bytes(self) -> int:
+        return sum(len(lane.relay or ()) for lane in self._live_lanes())
+
+    def _map(self, lane: Lane, nbytes: int, deadline: float | None) -> _Region | None:
+        try:
+            number, descriptor = lane.map(nbytes, deadline)
+        except (OverloadedError, TooLargeError):
+            return None
+        try:
+            region = _Region(descriptor, nbytes)
+        except OSError:
+            lane.unmap(number)
+            return None
+        finally:
+            os.close(descriptor)
+        region.number, region.address = number, np.frombuffer(region, np.uint8).ctypes.data
+        weakref.finalize(region, self._anchor.unmap, number).atexit = False
+        return region
+
+    def _take_lane(self, deadline: float | None) -> _RelayLane:
+        with suppress(IndexError):
+            return self._idle.pop()
+        lanes, lane = self._lanes, _RelayLane(self._offer, deadline)
+        key = id(lane)
+        lanes[key] = weakref.ref(lane, lambda _: lanes.pop(key, None))
+        return lane
+
+    def _put_back(self, lane: _RelayLane) -> None:
+        if lane.reusable and len(self._idle) < _MOST_IDLE_LANES:
+            self._idle.append(lane)
+        else:
+            lane.relay = None
+            lane.abort()
+
+    def _live_lanes(self) -> list[_RelayLane]:
+        return [lane for reference in self._lanes.copy().values() if (lane := reference())]
+
+
+def _view(region: _Region, offset: int, spec: TensorSpec) -> Array:
+    # np.ndarray(buffer=...) would not keep the mapping from being closed under it.
+    return np.frombuffer(region, spec.dtype.numpy, spec.size, offset).reshape(spec.shape)

@@ -1,0 +1,72 @@
+"""Plans of cuDNN's runtime-compiled engines, which take about a second each, serialised in the kernel store."""
+
+import json
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
+
+from convserve.core.problem import Convolution
+from convserve.server import host
+from convserve.server.engines.base import EngineError, Recipe
+from convserve.server.engines.cudnn.configs import configuration
+from convserve.server.engines.cudnn.constants import Attr, Kind, Type
+from convserve.server.engines.cudnn.device import CudaDevice
+from convserve.server.engines.cudnn.graph import operation_graph
+from convserve.server.engines.cudnn.library import Descriptors, Library
+from convserve.server.engines.kernel_store import KernelStore
+
+_MOST_THREADS = 8
+
+
+class Compiler:
+    """Each of its threads has a handle of its own, and hands over bytes: no descriptor crosses threads."""
+
+    def __init__(self, device: CudaDevice, library: Library, store: KernelStore, fingerprint: str) -> None:
+        self._device = device
+        self._library = library
+        self._store = store
+        self._fingerprint = fingerprint
+        self._handles: dict[int, int] = {}
+        self._threads = ThreadPoolExecutor(min(max(host.cpu_count() // 2, 1), _MOST_THREADS), "compiler")
+
+    def start(self, problem: Convolution, recipe: Recipe) -> Future[None]:
+        return self._threads.submit(self._compile, problem, recipe)
+
+    def execution_plan(self, made: Descriptors, handle: int, problem: Convolution, recipe: Recipe) -> int:
+        """For any recipe; one that is not in the store is compiled on the caller's thread."""
+        key = self._key(problem, recipe) if recipe.get("compiles") else None
+        with_handle = (Attr.EXECUTION_PLAN_HANDLE, Type.HANDLE, handle)
+        if key and (serialised := self._store.get(key)):
+            with suppress(EngineError):
+                text = (Attr.EXECUTION_PLAN_JSON_REPRESENTATION, Type.CHAR, serialised)
+                return made.finalized(Kind.EXECUTION_PLAN_DESCRIPTOR, with_handle, text)
+        config = configuration(made, operation_graph(made, handle, problem), recipe["engine"], recipe["knobs"])
+        plan = made.finalized(
+            Kind.EXECUTION_PLAN_DESCRIPTOR,
+            with_handle,
+            (Attr.EXECUTION_PLAN_ENGINE_CONFIG, Type.BACKEND_DESCRIPTOR, config),
+        )
+        if key:
+            # Not every engine can be serialised.
+            with suppress(EngineError):
+                self._store.put(key, made.text(plan, Attr.EXECUTION_PLAN_JSON_REPRESENTATION))
+        return plan
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        while self._handles:
+            self._library.cudnnDestroy(self._handles.popitem()[1])
+
+    def _compile(self, problem: Convolution, recipe: Recipe) -> None:
+        if self._store.get(self._key(problem, recipe)):
+            return
+        thread = threading.get_ident()
+        if thread not in self._handles:
+            self._device.enter_thread()
+            self._handles[thread] = self._library.create_handle()
+        with Descriptors(self._library) as made:
+            self.execution_plan(made, self._handles[thread], problem, recipe)
+
+    def _key(self, problem: Convolution, recipe: Recipe) -> str:
+        return json.dumps([self._fingerprint, asdict(problem), recipe], sort_keys=True)

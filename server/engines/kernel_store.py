@@ -1,0 +1,115 @@
+"""Compiled kernels, in memory and on disk, so that a restart runs no compiler."""
+
+import hashlib
+import logging
+import os
+import tempfile
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+# A file is this, the SHA-256 of its key and its kernel, and the kernel. Any other file is a miss.
+_FORMAT = b"convserve kernel 1\n"
+_MEMORY_BYTES = 128 * 2**20
+_DISK_BYTES = 2**30
+
+log = logging.getLogger(__name__)
+
+
+class KernelStore:
+    """Thread-safe. Most kernels lose their trial, so only those used inside `keeping` reach the disk."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._recent: OrderedDict[str, bytes] = OrderedDict()
+        self._recent_bytes = 0
+        self._keeper: int | None = None
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """For one thread only."""
+        outer, self._keeper = self._keeper, threading.get_ident()
+        try:
+            yield
+        finally:
+            self._keeper = outer
+
+    def get(self, key: str) -> bytes | None:
+        """The key must name everything that the kernel depends on."""
+        with self._lock:
+            kernel = self._recent.get(key)
+        stored = self._read(key) if kernel is None or self._keeps else None
+        if stored is not None:
+            return stored
+        if kernel is not None:
+            self.put(key, kernel)
+        return kernel
+
+    def put(self, key: str, kernel: bytes) -> None:
+        with self._lock:
+            self._recent_bytes += len(kernel) - len(self._recent.pop(key, b""))
+            self._recent[key] = kernel
+            while self._recent_bytes > _MEMORY_BYTES:
+                self._recent_bytes -= len(self._recent.popitem(last=False)[1])
+        if self._folder is not None and self._keeps:
+            try:
+                _write(self._folder, key, kernel)
+                _trim(self._folder)
+            except OSError as error:
+                log.warning("a compiled kernel will not outlast this worker: %s", error)
+
+    @property
+    def _keeps(self) -> bool:
+        return self._keeper == threading.get_ident()
+
+    def _read(self, key: str) -> bytes | None:
+        if self._folder is None:
+            return None
+        path = _file(self._folder, key)
+        try:
+            content = path.read_bytes()
+        except OSError:
+            return None
+        kernel = content[len(_header(key, b"")) :]
+        if not content.startswith(_header(key, kernel)):
+            log.warning("ignoring %s: it is damaged, or from another version", path)
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return kernel
+
+
+def _file(folder: Path, key: str) -> Path:
+    return folder / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _header(key: str, kernel: bytes) -> bytes:
+    return _FORMAT + hashlib.sha256(key.encode() + kernel).digest()
+
+
+def _write(folder: Path, key: str, kernel: bytes) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(".tmp", dir=folder)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(_header(key, kernel) + kernel)
+        os.replace(temporary, _file(folder, key))
+    except OSError:
+        os.unlink(temporary)
+        raise
+
+
+def _trim(folder: Path) -> None:
+    """Removes the least recently used files."""
+    files = []
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):
+            files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    room = _DISK_BYTES
+    for _, size, path in sorted(files, reverse=True):
+        room -= size
+        if room < 0:
+            Path(path).unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The processes that speak to clients. None touches a GPU."""

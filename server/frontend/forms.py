@@ -1,0 +1,122 @@
+"""Validates all of a request but its tensors' elements. Requests repeat, so the outcome is remembered."""
+
+import pickle
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from convserve.core import geometry
+from convserve.core.dtypes import TensorSpec
+from convserve.core.errors import InvalidArgumentError
+from convserve.core.geometry import Operation
+from convserve.core.messages import DTYPES, GRADIENTS, TENSOR_METHODS, decode_policy, decode_settings
+from convserve.core.options import Policy
+from convserve.core.problem import Convolution, Direction
+from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.tasks import Compute, Step, Transfer
+
+# The tensor of ones that the gradient of the bias takes, which the server makes itself.
+ONES = "ones"
+
+_LONGEST_REMEMBERED = 4096
+
+
+@dataclass
+class Form:
+    """The task's places are the operands that it uses, in this order, and then the results unless they are kept."""
+
+    task: bytes
+    specs: dict[str, TensorSpec]
+    used: tuple[str, ...]
+    # By their field in a BackwardReply, or "".
+    results: dict[str, TensorSpec]
+    keep: bool
+    as_values: bool
+    # The size of the batch, if each sample of the result follows from that of the first operand alone.
+    separable_samples: int = 0
+    # The algorithm's time on the device, once a request has told it.
+    expected_seconds: float | None = None
+
+
+def form_of(kind: str, request: Any) -> Form:
+    """Every tensor of the request must have its dtype and shape, and nothing else. Fetch comes as a PutRequest."""
+    header = request.SerializeToString()
+    return _remembered(kind, header) if len(header) <= _LONGEST_REMEMBERED else _read(kind, request)
+
+
+@lru_cache(maxsize=4096)
+def _remembered(kind: str, header: bytes) -> Form:
+    return _read(kind, getattr(pb, f"{TENSOR_METHODS['put' if kind == 'fetch' else kind]}Request").FromString(header))
+
+
+def _read(kind: str, request: Any) -> Form:
+    if kind in ("put", "fetch"):
+        spec = _spec("tensor", request)
+        return Form(pickle.dumps(Transfer(spec)), {"tensor": spec}, ("tensor",), {"": spec}, kind == "put", False)
+    keep, as_values = request.delivery.keep, request.delivery.as_values
+    if keep and as_values:
+        raise InvalidArgumentError("delivery sets both keep and as_values; give one of them")
+    policy = decode_policy(request.policy)
+    specs, wanted = _read_backward(request, policy) if kind == "backward" else _read_single(kind, request, policy)
+    used = tuple(dict.fromkeys(name for _, _, names in wanted.values() for name in names))
+    steps = tuple(
+        Step(operation, step_policy, tuple(map(used.index, names)), None if keep else position)
+        for position, (operation, step_policy, names) in enumerate(wanted.values(), len(used))
+    )
+    results = {field: operation.result for field, (operation, _, _) in wanted.items()}
+    form = Form(pickle.dumps(Compute(steps)), specs, used, results, keep, as_values)
+    problem = steps[0].operation.problem
+    if len(steps) == 1 and isinstance(problem, Convolution) and problem.direction is not Direction.WGRAD:
+        # An FFT may pair samples, and so give other bits for a part of the batch.
+        form.separable_samples = 0 if policy.deterministic else problem.batch
+    return form
+
+
+# By field: the operation, its policy and the names of its inputs.
+_Wanted = dict[str, tuple[Operation, Policy, tuple[str, ...]]]
+
+
+def _read_single(kind: str, request: Any, policy: Policy) -> tuple[dict[str, TensorSpec], _Wanted]:
+    if kind == "softmax":
+        specs = {"x": _spec("x", request)}
+        operation = geometry.softmax(specs["x"], request.axis if request.HasField("axis") else -1, request.log)
+        return specs, {"": (operation, policy, ("x",))}
+    settings = decode_settings(request.convolution)
+    names = ["dy" if kind in ("dgrad", "wgrad") else "x", "x" if kind == "wgrad" else "w"]
+    if kind != "wgrad" and request.HasField("bias"):
+        names.append("bias")
+    specs = {name: _spec(name, request) for name in names}
+    first, second, bias = specs[names[0]], specs[names[1]], specs.get("bias")
+    if kind == "forward":
+        operation = geometry.forward(first, second, bias, settings)
+    elif kind == "dgrad":
+        operation = geometry.dgrad(first, second, bias, tuple(request.x_shape), settings)
+    elif kind == "wgrad":
+        operation = geometry.wgrad(first, second, tuple(request.w_shape), settings)
+    else:
+        operation = geometry.conv_transpose(first, second, bias, tuple(request.output_padding) or (0,), settings)
+    return specs, {"": (operation, policy, tuple(names))}
+
+
+def _read_backward(request: pb.BackwardRequest, policy: Policy) -> tuple[dict[str, TensorSpec], _Wanted]:
+    if policy.algo:
+        raise InvalidArgumentError("policy.algorithm_id is set; Backward takes its pins in dx, dw and db")
+    specs = {name: _spec(name, request) for name in ("dy", "x", "w")}
+    operations = geometry.backward(specs["dy"], specs["x"], specs["w"], decode_settings(request.convolution))
+    specs[ONES] = operations[-1].problem.inputs[1]
+    wanted: _Wanted = {
+        field: (operation, replace(policy, algo=getattr(request, field).algorithm_id or None), ("dy", other))
+        for field, operation, other in zip(GRADIENTS, operations, ("w", "x", ONES), strict=True)
+        if request.HasField(field)
+    }
+    if not wanted:
+        raise InvalidArgumentError("no gradient is asked for; set at least one of dx, dw and db")
+    return specs, wanted
+
+
+def _spec(name: str, request: Any) -> TensorSpec:
+    if not request.HasField(name):
+        raise InvalidArgumentError(f"{name} is missing")
+    message: pb.Tensor = getattr(request, name)
+    geometry.check_shape(name, tuple(message.shape))
+    return TensorSpec(DTYPES.require(f"{name}.dtype", message.dtype), tuple(message.shape))

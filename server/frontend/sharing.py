@@ -1,0 +1,108 @@
+"""Regions of memory that a client on this host shares with the worker.
+
+The server makes and seals each region, so it opens nothing that a client names. Every span is checked against
+the client's own regions, and a region stays mapped while a request uses it.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from convserve.core.errors import InvalidArgumentError, OverloadedError, TooLargeError
+from convserve.core.messages import SPAN_ALIGNMENT
+from convserve.core.units import format_bytes
+from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.frontend.link import Answer, Link
+from convserve.server.ledger import Tally
+from convserve.server.regions import create_memory
+
+# So that the limit bounds the number of regions too.
+_LEAST_CHARGE = 2**20
+
+
+@dataclass
+class _Shared:
+    nbytes: int
+    # The requests that use it, and the client until it gives it up.
+    holders: int = 1
+
+
+class Session:
+    """The regions of one client, whose lanes all reach this front end."""
+
+    def __init__(self, link: Link, held: Tally, limit: int) -> None:
+        self._link = link
+        self._held = held
+        self._limit = limit
+        self._mapped: dict[int, _Shared] = {}
+        self._usable: set[int] = set()
+        self.lanes = 0
+
+    async def map(self, nbytes: int, hand_over: Callable[[int, int], None]) -> None:
+        """`hand_over` takes the new region's number and its descriptor."""
+        charge = max(nbytes, _LEAST_CHARGE)
+        if not nbytes:
+            raise InvalidArgumentError("map_bytes is 0; use 1 or more")
+        if charge > self._limit or not self._held.claim(charge, self._limit):
+            raise (TooLargeError if charge > self._limit else OverloadedError)(
+                f"{format_bytes(nbytes)} more would pass the server's shared_bytes limit of {format_bytes(self._limit)}"
+            )
+        region = descriptor = None
+        try:
+            descriptor, answer = create_memory("shared", nbytes), Answer()
+            region = self._link.map(descriptor, nbytes, pin=True, on_done=answer.give)
+            self._mapped[region] = _Shared(nbytes)
+            await answer.get()
+            hand_over(region, descriptor)
+            self._usable.add(region)
+        except BaseException as error:
+            if region is None:
+                self._held.add(-charge)
+            else:
+                self._let_go(region)
+            if isinstance(error, OSError):
+                raise OverloadedError(f"the server cannot make shared memory: {error}") from error
+            raise
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def unmap(self, region: int) -> None:
+        if region in self._usable:
+            self._usable.remove(region)
+            self._let_go(region)
+
+    def claim(self, operands: Sequence[pb.Span], results: Sequence[pb.Span], sizes: list[int]) -> list[tuple[int, int]]:
+        """Their places, which the caller must release."""
+        places = [(span.region, span.offset) for span in (*operands, *results)]
+        for index, ((region, offset), nbytes) in enumerate(zip(places, sizes, strict=True)):
+            if region not in self._usable:
+                raise InvalidArgumentError(f"a span names region {region}, which this client has not mapped")
+            if offset % SPAN_ALIGNMENT or offset + nbytes > self._mapped[region].nbytes:
+                raise InvalidArgumentError(
+                    f"a span of {nbytes} bytes starts at {offset}; it must start at a multiple of {SPAN_ALIGNMENT}, "
+                    f"and end within its region's {self._mapped[region].nbytes} bytes"
+                )
+            earlier = zip(places[:index], sizes, strict=False) if index >= len(operands) else ()
+            for (other, start), size in earlier:
+                if other == region and max(start, offset) < min(start + size, offset + nbytes):
+                    raise InvalidArgumentError("the span of a result overlaps another span")
+        for region, _ in places:
+            self._mapped[region].holders += 1
+        return places
+
+    def release(self, places: Iterable[tuple[int, int]]) -> None:
+        for region, _ in places:
+            self._let_go(region)
+
+    def close(self) -> None:
+        for region in list(self._usable):
+            self.unmap(region)
+
+    def _let_go(self, region: int) -> None:
+        shared = self._mapped[region]
+        shared.holders -= 1
+        if not shared.holders:
+            del self._mapped[region]
+            self._link.unmap(region)
+            self._held.add(-max(shared.nbytes, _LEAST_CHARGE))

@@ -1,0 +1,56 @@
+"""Rebuilds the latest used plans at start-up, so that no request waits for one."""
+
+import itertools
+import logging
+import time
+
+from convserve.core.problem import Problem
+from convserve.server.engines.base import DeviceLostError, Engine, Plan
+from convserve.server.memory import Block, DeviceMemory
+from convserve.server.planner import Planner
+from convserve.server.transposition import transpositions
+
+_MOST_SECONDS = 20.0
+# A run on more than this would cost more than loading its kernels does.
+_MOST_REHEARSED_BYTES = 2**29
+
+log = logging.getLogger(__name__)
+
+
+def preload(engine: Engine, memory: DeviceMemory, planner: Planner, most: int) -> int:
+    """Returns how many cache entries it rebuilt."""
+    deadline, count = time.monotonic() + _MOST_SECONDS, 0
+    for choices in itertools.islice(planner.last_used(), most):
+        try:
+            for choice in choices:
+                plan = planner.plan(choice.problem, choice.trial)
+                for form in filter(None, transpositions(choice.signature.problem, choice.problem)):
+                    engine.copier(form.copy)
+                if not engine.traits.shares_host_memory:
+                    _rehearse(engine, memory, choice.problem, plan)
+            count += 1
+        except DeviceLostError:
+            raise
+        except Exception as error:
+            # Its first request deals with it.
+            log.debug("%s is not preloaded: %r", choices[0].signature.problem, error)
+        if time.monotonic() > deadline:
+            break
+    return count
+
+
+def _rehearse(engine: Engine, memory: DeviceMemory, problem: Problem, plan: Plan) -> None:
+    """A device loads a kernel on its first launch. The run also stocks the pool with blocks of the right sizes."""
+    sizes = [spec.nbytes for spec in (*problem.inputs, problem.output)]
+    if sum(sizes) + plan.workspace_bytes > _MOST_REHEARSED_BYTES:
+        return
+    blocks: list[Block] = []
+    try:
+        for nbytes in sizes:
+            blocks.append(memory.borrow(nbytes))
+        *inputs, output = (block.address for block in blocks)
+        plan.run(inputs, output, memory.workspace(plan.workspace_bytes))
+        engine.synchronize()
+    finally:
+        for block in blocks:
+            memory.give_back(block)

@@ -1,0 +1,195 @@
+"""Times candidates within a budget.
+
+Each runs in two lanes: on the problem as it was asked, and, if it shows promise, on resident tensors, which
+already have its layout and its transformed filter.
+"""
+
+import math
+import random
+import statistics
+from collections.abc import Callable, Generator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+
+from convserve.core.problem import Convolution, Problem
+from convserve.server.bench import Bench
+from convserve.server.engines.base import Candidate, Engine, EngineError, TwoStagePlan
+from convserve.server.engines.rewrites import recipes
+from convserve.server.roster import Roster
+
+Steps = Generator[None, None, None]
+
+# Shares of the budget by which each stage ends. The rest is for the finals and the check.
+_LISTED_SHARE, _VARIATIONS_SHARE, _COMPILED_SHARE = 0.55, 0.7, 0.8
+_FINALISTS, _FINAL_ROUNDS, _CLOSE_CALL = 4, 5, 1.5
+# A first run owes up to this long to loading its kernel.
+_LOADING_SECONDS = 0.02
+_SLOW_RUN_SECONDS = 0.5
+_SHORTEST_TIMING_SECONDS = 200e-6
+_MOST_RUNS_PER_TIMING = 8
+_COMPILER_POLL_SECONDS = 0.002
+# Beside the best of its route, a candidate this much slower is not timed on resident tensors.
+_PROMISING = 1.25
+_VARIED_LEADERS, _VARIATION_ROUNDS, _REAL_GAIN = 2, 3, 0.98
+# A layout other than the preferred one would cost the neighbouring layers a transposition.
+_UNUSUAL_LAYOUT_HANDICAP = 1.05
+
+
+class Budget:
+    def __init__(self, seconds: float, clock: Callable[[], float]) -> None:
+        self._seconds = seconds
+        self._clock = clock
+        self._started = clock()
+
+    def allows(self, seconds: float = 0.0, share: float = 1.0) -> bool:
+        return self._clock() - self._started + seconds < share * self._seconds
+
+    def pause(self) -> Steps:
+        """The budget does not pay for it."""
+        paused = self._clock()
+        yield
+        self._started += self._clock() - paused
+
+
+class Race:
+    def __init__(self, engine: Engine, bench: Bench, roster: Roster, problem: Problem, budget: Budget) -> None:
+        self._engine = engine
+        self._bench = bench
+        self._roster = roster
+        self._problem = problem
+        self._budget = budget
+        self._best_by_route: dict[str, float] = {}
+        # For the candidates whose two lanes differ, the problem of the second.
+        self._resident_problems: dict[str, Problem] = {}
+
+    def run(self, admitted: dict[str, Candidate]) -> Steps:
+        compiling = {
+            recipes.precompile(self._engine, self._problem, candidate.recipe): key
+            for key, candidate in admitted.items()
+            if candidate.compiles and self._budget.allows()
+        }
+        try:
+            for key, candidate in admitted.items():
+                share = _LISTED_SHARE if compiling else _VARIATIONS_SHARE
+                if not candidate.compiles and self._budget.allows(self._expected_seconds(key, admitted), share):
+                    yield from self._first_trial(key)
+            yield from self._try_variations(admitted)
+            yield from self._try_compiled(compiling)
+        finally:
+            for future in compiling:
+                future.cancel()
+        yield from self._run_finals(self.fastest_first(), resident=False)
+        yield from self._run_finals(self.fastest_on_resident_tensors(), resident=True)
+
+    def fastest_first(self) -> list[str]:
+        timed = [trial for trial in self._roster.trials.values() if trial.seconds and not trial.rejection]
+        return [trial.algorithm_id for trial in sorted(timed, key=lambda trial: trial.seconds or 0.0)]
+
+    def fastest_on_resident_tensors(self) -> list[str]:
+        """Empty if it would be the same order."""
+        if not self._resident_problems:
+            return []
+        timed = [key for key in self.fastest_first() if self._roster.trials[key].resident_seconds]
+        return sorted(timed, key=lambda key: self._seconds(key, resident=True) * self._handicap(key))
+
+    def _first_trial(self, key: str) -> Steps:
+        yield from self._budget.pause()
+        with self._roster.rejecting_on_failure(key):
+            plan = self._roster.plan(key)
+            if plan is None:
+                return
+            route = str(self._roster.trials[key].recipe["rewrites"])
+            best = self._best_by_route.get(route, math.inf)
+            seconds = self._bench.time(plan)
+            if seconds < min(_SLOW_RUN_SECONDS, _CLOSE_CALL * best + _LOADING_SECONDS):
+                seconds = self._bench.time(plan)
+            if seconds < _SHORTEST_TIMING_SECONDS:
+                seconds = self._bench.time(plan, _runs_for(seconds))
+            self._best_by_route[route] = min(best, seconds)
+            self._roster.record(key, seconds=seconds)
+            if seconds <= _PROMISING * best:
+                own = recipes.in_own_layout(self._problem, self._roster.trials[key].recipe)
+                if own != self._problem or (isinstance(plan, TwoStagePlan) and plan.filter_bytes):
+                    self._resident_problems[key] = own
+                    seconds = self._time(key, resident=True)
+                self._roster.record(key, resident_seconds=seconds)
+
+    def _expected_seconds(self, key: str, admitted: dict[str, Candidate]) -> float:
+        """Judged from the fastest so far. A trial cannot be interrupted, so one that would overrun must not begin."""
+        cost = admitted[key].cost
+        fastest = next(iter(self.fastest_first()), "") if cost else ""
+        if fastest not in admitted or not (cost and (known_cost := admitted[fastest].cost)):
+            return 0.0
+        return self._seconds(fastest, resident=False) * cost / known_cost
+
+    def _try_variations(self, admitted: dict[str, Candidate]) -> Steps:
+        """Climbs from the leaders, and keeps only the variations that gain."""
+        leaders = [key for key in self.fastest_on_resident_tensors() or self.fastest_first() if key in admitted]
+        losers: list[str] = []
+        for leader in leaders[:_VARIED_LEADERS]:
+            for _ in range(_VARIATION_ROUNDS):
+                start = leader
+                for key in self._variations(start):
+                    if self._budget.allows(share=_VARIATIONS_SHARE):
+                        yield from self._first_trial(key)
+                    if self._seconds(key, resident=True) < _REAL_GAIN * self._seconds(leader, resident=True):
+                        leader = key
+                    else:
+                        losers.append(key)
+                if leader == start:
+                    break
+        for key in losers:
+            del self._roster.trials[key]
+
+    def _variations(self, key: str) -> list[str]:
+        if self._budget.allows(share=_VARIATIONS_SHARE):
+            with suppress(EngineError):
+                near = recipes.variations(self._engine, self._problem, self._roster.trials[key].recipe)
+                return [new for candidate in near if (new := self._roster.admit(candidate))]
+        return []
+
+    def _try_compiled(self, compiling: dict[Future[None], str]) -> Steps:
+        while compiling:
+            ready, _ = wait(compiling, _COMPILER_POLL_SECONDS, FIRST_COMPLETED)
+            if not self._budget.allows(share=1.0 if ready else _COMPILED_SHARE):
+                return
+            yield from self._budget.pause()
+            if ready:
+                future = next(each for each in compiling if each in ready)
+                key = compiling.pop(future)
+                with self._roster.rejecting_on_failure(key):
+                    future.result()
+                    yield from self._first_trial(key)
+
+    def _run_finals(self, ranked: list[str], resident: bool) -> Steps:
+        """Times the close rivals in shuffled rounds, so that a drifting clock rate favours none."""
+        first_times = {key: self._seconds(key, resident) for key in ranked[:_FINALISTS]}
+        times = {key: [t] for key, t in first_times.items() if t <= _CLOSE_CALL * min(first_times.values())}
+        for _ in range(_FINAL_ROUNDS if len(times) > 1 else 0):
+            round_seconds = sum(each[0] for each in times.values())
+            if round_seconds > _LOADING_SECONDS and not self._budget.allows(round_seconds):
+                break
+            for key in random.sample(list(times), len(times)):
+                yield from self._budget.pause()
+                with self._roster.rejecting_on_failure(key):
+                    times[key].append(self._time(key, resident))
+                    median = statistics.median(times[key])
+                    self._roster.record(key, **{"resident_seconds" if resident else "seconds": median})
+
+    def _time(self, key: str, resident: bool) -> float:
+        problem = self._resident_problems.get(key, self._problem) if resident else self._problem
+        runs = _runs_for(min(self._seconds(key, resident), self._seconds(key, resident=False)))
+        return self._bench.time(self._roster.built(key, problem), runs, filter_once=resident)
+
+    def _seconds(self, key: str, resident: bool) -> float:
+        trial = self._roster.trials[key]
+        return (None if trial.rejection else trial.resident_seconds if resident else trial.seconds) or math.inf
+
+    def _handicap(self, key: str) -> float:
+        problem = self._resident_problems.get(key, self._problem)
+        unusual = isinstance(problem, Convolution) and problem.data_storage is not self._engine.traits.preferred_storage
+        return _UNUSUAL_LAYOUT_HANDICAP if unusual else 1.0
+
+
+def _runs_for(estimate: float) -> int:
+    return min(int(_SHORTEST_TIMING_SECONDS / max(estimate, 1e-6)) + 1, _MOST_RUNS_PER_TIMING)
