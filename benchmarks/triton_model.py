@@ -1,5 +1,6 @@
 """The convolution as a model of Triton's Python backend. It runs inside Triton, from a copy named model.py."""
 
+# ruff: noqa: E402
 import json
 import os
 import sys

@@ -35,7 +35,7 @@ def running(root: Path, weights: Path, models: dict[str, Model], dtype: str) -> 
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         for name, model in models.items():
-            _write_model(Path(folder, name), model, dtype, root)
+            _write_model(Path(folder, name), model, dtype)
         command = [
             str(root / "bin" / "tritonserver"),
             f"--model-repository={folder}",
@@ -53,7 +53,7 @@ def running(root: Path, weights: Path, models: dict[str, Model], dtype: str) -> 
             try:
                 if not _became_ready(process, port):
                     log.seek(0)
-                    sys.exit(f"Triton did not start:\n{log.read()[-4000:]}")
+                    sys.exit("Triton did not start:\n" + "".join(line for line in log if line[0] not in "|+\n"))
                 yield f"127.0.0.1:{port}"
             finally:
                 process.terminate()
@@ -66,12 +66,9 @@ def version(address: str) -> str:
         return str(client.get_server_metadata().version)
 
 
-def _write_model(folder: Path, model: Model, dtype: str, root: Path) -> None:
+def _write_model(folder: Path, model: Model, dtype: str) -> None:
     (folder / "1").mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("triton_model.py"), folder / "1" / "model.py")
-    # The nvidia-pytriton wheel has one stub per version of Python, and Triton prefers one that lies beside a model.
-    for stub in root.glob(f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub"):
-        Path(shutil.copy(stub, folder)).chmod(0o755)
     tensor = f"data_type: TYPE_{dtype.replace('float', 'FP')} dims: [{'' if model.max_batch else '-1, '}64, -1, -1]"
     lines = (
         f'backend: "python" max_batch_size: {model.max_batch}',

@@ -12,10 +12,12 @@ from convserve.core.dtypes import DType
 from convserve.core.options import Settings
 from convserve.core.problem import Direction
 from convserve.server.engines.base import Copy
+from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.registry import open_engine
+from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.views import View
-from tests.support.inprocess import problem_of
-from tests.support.oracle import OPS, Case, random_array
+from tests.support.inprocess import inputs_of, problem_of
+from tests.support.oracle import OPS, Case, assert_close, random_array
 from tests.support.servers import run_command
 
 pytestmark = pytest.mark.gpu
@@ -72,6 +74,94 @@ def test_copy_kernel_equals_numpy(gpu, source_dtype, target_dtype, order, fused)
     expected = np.maximum(addend.astype(working) - source.astype(working), 0) if fused else source.astype(working)
     expected = np.rint(expected) if target_dtype == "int32" else expected
     np.testing.assert_array_equal(target.astype(working), expected.astype(target.dtype).astype(working))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
+@pytest.mark.parametrize("start", [0, 2, 16])
+@pytest.mark.parametrize("addend_axis", [None, 1, 2])
+def test_copy_in_wide_accesses(gpu, dtype, start, addend_axis):
+    rng = np.random.default_rng(0)
+    stored, addend = (rng.integers(-50, 50, shape).astype(dtype) for shape in ((5, 48, 80), 48))
+    target, window = np.zeros((5, 48, 48), dtype), [slice(None), slice(None), slice(start, start + 48)]
+    whole, source, added = (View(DType(dtype), a.shape, a.strides) for a in (target, stored, addend))
+    added = addend_axis and added.repeat(0, 5).repeat(3 - addend_axis, 48)
+    addresses = [on_device(gpu, array) for array in (target, stored, addend)]
+    gpu.copier(Copy(whole, source[window], added))(addresses[0], addresses[1] + source[window].offset, addresses[2])
+    gpu.download(target.ctypes.data, addresses[0], target.nbytes)
+    gpu.synchronize()
+    expected = stored[tuple(window)] + (np.expand_dims(addend, 2 - addend_axis) if addend_axis else 0)
+    np.testing.assert_array_equal(target, expected)
+
+
+def run_on_device(gpu, plan, problem, inputs):
+    result = np.full(problem.output.nbytes, 0xFF, "u1")
+    *addresses, output = (on_device(gpu, array) for array in (*inputs, result))
+    workspace = gpu.allocate(plan.workspace_bytes + 1)
+    gpu.fill(workspace, 0xFF, plan.workspace_bytes)
+    plan.run(addresses, output, workspace)
+    gpu.download(result.ctypes.data, output, result.nbytes)
+    gpu.synchronize()
+    for address in (*addresses, output, workspace):
+        gpu.free(address)
+    plan.close()
+    return result.view(problem.output.dtype.numpy).reshape(problem.output.shape)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((1, 1, 19, 19, 19), (8, 1, 8, 8, 8)),
+        Case((3, 4, 40, 37), (6, 2, 9, 8), "float16", (2, 1), ((3, 3), (1, 1)), (1, 2), 2, "channels_last"),
+        Case((2, 3, 300), (2, 3, 65), "float64", 2, ((5, 40),), flip=True),
+    ],
+)
+def test_cufft_equals_pytorch(gpu, case, op):
+    problem, operands = problem_of(case, op), case.operands()
+    spectral = [each for each in next(recipes.candidate_tiers(gpu, problem, 2**30)) if "cuFFT" in each.name]
+    assert spectral
+    for candidate in spectral:
+        plan = recipes.build(gpu, problem, candidate.recipe)
+        actual = run_on_device(gpu, plan, problem, inputs_of(case, op, *operands, None))
+        assert_close(actual, case.expected(op, *operands), case.dtype)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((2, 3, 45, 48), (16, 3, 7, 7), "float16", 2, 3, bias=True, relu=True),
+        Case((2, 1, 9, 10, 37), (8, 1, 3, 3, 3), "float16", (2, 1, 2), 1),
+    ],
+)
+def test_folds_equal_pytorch(gpu, case, op):
+    problem, operands = problem_of(case, op), [*case.operands(), case.bias_for(op)]
+    listed = reversed(next(recipes.candidate_tiers(gpu, problem, 2**30)))
+    by_route = {str(each.recipe["rewrites"]): each for each in listed if "space-to-depth" in each.name}
+    assert len(by_route) >= 3
+    for candidate in by_route.values():
+        plan = recipes.build(gpu, problem, candidate.recipe)
+        actual = run_on_device(gpu, plan, problem, inputs_of(case, op, *operands))
+        assert_close(actual, case.expected(op, *operands), case.dtype)
+
+
+def test_compiled_plan_comes_back_from_the_disk(tmp_path, monkeypatch):
+    case = Case((8, 32, 14, 14), (32, 1, 7, 7), "float16", padding=3, groups=32, layout="channels_last")
+    problem, operands = problem_of(case, "forward"), case.operands()
+    for restarted in (False, True):
+        store = KernelStore(tmp_path)
+        engine, _ = open_engine("cudnn", 0, store)
+        recipe = next(each.recipe for each in engine.candidates(problem, 2**30) if each.compiles)
+        if restarted:
+            monkeypatch.setattr(
+                "convserve.server.engines.cudnn.compiler.configuration", lambda *_: pytest.fail("it compiled again")
+            )
+        else:
+            engine.precompile(problem, recipe).result()
+        with store.keeping():
+            plan = engine.build(problem, recipe)
+        actual = run_on_device(engine, plan, problem, inputs_of(case, "forward", *operands, None))
+        assert_close(actual, case.expected("forward", *operands), "float16")
 
 
 def test_warm_call_builds_no_descriptor(gpu, monkeypatch):

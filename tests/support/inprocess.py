@@ -5,9 +5,12 @@ import numpy as np
 from convserve.core import geometry
 from convserve.core.dtypes import DType
 from convserve.core.options import parse_settings
-from convserve.core.problem import Direction
+from convserve.core.problem import Direction, Storage
+from convserve.server.engines.base import Traits
 from convserve.server.engines.registry import open_engine
 from tests.support.oracle import to_layout
+
+GPU_TRAITS = Traits(Storage.CHANNELS_LAST, channel_alignment=16, min_rank=2, takes_uneven_padding=False)
 
 
 def cpu_engine():

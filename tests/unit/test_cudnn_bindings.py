@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 if sys.platform != "linux":
     pytest.skip("cuDNN is installed on Linux only", allow_module_level=True)
@@ -19,7 +21,7 @@ from convserve.core.dtypes import DType
 from convserve.core.options import Activation, Layout, Settings
 from convserve.core.problem import Direction
 from convserve.server.engines.base import EngineError
-from convserve.server.engines.cudnn import constants, graph, kernels, library
+from convserve.server.engines.cudnn import constants, copies, cufft, graph, kernels, library
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +35,8 @@ def test_constants_are_the_headers(headers):
     declared = {}
     for body in re.findall(r"typedef enum \{(.*?)\}", headers, re.DOTALL):
         value = -1
-        for name, given in re.findall(r"(\w+)\s*(?:=\s*(\w+?)U?)?\s*(?:,|$)", body):
-            value = declared[name] = value + 1 if not given else int(given) if given.isdigit() else declared[given]
+        for name, text in re.findall(r"(\w+)\s*(?:=\s*(\w+?)U?)?\s*(?:,|$)", body):
+            value = declared[name] = value + 1 if not text else int(text) if text.isdigit() else declared[text]
     kinds = [kind for kind in vars(constants).values() if isinstance(kind, enum.EnumType) and kind.__members__]
     ours = {kind.PREFIX + name: member.value for kind in kinds for name, member in kind.__members__.items()}
     assert len(ours) > 100
@@ -51,6 +53,31 @@ def test_prototypes_are_the_headers(headers, name):
     (parameters,) = re.findall(rf"cudnnStatus_t CUDNNWINAPI\s+{name}\((.*?)\);", headers, re.DOTALL)
     ours = [ctypes.c_void_p if issubclass(each, ctypes._Pointer) else each for each in library.PROTOTYPES[name]]
     assert ours == [c_type(parameter) for parameter in parameters.split(",")]
+
+
+def test_cufft_bindings_are_its_headers():
+    folder = Path(cufft.load()._name).parents[1] / "include"
+    header = re.sub(r"/\*.*?\*/|//[^\n]*", "", (folder / "cufft.h").read_text(), flags=re.DOTALL)
+    for name, value in (*cufft.TYPES.items(), ("ALLOC_FAILED", cufft.ALLOC_FAILED)):
+        assert int(re.search(rf"CUFFT_{name}\s*=\s*(\w+)", header)[1], 16) == value
+    for name, parameters in cufft.PROTOTYPES.items():
+        (declared,) = re.findall(rf"cufftResult CUFFTAPI\s+{name}\((.*?)\);", header, re.DOTALL)
+        theirs = [
+            ctypes.c_void_p
+            if re.search(r"\*|Stream_t", each)
+            else ctypes.c_longlong
+            if "long" in each
+            else ctypes.c_int
+            for each in declared.split(",")
+        ]
+        assert [ctypes.c_void_p if issubclass(each, ctypes._Pointer) else each for each in parameters] == theirs
+
+
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+def test_multiplying_by_the_magic_number_divides(divisor, number):
+    magic, shift = copies._divider(divisor)
+    for each in (number, number // divisor * divisor, max(number // divisor * divisor - 1, 0)):
+        assert (each + (each * magic >> 32)) % 2**32 >> shift == each // divisor
 
 
 @pytest.mark.parametrize("direction", Direction)
@@ -74,6 +101,11 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
         kernels.Variant("copy.cu", DType.BFLOAT16, DType.FLOAT32),
         kernels.Variant("copy.cu", DType.INT32, DType.FLOAT64, huge=True),
         kernels.Variant("copy.cu", DType.INT8, DType.INT8),
+        kernels.Variant("copy.cu", DType.FLOAT16, DType.FLOAT16, lanes=8),
+        kernels.Variant("copy.cu", DType.FLOAT32, DType.FLOAT32, lanes=4, moves_bits=True),
+        kernels.Variant("copy.cu", DType.FLOAT16, DType.FLOAT16, moves_bits=True),
+        kernels.Variant("gate.cu", DType.FLOAT32, DType.FLOAT32),
+        kernels.Variant("spectra.cu", DType.FLOAT64, DType.FLOAT64),
         kernels.Variant("log_softmax.cu", DType.FLOAT16, DType.FLOAT16),
         kernels.Variant("log_softmax.cu", DType.FLOAT64, DType.FLOAT64),
     ],

@@ -12,8 +12,12 @@ from convserve.core.dtypes import DType
 from convserve.core.problem import Softmax
 from convserve.server.engines.base import Note, Traits
 from convserve.server.engines.rewrites import recipes
+from convserve.server.engines.rewrites.fold import Fold
+from convserve.server.engines.rewrites.repack import Repack
+from convserve.server.engines.rewrites.routes import tiers
+from convserve.server.engines.rewrites.simple import Epilogue
 from convserve.server.engines.tiles import whole
-from tests.support.inprocess import cpu_engine, inputs_of, problem_of, run_plan
+from tests.support.inprocess import GPU_TRAITS, cpu_engine, inputs_of, problem_of, run_plan
 from tests.support.oracle import FLOATS, OPS, Case, assert_close, random_array, random_case, relative_error, wide
 
 DTYPES = (*FLOATS, "complex64", "complex128", "int8")
@@ -37,10 +41,49 @@ def directions(case):
 @pytest.mark.parametrize("seed", range(56))
 def test_every_route_that_a_gpu_would_take(seed):
     engine, case = cpu_engine(), random_case(seed, DTYPES)
-    engine.traits = Traits("channels_last", channel_alignment=16, min_rank=2, takes_uneven_padding=False)
+    engine.traits = GPU_TRAITS
     for op in directions(case):
         tiers = recipes.candidate_tiers(engine, problem_of(case, op), 2**30)
         check_all(engine, case, op, [each for tier in tiers for each in tier if "im2col" in each.name])
+
+
+def foldable_case(seed):
+    rng = np.random.default_rng(seed)
+    rank = 1 + seed % 3
+    taps, stride = (tuple(map(int, rng.integers(1, most, rank))) for most in (6, 4))
+    padding = tuple((int(each),) * 2 for each in rng.integers(0, 4, rank))
+    # Half of them have rows that fold with no copy.
+    size = [k + int(rng.integers(24 // rank)) for k in taps[:-1]] + [48 if seed % 2 else int(rng.integers(5, 40))]
+    channels, filters = (int(rng.choice([1, 2, 3, 8])) for _ in range(2))
+    layout, dtype = ("channels_last", "channels_first")[seed % 5 == 0], ("float32", "float16")[seed % 4 == 3]
+    shapes = (2, channels, *size), (filters, channels, *taps)
+    return Case(*shapes, dtype, stride, padding, layout=layout, flip=seed % 7 == 0, bias=seed % 3 == 1, relu=seed < 9)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_every_fold(seed):
+    engine, case = cpu_engine(), foldable_case(seed)
+    for op in OPS:
+        problem = problem_of(case, op)
+        first = (*[Epilogue()] * (op == "dgrad" and problem.has_epilogue), Repack("channels_last"))
+        outer = [(seed >> axis) % 2 for axis in range(problem.rank - 1)]
+        routes = [(*first, Fold((*outer, outputs), lanes)) for outputs, lanes in ((1, 8), (2, 1), (8, 8), (0, 4))]
+        candidates = [recipes.route_candidates(engine, problem, route, 2**30)[0] for route in routes]
+        assert all(Note.ZERO_TAPS in each.notes for each in candidates)
+        check_all(engine, case, op, candidates)
+
+
+@pytest.mark.parametrize(
+    ("case", "offered"),
+    [
+        (Case((2, 3, 32, 32), (64, 3, 7, 7), "float16", 2, 3), {"1x1", "0x1", "0x4", "1x4", "0x16", "1x16"}),
+        (Case((2, 128, 8, 8), (128, 128, 3, 3), "float16", 1, 1), set()),
+        (Case((2, 8, 8, 8), (8, 1, 3, 3), "float16", 2, 1, groups=8), set()),
+    ],
+)
+def test_folds_are_offered_for_few_channels_only(case, offered):
+    routes = next(tiers(problem_of(case, "forward"), GPU_TRAITS, 2**30))
+    assert {str(each).split()[-1] for route in routes for each in route if isinstance(each, Fold)} == offered
 
 
 @pytest.mark.parametrize("seed", range(100, 142))
