@@ -1,7 +1,8 @@
 """The direct algorithms. Each solves one unpadded block, in the working dtype, inside given buffers.
 
-Blocks are dense and put the groups first: x is (groups, channels, batch, *x_size), y is
-(groups, filters, batch, *y_size) and w is (groups, filters, channels, *w_size).
+Blocks put the groups first: x is (groups, channels, batch, *x_size), y is
+(groups, filters, batch, *y_size) and w is (groups, filters, channels, *w_size). w is dense, and y is a matrix per
+group. So is x if the block is pointwise; otherwise it may have any strides.
 """
 
 import math
@@ -10,10 +11,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from convserve.core.dtypes import Array, DType, Shape
+from convserve.core.dtypes import Array, DType
 from convserve.core.problem import Convolution, Direction
 from convserve.server.engines.base import Note
-from convserve.server.engines.cpu.arrays import Buffers, working_dtype
+from convserve.server.engines.cpu.arrays import Buffers, assign, working_dtype
+from convserve.server.engines.cpu.windows import fold, fold_buffers, under_tap, unfold
 
 Scratch = Mapping[str, Array]
 
@@ -54,8 +56,11 @@ class Im2col(_Direct):
     block_bytes: tuple[int, ...] = (4 * 2**20, 32 * 2**20)
 
     def buffers(self, block: Convolution) -> Buffers:
+        if is_pointwise(block):
+            return {}
+        dtype = self.dtype(block)
         shape = (block.groups, block.group_channels, *block.w_size, block.batch, *block.y_size)
-        return {} if _is_pointwise(block) else {"columns": (shape, self.dtype(block))}
+        return {"columns": (shape, dtype), **(fold_buffers(block, dtype) if block.direction is Direction.DGRAD else {})}
 
     def cost(self, block: Convolution) -> float:
         calls = math.prod(block.w_size) if block.direction is Direction.DGRAD else 1
@@ -64,17 +69,14 @@ class Im2col(_Direct):
     def solve(self, block: Convolution, x: Array, w: Array, y: Array, scratch: Scratch) -> None:
         columns = scratch.get("columns", x)
         w_matrix, y_matrix = _matrices(w), _matrices(y)
-        column_matrix = columns.reshape(block.groups, w_matrix.shape[2], -1)
+        column_matrix = columns.reshape(block.groups, w_matrix.shape[2], -1, copy=False)
         if block.direction is Direction.DGRAD:
             _multiply(w_matrix.mT, y_matrix, column_matrix)
             if columns is not x:
-                x.fill(0)
-                for tap in np.ndindex(block.w_size):
-                    under_tap = _under_tap(block, x, tap)
-                    under_tap += columns[:, :, *tap]
+                fold(block, columns, x, scratch)
             return
         if columns is not x:
-            np.copyto(columns, _windows(block, x))
+            unfold(block, x, columns)
         if block.direction is Direction.FORWARD:
             _multiply(w_matrix, column_matrix, y_matrix)
         else:
@@ -106,23 +108,23 @@ class Taps(_Direct):
         if block.direction is not Direction.WGRAD:
             (y if block.direction is Direction.FORWARD else x).fill(0)
         for tap in np.ndindex(block.w_size):
-            under_tap = _under_tap(block, x, tap)
+            window = under_tap(block, x, tap)
             if block.direction is Direction.FORWARD:
-                np.copyto(patch, under_tap)
+                assign(patch, window)
                 np.copyto(weights, w[..., *tap])
                 _multiply(weights, patch_matrix, scratch["product"])
                 y_matrix += scratch["product"]
             elif block.direction is Direction.DGRAD:
                 np.copyto(weights, w[..., *tap])
                 _multiply(weights.mT, y_matrix, patch_matrix)
-                under_tap += patch
+                window += patch
             else:
-                np.copyto(patch, under_tap)
+                assign(patch, window)
                 _multiply(y_matrix, patch_matrix.mT, weights)
                 w[..., *tap] = weights
 
 
-def _is_pointwise(block: Convolution) -> bool:
+def is_pointwise(block: Convolution) -> bool:
     return block.x_size == block.y_size
 
 
@@ -131,29 +133,9 @@ def _window_elements(block: Convolution) -> int:
 
 
 def _matrices(array: Array) -> Array:
-    return array.reshape(*array.shape[:2], -1)
+    return array.reshape(*array.shape[:2], -1, copy=False)
 
 
 def _multiply(left: Array, right: Array, out: Array) -> None:
     # NumPy's matmul is slow on an outer product.
     (np.multiply if left.shape[-1] == 1 else np.matmul)(left, right, out=out)
-
-
-def _under_tap(block: Convolution, x: Array, tap: Shape) -> Array:
-    axes = zip(tap, block.dilation, block.stride, block.y_size, strict=True)
-    window = [slice(t * d, t * d + (rows - 1) * s + 1, s) for t, d, s, rows in axes]
-    return x[:, :, :, *window]
-
-
-def _windows(block: Convolution, x: Array) -> Array:
-    spatial = x.strides[3:]
-    return np.lib.stride_tricks.as_strided(
-        x,
-        (*x.shape[:2], *block.w_size, block.batch, *block.y_size),
-        (
-            *x.strides[:2],
-            *(step * d for step, d in zip(spatial, block.dilation, strict=True)),
-            x.strides[2],
-            *(step * s for step, s in zip(spatial, block.stride, strict=True)),
-        ),
-    )

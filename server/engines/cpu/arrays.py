@@ -13,6 +13,9 @@ from convserve.server.engines.views import View
 
 Buffers = Mapping[str, tuple[Shape, np.dtype[Any]]]
 
+# NumPy goes through rows of this many elements as fast as through a flat array.
+LONG_ROW = 1024
+
 # One ctypes type for every array: ctypes never frees the type that it makes for each length.
 _Memory: Any = ctypes.c_char * 2**60
 
@@ -37,6 +40,25 @@ def carve(workspace: int, buffers: Buffers) -> dict[str, Array]:
         arrays[name] = np.ndarray(shape, dtype, _Memory.from_address(workspace))
         workspace += aligned(arrays[name].nbytes)
     return arrays
+
+
+def is_matrix(array: Array) -> bool:
+    """Whether BLAS can take each `array[group]` where it lies, with all axes after the first as its columns."""
+    try:
+        _, row_step, column_step = array.reshape(*array.shape[:2], -1, copy=False).strides
+    except ValueError:
+        return False
+    return column_step == array.itemsize or (row_step == array.itemsize and len(array) == 1)
+
+
+def assign(target: Array, source: Array) -> None:
+    """Copies and converts between arrays of one shape."""
+    has_dense_rows = target.dtype == source.dtype and target.strides[-1] == source.strides[-1] == source.itemsize
+    if has_dense_rows and source.shape[-1] < LONG_ROW:
+        # NumPy is slow to start each short row, so it is given rows as single elements.
+        row = np.dtype((np.void, source.shape[-1] * source.itemsize))
+        target, source = target.view(row), source.view(row)
+    np.copyto(target, source, casting="unsafe")
 
 
 def copier(copy: Copy) -> Copier:

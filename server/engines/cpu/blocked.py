@@ -1,4 +1,7 @@
-"""Runs an algorithm block by block, which bounds its memory and spares it layouts, dtypes and padding."""
+"""Runs an algorithm block by block, which bounds its memory and spares it layouts, dtypes and padding.
+
+A block's operands are staged in the workspace only where the algorithm cannot use them as they lie.
+"""
 
 from collections.abc import Sequence
 
@@ -6,13 +9,25 @@ import numpy as np
 
 from convserve.core.dtypes import Array, Shape
 from convserve.core.problem import Convolution, Direction, Role, Storage
-from convserve.server.engines.cpu.algorithms import Algorithm
-from convserve.server.engines.cpu.arrays import Buffers, carve, dense_array, total_bytes
-from convserve.server.engines.tiles import Tile, largest_tile, tiles
+from convserve.server.engines.cpu.algorithms import CALL_COST, ELEMENT_COST, Algorithm, is_pointwise
+from convserve.server.engines.cpu.arrays import Buffers, assign, carve, dense_array, is_matrix, total_bytes
+from convserve.server.engines.tiles import Tile, count_tiles, largest_tile, tiles
+
+# So few blocks of wgrad add up in the working dtype without drifting; more add up in float64.
+_MOST_NARROW_TERMS = 32
 
 
 def workspace_bytes(algorithm: Algorithm, block: Convolution) -> int:
     return total_bytes(_filter_buffers(algorithm, block)) + total_bytes(_block_buffers(algorithm, block))
+
+
+def cost(problem: Convolution, algorithm: Algorithm, tile: Shape) -> float:
+    """The algorithm's own cost, and that of staging each block and of going over the filter for each."""
+    block = largest_tile(problem, tile)
+    moved = block.spec(Role.W).size
+    if block.batch > 1 and block.data_storage is Storage.CHANNELS_FIRST:
+        moved += block.spec(Role.X).size + block.spec(Role.Y).size
+    return count_tiles(problem, tile) * (algorithm.cost(block) + moved * ELEMENT_COST + CALL_COST)
 
 
 class BlockedPlan:
@@ -28,44 +43,75 @@ class BlockedPlan:
         addresses = zip((*problem.input_roles, problem.output_role), (*inputs, output), strict=True)
         given = {role: self._in_block_order(role, address) for role, address in addresses}
         staged = carve(workspace, self._filter_buffers)
-        w = staged.get("w", given[Role.W])
+        workspace += total_bytes(self._filter_buffers)
+        w = given[Role.W]
+        if w.dtype != self._algorithm.dtype(problem) or not w.flags.c_contiguous:
+            w = staged["w"]
         with np.errstate(all="ignore"):
             if problem.direction is Direction.WGRAD:
-                staged["total"].fill(0)
-            elif "w" in staged:
+                total = self._sum_blocks(given, w, staged["total"], workspace)
+                if total is not given[Role.W]:
+                    np.copyto(given[Role.W], total, casting="unsafe")
+                return
+            if w is not given[Role.W]:
                 np.copyto(w, given[Role.W])
             if problem.direction is Direction.DGRAD:
-                given[Role.X].fill(0)
+                self._zero_outside_tiles(given[Role.X])
             for tile in tiles(problem, self._tile):
-                self._solve(tile, given, w, workspace + total_bytes(self._filter_buffers))
-                if problem.direction is Direction.WGRAD:
-                    staged["total"] += w
-            if problem.direction is Direction.WGRAD:
-                np.copyto(given[Role.W], staged["total"], casting="unsafe")
+                self._solve(tile, given, w, workspace)
 
     def close(self) -> None:
         pass
 
+    def _sum_blocks(self, given: dict[Role, Array], w: Array, spare: Array, workspace: int) -> Array:
+        """Returns the filter's gradient, in `w` or in `spare`, which is float64."""
+        first, *rest = tiles(self._problem, self._tile)
+        self._solve(first, given, w, workspace)
+        if len(rest) < _MOST_NARROW_TERMS:
+            total, term = w, np.ndarray(w.shape, w.dtype, spare)
+        else:
+            total, term = spare, w
+            np.copyto(total, w)
+        for tile in rest:
+            self._solve(tile, given, term, workspace)
+            total += term
+        return total
+
+    def _zero_outside_tiles(self, dx: Array) -> None:
+        problem = self._problem
+        for axis, rows in enumerate(problem.y_size):
+            stride, span = problem.stride[axis], problem.span[axis]
+            has_gaps = span < stride and self._tile[1 + axis] < rows
+            reach = max((rows - 1) * stride + span - problem.padding[axis][0], 0)
+            dx.swapaxes(0, 3 + axis)[0 if has_gaps else reach :].fill(0)
+
     def _solve(self, tile: Tile, given: dict[Role, Array], w: Array, workspace: int) -> None:
         block = tile.problem
         scratch = carve(workspace, _block_buffers(self._algorithm, block))
-        x, y = scratch["x"], scratch["y"]
         x_part, y_part = given[Role.X][:, :, *tile.x_window], given[Role.Y][:, :, *tile.y_window]
-        if block.direction is not Direction.DGRAD:
+        x, y = scratch["x"], scratch["y"]
+        # Staging channels-last windows transposes them once, and not once per tap.
+        x_fits = is_matrix(x_part) if is_pointwise(block) else block.data_storage is Storage.CHANNELS_FIRST
+        if x_part.dtype == x.dtype and x_fits and not tile.has_margins:
+            x = x_part
+        elif block.direction is not Direction.DGRAD:
             if tile.has_margins:
                 x.fill(0)
-            np.copyto(x[:, :, *tile.x_local], x_part)
-        if block.direction is not Direction.FORWARD:
-            np.copyto(y, y_part)
+            assign(x[:, :, *tile.x_local], x_part)
+        if y_part.dtype == y.dtype and is_matrix(y_part):
+            y = y_part
+        elif block.direction is not Direction.FORWARD:
+            assign(y, y_part)
         self._algorithm.solve(block, x, w, y, scratch)
-        if block.direction is Direction.DGRAD:
-            np.copyto(x_part, x[:, :, *tile.x_local], casting="unsafe")
+        if block.direction is Direction.DGRAD and x is not x_part:
+            assign(x_part, x[:, :, *tile.x_local])
         elif block.direction is Direction.FORWARD:
             if block.bias:
                 y += given[Role.BIAS]
             if block.relu:
                 np.maximum(y, 0, out=y)
-            np.copyto(y_part, y, casting="unsafe")
+            if y is not y_part:
+                assign(y_part, y)
 
     def _in_block_order(self, role: Role, address: int) -> Array:
         problem = self._problem

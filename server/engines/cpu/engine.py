@@ -1,6 +1,7 @@
 """The engine that runs anywhere."""
 
 import ctypes
+import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -9,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from convserve.core.dtypes import Array, Shape
-from convserve.core.problem import Convolution, Direction, Problem, Softmax
+from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
 from convserve.server import host
 from convserve.server.engines.base import (
     ALIGNMENT,
@@ -24,7 +25,7 @@ from convserve.server.engines.base import (
 )
 from convserve.server.engines.cpu import arrays
 from convserve.server.engines.cpu.algorithms import Algorithm, Im2col, Taps
-from convserve.server.engines.cpu.blocked import BlockedPlan, workspace_bytes
+from convserve.server.engines.cpu.blocked import BlockedPlan, cost, workspace_bytes
 from convserve.server.engines.cpu.fft import Fft
 from convserve.server.engines.cpu.softmax import SoftmaxPlan, rows_per_block
 from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, largest_tile, smallest_efficient_tile
@@ -33,6 +34,8 @@ _ALGORITHMS: dict[str, Algorithm] = {"im2col": Im2col(), "taps": Taps(), "fft": 
 
 # A float32 sum of like-signed terms drifts, so a block of wgrad sums only this many; blocks add up in float64.
 _LONGEST_BLOCK_SUM = 2**15
+# A narrower matrix product spends its time on reading the filter.
+_FEWEST_COLUMNS = 128
 
 
 class CpuEngine:
@@ -49,7 +52,7 @@ class CpuEngine:
         if not _is_native(problem):
             return []
         costs = {
-            (name, tile): count_tiles(problem, tile) * algorithm.cost(largest_tile(problem, tile))
+            (name, tile): cost(problem, algorithm, tile)
             for name, algorithm in _ALGORITHMS.items()
             for tile in _tile_sizes(problem, algorithm, workspace_limit)
         }
@@ -155,3 +158,8 @@ def _tile_sizes(problem: Convolution, algorithm: Algorithm, workspace_limit: int
             limit *= 2
         if tile:
             yield tile
+            # Channels-first, one sample is a matrix as it lies, and several must be staged.
+            single = (1, *tile[1:])
+            is_wide = math.prod(single) >= _FEWEST_COLUMNS and count_tiles(problem, single) <= MAX_TILES
+            if is_wide and problem.data_storage is Storage.CHANNELS_FIRST and not algorithm.notes:
+                yield single
