@@ -1,11 +1,15 @@
-"""The CPU engine's short cuts: operands used where they lie, flat sums in dgrad, and narrow sums in wgrad."""
+"""The CPU engine's short cuts: operands used where they lie, flat sums in dgrad, narrow sums in wgrad, and threads."""
 
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from convserve.server.engines.cpu import engine as cpu
+from convserve.server.engines.cpu import threads
 from convserve.server.engines.tiles import whole
 from tests.support.inprocess import cpu_engine, inputs_of, problem_of, run_plan
 from tests.support.oracle import OPS, Case, assert_close, relative_error
@@ -29,8 +33,9 @@ def results(case, op, operands, tiles):
     engine, problem = cpu_engine(), problem_of(case, op)
     inputs = inputs_of(case, op, *operands)
     before = [array.tobytes() for array in inputs]
-    for algorithm, tile in itertools.product(("im2col", "taps"), tiles):
-        yield run_plan(engine.build(problem, {"algorithm": algorithm, "tile": tile}), problem, inputs)
+    for algorithm, tile, count in itertools.product(("im2col", "taps"), tiles, (1, 3)):
+        plan = engine.build(problem, {"algorithm": algorithm, "tile": tile, "threads": count})
+        yield run_plan(plan, problem, inputs)
     assert [array.tobytes() for array in inputs] == before
 
 
@@ -70,3 +75,53 @@ def test_blocks_of_wgrad_add_up_without_drifting(blocks):
     operands = [np.full_like(array, value) for array, value in zip(case.operands(), (0.3, 0.7, 0.1), strict=True)]
     for dw in results(case, "wgrad", [*operands, None], [(1, 1)]):
         assert relative_error(dw, case.expected("wgrad", *operands)) < 1e-6
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_threaded_candidates_fit_the_workspace_and_repeat_their_bits(op, monkeypatch):
+    engine, case, limit = cpu_engine(), Case((3, 32, 40, 40), (32, 32, 3, 3), padding=1), 4 * 2**20
+    problem, operands = problem_of(case, op), [*case.operands(), None]
+    monkeypatch.setattr(cpu, "thread_count", lambda: 1)
+    alone = engine.candidates(problem, limit)
+    monkeypatch.setattr(cpu, "thread_count", lambda: 16)
+    candidates = engine.candidates(problem, limit)
+    threaded = [each for each in candidates if each not in alone]
+    assert threaded
+    assert candidates[0] == alone[0]
+    for candidate in threaded:
+        plan = engine.build(problem, candidate.recipe)
+        assert plan.workspace_bytes <= limit
+        first, second = (run_plan(plan, problem, inputs_of(case, op, *operands)) for _ in range(2))
+        assert_close(first, case.expected(op, *operands), case.dtype)
+        assert first.tobytes() == second.tobytes()
+
+
+@pytest.fixture
+def two_threads(monkeypatch):
+    """Returns the thread counts that BLAS is given."""
+    counts = []
+    with ThreadPoolExecutor(2) as pool:
+        monkeypatch.setattr(threads, "thread_count", lambda: 2)
+        monkeypatch.setattr(threads, "_pool", lambda: pool)
+        monkeypatch.setattr(threads, "_blas_control", lambda verb: counts.append)
+        yield counts
+
+
+def test_failed_task_gives_blas_its_threads_back_after_the_others_end(two_threads):
+    both_run = threading.Barrier(2, timeout=60)
+
+    def fail():
+        both_run.wait()
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        threads.run_all([fail, lambda: (both_run.wait(), two_threads.append("ended"))])
+    assert two_threads == [1, "ended", 2]
+
+
+@pytest.mark.filterwarnings("error")
+def test_overflow_on_a_thread_is_quiet(two_threads):
+    case = Case((4, 2, 5), (2, 2, 1))
+    operands = [np.full_like(array, 1e30) for array in case.operands()]
+    for y in results(case, "forward", [*operands, None], [(1, 5)]):
+        assert np.isposinf(y).all()

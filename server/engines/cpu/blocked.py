@@ -4,6 +4,7 @@ A block's operands are staged in the workspace only where the algorithm cannot u
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,10 +12,12 @@ from convserve.core.dtypes import Array, Shape
 from convserve.core.problem import Convolution, Direction, Role, Storage
 from convserve.server.engines.cpu.algorithms import CALL_COST, ELEMENT_COST, Algorithm, is_pointwise
 from convserve.server.engines.cpu.arrays import Buffers, assign, carve, dense_array, is_matrix, total_bytes
+from convserve.server.engines.cpu.threads import run_all
 from convserve.server.engines.tiles import Tile, count_tiles, largest_tile, tiles
 
 # So few blocks of wgrad add up in the working dtype without drifting; more add up in float64.
 _MOST_NARROW_TERMS = 32
+_BLOCK_COST = 20 * CALL_COST
 
 
 def workspace_bytes(algorithm: Algorithm, block: Convolution) -> int:
@@ -27,52 +30,65 @@ def cost(problem: Convolution, algorithm: Algorithm, tile: Shape) -> float:
     moved = block.spec(Role.W).size
     if block.batch > 1 and block.data_storage is Storage.CHANNELS_FIRST:
         moved += block.spec(Role.X).size + block.spec(Role.Y).size
-    return count_tiles(problem, tile) * (algorithm.cost(block) + moved * ELEMENT_COST + CALL_COST)
+    return count_tiles(problem, tile) * (algorithm.cost(block) + moved * ELEMENT_COST + _BLOCK_COST)
 
 
 class BlockedPlan:
-    def __init__(self, problem: Convolution, algorithm: Algorithm, tile: Shape) -> None:
+    """Each thread has a fixed share of the blocks and of the workspace, so timing never changes the bits."""
+
+    def __init__(self, problem: Convolution, algorithm: Algorithm, tile: Shape, threads: int = 1) -> None:
         self._problem = problem
         self._algorithm = algorithm
         self._tile = tile
+        self._threads = min(threads, count_tiles(problem, tile))
         self._filter_buffers = _filter_buffers(algorithm, problem)
-        self.workspace_bytes = workspace_bytes(algorithm, largest_tile(problem, tile))
+        self._thread_bytes = workspace_bytes(algorithm, largest_tile(problem, tile))
+        self.workspace_bytes = self._threads * self._thread_bytes
 
+    @np.errstate(all="ignore")
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
         problem = self._problem
+        # NumPy's own buffers lie outside the workspace, so threads share the size of one. `errstate` restores it.
+        np.setbufsize(max(np.getbufsize() // self._threads // 16, 8) * 16)
         addresses = zip((*problem.input_roles, problem.output_role), (*inputs, output), strict=True)
         given = {role: self._in_block_order(role, address) for role, address in addresses}
-        staged = carve(workspace, self._filter_buffers)
-        workspace += total_bytes(self._filter_buffers)
         w = given[Role.W]
         if w.dtype != self._algorithm.dtype(problem) or not w.flags.c_contiguous:
-            w = staged["w"]
-        with np.errstate(all="ignore"):
-            if problem.direction is Direction.WGRAD:
-                total = self._sum_blocks(given, w, staged["total"], workspace)
-                if total is not given[Role.W]:
-                    np.copyto(given[Role.W], total, casting="unsafe")
-                return
-            if w is not given[Role.W]:
-                np.copyto(w, given[Role.W])
-            if problem.direction is Direction.DGRAD:
-                self._zero_outside_tiles(given[Role.X])
-            for tile in tiles(problem, self._tile):
-                self._solve(tile, given, w, workspace)
+            w = carve(workspace, self._filter_buffers)["w"]
+            if problem.direction is not Direction.WGRAD:
+                assign(w, given[Role.W])
+        if problem.direction is Direction.DGRAD:
+            self._zero_outside_tiles(given[Role.X])
+        blocks, threads = list(tiles(problem, self._tile)), self._threads
+        shares = [(blocks[n::threads], workspace + n * self._thread_bytes) for n in range(threads)]
+        if problem.direction is not Direction.WGRAD:
+            run_all([partial(self._solve_all, given, w, *share) for share in shares])
+            return
+        # Only one thread can sum in the result itself.
+        targets = [w, *(carve(address, self._filter_buffers)["w"] for _, address in shares[1:])]
+        total, *others = run_all([partial(self._sum_all, given, targets[n], *shares[n]) for n in range(threads)])
+        for other in others:
+            total += other
+        if total is not given[Role.W]:
+            assign(given[Role.W], total)
 
     def close(self) -> None:
         pass
 
-    def _sum_blocks(self, given: dict[Role, Array], w: Array, spare: Array, workspace: int) -> Array:
-        """Returns the filter's gradient, in `w` or in `spare`, which is float64."""
-        first, *rest = tiles(self._problem, self._tile)
-        self._solve(first, given, w, workspace)
-        if len(rest) < _MOST_NARROW_TERMS:
-            total, term = w, np.ndarray(w.shape, w.dtype, spare)
+    def _solve_all(self, given: dict[Role, Array], w: Array, blocks: list[Tile], workspace: int) -> None:
+        for tile in blocks:
+            self._solve(tile, given, w, workspace)
+
+    def _sum_all(self, given: dict[Role, Array], w: Array, blocks: list[Tile], workspace: int) -> Array:
+        """Returns these blocks' part of the filter's gradient, in `w` or in the workspace."""
+        wide = carve(workspace, self._filter_buffers)["total"]
+        self._solve(blocks[0], given, w, workspace)
+        if count_tiles(self._problem, self._tile) <= _MOST_NARROW_TERMS:
+            total, term = w, np.ndarray(w.shape, w.dtype, wide)
         else:
-            total, term = spare, w
-            np.copyto(total, w)
-        for tile in rest:
+            total, term = wide, w
+            assign(total, w)
+        for tile in blocks[1:]:
             self._solve(tile, given, term, workspace)
             total += term
         return total
@@ -87,7 +103,7 @@ class BlockedPlan:
 
     def _solve(self, tile: Tile, given: dict[Role, Array], w: Array, workspace: int) -> None:
         block = tile.problem
-        scratch = carve(workspace, _block_buffers(self._algorithm, block))
+        scratch = carve(workspace + total_bytes(self._filter_buffers), _block_buffers(self._algorithm, block))
         x_part, y_part = given[Role.X][:, :, *tile.x_window], given[Role.Y][:, :, *tile.y_window]
         x, y = scratch["x"], scratch["y"]
         # Staging channels-last windows transposes them once, and not once per tap.

@@ -28,6 +28,7 @@ from convserve.server.engines.cpu.algorithms import Algorithm, Im2col, Taps
 from convserve.server.engines.cpu.blocked import BlockedPlan, cost, workspace_bytes
 from convserve.server.engines.cpu.fft import Fft
 from convserve.server.engines.cpu.softmax import SoftmaxPlan, rows_per_block
+from convserve.server.engines.cpu.threads import thread_count
 from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, largest_tile, smallest_efficient_tile
 
 _ALGORITHMS: dict[str, Algorithm] = {"im2col": Im2col(), "taps": Taps(), "fft": Fft()}
@@ -36,6 +37,9 @@ _ALGORITHMS: dict[str, Algorithm] = {"im2col": Im2col(), "taps": Taps(), "fft": 
 _LONGEST_BLOCK_SUM = 2**15
 # A narrower matrix product spends its time on reading the filter.
 _FEWEST_COLUMNS = 128
+# The likeliest candidates are also offered on threads, if each thread would work for longer than it takes to wake.
+_THREADED_CANDIDATES = 3
+_LEAST_COST_PER_THREAD = 10**7
 
 
 class CpuEngine:
@@ -56,20 +60,18 @@ class CpuEngine:
             for name, algorithm in _ALGORITHMS.items()
             for tile in _tile_sizes(problem, algorithm, workspace_limit)
         }
-        return [
-            Candidate(
-                f"{name} in blocks of {'x'.join(map(str, tile))}",
-                {"algorithm": name, "tile": tile},
-                _ALGORITHMS[name].notes,
-                cost=costs[name, tile],
-            )
-            for name, tile in sorted(costs, key=costs.__getitem__)
-        ]
+        # The first is never threaded, so that what `deterministic` chooses does not depend on the number of threads.
+        listed = []
+        for place, (name, tile) in enumerate(sorted(costs, key=costs.__getitem__)):
+            listed.append((name, tile, 1))
+            if place < _THREADED_CANDIDATES and (shared := _share_out(problem, name, tile, workspace_limit)):
+                listed.append((name, *shared))
+        return [_candidate(problem, *each) for each in dict.fromkeys(listed)]
 
     def build(self, problem: Problem, recipe: Recipe) -> Plan:
         if isinstance(problem, Softmax):
             return SoftmaxPlan(problem, recipe["rows"])
-        return BlockedPlan(problem, _ALGORITHMS[recipe["algorithm"]], tuple(recipe["tile"]))
+        return BlockedPlan(problem, _ALGORITHMS[recipe["algorithm"]], tuple(recipe["tile"]), recipe.get("threads", 1))
 
     def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
         return []
@@ -135,6 +137,30 @@ def _is_native(problem: Convolution) -> bool:
         and not problem.flip
         and (problem.direction is Direction.FORWARD or not problem.has_epilogue)
     )
+
+
+def _candidate(problem: Convolution, name: str, tile: Shape, threads: int) -> Candidate:
+    label = f"{name} in blocks of {'x'.join(map(str, tile))}"
+    recipe: Recipe = {"algorithm": name, "tile": tile}
+    if threads > 1:
+        label, recipe = f"{label} on {threads} threads", {**recipe, "threads": threads}
+    return Candidate(label, recipe, _ALGORITHMS[name].notes, cost=cost(problem, _ALGORITHMS[name], tile))
+
+
+def _share_out(problem: Convolution, name: str, tile: Shape, workspace_limit: int) -> tuple[Shape, int] | None:
+    """A tile no larger, whose blocks threads can share evenly, and how many threads. None if one is enough."""
+    algorithm = _ALGORITHMS[name]
+    threads = min(thread_count(), int(cost(problem, algorithm, tile) // _LEAST_COST_PER_THREAD))
+    if threads < 2:
+        return None
+    rounds = -(-problem.batch // (tile[0] * threads))
+    size = [-(-problem.batch // (rounds * threads)), *tile[1:]]
+    for axis, least in enumerate(smallest_efficient_tile(problem)):
+        pieces = -(-threads // count_tiles(problem, tuple(size)))
+        size[axis] = max(-(-size[axis] // pieces), min(least, size[axis]))
+    tile, blocks = tuple(size), count_tiles(problem, tuple(size))
+    threads = min(threads, blocks, workspace_limit // workspace_bytes(algorithm, largest_tile(problem, tile)))
+    return (tile, threads) if threads > 1 and blocks <= MAX_TILES else None
 
 
 def _tile_sizes(problem: Convolution, algorithm: Algorithm, workspace_limit: int) -> Iterator[Shape]:

@@ -1,0 +1,53 @@
+"""Runs tasks on threads in place of BLAS's own, so that NumPy's copies and sums use every core too."""
+
+import ctypes
+import importlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from contextvars import copy_context
+from functools import cache
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# OpenBLAS as NumPy's wheels name it, and as distributions do.
+_CONTROL_NAMES = ("scipy_openblas_{}_num_threads64_", "scipy_openblas_{}_num_threads", "openblas_{}_num_threads")
+
+
+@cache
+def thread_count() -> int:
+    """As many as BLAS was told to use, or 1 if it cannot be told to give them up."""
+    return max(int(get()), 1) if (get := _blas_control("get")) else 1
+
+
+def run_all(tasks: Sequence[Callable[[], T]]) -> list[T]:
+    """Returns, or raises, only when no task is running. BLAS's thread count is the process's: call from one thread."""
+    if len(tasks) == 1 or thread_count() == 1:
+        return [task() for task in tasks]
+    set_blas_threads = _blas_control("set")
+    futures = []
+    set_blas_threads(1)
+    try:
+        for task in tasks:
+            # The context holds NumPy's error state and buffer size.
+            futures.append(_pool().submit(copy_context().run, task))
+    finally:
+        wait(futures)
+        set_blas_threads(thread_count())
+    return [future.result() for future in futures]
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_count(), "cpu-engine")
+
+
+@cache
+def _blas_control(verb: str) -> Any:
+    for name in _CONTROL_NAMES:
+        with suppress(ImportError, OSError, AttributeError):
+            # A library's handle also finds the symbols of the libraries that it links.
+            library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
+            return getattr(library, name.format(verb))
+    return None
