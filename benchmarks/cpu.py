@@ -5,8 +5,10 @@ A ratio is PyTorch's best time over convserve's, so more is better. Ours is the 
 
 import argparse
 import csv
+import ctypes
 import json
 import os
+import platform
 import re
 import statistics
 import sys
@@ -33,6 +35,14 @@ def read_layers(pattern: str) -> list[dict[str, str]]:
     lines = Path(__file__).with_name("workloads.csv").read_text().splitlines()
     rows = csv.DictReader(line for line in lines if not line.startswith("#"))
     return [row for row in rows if row["set"] == "resnet50" and re.search(pattern, row["id"])]
+
+
+def keep_freed_memory() -> None:
+    """The server reuses its buffers, so PyTorch must not pay for page faults on each large result either."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
 
 
 def in_pytorch(op: str, x: torch.Tensor, w: torch.Tensor, dy: torch.Tensor, geometry: dict[str, Any]) -> torch.Tensor:
@@ -85,6 +95,7 @@ def main(argv: list[str]) -> None:
     os.environ.update(dict.fromkeys(BLAS_THREADS, str(arguments.threads)))
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
+    keep_freed_memory()
     cases = []
     with tempfile.TemporaryDirectory() as state_dir, local(engine="cpu", state_dir=state_dir) as client:
         info = client.info()
