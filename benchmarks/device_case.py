@@ -26,7 +26,7 @@ from convserve.server.engines.registry import open_engine
 from convserve.server.executor import Executor
 from convserve.server.metrics import Metrics
 from convserve.server.placement import Location
-from convserve.server.tasks import Compute, Step, Transfer, Tune
+from convserve.server.tasks import Compute, Job, Step, Transfer, Tune
 
 _ROUNDS = 9
 _GRAPH_SECONDS, _MOST_RUNS_PER_GRAPH = 400e-6, 20
@@ -62,7 +62,7 @@ class Rig:
         settings = parse_settings({**layer.keywords, "activation": "relu" if case.fused else None})
         problem = geometry.describe(Direction(case.op), DType(case.dtype), layer.x, layer.w, settings, case.fused)
         started = self._turns.clock()
-        self._executor.complete(Tune(problem, policy, chosen_only=True))
+        self._tune(Tune(problem, policy, chosen_only=True))
         figures: dict[str, Any] = {"tuning_seconds": round(self._turns.clock() - started, 2)}
         step = partial(Step, geometry.Operation(problem, problem.output), policy, tuple(range(len(problem.inputs))))
 
@@ -104,6 +104,18 @@ class Rig:
                 self._executor.tensors.free(tensor_id)
             torch.cuda.synchronize()
         return figures
+
+    def _tune(self, task: Tune) -> None:
+        """Other processes get the GPU between its trials."""
+        outcomes: list[object] = []
+        self._executor.submit(task, Job(), (), outcomes.append)
+        while not outcomes:
+            self._executor.work()
+            if self._turns.is_mine:
+                self._engine.synchronize()
+                self._turns.give()
+        if isinstance(outcomes[0], Exception):
+            raise outcomes[0]
 
     def _put(self, tensor: torch.Tensor, spec: TensorSpec) -> str:
         tensor_id, address = self._executor.tensors.create(spec)

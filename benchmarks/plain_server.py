@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ def running(weights: Path) -> Iterator[str]:
 
 def _serve(weights: Path) -> None:
     torch.backends.cudnn.benchmark = True
+    warnings.filterwarnings("ignore", "The given buffer is not writable")
     w = torch.from_numpy(np.load(weights)).to("cuda" if torch.cuda.is_available() else "cpu")
 
     def forward(request: BytesValue, context: Any) -> BytesValue:

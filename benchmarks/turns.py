@@ -9,15 +9,14 @@ from typing import Any
 
 from convserve.server.engines.base import Engine
 
-_STARTS_WORK = {"upload", "download", "duplicate", "fill", "held_back", "mark"}
-_ENDS_WORK = {"synchronize", "seconds_between"}
+_STARTS_WORK = {"upload", "download", "duplicate", "fill", "held_back", "mark", "synchronize"}
 _NOT_CAPTURED = {"upload", "download", "synchronize"}
 
 
 class Turns:
     def __init__(self, lock_file: Path) -> None:
         self._file = lock_file.open("w")
-        self._mine = self._kept = False
+        self.is_mine = False
         self._waited = 0.0
 
     def clock(self) -> float:
@@ -25,24 +24,22 @@ class Turns:
         return time.perf_counter() - self._waited
 
     def take(self) -> None:
-        if not self._mine:
+        if not self.is_mine:
             started = time.perf_counter()
             fcntl.flock(self._file, fcntl.LOCK_EX)
-            self._mine, self._waited = True, self._waited + time.perf_counter() - started
+            self.is_mine, self._waited = True, self._waited + time.perf_counter() - started
 
     def give(self) -> None:
-        if self._mine and not self._kept:
+        if self.is_mine:
             fcntl.flock(self._file, fcntl.LOCK_UN)
-            self._mine = False
+            self.is_mine = False
 
     @contextmanager
     def kept(self) -> Iterator[None]:
         self.take()
-        self._kept = True
         try:
             yield
         finally:
-            self._kept = False
             self.give()
 
 
@@ -56,17 +53,13 @@ class TurnTakingEngine:
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._engine, name)
-        if name not in _STARTS_WORK | _ENDS_WORK:
+        if name not in _STARTS_WORK:
             return attribute
 
         def in_turn(*arguments: Any) -> Any:
             if self.capturing and name in _NOT_CAPTURED:
                 return None
-            if name in _STARTS_WORK:
-                self._turns.take()
-            result = attribute(*arguments)
-            if name in _ENDS_WORK:
-                self._turns.give()
-            return result
+            self._turns.take()
+            return attribute(*arguments)
 
         return in_turn

@@ -84,6 +84,12 @@ def serve(
         int | None,
         _option("FRONTENDS", "How many processes speak gRPC.", min=1, max=64, show_default="a third of the cores"),
     ] = None,
+    spin_seconds: Annotated[
+        float | None,
+        _option(
+            "SPIN_SECONDS", "How long to poll for the next request.", min=0, max=1, show_default="0.002 from 8 cores up"
+        ),
+    ] = None,
     preload_plans: Annotated[
         int, _option("PRELOAD_PLANS", "How many cached algorithms to rebuild at start-up.", min=0)
     ] = Config.preload_plans,

@@ -6,7 +6,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from convserve.client import calls
+from convserve.client.calls import Call
 from convserve.client.connection import Connection
 from convserve.client.keywords import (
     CallKeywords,
@@ -60,7 +60,7 @@ class Client:
     def forward(self, x: Any, w: Any, bias: Any = None, **keywords: Unpack[ConvolutionKeywords]) -> Any:
         """activation(conv(x, w) + bias)."""
         refuse_unknown("forward", keywords, ConvolutionKeywords)
-        return self._run(calls.forward(x, w, bias, keywords))["forward"]
+        return self._run(Call("forward", {"x": x, "w": w, "bias": bias}, None, keywords))["forward"]
 
     def dgrad(
         self,
@@ -72,12 +72,12 @@ class Client:
     ) -> Any:
         """The gradient of x. The keywords describe the forward convolution."""
         refuse_unknown("dgrad", keywords, ConvolutionKeywords)
-        return self._run(calls.dgrad(dy, w, x_shape, bias, keywords))["dgrad"]
+        return self._run(Call("dgrad", {"dy": dy, "w": w, "bias": bias}, x_shape, keywords))["dgrad"]
 
     def wgrad(self, dy: Any, x: Any, w_shape: Sequence[int], **keywords: Unpack[GradientKeywords]) -> Any:
         """The gradient of w. The keywords describe the forward convolution."""
         refuse_unknown("wgrad", keywords, GradientKeywords)
-        return self._run(calls.wgrad(dy, x, w_shape, keywords))["wgrad"]
+        return self._run(Call("wgrad", {"dy": dy, "x": x}, w_shape, keywords))["wgrad"]
 
     def backward(
         self,
@@ -90,7 +90,7 @@ class Client:
     ) -> tuple[Any, Any, Any]:
         """(dx, dw, db) in one round trip, with None for each that `wrt` leaves out."""
         refuse_unknown("backward", keywords, GradientKeywords)
-        dx, dw, db = map(self._run(calls.backward(dy, x, w, wrt, keywords)).get, GRADIENTS)
+        dx, dw, db = map(self._run(Call("backward", {"dy": dy, "x": x, "w": w}, wrt, keywords)).get, GRADIENTS)
         return dx, dw, db
 
     def conv_transpose(
@@ -104,19 +104,23 @@ class Client:
     ) -> Any:
         """Transposed convolution. Channels-first, w is C_in,C_out/groups,spatial, as in PyTorch and ONNX."""
         refuse_unknown("conv_transpose", keywords, ConvolutionKeywords)
-        return self._run(calls.conv_transpose(x, w, bias, output_padding, keywords))["conv_transpose"]
+        call = Call("conv_transpose", {"x": x, "w": w, "bias": bias}, output_padding, keywords)
+        return self._run(call)["conv_transpose"]
 
     def softmax(self, x: Any, axis: int = -1, **keywords: Unpack[CallKeywords]) -> Any:
         refuse_unknown("softmax", keywords, CallKeywords)
-        return self._run(calls.softmax(x, axis, False, keywords))["softmax"]
+        return self._run(Call("softmax", {"x": x}, (axis, False), keywords))["softmax"]
 
     def log_softmax(self, x: Any, axis: int = -1, **keywords: Unpack[CallKeywords]) -> Any:
         refuse_unknown("log_softmax", keywords, CallKeywords)
-        return self._run(calls.softmax(x, axis, True, keywords))["softmax"]
+        return self._run(Call("softmax", {"x": x}, (axis, True), keywords))["softmax"]
 
     def put(self, tensor: Any, *, timeout: float | None = None) -> RemoteTensor:
         """Uploads an array once, for any number of later calls."""
-        resident: RemoteTensor = self._run(calls.put(tensor, timeout))["put"]
+        if isinstance(tensor, RemoteTensor):
+            raise InvalidArgumentError("tensor is a RemoteTensor, which is on a server already; give an array")
+        call = Call("put", {"tensor": tensor}, None, {"keep": True, "timeout": timeout})
+        resident: RemoteTensor = self._run(call)["put"]
         return resident
 
     def fetch(self, tensor: RemoteTensor, *, out: Array | None = None, timeout: float | None = None) -> Array:
@@ -204,7 +208,7 @@ class Client:
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
 
-    def _run(self, call: calls.Call) -> dict[str, Any]:
+    def _run(self, call: Call) -> dict[str, Any]:
         self._connection.run(call, call.timeout or self._timeout)
         return call.finish(self._adopt)
 
@@ -214,7 +218,8 @@ class Client:
         return tensor
 
     def _fetch(self, tensor: RemoteTensor, out: Any, timeout: Any) -> Array:
-        array: Array = self._run(calls.fetch(tensor, out, timeout))["fetch"]
+        require_remote(tensor)
+        array: Array = self._run(Call("fetch", {"tensor": tensor}, None, {"out": out, "timeout": timeout}))["fetch"]
         return array
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from convserve.core.chunks import CHUNK_BYTES
-from convserve.core.dtypes import Array, DType, TensorSpec, parse_dtype
+from convserve.core.dtypes import Array, DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError
 
 _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
@@ -16,7 +16,7 @@ _DLPACK_UNSIGNED, _DLPACK_BFLOAT = 1, 4
 _DLPACK_TYPE_CODE_OFFSET = ctypes.sizeof(ctypes.c_void_p) + 12
 
 
-def as_array(name: str, given: Any) -> tuple[Array, TensorSpec]:
+def as_array(name: str, given: Any) -> Array:
     """Copies nothing that is an array already."""
     if isinstance(given, np.ndarray) and hasattr(given, "mask") and np.any(given.mask):
         raise InvalidArgumentError(f"{name} has masked elements, which a convolution cannot skip; use {name}.filled(0)")
@@ -31,7 +31,7 @@ def as_array(name: str, given: Any) -> tuple[Array, TensorSpec]:
         ) from error
     if array.dtype == object:
         raise InvalidArgumentError(f"{name} is {type(given).__name__}; give an array of numbers or a RemoteTensor")
-    return array, TensorSpec(parse_dtype(f"the dtype of {name}", array.dtype), array.shape)
+    return array
 
 
 def chunks_of(array: Array) -> Iterator[memoryview]:

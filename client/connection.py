@@ -69,7 +69,7 @@ class Connection:
     def run(self, call: Call, timeout: float | None) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            if not self._shared(lambda session: session.run(call, deadline), deadline):
+            if not self._shared(lambda session: session.run(call, timeout, deadline), deadline):
                 self._stream(call, timeout, deadline)
         except (queue.Empty, TimeoutError):
             raise self._timed_out(timeout) from None
@@ -147,7 +147,7 @@ class Connection:
                 try:
                     on_cancel(stream.close)
                     left = None if deadline is None else max(deadline - time.monotonic(), 0)
-                    return stream.exchange(call.head(deadline), call, left)
+                    return stream.exchange(call.head(timeout), call, left)
                 except (grpc.RpcError, errors.UnavailableError):
                     # An idle stream's connection may have ended unnoticed, and a new one may work.
                     if not was_idle or stream.answered:

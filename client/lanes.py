@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from contextlib import suppress
 
-from convserve.core.chunks import encode_head
+from convserve.core.chunks import decode_frame, encode_head
 from convserve.core.errors import OverloadedError, error_for
 from convserve.core.framing import Inbox, framed
 from convserve.protos.v1 import convserve_pb2 as pb
@@ -31,13 +31,16 @@ class Lane:
         # False while an answer is due, since it would reach the next call.
         self.reusable = True
 
-    def exchange(self, head: bytes, deadline: float | None) -> pb.Reply:
-        return self._answer(encode_head(next(self._ids), head), deadline).reply
+    def exchange(self, head: bytes, deadline: float | None) -> bytes:
+        """From a serialised Request to a serialised Reply."""
+        answer = self._answer(encode_head(next(self._ids), head), deadline)
+        decoded = decode_frame(answer)
+        return (decoded and decoded[1]) or _parse(answer).reply.SerializeToString()
 
     def map(self, nbytes: int, deadline: float | None) -> tuple[int, int]:
         """A new region's number, and its descriptor, which the caller must close."""
         frame = pb.ClientFrame(request_id=next(self._ids), map_bytes=nbytes)
-        number = self._answer(frame.SerializeToString(), deadline).mapped
+        number = _parse(self._answer(frame.SerializeToString(), deadline)).mapped
         try:
             return number, self._inbox.take_descriptor()
         except OSError as error:
@@ -65,13 +68,11 @@ class Lane:
         self.reusable = False
         self._socket.close()
 
-    def _answer(self, message: bytes, deadline: float | None) -> pb.ServerFrame:
+    def _answer(self, message: bytes, deadline: float | None) -> bytes:
         self.reusable = False
-        frame = pb.ServerFrame.FromString(self._ask(message, deadline))
+        answer = self._ask(message, deadline)
         self.reusable = True
-        if frame.HasField("error"):
-            raise error_for(frame.error.reason, frame.error.message)
-        return frame
+        return answer
 
     def _ask(self, message: bytes, deadline: float | None) -> bytes:
         timeout = None if deadline is None else max(deadline - time.monotonic(), 1e-6)
@@ -81,3 +82,10 @@ class Lane:
         while not self._unread:
             self._unread.extend(self._inbox.read())
         return self._unread.popleft()
+
+
+def _parse(answer: bytes) -> pb.ServerFrame:
+    frame = pb.ServerFrame.FromString(answer)
+    if frame.HasField("error"):
+        raise error_for(frame.error.reason, frame.error.message)
+    return frame

@@ -4,6 +4,7 @@ import mmap
 import os
 import weakref
 from contextlib import suppress
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from convserve.client.calls import Call
 from convserve.client.cancellation import on_cancel
 from convserve.client.lanes import Lane
 from convserve.core.dtypes import Array, TensorSpec
-from convserve.core.errors import ConvError, OverloadedError, TooLargeError
+from convserve.core.errors import DeadlineExceededError, OverloadedError, TooLargeError
 from convserve.core.messages import SPAN_ALIGNMENT
 from convserve.protos.v1 import convserve_pb2 as pb
 
@@ -23,6 +24,8 @@ _MOST_SHARED_ARRAYS = 256
 _MOST_IDLE_LANES = 16
 
 _Span = tuple[int, int]
+# Stands for the number of the relay, which no region has.
+_RELAY = 0
 
 
 class _Region(mmap.mmap):
@@ -63,41 +66,24 @@ class Session:
         arrays[number] = weakref.ref(region, lambda _: arrays.pop(number, None))
         return _view(region, 0, spec)
 
-    def run(self, call: Call, deadline: float | None) -> bool:
+    def run(self, call: Call, timeout: float | None, deadline: float | None) -> bool:
         """False if the call has not begun, because its arrays cannot be relayed."""
-        spans = [self._span_of(array) for array in call.arrays]
-        spans += [None if call.overwrites_operand else self._span_of(result.out) for result in call.downloads]
-        specs = [*call.array_specs, *(result.spec for result in call.downloads)]
-        offsets, nbytes = {}, 0
-        for index, spec in enumerate(specs):
-            if spans[index] is None:
-                offsets[index] = nbytes
-                nbytes += -(-spec.nbytes // SPAN_ALIGNMENT) * SPAN_ALIGNMENT
+        specs = [*call.upload_specs, *[download.spec for download in call.downloads]]
+        outs = [None if call.overwrites_operand else download.out for download in call.downloads]
+        spans, nbytes = [], 0
+        for spec, array in zip(specs, [*call.arrays, *outs], strict=True):
+            span = self._span_of(array) if self._arrays else None
+            spans.append(span or (_RELAY, nbytes))
+            if span is None:
+                nbytes += -(-max(spec.nbytes, 1) // SPAN_ALIGNMENT) * SPAN_ALIGNMENT
         if nbytes > _MOST_RELAY_BYTES:
             return False
         lane = self._take_lane(deadline)
         try:
-            relay = self._relay(lane, nbytes, deadline) if offsets else None
-            if offsets and relay is None:
+            if nbytes and not self._fit_relay(lane, nbytes, deadline):
                 return False
-            relayed = {index: _view(relay, at, specs[index]) for index, at in offsets.items()} if relay else {}
-            request, operands = call.request, len(call.arrays)
             on_cancel(lane.abort)
-            for index, span in enumerate(spans):
-                region, offset = span or (relay.number if relay else 0, offsets[index])
-                (request.operands if index < operands else request.results).add(region=region, offset=offset)
-                if index < operands and span is None:
-                    np.copyto(relayed[index], call.arrays[index])
-            try:
-                call.receive(lane.exchange(call.head(deadline), deadline))
-            except ConvError as error:
-                # The worker may still be running it, and write to the relay under a later call.
-                lane.reusable = lane.reusable and not isinstance(error, TimeoutError)
-                raise
-            finally:
-                del request.operands[:], request.results[:]
-            for index, result in enumerate(call.downloads, operands):
-                result.deliver(relayed.get(index))
+            _exchange(lane, call, specs, spans, timeout, deadline)
             return True
         finally:
             on_cancel(None)
@@ -110,7 +96,7 @@ class Session:
 
     def _span_of(self, array: Array | None) -> _Span | None:
         """Where the server can use the array as it lies."""
-        if not self._arrays or array is None or not (array.flags.c_contiguous and array.dtype.isnative):
+        if array is None or not (array.flags.c_contiguous and array.dtype.isnative):
             return None
         address = array.ctypes.data
         for reference in self._arrays.copy().values():
@@ -119,16 +105,16 @@ class Session:
                 return None if offset % SPAN_ALIGNMENT else (region.number, offset)
         return None
 
-    def _relay(self, lane: _RelayLane, nbytes: int, deadline: float | None) -> _Region | None:
+    def _fit_relay(self, lane: _RelayLane, nbytes: int, deadline: float | None) -> bool:
         if lane.relay is None or len(lane.relay) < nbytes:
             size, lane.relay = max(1 << (nbytes - 1).bit_length(), _SMALLEST_RELAY_BYTES), None
             while self._relay_bytes() + size > _MOST_RELAY_BYTES:
                 try:
                     self._idle.pop(0).abort()
                 except IndexError:
-                    return None
+                    return False
             lane.relay = self._map(lane, size, deadline)
-        return lane.relay
+        return lane.relay is not None
 
     def _relay_bytes(self) -> int:
         return sum(len(lane.relay or ()) for lane in self._live_lanes())
@@ -166,6 +152,39 @@ class Session:
 
     def _live_lanes(self) -> list[_RelayLane]:
         return [lane for reference in self._lanes.copy().values() if (lane := reference())]
+
+
+def _exchange(
+    lane: _RelayLane,
+    call: Call,
+    specs: list[TensorSpec],
+    spans: list[_Span],
+    timeout: float | None,
+    deadline: float | None,
+) -> None:
+    relay, operands = lane.relay, len(call.arrays)
+    for array, spec, (region, offset) in zip(call.arrays, specs, spans, strict=False):
+        if region == _RELAY and relay is not None:
+            _view(relay, offset, spec)[...] = array
+    head = call.head(timeout) + _serialised(tuple(spans), operands, _RELAY if relay is None else relay.number)
+    try:
+        call.receive(lane.exchange(head, deadline))
+    except DeadlineExceededError:
+        # The worker may still be running it, and would write to the relay under a later call.
+        lane.reusable = False
+        raise
+    for download, (region, offset) in zip(call.downloads, spans[operands:], strict=True):
+        if region == _RELAY and relay is not None:
+            if download.out is None:
+                download.landing = _view(relay, offset, download.spec).copy()
+            else:
+                download.out[...] = _view(relay, offset, download.spec)
+
+
+@lru_cache(maxsize=1024)
+def _serialised(spans: tuple[_Span, ...], operands: int, relay: int) -> bytes:
+    named = [pb.Span(region=relay if region == _RELAY else region, offset=offset) for region, offset in spans]
+    return pb.Request(operands=named[:operands], results=named[operands:]).SerializeToString()
 
 
 def _view(region: _Region, offset: int, spec: TensorSpec) -> Array:

@@ -4,37 +4,26 @@ import itertools
 import queue
 import threading
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 
+from convserve.client.calls import Call
 from convserve.core.chunks import CHUNK_BYTES, Assembler, decode_frame, encode_chunk, encode_head
 from convserve.core.errors import CancelledError, ConvError, UnavailableError, error_for
 from convserve.core.messages import SERVICE
 from convserve.protos.v1 import convserve_pb2 as pb
 
 
-class Payload(Protocol):
-    """What a stream needs of a call."""
-
-    @property
-    def upload_bytes(self) -> int: ...
-
-    def chunks(self) -> Iterator[memoryview]: ...
-
-    def landings(self) -> list[memoryview]: ...
-
-    def receive(self, reply: pb.Reply) -> None: ...
-
-
 class _Job:
     """gRPC's sending thread draws its frames as the connection takes them, so few exist at once."""
 
-    def __init__(self, request_id: int, head: bytes, payload: Payload) -> None:
+    def __init__(self, request_id: int, head: bytes, payload: Call) -> None:
         self._request_id = request_id
         self._chunks = payload.chunks()
-        self._first = encode_head(request_id, head, *(self._chunks if payload.upload_bytes <= CHUNK_BYTES else ()))
-        self._payload: Payload | None = payload
+        is_small = sum([array.nbytes for array in payload.arrays]) <= CHUNK_BYTES
+        self._first = encode_head(request_id, head, *(self._chunks if is_small else ()))
+        self._payload: Call | None = payload
         self._assembler: Assembler | None = None
         self._replied = False
         self._sending, self._receiving = threading.Lock(), threading.Lock()
@@ -60,7 +49,7 @@ class _Job:
         with self._receiving:
             if self.refusal is None and self._payload is not None:
                 if head is not None:
-                    self._payload.receive(pb.Reply.FromString(head))
+                    self._payload.receive(head)
                     self._replied = True
                 assembler = self._assembler = self._assembler or Assembler(self._payload.landings())
                 if chunk.nbytes > assembler.missing:
@@ -102,7 +91,7 @@ class Stream:
     def reusable(self) -> bool:
         return self._finished and self._ending is None
 
-    def exchange(self, head: bytes, payload: Payload, timeout: float | None) -> None:
+    def exchange(self, head: bytes, payload: Call, timeout: float | None) -> None:
         """Raises `queue.Empty` after the timeout: the server may not be running to say so."""
         self.answered = self._finished = False
         job = self._job = _Job(next(self._ids), head, payload)

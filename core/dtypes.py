@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -73,17 +74,17 @@ def parse_dtype(name: str, given: Any) -> DType:
         raise InvalidArgumentError(f"{name} is {label}; use one of {', '.join(DType)}") from None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TensorSpec:
     """A dense, row-major tensor, without its elements."""
 
     dtype: DType
     shape: Shape
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize

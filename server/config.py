@@ -24,6 +24,7 @@ class Config:
     preload_plans: int = 256
     # None follows the number of cores.
     frontends: int | None = None
+    spin_seconds: float | None = None
     # None follows the size of the device's memory, or for in-flight and shared bytes the host's.
     workspace_limit: int | None = None
     resident_bytes: int | None = None

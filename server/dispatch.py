@@ -4,6 +4,7 @@ It is one thread, so that a request waits for no handover and no other thread ho
 """
 
 import logging
+import os
 import pickle
 import selectors
 import socket
@@ -44,18 +45,25 @@ class Dispatcher:
         failures = (report for peer in self._peers for report in peer.reports or ["a front end ended as it started"])
         return next(filter(None, failures), None)
 
-    def serve(self, must_stop: Callable[[], bool]) -> None:
-        """Until every front end has drained and ended."""
-        executor, earlier = self._executor, time.monotonic()
+    def serve(self, must_stop: Callable[[], bool], spin_seconds: float) -> None:
+        """Until every front end has drained and ended. After a request it polls for a moment, to stay quick."""
+        executor = self._executor
+        looked = spin_until = time.monotonic()
         while self._selector.get_map():
+            now = time.monotonic()
+            spinning = now < spin_until
+            if self._read(0 if spinning else executor.patience):
+                executor.work()
+                spin_until = time.monotonic() + spin_seconds
+            elif spinning and executor.patience:
+                os.sched_yield()
+            else:
+                executor.work()
+            # By the moment of the pass before, so that a renewal which a long task held up has been read.
+            executor.tensors.expire(looked)
+            looked = now
             if must_stop():
                 self._drain("the server is stopping")
-            now = time.monotonic()
-            self._read(executor.patience)
-            # By the moment of the pass before, so that a renewal which a long task held up has been read.
-            executor.tensors.expire(earlier)
-            executor.work()
-            earlier = now
 
     def refuse_all(self, why: str) -> None:
         """When the device is lost."""
@@ -65,8 +73,9 @@ class Dispatcher:
         while self._selector.get_map():
             self._read(None)
 
-    def _read(self, patience: float | None) -> None:
-        for key, _ in self._selector.select(patience):
+    def _read(self, patience: float | None) -> bool:
+        ready = self._selector.select(patience)
+        for key, _ in ready:
             try:
                 key.data.read()
             except ConnectionError:
@@ -75,6 +84,7 @@ class Dispatcher:
                 if not self._draining:
                     log.critical("a front end has ended, so the worker must be replaced")
                     self._drain("the worker is being replaced")
+        return bool(ready)
 
     def _drain(self, why: str) -> None:
         if not self._draining:

@@ -7,7 +7,7 @@ already have its layout and its transformed filter.
 import math
 import random
 import statistics
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 
@@ -21,6 +21,7 @@ Steps = Generator[None, None, None]
 
 # Shares of the budget by which each stage ends. The rest is for the finals and the check.
 _LISTED_SHARE, _VARIATIONS_SHARE, _COMPILED_SHARE = 0.55, 0.7, 0.8
+_OPENING_TRIALS = 3
 _FINALISTS, _FINAL_ROUNDS, _CLOSE_CALL = 4, 5, 1.5
 # A first run owes up to this long to loading its kernel.
 _LOADING_SECONDS = 0.02
@@ -69,9 +70,9 @@ class Race:
             if candidate.compiles and self._budget.allows()
         }
         try:
-            for key, candidate in admitted.items():
-                share = _LISTED_SHARE if compiling else _VARIATIONS_SHARE
-                if not candidate.compiles and self._budget.allows(self._expected_seconds(key, admitted), share):
+            share = _LISTED_SHARE if compiling else _VARIATIONS_SHARE
+            for key in self._likeliest_first([key for key, each in admitted.items() if not each.compiles]):
+                if self._budget.allows(self._expected_seconds(key, admitted), share):
                     yield from self._first_trial(key)
             yield from self._try_variations(admitted)
             yield from self._try_compiled(compiling)
@@ -92,26 +93,46 @@ class Race:
         timed = [key for key in self.fastest_first() if self._roster.trials[key].resident_seconds]
         return sorted(timed, key=lambda key: self._seconds(key, resident=True) * self._handicap(key))
 
+    def _likeliest_first(self, keys: list[str]) -> Iterator[str]:
+        """A few of every route, and then the rest of the routes that have done best in either lane."""
+        by_route: dict[str, list[str]] = {}
+        for key in keys:
+            by_route.setdefault(self._route(key), []).append(key)
+        opening = {key for route in by_route.values() for key in route[:_OPENING_TRIALS]}
+        yield from (key for key in keys if key in opening)
+        best = {lane: min((self._seconds(key, lane) for key in opening), default=0) for lane in (False, True)}
+
+        def lag(route: list[str]) -> float:
+            return min(self._seconds(key, lane) / best[lane] for key in route[:_OPENING_TRIALS] for lane in best)
+
+        # A route that lags twice as far moves on at an eighth of the pace.
+        turns = {key: rank * lag(route) ** 3 for route in by_route.values() for rank, key in enumerate(route, 1)}
+        yield from sorted((key for key in keys if key not in opening), key=turns.__getitem__)
+
+    def _route(self, key: str) -> str:
+        return str(self._roster.trials[key].recipe["rewrites"])
+
     def _first_trial(self, key: str) -> Steps:
         yield from self._budget.pause()
         with self._roster.rejecting_on_failure(key):
             plan = self._roster.plan(key)
             if plan is None:
                 return
-            route = str(self._roster.trials[key].recipe["rewrites"])
+            route = self._route(key)
             best = self._best_by_route.get(route, math.inf)
             seconds = self._bench.time(plan)
             if seconds < min(_SLOW_RUN_SECONDS, _CLOSE_CALL * best + _LOADING_SECONDS):
-                seconds = self._bench.time(plan)
-            if seconds < _SHORTEST_TIMING_SECONDS:
-                seconds = self._bench.time(plan, _runs_for(seconds))
+                seconds = min(seconds, self._bench.time(plan))
+            if seconds < min(_SHORTEST_TIMING_SECONDS, 2 * _CLOSE_CALL * best):
+                seconds = min(seconds, self._bench.time(plan, _runs_for(seconds)))
             self._best_by_route[route] = min(best, seconds)
             self._roster.record(key, seconds=seconds)
             if seconds <= _PROMISING * best:
                 own = recipes.in_own_layout(self._problem, self._roster.trials[key].recipe)
                 if own != self._problem or (isinstance(plan, TwoStagePlan) and plan.filter_bytes):
                     self._resident_problems[key] = own
-                    seconds = self._time(key, resident=True)
+                    # This plan too has a first run.
+                    seconds = min(self._time(key, resident=True) for _ in range(2))
                 self._roster.record(key, resident_seconds=seconds)
 
     def _expected_seconds(self, key: str, admitted: dict[str, Candidate]) -> float:

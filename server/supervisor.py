@@ -1,6 +1,7 @@
 """Keeps a worker running. It never touches the GPU, because only a new process recovers from a device fault."""
 
 import logging
+import os
 import pickle
 import subprocess
 import sys
@@ -57,7 +58,9 @@ class _Worker:
         self._failure: str | None = None
         self._on_message = on_message
         command = [sys.executable, "-P", "-m", "convserve.server.worker"]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        # OpenBLAS's idle threads would spin for 0.1 s, on cores that the CPU engine's own threads need.
+        environment = {"OPENBLAS_THREAD_TIMEOUT": "20", **os.environ}
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         self._input = cast(IO[bytes], self._process.stdin)
         with suppress(BrokenPipeError):
             pickle.dump(orders, self._input)

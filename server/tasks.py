@@ -4,6 +4,7 @@ A task says nothing of where its tensors are, so that both sides can remember it
 """
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import lru_cache
@@ -64,7 +65,7 @@ Task = Compute | Transfer | Tune
 class Job(NamedTuple):
     """What differs between two requests with one task."""
 
-    places: tuple[Place, ...] = ()
+    places: Sequence[Place] = ()
     # By time.monotonic(), which all processes share.
     submitted: float = 0.0
     timed: bool = False

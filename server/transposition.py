@@ -28,11 +28,15 @@ class Transposition(NamedTuple):
         return Copy(stored, seen.move(1, 2))
 
 
-@lru_cache(maxsize=1024)
 def transpositions(asked: Problem, solved: Problem) -> tuple[Transposition | None, ...]:
     """For the inputs and then the output, of two problems that differ at most in their layouts."""
-    if not (isinstance(asked, Convolution) and isinstance(solved, Convolution)):
-        return (None, None)
+    if asked is solved or not (isinstance(asked, Convolution) and isinstance(solved, Convolution)):
+        return (None,) * (len(asked.inputs) + 1)
+    return _all_between(asked, solved)
+
+
+@lru_cache(maxsize=1024)
+def _all_between(asked: Convolution, solved: Convolution) -> tuple[Transposition | None, ...]:
     return tuple(_between(asked, solved, role) for role in (*asked.input_roles, asked.output_role))
 
 

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from convserve.core.errors import ConvError
 from convserve.server import host
@@ -32,6 +33,7 @@ from convserve.server.tasks import Open, Tune
 
 _CORES_PER_FRONTEND = 3
 _MOST_DEFAULT_FRONTENDS = 8
+_SPIN_SECONDS, _FEWEST_CORES_TO_SPIN = 0.002, 8
 
 log = logging.getLogger("convserve.server.worker")
 
@@ -46,8 +48,8 @@ class _Stop:
 
 
 def serve(orders: Orders, tell: Callable[[object], None]) -> None:
-    config, stop = orders.config, _Stop()
-    ledger = Ledger(1 + _frontend_count(config))
+    config, stop = _fitted_to_host(orders.config), _Stop()
+    orders, ledger = replace(orders, config=config), Ledger(1 + (config.frontends or 0))
     metrics, arena = Metrics(ledger), Arena(config.staging_bytes)
     # Before this process has a thread or a GPU, neither of which survives a fork.
     connections = _fork_frontends(orders, ledger, arena, metrics)
@@ -74,22 +76,25 @@ def serve(orders: Orders, tell: Callable[[object], None]) -> None:
         tell(Ready(listen, metrics_listen, identity.name, reason))
         gc.freeze()
         try:
-            dispatcher.serve(lambda: stop.asked)
+            dispatcher.serve(lambda: stop.asked, config.spin_seconds or 0)
         except Exception as error:
             log.critical("the worker must be replaced: %s", error, exc_info=not isinstance(error, DeviceLostError))
             dispatcher.refuse_all(f"the worker is being replaced: {error}")
 
 
-def _frontend_count(config: Config) -> int:
+def _fitted_to_host(config: Config) -> Config:
+    cores = host.cpu_count()
+    frontends = config.frontends or min(max(cores // _CORES_PER_FRONTEND, 1), _MOST_DEFAULT_FRONTENDS)
     # Only Linux spreads a port's connections over its listeners, and a Unix socket has one listener.
     if sys.platform != "linux" or config.listen.startswith("unix:"):
-        return 1
-    return config.frontends or min(max(host.cpu_count() // _CORES_PER_FRONTEND, 1), _MOST_DEFAULT_FRONTENDS)
+        frontends = 1
+    spin = _SPIN_SECONDS * (cores >= _FEWEST_CORES_TO_SPIN) if config.spin_seconds is None else config.spin_seconds
+    return replace(config, frontends=frontends, spin_seconds=spin)
 
 
 def _fork_frontends(orders: Orders, ledger: Ledger, arena: Arena, metrics: Metrics) -> list[socket.socket]:
     connections: list[socket.socket] = []
-    for row in range(1, 1 + _frontend_count(orders.config)):
+    for row in range(1, 1 + (orders.config.frontends or 0)):
         ours, theirs = socket.socketpair()
         connections.append(ours)
         if not os.fork():

@@ -427,7 +427,7 @@ class InfoReply(_message.Message):
     def __init__(self, engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., device: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Mapping[str, float]] = ..., device_memory_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., restarts: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("timeout_seconds", "forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch", "omit_times", "early_chunks", "operands", "results")
+    __slots__ = ("timeout_seconds", "forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch", "omit_stats", "early_chunks", "operands", "results")
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     DGRAD_FIELD_NUMBER: _ClassVar[int]
@@ -437,7 +437,7 @@ class Request(_message.Message):
     SOFTMAX_FIELD_NUMBER: _ClassVar[int]
     PUT_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
-    OMIT_TIMES_FIELD_NUMBER: _ClassVar[int]
+    OMIT_STATS_FIELD_NUMBER: _ClassVar[int]
     EARLY_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     OPERANDS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
@@ -450,11 +450,11 @@ class Request(_message.Message):
     softmax: SoftmaxRequest
     put: PutRequest
     fetch: FetchRequest
-    omit_times: bool
+    omit_stats: bool
     early_chunks: bool
     operands: _containers.RepeatedCompositeFieldContainer[Span]
     results: _containers.RepeatedCompositeFieldContainer[Span]
-    def __init__(self, timeout_seconds: _Optional[float] = ..., forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., dgrad: _Optional[_Union[DgradRequest, _Mapping]] = ..., wgrad: _Optional[_Union[WgradRequest, _Mapping]] = ..., backward: _Optional[_Union[BackwardRequest, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeRequest, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxRequest, _Mapping]] = ..., put: _Optional[_Union[PutRequest, _Mapping]] = ..., fetch: _Optional[_Union[FetchRequest, _Mapping]] = ..., omit_times: _Optional[bool] = ..., early_chunks: _Optional[bool] = ..., operands: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+    def __init__(self, timeout_seconds: _Optional[float] = ..., forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., dgrad: _Optional[_Union[DgradRequest, _Mapping]] = ..., wgrad: _Optional[_Union[WgradRequest, _Mapping]] = ..., backward: _Optional[_Union[BackwardRequest, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeRequest, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxRequest, _Mapping]] = ..., put: _Optional[_Union[PutRequest, _Mapping]] = ..., fetch: _Optional[_Union[FetchRequest, _Mapping]] = ..., omit_stats: _Optional[bool] = ..., early_chunks: _Optional[bool] = ..., operands: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("region", "offset")

@@ -14,6 +14,7 @@ from convserve.server import host
 from convserve.server.arena import Arena
 from convserve.server.config import Config
 from convserve.server.frontend.link import Link
+from convserve.server.frontend.spinner import Spinner
 from convserve.server.frontend.staging import Staging
 from convserve.server.metrics import Metrics
 from convserve.server.regions import CAN_SEAL
@@ -42,6 +43,7 @@ class Desk:
         self.staging = Staging(arena, link, metrics.inflight_bytes, inflight_bytes)
         shared_bytes = host.memory_bytes() // 4 if config.shared_bytes is None else config.shared_bytes
         self.shared_limit = shared_bytes if CAN_SEAL else 0
+        self._spinner = Spinner(config.spin_seconds or 0)
         self._refusal: str | None = None
         self._active = 0
 
@@ -50,6 +52,7 @@ class Desk:
         """Counts and times a request, and lets only ConvError and cancellation out."""
         started, code = time.perf_counter(), "CANCELLED"
         self._active += 1
+        self._spinner.extend()
         try:
             if self._refusal:
                 raise UnavailableError(self._refusal)
@@ -70,6 +73,7 @@ class Desk:
             raise ConvError(f"{op} failed in the server: {error!r}") from error
         finally:
             self._active -= 1
+            self._spinner.extend()
             self.metrics.requests.finished(op, code, time.perf_counter() - started)
 
     async def drain(self, why: str, seconds: float) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import closing
 from functools import partial
 
 import grpc
@@ -18,7 +17,8 @@ from convserve.core.errors import (
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.calls import Call
 from convserve.server.frontend.desk import Desk, parse
-from convserve.server.frontend.intake import Intake, Spans
+from convserve.server.frontend.intake import Intake
+from convserve.server.frontend.layouts import Envelope, envelope_of
 from convserve.server.frontend.sharing import Session
 
 MOST_OPEN_REQUESTS = 1024
@@ -56,14 +56,14 @@ class Exchange:
         if decoded := decode_frame(data):
             request_id, head, chunk = decoded
             if head is not None:
-                await self._start(request_id, parse(pb.Request, head), chunk)
+                await self._start(request_id, head, chunk)
             elif call := self._calls.get(request_id):
                 call.receive(chunk)
             return
         frame = parse(pb.ClientFrame, data)
         content = frame.WhichOneof("content")
         if content == "request":
-            await self._start(frame.request_id, frame.request, memoryview(frame.first_chunk))
+            await self._start(frame.request_id, frame.request.SerializeToString(), memoryview(frame.first_chunk))
         elif content not in ("chunk", "cancel"):
             await self._receive_other(frame)
         elif call := self._calls.get(frame.request_id):
@@ -75,24 +75,26 @@ class Exchange:
     async def _receive_other(self, frame: pb.ClientFrame) -> None:
         raise InvalidArgumentError("a frame has none of request, chunk and cancel")
 
-    async def _start(self, request_id: int, request: pb.Request, first_chunk: memoryview) -> None:
+    async def _start(self, request_id: int, head: bytes, first_chunk: memoryview) -> None:
         if request_id in self._answers:
             raise InvalidArgumentError(f"request_id {request_id} is already in use on this stream")
         if len(self._answers) >= MOST_OPEN_REQUESTS:
             await self._send_error(request_id, OverloadedError(f"a stream may have {MOST_OPEN_REQUESTS} requests open"))
             return
-        self._answers[request_id] = asyncio.create_task(self._answer(request_id, request, first_chunk))
+        self._answers[request_id] = asyncio.create_task(self._answer(request_id, envelope_of(head), first_chunk))
         # The task's first step registers the call, which its chunks must find.
         await asyncio.sleep(0)
 
-    async def _answer(self, request_id: int, request: pb.Request, first_chunk: memoryview) -> None:
-        kind = request.WhichOneof("call")
+    async def _answer(self, request_id: int, envelope: Envelope, first_chunk: memoryview) -> None:
         try:
             try:
-                with self._desk.attending(kind or "unknown"), closing(self._open(kind, request)) as call:
-                    call.receive(first_chunk)
-                    reply, outgoing = await self._await_reply(request_id, call, request)
-                    await self._send_reply(request_id, reply, outgoing)
+                with self._desk.attending(envelope.kind):
+                    call = self._calls[request_id] = self._open(envelope)
+                    try:
+                        await self._see_through(request_id, call, envelope, first_chunk)
+                    finally:
+                        del self._calls[request_id]
+                        call.close()
             except ConvError as error:
                 await self._send_error(request_id, error)
         except asyncio.CancelledError:
@@ -100,31 +102,27 @@ class Exchange:
         finally:
             del self._answers[request_id]
 
-    def _open(self, kind: str | None, request: pb.Request) -> Call:
-        if kind is None:
-            raise InvalidArgumentError("the request names no call that this server knows")
-        if not request.timeout_seconds >= 0:
-            raise InvalidArgumentError(f"timeout_seconds is {request.timeout_seconds}; use 0 or more")
-        spans = Spans(self._session, request.operands, request.results) if self._session else None
-        if not spans and (request.operands or request.results):
+    def _open(self, envelope: Envelope) -> Call:
+        if isinstance(envelope.layout, Exception):
+            raise envelope.layout
+        if envelope.spans and not self._session:
             raise InvalidArgumentError("the request has spans, which only a lane allows")
-        intake = Intake(self._desk, kind, getattr(request, kind), True, spans)
-        return Call(self._desk.link, intake, timed=not request.omit_times)
+        intake = Intake(self._desk, envelope.layout, (self._session, envelope) if self._session else None)
+        return Call(self._desk.link, intake, timed=envelope.wants_stats)
 
-    async def _await_reply(self, request_id: int, call: Call, request: pb.Request) -> tuple[pb.Reply, list[memoryview]]:
-        seconds = request.timeout_seconds
+    async def _see_through(self, request_id: int, call: Call, envelope: Envelope, first_chunk: memoryview) -> None:
+        if first_chunk:
+            call.receive(first_chunk)
+        seconds = envelope.timeout_seconds
         timer = asyncio.get_running_loop().call_later(seconds, _time_out, call, seconds) if 0 < seconds < 1e9 else None
-        self._calls[request_id] = call
         try:
-            return await call.reply(partial(self._send_chunks, request_id) if request.early_chunks else None)
+            results = await call.results(partial(self._send_chunks, request_id) if envelope.early_chunks else None)
         finally:
-            del self._calls[request_id]
             if timer:
                 timer.cancel()
-
-    async def _send_reply(self, request_id: int, reply: pb.Reply, outgoing: list[memoryview]) -> None:
-        first, *others = outgoing or [NO_BYTES]
-        await self._send(encode_head(request_id, reply.SerializeToString(), first[:CHUNK_BYTES]))
+        reply = call.intake.serialised_reply(results, envelope.wants_stats)
+        first, *others = [NO_BYTES] if call.intake.layout.as_values else call.intake.outgoing or [NO_BYTES]
+        await self._send(encode_head(request_id, reply, first[:CHUNK_BYTES]))
         for payload in (first[CHUNK_BYTES:], *others):
             await self._send_chunks(request_id, payload)
 

@@ -18,7 +18,7 @@ from convserve.server.tasks import Compute, Step, Transfer
 # The tensor of ones that the gradient of the bias takes, which the server makes itself.
 ONES = "ones"
 
-_LONGEST_REMEMBERED = 4096
+LONGEST_REMEMBERED = 4096
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Form:
 def form_of(kind: str, request: Any) -> Form:
     """Every tensor of the request must have its dtype and shape, and nothing else. Fetch comes as a PutRequest."""
     header = request.SerializeToString()
-    return _remembered(kind, header) if len(header) <= _LONGEST_REMEMBERED else _read(kind, request)
+    return _remembered(kind, header) if len(header) <= LONGEST_REMEMBERED else _read(kind, request)
 
 
 @lru_cache(maxsize=4096)

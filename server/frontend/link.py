@@ -4,13 +4,14 @@ import asyncio
 import itertools
 import pickle
 import socket
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from convserve.core.errors import ConvError, OverloadedError
 from convserve.server.frontend.pipe import Pipe
 from convserve.server.ledger import Tally
-from convserve.server.tasks import ARENA, Ask, Drain, Job, Open
+from convserve.server.tasks import ARENA, Ask, Drain, Open, Place
 
 OnDone = Callable[[Any], None]
 
@@ -27,14 +28,21 @@ class Link:
         self._waiting: dict[int, OnDone] = {}
         self._running: set[int] = set()
 
-    def run(self, task: bytes, job: Job, on_done: OnDone) -> int:
-        """Returns a ticket. The worker may use the job's places until `on_done` is called, cancelled or not."""
+    def run(
+        self,
+        task: bytes,
+        on_done: OnDone,
+        places: Sequence[Place] = (),
+        timed: bool = False,
+        samples: tuple[int, int] | None = None,
+    ) -> int:
+        """Returns a ticket. The worker may use the places until `on_done` is called, cancelled or not."""
         if not self._queued.claim(1, self._queue_length):
             raise OverloadedError(f"the server's queue_length of {self._queue_length} is reached; try again")
         ticket = next(self._numbers)
         self._running.add(ticket)
         self._waiting[ticket] = on_done
-        self.tell(Ask.RUN, ticket, task, *job)
+        self.tell(Ask.RUN, ticket, task, places, time.monotonic(), timed, samples)
         return ticket
 
     def cancel(self, ticket: int) -> None:

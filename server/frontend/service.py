@@ -27,8 +27,9 @@ from convserve.server.frontend.desk import Desk, parse
 from convserve.server.frontend.exchange import Exchange
 from convserve.server.frontend.intake import Intake
 from convserve.server.frontend.lanes import Lanes
+from convserve.server.frontend.layouts import Layout
 from convserve.server.frontend.link import Answer
-from convserve.server.tasks import Ask, Job, Ranking, Tune
+from convserve.server.tasks import Ask, Ranking, Tune
 
 _Context = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -79,8 +80,9 @@ class Service:
             _set_failure(context, error)
 
     async def _with_tensors(self, kind: str, request: Any) -> pb.TensorReply | pb.BackwardReply:
-        with closing(Call(self._desk.link, Intake(self._desk, kind, request, streaming=False), timed=True)) as call:
-            reply, _ = await call.reply()
+        intake = Intake(self._desk, Layout(kind, request, streaming=False))
+        with closing(Call(self._desk.link, intake, timed=True)) as call:
+            reply = intake.reply(await call.results())
             return reply.backward if kind == "backward" else reply.tensor
 
     async def _free(self, request: pb.FreeRequest) -> pb.FreeReply:
@@ -106,7 +108,7 @@ class Service:
         if policy.algo:
             raise InvalidArgumentError("policy.algorithm_id is set; Tune ranks every algorithm, and takes no pin")
         link, answer = self._desk.link, Answer()
-        ticket = link.run(pickle.dumps(Tune(problem, policy, request.chosen_only)), Job(), answer.give)
+        ticket = link.run(pickle.dumps(Tune(problem, policy, request.chosen_only)), answer.give)
         try:
             ranking: Ranking = await answer.get()
         finally:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from convserve.core.errors import InvalidArgumentError, OverloadedError, TooLargeError
 from convserve.core.messages import SPAN_ALIGNMENT
 from convserve.core.units import format_bytes
-from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.link import Answer, Link
 from convserve.server.ledger import Tally
 from convserve.server.regions import create_memory
@@ -72,24 +71,23 @@ class Session:
             self._usable.remove(region)
             self._let_go(region)
 
-    def claim(self, operands: Sequence[pb.Span], results: Sequence[pb.Span], sizes: list[int]) -> list[tuple[int, int]]:
-        """Their places, which the caller must release."""
-        places = [(span.region, span.offset) for span in (*operands, *results)]
-        for index, ((region, offset), nbytes) in enumerate(zip(places, sizes, strict=True)):
+    def claim(self, spans: Sequence[tuple[int, int]], sizes: Sequence[int], operands: int) -> None:
+        """The first spans are of operands, and the rest of results. The caller must release them."""
+        for index, (region, offset) in enumerate(spans):
             if region not in self._usable:
                 raise InvalidArgumentError(f"a span names region {region}, which this client has not mapped")
-            if offset % SPAN_ALIGNMENT or offset + nbytes > self._mapped[region].nbytes:
+            end = offset + sizes[index]
+            if offset % SPAN_ALIGNMENT or end > self._mapped[region].nbytes:
                 raise InvalidArgumentError(
-                    f"a span of {nbytes} bytes starts at {offset}; it must start at a multiple of {SPAN_ALIGNMENT}, "
-                    f"and end within its region's {self._mapped[region].nbytes} bytes"
+                    f"a span of {sizes[index]} bytes starts at {offset}; it must start at a multiple of "
+                    f"{SPAN_ALIGNMENT}, and end within its region's {self._mapped[region].nbytes} bytes"
                 )
-            earlier = zip(places[:index], sizes, strict=False) if index >= len(operands) else ()
-            for (other, start), size in earlier:
-                if other == region and max(start, offset) < min(start + size, offset + nbytes):
+            for earlier in range(index if index >= operands else 0):
+                other, start = spans[earlier]
+                if other == region and max(start, offset) < min(start + sizes[earlier], end):
                     raise InvalidArgumentError("the span of a result overlaps another span")
-        for region, _ in places:
+        for region, _ in spans:
             self._mapped[region].holders += 1
-        return places
 
     def release(self, places: Iterable[tuple[int, int]]) -> None:
         for region, _ in places:

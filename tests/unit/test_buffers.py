@@ -18,8 +18,8 @@ from tests.support.inprocess import cpu_engine
 
 
 @given(st.integers(1, 2**64 - 1), st.binary(max_size=300), st.booleans())
-def test_frames_are_protobufs_own_bytes(request_id, payload, omit_times):
-    request, view = pb.Request(omit_times=omit_times), memoryview(payload)
+def test_frames_are_protobufs_own_bytes(request_id, payload, omit_stats):
+    request, view = pb.Request(omit_stats=omit_stats), memoryview(payload)
     head = request.SerializeToString()
     chunk, first = encode_chunk(request_id, view), encode_head(request_id, head, view[:9], view[9:])
     for kind in (pb.ClientFrame, pb.ServerFrame):

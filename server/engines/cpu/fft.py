@@ -1,7 +1,6 @@
 """Convolution as a product of spectra, which wins on large filters."""
 
 import math
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from convserve.core.problem import Convolution, Direction
 from convserve.server.engines.base import Note
 from convserve.server.engines.cpu.algorithms import CALL_COST, ELEMENT_COST, Scratch
 from convserve.server.engines.cpu.arrays import Buffers, working_dtype
+from convserve.server.engines.fourier import fast_length
 
 
 class Fft:
@@ -72,14 +72,7 @@ def _planes(block: Convolution) -> dict[str, Shape]:
 
 
 def _transform_size(block: Convolution) -> Shape:
-    return tuple(map(_fast_length, block.x_size))
-
-
-@lru_cache(maxsize=1024)
-def _fast_length(least: int) -> int:
-    """The next length whose only factors are 2, 3 and 5."""
-    odd_parts = (threes * fives for threes in (1, 3, 9, 27) for fives in (1, 5, 25))
-    return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
+    return tuple(map(fast_length, block.x_size))
 
 
 def _leading(flat: Array, shape: Shape) -> Array:

@@ -3,6 +3,8 @@
 A configuration is named by engine index and knob values, because a position in a heuristic's list is not stable.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -41,7 +43,10 @@ def list_candidates(made: Descriptors, graph: int, problem: Convolution) -> list
         *(choice for choice in _with_default_knobs(made, graph) if not _stalls_compiler(problem, choice[0])),
         *_suggested(made, graph, Mode.HEUR_MODE_FALLBACK),
     ]
-    return _described(made, graph, problem, choices)
+    # Engines differ more than one engine's knobs do, so they take turns, in case the tuning time runs out.
+    counters: dict[int, Iterator[int]] = defaultdict(itertools.count)
+    turns = {choice: (next(counters[choice[0]]) + 1) * (rank + 1) for rank, choice in enumerate(dict.fromkeys(choices))}
+    return _described(made, graph, problem, sorted(turns, key=turns.__getitem__))
 
 
 def list_variations(made: Descriptors, graph: int, problem: Convolution, index: int, knobs: Knobs) -> list[Candidate]:
