@@ -7,7 +7,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iconvserve/protos=protos convserve
 PACKAGES := cli client core protos server
 comma := ,
 
-.PHONY: demo serve test lint test-slow test-gpu protos clean
+.PHONY: demo serve test lint test-slow test-gpu bench protos clean
 
 demo: $(VENV)/.base
 	$(BIN)/convserve demo
@@ -22,7 +22,10 @@ test-slow: $(VENV)/.dev
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
 
 test-gpu: $(VENV)/.dev
-	$(PYTEST) --engine cudnn -m "gpu or conformance" $(ARGS)
+	$(PYTEST) --engine cudnn --every-transport -m "gpu or conformance" $(ARGS)
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # mypy and import-linter cannot follow an editable install that renames folders, so they get links.
 lint: $(VENV)/.dev
@@ -30,7 +33,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	mkdir -p build/typing/convserve
 	for package in $(PACKAGES); do ln -sfn ../../../$$package build/typing/convserve/$$package; done
-	MYPYPATH=build/typing $(BIN)/mypy $(PACKAGES:%=-p convserve.%)
+	MYPYPATH=build/typing $(BIN)/mypy $(PACKAGES:%=-p convserve.%) -p benchmarks
 	PYTHONPATH=build/typing $(BIN)/lint-imports
 
 protos: $(VENV)/.dev

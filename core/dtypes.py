@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -28,11 +27,11 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return _NUMPY[self]
+        return _bfloat16() if self is DType.BFLOAT16 else _NUMPY[self]
 
     @property
     def itemsize(self) -> int:
-        return _NUMPY[self].itemsize
+        return 2 if self is DType.BFLOAT16 else _NUMPY[self].itemsize
 
     @property
     def is_complex(self) -> bool:
@@ -59,8 +58,16 @@ class DType(StrEnum):
         return DType.FLOAT32 if self.itemsize == 2 else self
 
 
-_NUMPY = {dtype: np.dtype(ml_dtypes.bfloat16 if dtype is DType.BFLOAT16 else dtype.value) for dtype in DType}
+_NUMPY = {dtype: np.dtype(dtype.value) for dtype in DType if dtype is not DType.BFLOAT16}
 _BY_SCALAR_TYPE = {numpy.type: dtype for dtype, numpy in _NUMPY.items()}
+
+
+@cache
+def _bfloat16() -> np.dtype[Any]:
+    # It can take most of a second to import, which every process would pay as it starts.
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def parse_dtype(name: str, given: Any) -> DType:

@@ -1,6 +1,7 @@
 """Where candidates are timed and checked: one problem's test data on the device, between guard bands."""
 
 import math
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -54,6 +55,8 @@ class Bench:
         self._signature = signature
         self._problem = problem = signature.problem
         self._workspace = Block(0, 0)
+        # How much of the latest timing may have been the device waiting for the host, as when a kernel is loaded.
+        self.stalled_seconds = 0.0
         self._samples: list[Sample] = []
         self._poison = _IMPOSSIBLE_INTEGER_BYTE if problem.output.dtype.is_integer else _NAN_BYTE
         with ExitStack() as cleanup:
@@ -90,10 +93,11 @@ class Bench:
             plan.transform_filter(self._inputs[1], workspace, scratch)
             run = partial(plan.run_transformed, self._inputs, self._output, scratch, workspace)
         with self._engine.held_back():
-            start = self._engine.mark()
+            start, began = self._engine.mark(), time.perf_counter()
             for _ in range(runs):
                 run()
             end = self._engine.mark()
+            self.stalled_seconds = 0.0 if self._engine.traits.shares_host_memory else time.perf_counter() - began
         return self._engine.seconds_between(start, end) / runs
 
     def check(self, plan: Plan) -> Verdict:

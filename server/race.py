@@ -7,13 +7,14 @@ already have its layout and its transformed filter.
 import math
 import random
 import statistics
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 
 from convserve.core.problem import Convolution, Problem
 from convserve.server.bench import Bench
-from convserve.server.engines.base import Candidate, Engine, EngineError, TwoStagePlan
+from convserve.server.budget import Budget
+from convserve.server.engines.base import Candidate, Engine, EngineError, Plan, TwoStagePlan
 from convserve.server.engines.rewrites import recipes
 from convserve.server.roster import Roster
 
@@ -23,8 +24,9 @@ Steps = Generator[None, None, None]
 _LISTED_SHARE, _VARIATIONS_SHARE, _COMPILED_SHARE = 0.55, 0.7, 0.8
 _OPENING_TRIALS = 3
 _FINALISTS, _FINAL_ROUNDS, _CLOSE_CALL = 4, 5, 1.5
-# A first run owes up to this long to loading its kernel.
-_LOADING_SECONDS = 0.02
+# A trial takes about this many runs and this long besides, unless it has to load something.
+_RUNS_PER_TRIAL, _USUAL_TRIAL_SECONDS = 4, 0.02
+# A first run this slow is not worth repeating.
 _SLOW_RUN_SECONDS = 0.5
 _SHORTEST_TIMING_SECONDS = 200e-6
 _MOST_RUNS_PER_TIMING = 8
@@ -34,22 +36,6 @@ _PROMISING = 1.25
 _VARIED_LEADERS, _VARIATION_ROUNDS, _REAL_GAIN = 2, 3, 0.98
 # A layout other than the preferred one would cost the neighbouring layers a transposition.
 _UNUSUAL_LAYOUT_HANDICAP = 1.05
-
-
-class Budget:
-    def __init__(self, seconds: float, clock: Callable[[], float]) -> None:
-        self._seconds = seconds
-        self._clock = clock
-        self._started = clock()
-
-    def allows(self, seconds: float = 0.0, share: float = 1.0) -> bool:
-        return self._clock() - self._started + seconds < share * self._seconds
-
-    def pause(self) -> Steps:
-        """The budget does not pay for it."""
-        paused = self._clock()
-        yield
-        self._started += self._clock() - paused
 
 
 class Race:
@@ -114,26 +100,30 @@ class Race:
 
     def _first_trial(self, key: str) -> Steps:
         yield from self._budget.pause()
+        started = self._budget.spent
         with self._roster.rejecting_on_failure(key):
-            plan = self._roster.plan(key)
-            if plan is None:
-                return
-            route = self._route(key)
-            best = self._best_by_route.get(route, math.inf)
-            seconds = self._bench.time(plan)
-            if seconds < min(_SLOW_RUN_SECONDS, _CLOSE_CALL * best + _LOADING_SECONDS):
-                seconds = min(seconds, self._bench.time(plan))
-            if seconds < min(_SHORTEST_TIMING_SECONDS, 2 * _CLOSE_CALL * best):
-                seconds = min(seconds, self._bench.time(plan, _runs_for(seconds)))
-            self._best_by_route[route] = min(best, seconds)
-            self._roster.record(key, seconds=seconds)
-            if seconds <= _PROMISING * best:
-                own = recipes.in_own_layout(self._problem, self._roster.trials[key].recipe)
-                if own != self._problem or (isinstance(plan, TwoStagePlan) and plan.filter_bytes):
-                    self._resident_problems[key] = own
-                    # This plan too has a first run.
-                    seconds = min(self._time(key, resident=True) for _ in range(2))
-                self._roster.record(key, resident_seconds=seconds)
+            if plan := self._roster.plan(key):
+                self._time_both_lanes(key, plan)
+        running = _RUNS_PER_TRIAL * (self._roster.trials[key].seconds or 0.0)
+        self._budget.forgive(self._budget.spent - started - running - _USUAL_TRIAL_SECONDS)
+
+    def _time_both_lanes(self, key: str, plan: Plan) -> None:
+        route = self._route(key)
+        best = self._best_by_route.get(route, math.inf)
+        seconds = self._bench.time(plan)
+        if seconds - self._bench.stalled_seconds < min(_SLOW_RUN_SECONDS, _CLOSE_CALL * best + _USUAL_TRIAL_SECONDS):
+            seconds = min(seconds, self._bench.time(plan))
+        if seconds < min(_SHORTEST_TIMING_SECONDS, 2 * _CLOSE_CALL * best):
+            seconds = min(seconds, self._bench.time(plan, _runs_for(seconds)))
+        self._best_by_route[route] = min(best, seconds)
+        self._roster.record(key, seconds=seconds)
+        if seconds <= _PROMISING * best:
+            own = recipes.in_own_layout(self._problem, self._roster.trials[key].recipe)
+            if own != self._problem or (isinstance(plan, TwoStagePlan) and plan.filter_bytes):
+                self._resident_problems[key] = own
+                # This plan too has a first run.
+                seconds = min(self._time(key, resident=True) for _ in range(2))
+            self._roster.record(key, resident_seconds=seconds)
 
     def _expected_seconds(self, key: str, admitted: dict[str, Candidate]) -> float:
         """Judged from the fastest so far. A trial cannot be interrupted, so one that would overrun must not begin."""
@@ -172,7 +162,8 @@ class Race:
     def _try_compiled(self, compiling: dict[Future[None], str]) -> Steps:
         while compiling:
             ready, _ = wait(compiling, _COMPILER_POLL_SECONDS, FIRST_COMPLETED)
-            if not self._budget.allows(share=1.0 if ready else _COMPILED_SHARE):
+            # One that has been compiled is worth running over for.
+            if not self._budget.allows(share=1.5 if ready else _COMPILED_SHARE):
                 return
             yield from self._budget.pause()
             if ready:
@@ -188,7 +179,7 @@ class Race:
         times = {key: [t] for key, t in first_times.items() if t <= _CLOSE_CALL * min(first_times.values())}
         for _ in range(_FINAL_ROUNDS if len(times) > 1 else 0):
             round_seconds = sum(each[0] for each in times.values())
-            if round_seconds > _LOADING_SECONDS and not self._budget.allows(round_seconds):
+            if round_seconds > _USUAL_TRIAL_SECONDS and not self._budget.allows(round_seconds):
                 break
             for key in random.sample(list(times), len(times)):
                 yield from self._budget.pause()

@@ -10,10 +10,11 @@ from dataclasses import replace
 
 from convserve.server.algo_cache import Entry, Trial
 from convserve.server.bench import Bench
+from convserve.server.budget import Budget
 from convserve.server.engines.base import Candidate, Engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.memory import DeviceMemory
-from convserve.server.race import Budget, Race
+from convserve.server.race import Race
 from convserve.server.roster import Roster
 from convserve.server.signature import Signature
 

@@ -1,12 +1,22 @@
 import os
+import zlib
 from contextlib import ExitStack
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
+from convserve.client import connect
 from tests.support.servers import Server
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+TRANSPORTS = ("tcp", "shared")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 settings.load_profile("seeded")
 
 # Several servers and test processes share the cores, and the idle threads of BLAS spin.
@@ -18,6 +28,15 @@ for name in [name for name in os.environ if name.startswith("CONVSERVE_")]:
 
 def pytest_addoption(parser):
     parser.addoption("--engine", default="cpu", help="the engine of the servers under test")
+    parser.addoption("--every-transport", action="store_true", help="run each conformance test over every transport")
+
+
+def pytest_generate_tests(metafunc):
+    """Otherwise a test gets one transport, by its name, so that each is covered at no cost in time."""
+    marked = metafunc.definition.get_closest_marker
+    everywhere = marked("every_transport") or (marked("conformance") and metafunc.config.getoption("every_transport"))
+    if everywhere and "transport" in metafunc.fixturenames:
+        metafunc.parametrize("transport", TRANSPORTS)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -35,14 +54,33 @@ def engine(request):
 
 @pytest.fixture(scope="session")
 def server(engine, tmp_path_factory):
-    """Shared by the tests of one process, so they must not count on an empty cache."""
-    with Server(tmp_path_factory.mktemp("state"), engine=engine, tuning_seconds=0.3) as shared:
+    """Shared by the tests of one process, and its state by every process, so they cannot count on an empty cache."""
+    folder = tmp_path_factory.getbasetemp()
+    with Server(
+        (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "state", engine=engine, tuning_seconds=0.3
+    ) as shared:
         yield shared
 
 
 @pytest.fixture(scope="session")
-def client(server):
-    return server.client
+def clients(server):
+    with connect(server.address, timeout=280, shared_memory=False) as over_tcp:
+        yield {"tcp": over_tcp, "shared": server.client}
+
+
+@pytest.fixture
+def transport(request):
+    return TRANSPORTS[zlib.crc32(request.node.name.encode()) >> 8 & 1]
+
+
+@pytest.fixture
+def client(clients, transport):
+    return clients[transport]
+
+
+@pytest.fixture
+def connect_to(transport):
+    return lambda server, **more: connect(server.address, shared_memory=transport == "shared", **more)
 
 
 @pytest.fixture

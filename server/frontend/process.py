@@ -36,6 +36,7 @@ _GRPC_OPTIONS = (
 )
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_HEAP_BYTES = 32 * 2**20
+_LAST_REPLIES_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ async def _serve(orders: Orders, connection: socket.socket, arena: Arena, metric
     await health_service.enter_graceful_shutdown()
     await desk.drain(order.why if isinstance(order, Drain) else "", DRAIN_SECONDS)
     # Idle streams never end by themselves, so the grace is only for the last replies to leave.
-    await server.stop(grace=0.5)
+    await server.stop(grace=_LAST_REPLIES_SECONDS)
     _exit()
 
 

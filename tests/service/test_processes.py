@@ -4,11 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 
-from convserve.client import TensorNotFoundError, UnavailableError
-from tests.support.oracle import Case
+from convserve.client import TensorNotFoundError, UnavailableError, connect
+from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
+from tests.support.oracle import Case, assert_close
 from tests.support.servers import eventually, is_running
 
 STREAMED = Case((2, 3, 400, 300), (4, 3, 3, 3))
@@ -19,23 +22,45 @@ def restarts(client):
         return client.info().restarts
 
 
-def test_dead_worker_is_replaced_on_the_same_ports(start_server):
-    server = start_server()
-    STREAMED.check(server.client, "forward")
-    resident = server.client.put(np.ones(3))
-    os.kill(server.worker_pid, signal.SIGKILL)
-    eventually(lambda: restarts(server.client) == 1)
-    STREAMED.check(server.client, "forward")
-    assert server.metric("convserve_tunings_total") == 0
-    with pytest.raises(TensorNotFoundError, match="worker restarted"):
-        resident.numpy()
+@pytest.mark.parametrize(("victim", "transport"), [("worker", "tcp"), ("worker", "shared"), ("front end", "shared")])
+def test_dead_worker_is_replaced_on_the_same_ports(start_server, connect_to, victim):
+    server = start_server(frontends=2)
+    with connect_to(server) as client:
+        (x, w, dy), shared = STREAMED.operands(), client.empty(STREAMED.x)
+        shared[...] = x
+        STREAMED.check(client, "forward", (shared, w, dy))
+        resident = client.put(np.ones(3))
+        os.kill(server.worker_pid if victim == "worker" else server.frontend_pids[0], signal.SIGKILL)
+        eventually(lambda: restarts(client) == 1)
+        STREAMED.check(client, "forward", (shared, w, dy))
+        assert server.metric("convserve_tunings_total") == 0
+        with pytest.raises(TensorNotFoundError, match="worker restarted"):
+            resident.numpy()
 
 
-def test_worker_does_not_outlive_its_supervisor(start_server):
-    server = start_server()
-    worker = server.worker_pid
+def test_no_process_outlives_its_supervisor(start_server):
+    server = start_server(frontends=2)
+    others = [server.worker_pid, *server.frontend_pids]
     server.process.kill()
-    eventually(lambda: not is_running(worker))
+    eventually(lambda: not any(map(is_running, others)))
+
+
+def test_front_ends_share_tensors_tuning_limits_and_metrics(start_server):
+    server = start_server(frontends=3, staging_bytes="4MiB", queue_length=24)
+    (_, w, _), operands = STREAMED.operands(), [STREAMED.operands(seed) for seed in range(4)]
+    weights, expected = server.client.put(w), [STREAMED.expected("forward", x, w, dy) for x, _, dy in operands]
+
+    def work(turn):
+        with connect(server.address, shared_memory=turn % 3 == 0) as client:
+            assert_close(client.forward(operands[turn % 4][0], weights), expected[turn % 4], "float32")
+        with grpc.insecure_channel(server.address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+            return ConvServiceStub(channel).Attach(pb.AttachRequest()).socket
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(work, range(48)))) == 3
+    eventually(lambda: server.metric("convserve_requests_total", op="forward", code="OK") == 48)
+    assert server.metric("convserve_request_duration_seconds_bucket", op="forward", le="+Inf") == 48
+    assert (server.metric("convserve_tunings_total"), server.metric("convserve_inflight_bytes")) == (1, 0)
 
 
 def test_sigterm_lets_a_request_in_progress_finish(start_server):
@@ -64,16 +89,17 @@ def test_unix_socket_is_not_taken_from_a_live_server(start_server, tmp_path_fact
     STREAMED.check(start_server(listen=address).client, "forward")
 
 
-def test_supervisor_loads_no_gpu_library_and_worker_no_pytorch(server):
+def test_only_the_worker_loads_a_gpu_library_and_it_no_pytorch(server):
     STREAMED.check(server.client, "forward")
-    supervisor, worker = (Path(f"/proc/{pid}/maps").read_text() for pid in (server.process.pid, server.worker_pid))
-    assert "libcud" not in supervisor
+    pids = (server.process.pid, server.worker_pid, server.frontend_pids[0])
+    supervisor, worker, frontend = (Path(f"/proc/{pid}/maps").read_text() for pid in pids)
+    assert "libcud" not in supervisor + frontend
     assert "libtorch" not in worker
     assert "memfd:convserve-staging" in worker
 
 
 def test_tensors_larger_than_the_staging_arena(start_server):
-    server = start_server(staging_bytes="1MiB")
+    server = start_server(staging_bytes="1MiB", shared_bytes=0)
     for op in ("forward", "dgrad", "wgrad"):
         STREAMED.check(server.client, op)
     eventually(lambda: server.metric("convserve_inflight_bytes") == 0)

@@ -8,7 +8,7 @@ import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from convserve.protos.v1 import convserve_pb2 as pb
@@ -174,6 +174,31 @@ def test_stream_interleaves_requests_that_fail_alone(stub):
     assert f"{x.nbytes} bytes short" in results[5].message
 
 
+@pytest.mark.parametrize("ending", ["the rest", "cancel"])
+def test_first_samples_come_back_while_the_rest_is_on_its_way(stub, ending):
+    case = Case((8, 1, 1024, 1024), (2, 1, 2, 2), stride=256)
+    x, w, dy = case.operands()
+    expected, outbox = case.expected("forward", x, w, dy), queue.SimpleQueue()
+    frames = stub.Exchange(iter(outbox.get, None), timeout=60)
+    # The first request shows the server that the algorithm is quick.
+    for request_id, samples in ((1, 8), (2, 4)):
+        call = {"x": chunked(x), "w": inline(w), "convolution": {"stride": [256]}}
+        outbox.put(pb.ClientFrame(request_id=request_id, request={"forward": call, "early_chunks": True}))
+        outbox.put(pb.ClientFrame(request_id=request_id, chunk=x.tobytes()[: samples * x[0].nbytes + 99]))
+        frame = next(frames)
+        assert (frame.request_id, frame.HasField("reply")) == (request_id, request_id == 1)
+        part = np.frombuffer(frame.chunk or frame.first_chunk, "f4")
+        assert_close(part, expected[:samples].ravel(), "float32")
+    rest = {"cancel": {}} if ending == "cancel" else {"chunk": x[4:].tobytes()[99:]}
+    outbox.put(pb.ClientFrame(request_id=2, **rest))
+    outbox.put(None)
+    (last,) = frames
+    if ending == "cancel":
+        assert last.error.reason == "CANCELLED"
+    else:
+        assert_close(np.frombuffer(last.first_chunk, "f4"), expected[4:].ravel(), "float32")
+
+
 def test_reused_request_id_ends_the_stream(stub):
     x, w, _ = CASE.operands()
     with pytest.raises(grpc.RpcError, match="already in use"):
@@ -201,7 +226,7 @@ def test_vanished_client_holds_no_memory(start_server, stub_for, stage):
 sizes = st.lists(st.sampled_from([1, 1, 1, 2, 2, 3, 0, -1, 2**40]), max_size=4)
 
 
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=300)
 @given(
     shapes=st.lists(st.one_of(st.lists(st.integers(1, 2), min_size=3, max_size=3), sizes), min_size=2, max_size=2),
     dtype=st.integers(0, 9),

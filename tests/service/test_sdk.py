@@ -28,9 +28,10 @@ from convserve.client import (
 from tests.support.oracle import Case, assert_close, wide
 from tests.support.servers import eventually, is_running
 
-# The first travels in one message, the second in chunks.
+# Over TCP the first travels in one frame, and the second in chunks.
 SMALL, LARGE = Case((2, 3, 9, 8), (4, 3, 3, 3)), Case((2, 3, 400, 300), (4, 3, 3, 3))
-either_transport = pytest.mark.parametrize("case", [SMALL, LARGE], ids=["unary", "stream"])
+either_size = pytest.mark.parametrize("case", [SMALL, LARGE], ids=["small", "large"])
+every_transport = pytest.mark.every_transport
 
 
 def as_memmap(array, folder):
@@ -56,7 +57,8 @@ FORMS = {
 }
 
 
-@either_transport
+@every_transport
+@either_size
 @pytest.mark.parametrize("form", FORMS)
 def test_any_array_form(client, case, form, tmp_path):
     x, w, dy = case.operands()
@@ -65,13 +67,15 @@ def test_any_array_form(client, case, form, tmp_path):
     assert_close(client.forward(*given), case.expected("forward", *values, dy), "float32")
 
 
-@either_transport
+@every_transport
+@either_size
 def test_bfloat16_tensor_by_dlpack(client, case):
     x, w = (torch.from_numpy(array).bfloat16() for array in case.operands()[:2])
     assert_close(client.forward(x, w), torch.conv2d(x.double(), w.double()).numpy(), "bfloat16")
 
 
-@either_transport
+@every_transport
+@either_size
 @pytest.mark.parametrize("form", ["dense", "fortran", "big-endian"])
 def test_out_receives_the_result(client, case, form):
     x, w, dy = case.operands()
@@ -80,6 +84,7 @@ def test_out_receives_the_result(client, case, form):
     assert_close(out.astype("f4"), case.expected("forward", x, w, dy), "float32")
 
 
+@every_transport
 def test_out_may_be_an_operand(client):
     case = Case((2, 3, 400, 300), (3, 3, 3, 3), padding=1)
     x, w, dy = case.operands()
@@ -87,7 +92,8 @@ def test_out_may_be_an_operand(client):
     assert_close(client.forward(x, w, padding=1, out=x), expected, "float32")
 
 
-@either_transport
+@every_transport
+@either_size
 def test_backward_takes_wrt_out_and_algo_per_gradient(client, case):
     x, w, dy = case.operands()
     out, reports, pin = np.empty_like(w), [], case.tune(client, "wgrad")[1]
@@ -100,6 +106,17 @@ def test_backward_takes_wrt_out_and_algo_per_gradient(client, case):
     assert [report.op for report in reports] == ["dw", "db"]
     assert reports[0].algorithm_id == pin.algorithm_id
     assert_close(client.backward(dy, x, w, wrt="x")[0], case.expected("dgrad", x, w, dy), "float32")
+
+
+def test_calls_that_only_look_alike_are_told_apart(client):
+    case = Case((1, 1, 6, 6), (1, 1, 2, 2), padding=((1, 1), (2, 2)))
+    x, w, _ = case.operands()
+    assert client.forward(x, w, stride=1, padding=np.array([1, 2])).shape == (1, 1, 7, 9)
+    assert client.forward(x, w, stride=1, padding=np.array([1, 0, 2, 0], "i4")).shape == (1, 1, 8, 5)
+    assert client.forward(x, w, stride=(1, 1)).shape == (1, 1, 5, 5)
+    for stride in ((1.0, 1.0), (True, True)):
+        with pytest.raises(InvalidArgumentError, match="use an integer"):
+            client.forward(x, w, stride=stride)
 
 
 def test_result_is_an_ordinary_writable_array(client):
@@ -182,43 +199,50 @@ print(*(name for name in set(sys.modules) - before if name.split(".")[0] not in 
     assert [name for name in loaded if not name.startswith(allowed)] == ["convserve"]
 
 
-@either_transport
-def test_absent_server_is_named(case):
+@every_transport
+def test_absent_server_is_named(transport):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-        with connect(address) as client, pytest.raises(UnavailableError, match=address):
-            client.forward(*case.operands()[:2])
+        client = connect(address, shared_memory=transport == "shared")
+        with client, pytest.raises(UnavailableError, match=address):
+            client.forward(*SMALL.operands()[:2])
 
 
-@either_transport
-def test_timeout_holds_when_the_server_is_frozen(start_server, case):
-    server = start_server()
-    case.check(server.client, "forward")
-    worker = server.worker_pid
-    os.kill(worker, signal.SIGSTOP)
+@every_transport
+@either_size
+def test_timeout_holds_when_the_server_is_frozen(server, client, case):
+    case.check(client, "forward")
+    frozen = [server.worker_pid, *server.frontend_pids]
+    for pid in frozen:
+        os.kill(pid, signal.SIGSTOP)
     try:
         with pytest.raises(DeadlineExceededError, match=r"0\.2 s") as late:
-            case.check(server.client, "forward", timeout=0.2)
+            case.check(client, "forward", case.operands(seed=1), timeout=0.2)
     finally:
-        os.kill(worker, signal.SIGCONT)
+        for pid in frozen:
+            os.kill(pid, signal.SIGCONT)
     assert isinstance(late.value, TimeoutError)
-    case.check(server.client, "forward")
+    case.check(client, "forward")
 
 
-def test_closed_client_refuses_calls(server):
-    with connect(server.address) as client:
+@every_transport
+def test_closed_client_refuses_calls(server, connect_to):
+    with connect_to(server) as client:
         LARGE.check(client, "forward")
-    with pytest.raises(CancelledError, match="closed"):
-        client.info()
+    for call in (client.info, lambda: SMALL.check(client, "forward")):
+        with pytest.raises(CancelledError, match="closed"):
+            call()
 
 
-def test_dropped_client_leaves_no_threads(server):
+@every_transport
+def test_dropped_client_leaves_no_threads(server, connect_to):
     before = set(threading.enumerate())
-    LARGE.check(connect(server.address), "forward")
+    LARGE.check(connect_to(server), "forward")
     eventually(lambda: set(threading.enumerate()) <= before)
 
 
+@every_transport
 def test_threads_share_a_client(client):
     def work(seed):
         case = (SMALL, LARGE)[seed % 2]
@@ -236,7 +260,8 @@ def check_in_child(client, w, expected):
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
-def test_forks_use_the_parents_client_and_tensors_while_its_threads_call(server):
+@every_transport
+def test_forks_use_the_parents_client_and_tensors_while_its_threads_call(server, connect_to):
     x, w, dy = LARGE.operands()
     expected, stop = LARGE.expected("forward", x, w, dy), threading.Event()
 
@@ -244,7 +269,7 @@ def test_forks_use_the_parents_client_and_tensors_while_its_threads_call(server)
         while not stop.is_set():
             assert_close(client.forward(x, resident), expected, "float32")
 
-    with connect(server.address, timeout=60) as client, ThreadPoolExecutor(2) as pool:
+    with connect_to(server, timeout=60) as client, ThreadPoolExecutor(2) as pool:
         resident = client.put(w)
         callers = [pool.submit(keep_calling) for _ in range(2)]
         fork = multiprocessing.get_context("fork")
@@ -274,13 +299,13 @@ def test_client_and_tensor_can_be_pickled(client):
     np.testing.assert_array_equal(resident.numpy(), w)
 
 
-def run_against(server, program):
+def run_against(server, transport, program):
     """In a process of its own, with no PyTorch to slow its forks and no pytest to catch its signals."""
     prelude = f"""
 import os, random, signal, threading
 import numpy as np
 from convserve.client import connect
-c, w = connect({server.address!r}, timeout=20), np.ones((4, 4, 1, 1), "f4")
+c, w = connect({server.address!r}, timeout=20, shared_memory={transport == "shared"}), np.ones((4, 4, 1, 1), "f4")
 def call(size):
     assert abs(c.forward(np.ones((1, 4, size, size), "f4"), w) - 4).max() < 1e-3
 call(8), call(200)
@@ -288,9 +313,10 @@ call(8), call(200)
     subprocess.run([sys.executable, "-P", "-c", prelude + program], check=True, timeout=120)
 
 
-def test_forks_right_after_a_call_never_hang(server):
+@every_transport
+def test_forks_right_after_a_call_never_hang(server, transport):
     program = """
-for _ in range(150):
+for _ in range(75):
     call(200)
     if not os.fork():
         signal.alarm(20)
@@ -298,10 +324,11 @@ for _ in range(150):
         os._exit(0)
     assert os.wait()[1] == 0
 """
-    run_against(server, program)
+    run_against(server, transport, program)
 
 
-def test_client_works_after_ctrl_c_at_any_moment(server):
+@every_transport
+def test_client_works_after_ctrl_c_at_any_moment(server, transport):
     program = """
 signal.signal(signal.SIGINT, signal.default_int_handler)
 random.seed(0)
@@ -313,7 +340,7 @@ for turn in range(100):
     except KeyboardInterrupt:
         call(200), call(8)
 """
-    run_against(server, program)
+    run_against(server, transport, program)
 
 
 def test_local_server_stops_with_its_client(engine, tmp_path):

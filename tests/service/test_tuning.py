@@ -153,8 +153,8 @@ def test_deterministic_bits_do_not_depend_on_transport_timing_or_cache(start_ser
     case = Case((8, 16, 24, 24), (16, 16, 3, 3), padding=1, policy={"deterministic": True})
     x, w, dy = operands = case.operands()
     results = set()
-    for name, budget in (("first", 0), ("second", 1)):
-        client = start_server(tmp_path / name, tuning_seconds=budget).client
+    for name, budget, shared_bytes in (("first", 0, 0), ("second", 1, "1GiB")):
+        client = start_server(tmp_path / name, tuning_seconds=budget, shared_bytes=shared_bytes).client
         chosen = [each for each in case.tune(client, "wgrad") if each.chosen]
         assert [stats_of(client, case, "wgrad").algorithm_id] == [each.algorithm_id for each in chosen]
         results.add(case.check(client, "wgrad", operands).tobytes())
@@ -169,6 +169,18 @@ def test_cache_survives_kill_9_and_is_shared(start_server):
     for server in (beside, start_server()):
         assert [stats_of(server.client, op=op).algorithm_id for op in OPS] == chosen
         assert server.metric("convserve_tunings_total") == 0
+
+
+def test_restart_rebuilds_the_latest_used_plans_before_it_listens(start_server):
+    with start_server() as server:
+        for op in OPS:
+            stats_of(server.client, op=op)
+    server, built = start_server(preload_plans=2), {}
+    for op in OPS:
+        before = server.metric("convserve_plans_built_total")
+        assert stats_of(server.client, op=op).cache_hit
+        built[op] = server.metric("convserve_plans_built_total") - before
+    assert built == {"forward": 1, "dgrad": 0, "wgrad": 0}
 
 
 def resealed(data):

@@ -43,16 +43,22 @@ class Server:
 
     @property
     def worker_pid(self):
-        (pid,) = subprocess.check_output(["ps", "-o", "pid=", "--ppid", str(self.process.pid)]).split()
-        return int(pid)
+        (pid,) = children_of(self.process.pid)
+        return pid
+
+    @property
+    def frontend_pids(self):
+        return children_of(self.worker_pid)
 
     def kill(self):
-        """kill -9, of both processes."""
-        worker = self.worker_pid
+        """kill -9, of every process."""
+        others = [self.worker_pid, *self.frontend_pids]
         self.process.kill()
-        with suppress(ProcessLookupError):
-            os.kill(worker, signal.SIGKILL)
+        for pid in others:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         self.process.wait()
+        eventually(lambda: not any(map(is_running, others)))
 
     def stop(self):
         self.client.close()
@@ -69,6 +75,10 @@ class Server:
 
 def run_command(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options)
+
+
+def children_of(pid):
+    return [int(child) for child in subprocess.check_output(["ps", "-o", "pid=", "--ppid", str(pid)]).split()]
 
 
 def is_running(pid):

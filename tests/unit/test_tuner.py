@@ -1,20 +1,25 @@
 """The tuner, given an engine whose fastest candidate has a planted fault."""
 
 import time
+from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from convserve.core.errors import NoAlgorithmError, TooLargeError
-from convserve.core.options import Precision
+from convserve.core.errors import InvalidArgumentError, NoAlgorithmError, TooLargeError
+from convserve.core.options import Policy, Precision
+from convserve.server.config import Config
 from convserve.server.engines.base import Candidate, DeviceLostError, EngineError, Note, OutOfMemoryError
 from convserve.server.engines.cpu.arrays import dense_array
 from convserve.server.engines.cpu.engine import CpuEngine
+from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.executor import Executor
 from convserve.server.memory import DeviceMemory
 from convserve.server.metrics import Metrics
 from convserve.server.reference import Reference
 from convserve.server.signature import Signature
+from convserve.server.tasks import Tune
 from convserve.server.tuner import Tuner
 from tests.support.inprocess import problem_of
 from tests.support.oracle import OPS, Case, random_case
@@ -53,10 +58,10 @@ class PlantedEngine(CpuEngine):
         return plan
 
 
-def search(engine, precision="full", deterministic=False, case=CASE):
+def search(engine, precision="full", deterministic=False, case=CASE, budget=60, clock=time.perf_counter):
     problem = problem_of(case, "forward")
     signature = Signature(problem, Precision(precision), deterministic, 2**30, "test", timed=not deterministic)
-    steps = Tuner(engine, DeviceMemory(engine, Metrics()), budget_seconds=60).search(signature)
+    steps = Tuner(engine, DeviceMemory(engine, Metrics()), budget, clock).search(signature)
     try:
         while True:
             next(steps)
@@ -164,6 +169,8 @@ def test_the_same_candidate_wins_where_the_policy_allows_it(fault, precision):
         (Note.DOWN_CONVERTS, {"precision": "fast"}, False),
         (Note.WINOGRAD, {}, True),
         (Note.WINOGRAD, {"precision": "direct"}, False),
+        (Note.ZERO_TAPS, {}, True),
+        (Note.ZERO_TAPS, {"precision": "direct"}, False),
         (Note.NONDETERMINISTIC, {}, True),
         (Note.NONDETERMINISTIC, {"deterministic": True}, False),
     ],
@@ -184,6 +191,77 @@ def test_trial_that_would_overrun_the_budget_is_not_begun():
     listing = engine.candidates
     engine.candidates = lambda *given: [replace(listing(*given)[1], cost=1), replace(listing(*given)[0], cost=10**4)]
     assert search(engine).trials[1].rejection == "not tried: the tuning time would run out"
+
+
+class TimedEngine(CpuEngine):
+    """Its clock moves only as its recipes say: by `load` when one is built, and by `seconds` on each run."""
+
+    def __init__(self, listed, near=()):
+        super().__init__()
+        self.listed, self.near, self.now, self.compiled = listed, dict(near), 0.0, []
+        self.open_plans, self.mark = 0, lambda: self.now
+
+    def candidates(self, problem, workspace_limit):
+        self.kernel = next(each for each in super().candidates(problem, workspace_limit) if not each.notes).recipe
+        return self.offered(self.listed)
+
+    def variations(self, problem, recipe):
+        return self.offered({"seconds": seconds} for seconds in self.near.get(recipe["seconds"], ()))
+
+    def offered(self, recipes):
+        return [Candidate(str(each["seconds"]), self.kernel | each, compiles="compiles" in each) for each in recipes]
+
+    def precompile(self, problem, recipe):
+        self.compiled.append(future := Future())
+        if recipe["compiles"] == "fails":
+            future.set_exception(EngineError("the compiler gave up"))
+        elif recipe["compiles"] == "ends":
+            future.set_result(None)
+        return future
+
+    def build(self, problem, recipe):
+        plan = super().build(problem, recipe)
+        run, self.now = plan.run, self.now + recipe.get("load", 0)
+
+        def timed(*addresses):
+            self.now += recipe["seconds"]
+            run(*addresses)
+
+        plan.run = timed
+        return plan
+
+
+def test_tuner_climbs_through_variations_and_keeps_only_those_that_gain():
+    engine = TimedEngine([{"seconds": 0.004}], near={0.004: (0.005, 0.003), 0.003: (0.004, 0.002, 0.00299)})
+    assert [trial.name for trial in search(engine).trials] == ["0.002", "0.003", "0.004"]
+
+
+def test_compiler_that_fails_or_lags_holds_nothing_up():
+    outcomes = zip((0.001, 0.002, 0.003), ("never ends", "fails", "ends"), strict=True)
+    engine = TimedEngine([{"seconds": 0.004}, *({"seconds": time, "compiles": how} for time, how in outcomes)])
+    assert [(trial.name, trial.rejection) for trial in search(engine, budget=0.2).trials] == [
+        ("0.003", None),
+        ("0.004", None),
+        ("0.001", "not tried: the tuning time would run out"),
+        ("0.002", "the compiler gave up"),
+    ]
+    assert engine.compiled[0].cancelled()
+
+
+@pytest.mark.parametrize(("load", "chosen"), [(5, "0.001"), (10, "0.004")])
+def test_loading_a_library_stretches_the_budget_up_to_a_point(load, chosen):
+    engine = TimedEngine([{"seconds": 0.004, "load": load}, {"seconds": 0.001}])
+    assert search(engine, budget=3, clock=engine.mark).chosen.name == chosen
+
+
+def test_pin_can_name_a_variation_only_once_a_search_has_found_it(tmp_path):
+    engine, problem = TimedEngine([{"seconds": 0.004}], near={0.004: (0.002,)}), problem_of(CASE, "forward")
+    pin = Policy(Precision.DIRECT, algo=search(engine).chosen.algorithm_id)
+    executor = Executor(engine, KernelStore(), Config(state_dir=tmp_path), Metrics())
+    with pytest.raises(InvalidArgumentError, match="does not list it"):
+        executor.complete(Tune(problem, pin, chosen_only=True))
+    executor.complete(Tune(problem, Policy(), chosen_only=True))
+    assert executor.complete(Tune(problem, pin, chosen_only=True)).chosen_id == pin.algo
 
 
 def test_passing_shortage_of_memory_decides_nothing_for_good():

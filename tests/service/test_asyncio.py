@@ -1,0 +1,79 @@
+import asyncio
+import inspect
+import os
+import signal
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from convserve.client import AsyncClient, Client, DeadlineExceededError, InvalidArgumentError, connect_async
+from tests.support.oracle import Case, assert_close
+
+CASE = Case((2, 3, 9, 8), (4, 3, 3, 3))
+
+
+@pytest.fixture
+def run(server, transport):
+    async def with_client(work):
+        async with connect_async(server.address, shared_memory=transport == "shared") as client:
+            await work(client)
+
+    return lambda work: asyncio.run(with_client(work))
+
+
+@contextmanager
+def frozen(server):
+    worker = server.worker_pid
+    os.kill(worker, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(worker, signal.SIGCONT)
+
+
+def test_it_has_every_method_of_the_blocking_client():
+    methods = [name for name, _ in inspect.getmembers(Client, inspect.isfunction) if not name.startswith("_")]
+    assert len(methods) > 10
+    for name in methods:
+        assert inspect.iscoroutinefunction(getattr(AsyncClient, name))
+        assert inspect.signature(getattr(AsyncClient, name)) == inspect.signature(getattr(Client, name))
+
+
+def test_resident_tensors_stats_and_refusals(run):
+    async def work(client):
+        (x, w, dy), threads = CASE.operands(), []
+        kept = await client.forward(
+            x, await client.put(w), keep=True, on_stats=lambda stats: threads.append(threading.current_thread())
+        )
+        assert_close(await client.fetch(kept), CASE.expected("forward", x, w, dy), "float32")
+        assert threads == [threading.current_thread()]
+        await client.free(kept)
+        with pytest.raises(LookupError):
+            await client.fetch(kept)
+        with pytest.raises(InvalidArgumentError, match="give a RemoteTensor"):
+            await client.fetch(x)
+
+    run(work)
+
+
+@pytest.mark.every_transport
+def test_cancelled_and_late_calls_end_at_once_and_leave_out_alone(server, run):
+    async def work(client):
+        x, w, dy = CASE.operands()
+        out = np.zeros_like(dy)
+        await client.forward(x, w)
+        with frozen(server):
+            cancelled = asyncio.create_task(client.forward(x, w, out=out))
+            # More than have a thread.
+            late = [client.forward(x, w, out=out, timeout=0.5) for _ in range(70)]
+            failures = await asyncio.gather(*late, return_exceptions=True)
+            assert {type(failure) for failure in failures} == {DeadlineExceededError}
+            cancelled.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await cancelled
+        assert_close(await client.forward(x, w), CASE.expected("forward", x, w, dy), "float32")
+        assert not out.any()
+
+    run(work)
