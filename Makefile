@@ -15,7 +15,9 @@ demo: $(VENV)/.base
 serve: $(VENV)/.base
 	$(BIN)/convserve serve $(ARGS)
 
+# The tests start many servers, and each would compile the sources again where Python may not cache them.
 test: lint
+	$(BIN)/python -m compileall -q $(PACKAGES)
 	$(PYTEST) -n 2 -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.dev

@@ -84,7 +84,8 @@ class Triton:
                     if transport == SHARED:
                         shared_x[...] = x
                     client.infer(self.model, [source], outputs=[target])
-                    return shared_y.copy() if transport == SHARED else shared_y
+                    y: Array = shared_y.copy() if transport == SHARED else shared_y
+                    return y
 
                 yield call
                 client.unregister_system_shared_memory(name)

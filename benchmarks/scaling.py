@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> None:
 
 def _per_megabyte(address: str, batch: int, w: Array) -> dict[str, float]:
     x, w, expected = wire.operands_of((batch, *_SAMPLE), w)
-    times = {}
+    times: dict[str, float] = {}
     for transport in (TCP, SHARED, IN_PLACE):
         with Convserve(address).open(x, w, transport) as call:
             times |= timing.median_milliseconds({transport: call}, expected, 1.0)

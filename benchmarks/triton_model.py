@@ -12,6 +12,7 @@ sys.path[:0] = json.loads(os.environ["BENCHMARK_PACKAGES"])
 import numpy as np
 import torch
 import triton_python_backend_utils as backend
+from torch.utils import dlpack
 
 
 class TritonPythonModel:
@@ -26,9 +27,9 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         inputs = [backend.get_input_tensor_by_name(request, "x").to_dlpack() for request in requests]
-        xs = [torch.from_dlpack(capsule).to(self._w.device) for capsule in inputs]
+        xs = [dlpack.from_dlpack(capsule).to(self._w.device) for capsule in inputs]
         y = torch.conv2d(torch.cat(xs) if len(xs) > 1 else xs[0], self._w, padding=1)
         if self._stays_on_gpu:
             torch.cuda.synchronize()
-        ys = (y if self._stays_on_gpu else y.cpu()).split([len(x) for x in xs])
-        return [backend.InferenceResponse([backend.Tensor.from_dlpack("y", torch.to_dlpack(each))]) for each in ys]
+        ys = torch.split(y if self._stays_on_gpu else y.cpu(), [len(x) for x in xs])
+        return [backend.InferenceResponse([backend.Tensor.from_dlpack("y", dlpack.to_dlpack(each))]) for each in ys]

@@ -64,7 +64,8 @@ def operands_of(shape: tuple[int, ...], w: Array) -> tuple[Array, Array, Array]:
     """x, w, and y as float64 gives it."""
     x = np.random.default_rng(1).standard_normal(shape, np.float32).astype(w.dtype)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    y = torch.conv2d(*(torch.from_numpy(array).to(device).double() for array in (x, w)), padding=1)
+    wide_x, wide_w = (torch.from_numpy(array).to(device).double() for array in (x, w))
+    y = torch.conv2d(wide_x, wide_w, padding=1)
     return x, w, y.float().cpu().numpy()
 
 

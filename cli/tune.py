@@ -63,7 +63,7 @@ def tune(
     elif not chosen_only:
         for shape, ranking in rankings:
             print(shape.problem)
-            headings = ["", "id", "time", "workspace", "error", "notes", "algorithm", "rejected"]
+            headings = ["", "id", "time", "resident", "workspace", "error", "notes", "algorithm", "rejected"]
             print_table(headings, [_candidate_row(candidate) for candidate in ranking])
     else:
         rows = [[str(shape.problem), _time(each), each.algorithm] for shape, ranking in rankings for each in ranking]
@@ -91,11 +91,17 @@ def _time(candidate: Candidate) -> str:
     return "" if candidate.seconds is None else format_seconds(candidate.seconds)
 
 
+def _resident_time(candidate: Candidate) -> str:
+    seconds = candidate.resident_seconds
+    return "" if seconds is None else format_seconds(seconds) + " *" * candidate.chosen_for_resident
+
+
 def _candidate_row(candidate: Candidate) -> list[str]:
     return [
         "*" if candidate.chosen else "",
         candidate.algorithm_id,
         _time(candidate),
+        _resident_time(candidate),
         "" if candidate.workspace_bytes is None else format_bytes(candidate.workspace_bytes),
         "" if candidate.error is None else f"{candidate.error:.1e}",
         ", ".join(candidate.notes),

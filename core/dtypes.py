@@ -67,7 +67,8 @@ def _bfloat16() -> np.dtype[Any]:
     # It can take most of a second to import, which every process would pay as it starts.
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def parse_dtype(name: str, given: Any) -> DType:

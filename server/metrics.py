@@ -40,7 +40,7 @@ class Metrics:
         self.cache_hits = counter("algo_cache_hits", "Problems whose algorithm was cached")
         self.cache_misses = counter("algo_cache_misses", "Problems that waited for an algorithm to be chosen")
         self.tunings = counter("tunings", "Finished searches for the fastest algorithm")
-        self.plans_built = counter("plans_built", "Plans built from cached recipes")
+        self.plans_built = counter("plans_built", "Plans built for serving")
         self.device_allocations = counter("device_allocations", "Blocks of memory taken from the driver")
         self.device_bytes = gauge("device_allocated_bytes", "Device memory held for tensors, pools and workspace")
         self.resident_bytes, self.inflight_bytes, self.shared_bytes, self.queued = ledger.tallies(4)

@@ -18,7 +18,7 @@ from convserve.core.errors import ConvError
 from convserve.server.metrics import Metrics
 from tests.support.docs import ROOT, code_blocks, table
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").iterdir())]
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python")])

@@ -189,7 +189,7 @@ def test_refusal_names_the_argument(client, call, message):
 def test_import_is_thin():
     program = """
 import sys
-import google.protobuf.descriptor_pool, google.protobuf.internal.builder, grpc, ml_dtypes, numpy
+import google.protobuf.descriptor_pool, google.protobuf.internal.builder, grpc, numpy
 before = set(sys.modules)
 import convserve.client
 print(*(name for name in set(sys.modules) - before if name.split(".")[0] not in sys.stdlib_module_names))
