@@ -32,4 +32,5 @@ class TritonPythonModel:
         if self._stays_on_gpu:
             torch.cuda.synchronize()
         ys = torch.split(y if self._stays_on_gpu else y.cpu(), [len(x) for x in xs])
-        return [backend.InferenceResponse([backend.Tensor.from_dlpack("y", dlpack.to_dlpack(each))]) for each in ys]
+        capsules = map(dlpack.to_dlpack, ys)  # type: ignore[attr-defined]
+        return [backend.InferenceResponse([backend.Tensor.from_dlpack("y", each)]) for each in capsules]
