@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,8 +30,9 @@ def main(arguments: list[str]) -> None:
         ]
         report.print_table(f"Microseconds per MB of x. {machine}", ["", "12.8 MB", "128 MB", "ratio"], times)
         memory = _memory(server, w)
-        report.print_table("Peak MiB beyond x and y, of 2 GiB each", ["client", "server"], [memory])
-    report.save(given.json, {"machine": machine, "microseconds_per_megabyte": times, "extra_mebibytes": memory})
+        headings = ["", "client", "its new tensors", "server", "its new tensors"]
+        report.print_table("Peak growth of host memory in MiB, for tensors of 2 GiB", headings, memory)
+    report.save(given.json, {"machine": machine, "microseconds_per_megabyte": times, "growth_mebibytes": memory})
 
 
 def _per_megabyte(address: str, batch: int, w: Array) -> dict[str, float]:
@@ -43,19 +44,29 @@ def _per_megabyte(address: str, batch: int, w: Array) -> dict[str, float]:
     return {transport: 1e3 * each / (x.nbytes / 1e6) for transport, each in times.items()}
 
 
-def _memory(server: servers.Running, w: Array) -> list[float]:
-    """The server's is measured from its state at rest, with its pinned arena."""
+def _memory(server: servers.Running, w: Array) -> list[list[Any]]:
+    """The server's growth is from its state at rest, with its pinned arena."""
     part, w, expected = wire.operands_of((7, *_SAMPLE), w)
     x = np.tile(part, (-(-(2**31) // part.nbytes), 1, 1, 1))
-    with connect(server.address) as client, ExitStack() as watching:
-        client.forward(part, w, padding=1, tuning="off")
-        processes = _family(server.pid)
-        peaks = [watching.enter_context(_Peak(lambda: _held([Path("/proc/self")])))]
-        peaks.append(watching.enter_context(_Peak(lambda: _held(processes))))
-        y = client.forward(x, w, padding=1, tuning="off")
-    for copy in y.reshape(-1, *part.shape)[::37]:
-        timing.check("the 2 GiB result", copy, expected)
-    return [(peaks[0].growth - y.nbytes) / _MIB, (peaks[1].growth - x.nbytes - y.nbytes) / _MIB]
+    processes, size, rows = _family(server.pid), x.nbytes / _MIB, []
+
+    def watch(name: str, call: Callable[[], Any], for_client: float, for_server: float) -> Any:
+        with _Peak(lambda: _held([Path("/proc/self")])) as client_peak, _Peak(lambda: _held(processes)) as server_peak:
+            result = call()
+        rows.append([name, client_peak.growth / _MIB, for_client, server_peak.growth / _MIB, for_server])
+        return result
+
+    with connect(server.address) as client:
+        # On the CPU engine, the check of a new shape has an x and a y of its own in host memory.
+        client.tune("forward", x.shape, w.shape, dtype=x.dtype, padding=1, deterministic=True, chosen_only=True)
+        y = watch("forward", lambda: client.forward(x, w, padding=1, deterministic=True), size, 2 * size)
+        for copy in y.reshape(-1, *part.shape)[::37]:
+            timing.check("the 2 GiB result", copy, expected)
+        del y, copy
+        resident = watch("put", lambda: client.put(x), 0.0, size)
+        if not np.array_equal(watch("fetch", resident.numpy, size, 0.0).view(np.uint16), x.view(np.uint16)):
+            raise RuntimeError("the 2 GiB tensor came back changed")
+    return rows
 
 
 class _Peak:

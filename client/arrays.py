@@ -1,7 +1,9 @@
 """Arrays as users hold them, and their bytes in the wire's order."""
 
 import ctypes
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from convserve.core.chunks import CHUNK_BYTES
 from convserve.core.dtypes import Array, DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError
 
+# Beyond the caches, and into fresh pages, one thread copies at a fraction of what memory allows.
+_BYTES_PER_THREAD, _MOST_THREADS = 8 * 2**20, 8
 _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
 _DLPACK_UNSIGNED, _DLPACK_BFLOAT = 1, 4
 # In a DLTensor, after the data pointer, the device and the number of axes.
@@ -51,6 +55,23 @@ def chunks_of(array: Array) -> Iterator[memoryview]:
 
 def bytes_of(dense: Array) -> memoryview:
     return dense.reshape(-1).view(np.uint8).data
+
+
+def copy_into(target: Array, source: Array) -> None:
+    threads = source.nbytes // _BYTES_PER_THREAD
+    if threads < 2:
+        target[...] = source
+        return
+    threads = min(threads, _MOST_THREADS, os.cpu_count() or 1)
+    axis = next((axis for axis, size in enumerate(source.shape) if size >= threads), 0)
+    with ThreadPoolExecutor(threads, "convserve-copy") as pool:
+        try:
+            copies = pool.map(np.copyto, *(np.array_split(each, threads, axis) for each in (target, source)))
+        except RuntimeError:
+            # Python starts no thread while it exits.
+            target[...] = source
+        else:
+            list(copies)
 
 
 def check_out(name: str, out: Any, spec: TensorSpec) -> None:

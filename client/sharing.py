@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from convserve.client.arrays import copy_into
 from convserve.client.calls import Call
 from convserve.client.cancellation import on_cancel
 from convserve.client.lanes import Lane
@@ -165,7 +166,7 @@ def _exchange(
     relay, operands = lane.relay, len(call.arrays)
     for array, spec, (region, offset) in zip(call.arrays, specs, spans, strict=False):
         if region == _RELAY and relay is not None:
-            _view(relay, offset, spec)[...] = array
+            copy_into(_view(relay, offset, spec), array)
     head = call.head(timeout) + _serialised(tuple(spans), operands, _RELAY if relay is None else relay.number)
     try:
         call.receive(lane.exchange(head, deadline))
@@ -175,10 +176,9 @@ def _exchange(
         raise
     for download, (region, offset) in zip(call.downloads, spans[operands:], strict=True):
         if region == _RELAY and relay is not None:
-            if download.out is None:
-                download.landing = _view(relay, offset, download.spec).copy()
-            else:
-                download.out[...] = _view(relay, offset, download.spec)
+            if download.landing is None:
+                download.landing = np.empty(download.spec.shape, download.spec.dtype.numpy)
+            copy_into(download.landing, _view(relay, offset, download.spec))
 
 
 @lru_cache(maxsize=1024)

@@ -58,18 +58,19 @@ class Placement:
             return tensor.block.address
         if index not in self._uploaded:
             address = self._uploaded[index] = self.output(index, nbytes)
-            self.upload(index, address, nbytes)
+            self.upload(index, address, (0, nbytes))
         return self._transposed(self._uploaded[index], nbytes, form)
 
-    def upload(self, index: int, address: int, nbytes: int) -> None:
-        if address != self._host(index):
-            self._engine.upload(address, self._host(index), nbytes)
+    def upload(self, index: int, address: int, part: Part) -> None:
+        (start, end), host = part, self._host(index)
+        if address != host:
+            self._engine.upload(address + start, host + start, end - start)
 
     def partial_input(self, index: int, nbytes: int, part: Part) -> int:
         """The rest is zeros, since the host's memory there may hold another client's bytes."""
-        address, (start, end) = self.scratch(nbytes), part
+        address = self.scratch(nbytes)
         self._engine.fill(address, 0, nbytes)
-        self._engine.upload(address + start, self._host(index) + start, end - start)
+        self.upload(index, address, part)
         return address
 
     def output(self, index: int, nbytes: int) -> int:
@@ -84,9 +85,12 @@ class Placement:
         self._created.append(tensor_id)
         return tensor_id, address
 
-    def deliver(self, index: int, address: int, part: Part, form: Transposition | None = None) -> None:
+    def as_seen(self, address: int, nbytes: int, form: Transposition | None) -> int:
+        """In the client's layout."""
+        return self._transposed(address, nbytes, form and form.inverse)
+
+    def deliver(self, index: int, address: int, part: Part) -> None:
         (start, end), host = part, self._host(index)
-        address = self._transposed(address, end, form and form.inverse)
         if address != host:
             self._engine.download(host + start, address + start, end - start)
 

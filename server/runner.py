@@ -74,14 +74,16 @@ class Runner:
 
     def _transfer(self, task: Transfer, job: Job, placement: Placement) -> list[Result]:
         engine, nbytes, tensor_id = self._engine, task.spec.nbytes, None
-        queued = time.monotonic() - job.submitted
+        queued, part = time.monotonic() - job.submitted, job.samples or (0, nbytes)
         with placement:
             start = engine.mark()
             if tensor := placement.resident(0):
-                placement.deliver(1, tensor.block.address, (0, nbytes), tensor.form)
+                placement.deliver(1, placement.as_seen(tensor.block.address, nbytes, tensor.form), part)
+            elif part[0]:
+                placement.upload(0, placement.input(1, nbytes), part)
             else:
                 tensor_id, address = placement.create(task.spec)
-                placement.upload(0, address, nbytes)
+                placement.upload(0, address, part)
             seconds = engine.seconds_between(start, engine.mark())
         return [Result(tensor_id, queue_seconds=queued, transfer_seconds=seconds if job.timed else 0.0)]
 
@@ -132,7 +134,7 @@ class Runner:
             self._planner.forget(choice)
             raise
         if step.output is not None:
-            placement.deliver(step.output, output, _part(job, step, nbytes), result_form)
+            placement.deliver(step.output, placement.as_seen(output, nbytes, result_form), _part(job, step, nbytes))
 
         transfer = compute = 0.0
         if job.timed:

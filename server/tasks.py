@@ -44,7 +44,7 @@ class Compute:
 
 @dataclass(frozen=True)
 class Transfer:
-    """Makes the first place's tensor resident, or fetches it to the second. Gives one `Result`."""
+    """Copies the first place's tensor to the second, or with no second makes it resident. Gives one `Result`."""
 
     spec: TensorSpec
 
@@ -69,7 +69,7 @@ class Job(NamedTuple):
     # By time.monotonic(), which all processes share.
     submitted: float = 0.0
     timed: bool = False
-    # Only these samples of the first input are read, and of the output written.
+    # Only these samples of the first input are read, and of the output written. Those of a transfer are bytes.
     samples: tuple[int, int] | None = None
 
 

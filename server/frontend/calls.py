@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from convserve.core.chunks import CHUNK_BYTES, Assembler
+from convserve.core.chunks import CHUNK_BYTES, NO_BYTES, Assembler
 from convserve.core.errors import ConvError
 from convserve.server.frontend.intake import Intake
 from convserve.server.frontend.link import Link
@@ -13,6 +13,7 @@ from convserve.server.tasks import Result
 # Every part of a batch costs a whole run of its algorithm. Together they may take this long per byte uploaded,
 # which is about an eighth of what a fast connection takes.
 _SPARE_SECONDS_PER_BYTE = 1e-10
+_TRANSFER_PART_BYTES = 32 * 2**20
 _EXPECTED_SECONDS = Result._fields.index("expected_seconds")
 
 SendEarly = Callable[[memoryview], Awaitable[None]]
@@ -31,6 +32,8 @@ class Call:
         self._failure: ConvError | None = None
         self._news: asyncio.Future[None] | None = None
         self._closed = False
+        # What a put in parts is filling.
+        self._unfinished_tensor: str | None = None
 
     @property
     def missing_bytes(self) -> int:
@@ -50,9 +53,8 @@ class Call:
 
     async def results(self, send_early: SendEarly | None = None) -> list[Any]:
         """The fields of each `Result`. Their bytes stay valid until `close`."""
-        intake = self.intake
-        if send_early and intake.incoming and intake.layout.can_overlap and (step := self._samples_per_part()):
-            return [await self._run_in_parts(step, send_early)]
+        if parts := self._parts(send_early is not None):
+            return [await self._run_in_parts(*parts, send_early)]
         if self._assembler.missing or self._failure:
             await self._until(lambda: not self._assembler.missing)
         return await self._run()
@@ -65,41 +67,53 @@ class Call:
             self.intake.release()
         else:
             self._link.cancel(self._ticket)
+        if self._unfinished_tensor:
+            self._link.free([self._unfinished_tensor])
 
-    def _samples_per_part(self) -> int:
-        """0 unless the algorithm is so quick that it can run again for each part, while the next arrives."""
-        form, nbytes = self.intake.layout.form, self.intake.incoming[-1].nbytes
-        if not form.expected_seconds:
-            return 0
+    def _parts(self, may_send_early: bool) -> tuple[int, int] | None:
+        """How many samples there are, and the fewest to take at once. The samples of a transfer are its bytes."""
+        intake, form = self.intake, self.intake.layout.form
+        if form.is_transfer and intake.overflows and not intake.layout.as_values:
+            # Memory of its own is given up part by part, so that the tensor is never on this host twice.
+            can_split = may_send_early if intake.outgoing else intake.incoming
+            return (intake.layout.sizes[0], _TRANSFER_PART_BYTES) if can_split else None
+        if not (may_send_early and intake.incoming and intake.layout.can_overlap and form.expected_seconds):
+            return None
+        nbytes = intake.incoming[-1].nbytes
         affordable = int(nbytes * _SPARE_SECONDS_PER_BYTE / form.expected_seconds)
         parts = min(affordable, nbytes // CHUNK_BYTES, form.separable_samples)
-        return -(-form.separable_samples // parts) if parts > 1 else 0
+        return (form.separable_samples, -(-form.separable_samples // parts)) if parts > 1 else None
 
-    async def _run_in_parts(self, step: int, send_early: SendEarly) -> Result:
+    async def _run_in_parts(self, count: int, step: int, send_early: SendEarly | None) -> Result:
         """Returns the parts' results as one, and leaves in `outgoing` what it has not sent."""
-        batch, (outgoing,) = self.intake.layout.form.separable_samples, self.intake.outgoing
-        read, written = self.intake.incoming[-1].nbytes // batch, outgoing.nbytes // batch
-        done, parts = 0, []
+        intake, done, parts = self.intake, 0, []
+        incoming, outgoing = (views[-1] if views else NO_BYTES for views in (intake.incoming, intake.outgoing))
+        read, written = incoming.nbytes // count, outgoing.nbytes // count
 
-        def arrived() -> int:
-            return batch - -(-self._assembler.missing // read)
+        def ready() -> int:
+            return count - -(-self._assembler.missing // read) if read else min(done + step, count)
 
         while True:
-            await self._until(lambda: arrived() >= min(done + step, batch))  # noqa: B023
-            end = arrived()
-            parts.append(Result(*(await self._run(None if end - done == batch else (done, end)))[0]))
-            if end == batch:
+            await self._until(lambda: ready() >= min(done + step, count))  # noqa: B023
+            end = ready()
+            parts.append(Result(*(await self._run(None if end - done == count else (done, end)))[0]))
+            self._unfinished_tensor = parts[0].tensor_id if end < count else None
+            if end == count:
                 break
-            await send_early(outgoing[done * written : end * written])
+            if send_early and written:
+                await send_early(outgoing[done * written : end * written])
+            intake.discard(end * read, end * written)
             done = end
         times = ("queue_seconds", "tuning_seconds", "transfer_seconds", "compute_seconds")
         totals: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in times}
-        self.intake.outgoing = [outgoing[done * written :]]
+        intake.outgoing = [outgoing[done * written :]]
         return parts[0]._replace(**totals)
 
     async def _run(self, samples: tuple[int, int] | None = None) -> list[Any]:
-        form = self.intake.layout.form
-        self._ticket = self._link.run(form.task, self._done, self.intake.places, self._timed, samples)
+        form, places = self.intake.layout.form, self.intake.places
+        if self._unfinished_tensor:
+            places = [*places, self._unfinished_tensor]
+        self._ticket = self._link.run(form.task, self._done, places, self._timed, samples)
         await self._until(lambda: self._ticket is None)
         if isinstance(self._outcome, ConvError):
             raise self._outcome
@@ -111,6 +125,11 @@ class Call:
         self._ticket = None
         if self._closed:
             self.intake.release()
+            # Nobody will learn their ids.
+            if isinstance(outcome, list) and (
+                kept := [each for fields in outcome if (each := Result(*fields).tensor_id)]
+            ):
+                self._link.free(kept)
         else:
             self._outcome = outcome
             self._wake()

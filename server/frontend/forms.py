@@ -32,6 +32,7 @@ class Form:
     results: dict[str, TensorSpec]
     keep: bool
     as_values: bool
+    is_transfer: bool = False
     # The size of the batch, if each sample of the result follows from that of the first operand alone.
     separable_samples: int = 0
     # The algorithm's time on the device, once a request has told it.
@@ -52,7 +53,8 @@ def _remembered(kind: str, header: bytes) -> Form:
 def _read(kind: str, request: Any) -> Form:
     if kind in ("put", "fetch"):
         spec = _spec("tensor", request)
-        return Form(pickle.dumps(Transfer(spec)), {"tensor": spec}, ("tensor",), {"": spec}, kind == "put", False)
+        task, keep = pickle.dumps(Transfer(spec)), kind == "put"
+        return Form(task, {"tensor": spec}, ("tensor",), {"": spec}, keep, as_values=False, is_transfer=True)
     keep, as_values = request.delivery.keep, request.delivery.as_values
     if keep and as_values:
         raise InvalidArgumentError("delivery sets both keep and as_values; give one of them")

@@ -73,6 +73,16 @@ class Intake:
             layout.plain_reply = reply
         return reply
 
+    @property
+    def overflows(self) -> bool:
+        return self._staged is not None and self._staged.overflows
+
+    def discard(self, read: int, written: int) -> None:
+        """This many bytes of the last operand and of the only result are done with."""
+        if self._staged:
+            self._staged.discard(self.layout.operand_count - 1, read)
+            self._staged.discard(-1, written)
+
     def release(self) -> None:
         if self._staged:
             self._desk.staging.release(self._staged)

@@ -59,6 +59,11 @@ class Link:
     def unmap(self, region: int) -> None:
         self.tell(Ask.UNMAP, 0, region)
 
+    def free(self, tensor_ids: list[str]) -> None:
+        ticket = next(self._numbers)
+        self._waiting[ticket] = lambda outcome: None
+        self.tell(Ask.FREE, ticket, tensor_ids)
+
     async def ask(self, ask: Ask, *arguments: object) -> Any:
         ticket, answer = next(self._numbers), Answer()
         self._waiting[ticket] = answer.give

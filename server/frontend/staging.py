@@ -26,6 +26,17 @@ class Staged(NamedTuple):
     charge: int
     span: int
 
+    @property
+    def overflows(self) -> bool:
+        return self.places[0][0] != ARENA
+
+    def discard(self, index: int, nbytes: int) -> None:
+        """Gives the first bytes of a buffer back to the system, unless they are the arena's."""
+        offset = self.places[index][1]
+        start, end = offset + -offset % mmap.PAGESIZE, (offset + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        if self.overflows and start < end and hasattr(mmap, "MADV_REMOVE"):
+            self.region.mapping.madvise(mmap.MADV_REMOVE, start, end - start)
+
 
 class Staging:
     def __init__(self, arena: Arena, link: Link, held: Tally, limit: int) -> None:
@@ -64,13 +75,12 @@ class Staging:
     def release(self, staged: Staged) -> None:
         number, offset = staged.places[0]
         self._held.add(-staged.charge)
-        if number == ARENA:
+        if staged.overflows:
+            self._link.unmap(number)
+            # A traceback may hold the mapping a while longer, but need not hold its pages.
+            staged.discard(0, staged.span)
+        else:
             self._arena.rejoin(offset, staged.span)
-            return
-        self._link.unmap(number)
-        # A traceback may hold the mapping a while longer, but need not hold its pages.
-        if hasattr(mmap, "MADV_REMOVE"):
-            staged.region.mapping.madvise(mmap.MADV_REMOVE)
 
     def _map(self, nbytes: int) -> tuple[int, Region]:
         descriptor = create_memory("overflow", nbytes)

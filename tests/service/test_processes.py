@@ -1,4 +1,5 @@
 import os
+import queue
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -103,6 +104,26 @@ def test_tensors_larger_than_the_staging_arena(start_server):
     for op in ("forward", "dgrad", "wgrad"):
         STREAMED.check(server.client, op)
     eventually(lambda: server.metric("convserve_inflight_bytes") == 0)
+
+
+def test_large_tensor_is_put_and_fetched_without_being_held_twice(start_server, stub_for):
+    server = start_server(staging_bytes="1MiB", shared_bytes=0)
+    array = np.resize(np.arange(251).astype("i1"), 100 * 2**20 + 12345)
+    with server.client.put(array) as resident:
+        assert np.array_equal(resident.numpy(), array)
+
+    def staged_bytes():
+        files = Path(f"/proc/{server.frontend_pids[0]}/fd").iterdir()
+        return sum(512 * file.stat().st_blocks for file in files if "overflow" in os.readlink(file))
+
+    server, outbox = start_server(staging_bytes="1MiB", frontends=1), queue.SimpleQueue()
+    outbox.put(pb.ClientFrame(request={"put": {"tensor": {"dtype": pb.DTYPE_INT8, "shape": [2**27], "chunked": True}}}))
+    outbox.put(pb.ClientFrame(chunk=array.tobytes()))
+    call = stub_for(server).Exchange(iter(outbox.get, None))
+    eventually(lambda: server.client.info().resident_bytes == 2**27 and staged_bytes() < 2**20)
+    call.cancel()
+    outbox.put(None)
+    eventually(lambda: server.client.info().resident_bytes == 0)
 
 
 def test_auto_says_what_it_chose_and_why(start_server, monkeypatch):

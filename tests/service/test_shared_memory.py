@@ -72,6 +72,13 @@ def test_any_view_of_a_shared_array(clients, view):
     assert_close(out.astype("f4"), CASE.expected("forward", x, w, dy), "float32")
 
 
+@pytest.mark.parametrize("shape", [(2**23 + 5,), (1, 3, 2**21)])
+def test_arrays_that_several_threads_copy(clients, shape):
+    array = np.arange(np.prod(shape), dtype="f4").reshape(shape)[..., ::-1]
+    with clients["shared"].put(array) as resident:
+        np.testing.assert_array_equal(resident.numpy(), array)
+
+
 def test_shared_out_may_be_an_operand(clients):
     client, (x, w, dy) = clients["shared"], CASE.operands()
     both = shared_copy(client, x)
