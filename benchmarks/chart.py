@@ -41,7 +41,8 @@ def _lines(wire: dict[str, Any], device: dict[str, Any]) -> Iterator[_Line]:
 def _shapes(lines: list[_Line]) -> Iterator[str]:
     bottom = _ROW * (len(lines) + 1)
     height = bottom + 2 * _ROW
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif" font-size="12">'
+    font = 'font-family="sans-serif" font-size="12"'
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" {font}>'
     yield f'<rect width="{_WIDTH}" height="{height}" fill="white"/>'
     for power in range(int(math.log2(_LEAST)), int(math.log2(_MOST)) + 1):
         x = _x(2.0**power)

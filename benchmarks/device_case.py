@@ -16,7 +16,7 @@ import torch
 from benchmarks.turns import Turns, TurnTakingEngine
 from benchmarks.workloads import Workload, check
 from convserve.core import geometry
-from convserve.core.dtypes import DType, TensorSpec
+from convserve.core.dtypes import Array, DType, TensorSpec
 from convserve.core.options import Policy, Precision, parse_settings
 from convserve.core.problem import Direction
 from convserve.server.config import Config
@@ -25,10 +25,10 @@ from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.registry import open_engine
 from convserve.server.executor import Executor
 from convserve.server.metrics import Metrics
-from convserve.server.placement import Location
-from convserve.server.tasks import Compute, Job, Step, Transfer, Tune
+from convserve.server.tasks import Compute, Job, Result, Step, Transfer, Tune
 
 _ROUNDS = 9
+_NAN_BYTE = 0xFF
 _GRAPH_SECONDS, _MOST_RUNS_PER_GRAPH = 400e-6, 20
 
 
@@ -75,20 +75,18 @@ class Rig:
             resident = [self._put(tensor, spec) for tensor, spec in zip(inputs, problem.inputs, strict=True)]
             result = np.empty(problem.output.shape, case.dtype)
 
-            def on_resident(fetch: bool = False) -> Any:
-                (outcome,) = self._executor.complete(Compute((step(None),)), resident)
-                if fetch:
-                    self._executor.complete(Transfer(problem.output), (outcome.tensor_id, result.ctypes.data))
-                self._executor.tensors.free(outcome.tensor_id)
-                return outcome.algorithm
+            arrays = [tensor.cpu().numpy() for tensor in inputs]
+            places = [array.ctypes.data for array in (*arrays, result)]
+            on_arrays = partial(self._executor.complete, Compute((step(len(inputs)),)), places)
+            kept = partial(self._executor.complete, Compute((step(None),)), resident)
 
-            arrays = [tensor.cpu().numpy() for tensor in inputs[: 2 if case.op == "wgrad" else 1]]
-            places: list[Location] = [*(each.ctypes.data for each in arrays), *resident[len(arrays) :]]
-            on_arrays = partial(self._executor.complete, Compute((step(len(inputs)),)), [*places, result.ctypes.data])
-            on_arrays()
+            def on_resident() -> None:
+                self._executor.tensors.free(kept()[0].tensor_id)
+
+            self._replay_on_arrays(on_arrays)
             check(f"{case} on arrays", result, expected, case.tolerance)
-            result.view(np.uint8).fill(0xFF)
-            figures["algorithm"] = on_resident(fetch=True)
+            on_resident()
+            figures["algorithm"] = self._replay_on_resident(kept, problem.output, result)
             figures["error"] = float(f"{check(str(case), result, expected, case.tolerance):.1e}")
 
             peers = {
@@ -121,6 +119,27 @@ class Rig:
         tensor_id, address = self._executor.tensors.create(spec)
         self._engine.duplicate(address, tensor.data_ptr(), spec.nbytes)
         return tensor_id
+
+    def _replay_on_arrays(self, call: Callable[[], object]) -> None:
+        """A graph like the timed one overwrites a poisoned result, which shows that it holds all the work."""
+        call()
+        graph = self._capture(call, 1)
+        host, address, nbytes = self._engine.skipped_download
+        self._engine.fill(address, _NAN_BYTE, nbytes)
+        graph.replay()
+        self._engine.download(host, address, nbytes)
+        self._engine.synchronize()
+
+    def _replay_on_resident(self, call: Callable[[], Any], spec: TensorSpec, result: Array) -> str:
+        """The same for a kept result. Returns its algorithm."""
+        outcomes: list[Result] = []
+        graph = self._capture(lambda: outcomes.extend(call()), 1)
+        tensors, tensor_id = self._executor.tensors, outcomes[0].tensor_id or ""
+        self._engine.fill(tensors.use(tensor_id).block.address, _NAN_BYTE, spec.nbytes)
+        graph.replay()
+        self._executor.complete(Transfer(spec), (tensor_id, result.ctypes.data))
+        tensors.free(tensor_id)
+        return outcomes[0].algorithm
 
     def _time(self, calls: dict[str, Callable[[], object]]) -> dict[str, float]:
         graphs = {}

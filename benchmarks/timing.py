@@ -28,6 +28,13 @@ def check(label: object, y: Array, expected: Array) -> None:
         raise RuntimeError(f"{label} has a relative error of {error:.1e}")
 
 
+def check_afresh(label: object, call: Call, expected: Array) -> None:
+    """A shared result is the same memory on every call, and would still be right if this one wrote nothing."""
+    if (earlier := call()).flags.writeable:
+        earlier.fill(np.nan)
+    check(label, call(), expected)
+
+
 def median_milliseconds(calls: Mapping[_Key, Call], expected: Array, seconds: float) -> dict[_Key, float]:
     """In turns, so that a drifting machine favours none. The first turn is the warm-up."""
     times: dict[_Key, list[float]] = {key: [] for key in calls}
@@ -40,7 +47,7 @@ def median_milliseconds(calls: Mapping[_Key, Call], expected: Array, seconds: fl
                 spent.append(time.perf_counter())
             times[key] += np.diff(spent[1:]).tolist() if turn else []
     for key, call in calls.items():
-        check(key, call(), expected)
+        check_afresh(key, call, expected)
     return {key: 1e3 * statistics.median(each) for key, each in times.items()}
 
 
@@ -85,5 +92,5 @@ def _keep_calling(
             call()
             count += 1
         _barrier.wait(_PATIENCE_SECONDS)
-        check(caller, call(), expected)
+        check_afresh(caller, call, expected)
     return count, start, end

@@ -1,4 +1,4 @@
-"""Triton Inference Server on loopback, with the convolution in each configuration that may be its best."""
+"""Triton Inference Server on loopback, with the convolution on its Python backend in several configurations."""
 
 import json
 import os

@@ -50,6 +50,7 @@ class TurnTakingEngine:
         self._engine = engine
         self._turns = turns
         self.capturing = False
+        self.skipped_download: tuple[Any, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._engine, name)
@@ -58,6 +59,8 @@ class TurnTakingEngine:
 
         def in_turn(*arguments: Any) -> Any:
             if self.capturing and name in _NOT_CAPTURED:
+                if name == "download":
+                    self.skipped_download = arguments
                 return None
             self._turns.take()
             return attribute(*arguments)

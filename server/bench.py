@@ -102,12 +102,8 @@ class Bench:
 
     def check(self, plan: Plan) -> Verdict:
         scan = self._run_afresh(plan)
-        if not self._guards_hold(plan.workspace_bytes):
-            return Verdict(None, "writes outside its buffers")
-        if not self._inputs_hold():
-            return Verdict(None, "changes its inputs")
-        if scan.invalid:
-            return Verdict(None, f"leaves {scan.invalid} numbers unwritten or not finite")
+        if failure := self._misconduct(plan, scan):
+            return Verdict(None, failure)
         expected = np.array([sample.value for sample in self._samples])
         # A filter that meets only padding has no scale, and must give exact zeros.
         scale = math.hypot(*(sample.scale for sample in self._samples)) or 1e-100
@@ -118,6 +114,30 @@ class Bench:
         if self._signature.deterministic and self._run_afresh(plan).checksum != scan.checksum:
             return Verdict(error, "gives other bits on a second run")
         return Verdict(error, self._mishandling_of_nan(plan))
+
+    def misconduct_on_resident_tensors(self, plan: Plan) -> str | None:
+        """There a kernel gets the tensors themselves, and a filter that lasts, where `check` gave it staged copies.
+
+        The plan may be for another layout of the problem, so its values are not compared again.
+        """
+        workspace = self._reset(plan.workspace_bytes)
+        if isinstance(plan, TwoStagePlan) and plan.filter_bytes:
+            scratch, before = workspace + plan.filter_bytes, np.empty(min(plan.filter_bytes, _SCAN_BYTES), np.uint8)
+            plan.transform_filter(self._inputs[1], workspace, scratch)
+            self._download(workspace, before)
+            plan.run_transformed(self._inputs, self._output, scratch, workspace)
+            if not np.array_equal(self._download(workspace, np.empty_like(before)), before):
+                return "changes its filter"
+        else:
+            plan.run(self._inputs, self._output, workspace)
+        return self._misconduct(plan, self._scan())
+
+    def _misconduct(self, plan: Plan, scan: _Scan) -> str | None:
+        if not self._guards_hold(plan.workspace_bytes):
+            return "writes outside its buffers"
+        if not self._inputs_hold():
+            return "changes its inputs"
+        return f"leaves {scan.invalid} numbers unwritten or not finite" if scan.invalid else None
 
     def _mishandling_of_nan(self, plan: Plan) -> str | None:
         problem = self._problem

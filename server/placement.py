@@ -39,7 +39,8 @@ class Placement:
 
     def __exit__(self, failure: object, *details: object) -> None:
         self._engine.synchronize()
-        for block in self._borrowed:
+        # In reverse, so that the next such task gets the same addresses, for which its plan is set up.
+        for block in reversed(self._borrowed):
             self._memory.give_back(block)
         for tensor_id in self._created if failure else ():
             self._tensors.free(tensor_id)

@@ -10,10 +10,11 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from convserve.core.errors import TooLargeError
 from convserve.core.options import Policy, Precision, Tuning
 from convserve.core.problem import Problem
 from convserve.server.algo_cache import AlgoCache, Entry, Trial
-from convserve.server.engines.base import Candidate, DeviceLostError, Engine, Note, Plan
+from convserve.server.engines.base import Candidate, DeviceLostError, Engine, Note, OutOfMemoryError, Plan
 from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.rewrites import recipes
 from convserve.server.metrics import Metrics
@@ -143,6 +144,8 @@ class Planner:
             self.plan(choice.problem, choice.trial)
         except DeviceLostError:
             raise
+        except OutOfMemoryError as error:
+            raise TooLargeError(f"the device has too little free memory to build a plan: {error}") from error
         except Exception as error:
             log.warning("the cached algorithm for %s cannot be rebuilt: %r", signature.problem, error)
             self._cache.discard(signature)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from convserve.core.problem import Convolution, Problem
 from convserve.server.bench import Bench
 from convserve.server.budget import Budget
-from convserve.server.engines.base import Candidate, Engine, EngineError, Plan, TwoStagePlan
+from convserve.server.engines.base import Candidate, Engine, EngineError, Plan
 from convserve.server.engines.rewrites import recipes
 from convserve.server.roster import Roster
 
@@ -118,8 +118,7 @@ class Race:
         self._best_by_route[route] = min(best, seconds)
         self._roster.record(key, seconds=seconds)
         if seconds <= _PROMISING * best:
-            own = recipes.in_own_layout(self._problem, self._roster.trials[key].recipe)
-            if own != self._problem or (isinstance(plan, TwoStagePlan) and plan.filter_bytes):
+            if own := self._roster.resident_problem(key):
                 self._resident_problems[key] = own
                 # This plan too has a first run.
                 seconds = min(self._time(key, resident=True) for _ in range(2))

@@ -11,7 +11,7 @@ from convserve.core.options import Precision
 from convserve.core.problem import Problem
 from convserve.core.units import format_bytes
 from convserve.server.algo_cache import Entry, Trial
-from convserve.server.engines.base import Candidate, Engine, EngineError, Note, OutOfMemoryError, Plan
+from convserve.server.engines.base import Candidate, Engine, EngineError, Note, OutOfMemoryError, Plan, TwoStagePlan
 from convserve.server.engines.rewrites import recipes
 from convserve.server.signature import Signature
 
@@ -56,6 +56,12 @@ class Roster:
         needed = format_bytes(plan.workspace_bytes)
         self.record(key, rejection=f"needs {needed} of workspace, and workspace_limit is {format_bytes(limit)}")
         return None
+
+    def resident_problem(self, key: str) -> Problem | None:
+        """What it solves on resident tensors. None if it would do the same work there."""
+        asked = self._signature.problem
+        plan, own = self.built(key, asked), recipes.in_own_layout(asked, self.trials[key].recipe)
+        return own if own != asked or (isinstance(plan, TwoStagePlan) and plan.filter_bytes) else None
 
     def built(self, key: str, problem: Problem) -> Plan:
         if (key, problem) not in self._plans:

@@ -56,7 +56,7 @@ class Runner:
             if key not in w.transformed and (block := self._tensors.room_for_transformed(w, key, plan.filter_bytes)):
                 try:
                     plan.transform_filter(inputs[1], block.address, workspace)
-                except EngineError:
+                except BaseException:
                     self._tensors.drop_transformed(w, key)
                     raise
             if key in w.transformed:

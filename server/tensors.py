@@ -70,12 +70,15 @@ class ResidentTensors:
         return tensor_id, block.address
 
     def room_for_transformed(self, tensor: Resident, plan: Hashable, nbytes: int) -> Block | None:
-        """None if such blocks have taken their share. The caller fills it, or else calls `drop_transformed`."""
+        """None if there is no room to spare. The caller fills it, or else calls `drop_transformed`."""
         if len(tensor.transformed) == _MOST_TRANSFORMS_PER_FILTER:
             self.drop_transformed(tensor, next(iter(tensor.transformed)))
         if self._transformed_bytes + nbytes > _TRANSFORMED_SHARE * self.budget:
             return None
-        block = tensor.transformed[plan] = self._memory.borrow(nbytes)
+        try:
+            block = tensor.transformed[plan] = self._memory.borrow(nbytes)
+        except TooLargeError:
+            return None
         self._transformed_bytes += block.nbytes
         return block
 

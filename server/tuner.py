@@ -107,6 +107,15 @@ class _Contest:
     def _first_to_pass(self, keys: Sequence[str]) -> Generator[None, None, str | None]:
         for key in keys:
             trial = self.roster.trials[key]
-            if trial.passed or (needs_audit(trial) and (yield from self.check(key))):
+            if needs_audit(trial) and (yield from self.check(key)):
+                yield from self._check_on_resident_tensors(key)
+            if self.roster.trials[key].passed:
                 return key
         return None
+
+    def _check_on_resident_tensors(self, key: str) -> Generator[None, None, None]:
+        if own := self.roster.resident_problem(key):
+            yield from self._budget.pause()
+            with self.roster.rejecting_on_failure(key):
+                failure = self._bench.misconduct_on_resident_tensors(self.roster.built(key, own))
+                self.roster.record(key, rejection=failure)

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from convserve.core.dtypes import DType, TensorSpec
+from convserve.core.errors import ConvError
 from convserve.core.geometry import Operation
 from convserve.core.options import Policy, Precision
 from convserve.core.problem import Storage
 from convserve.server.config import Config
 from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.rewrites.script import ScriptPlan
 from convserve.server.executor import Executor
 from convserve.server.metrics import Metrics
 from convserve.server.tasks import Compute, Step, Transfer
@@ -91,6 +93,17 @@ def test_tensor_that_is_both_operands_and_changes_hands(tmp_path):
         rig.storage = storage
         y = rig.run(problem_of(each, "forward"), [both, both], keep=False)
         assert_close(y, each.expected("forward", x, x, dy), "float32")
+
+
+def test_failed_transform_of_a_filter_is_not_kept(tmp_path, monkeypatch):
+    rig, (x, w, dy) = Rig(tmp_path), CASE.operands()
+    problem, weights = problem_of(CASE, "forward"), rig.put(w)
+    rig.run(problem, [x, w], keep=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(ScriptPlan, "transform_filter", lambda *_: np.empty(2**60, "u1"))
+        with pytest.raises(ConvError, match="MemoryError"):
+            rig.run(problem, [x, weights], keep=False)
+    assert_close(rig.run(problem, [x, weights], keep=False), CASE.expected("forward", x, w, dy), "float32")
 
 
 def test_transformed_filters_keep_to_their_share_and_go_with_their_tensor(tmp_path):

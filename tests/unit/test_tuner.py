@@ -1,5 +1,6 @@
 """The tuner, given an engine whose fastest candidate has a planted fault."""
 
+import itertools
 import time
 from concurrent.futures import Future
 from dataclasses import replace
@@ -9,8 +10,9 @@ import pytest
 
 from convserve.core.errors import InvalidArgumentError, NoAlgorithmError, TooLargeError
 from convserve.core.options import Policy, Precision
+from convserve.core.problem import Storage
 from convserve.server.config import Config
-from convserve.server.engines.base import Candidate, DeviceLostError, EngineError, Note, OutOfMemoryError
+from convserve.server.engines.base import Candidate, DeviceLostError, EngineError, Note, OutOfMemoryError, Traits
 from convserve.server.engines.cpu.arrays import dense_array
 from convserve.server.engines.cpu.engine import CpuEngine
 from convserve.server.engines.kernel_store import KernelStore
@@ -43,8 +45,8 @@ class PlantedEngine(CpuEngine):
         run = plan.run
 
         def planted(inputs, output, workspace):
-            x, y = dense_array(inputs[0], problem.inputs[0]), dense_array(output, problem.output)
-            self.fault(lambda: run(inputs, output, workspace), x=x, y=y, end=workspace + plan.workspace_bytes)
+            x, w, y = map(dense_array, (*inputs, output), (*problem.inputs, problem.output))
+            self.fault(lambda: run(inputs, output, workspace), x=x, w=w, y=y, end=workspace + plan.workspace_bytes)
 
         def slowed(*addresses):
             time.sleep(0.05)
@@ -155,6 +157,37 @@ def test_faulty_candidate_is_rejected_with_its_cause(fault, policy, cause):
     assert cause in planted.rejection
 
 
+def overwrites_the_filter(run, w, **_):
+    run()
+    w[...] = 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (overwrites_the_input, "changes its inputs"),
+        (writes_past_the_output, "writes outside"),
+        (overwrites_the_filter, "changes its filter"),
+    ],
+)
+def test_fault_that_staged_copies_would_hide_from_resident_tensors(fault, cause):
+    engine = PlantedEngine(fault)
+    listing, engine.traits = engine.candidates, Traits(Storage.CHANNELS_LAST)
+    engine.candidates = lambda problem, limit: listing(problem, limit) * (problem.data_storage is Storage.CHANNELS_LAST)
+    right, planted = search(engine).trials
+    assert (right.name, right.passed) == ("channels-last > right", True)
+    assert cause in planted.rejection
+
+
+def test_route_that_cannot_be_listed_leaves_the_others():
+    engine = PlantedEngine(lambda run, **_: run())
+    listing, engine.traits = engine.candidates, Traits(Storage.CHANNELS_LAST)
+    engine.candidates = lambda problem, limit: (
+        fails(None) if problem == problem_of(CASE, "forward") else listing(problem, limit)
+    )
+    assert search(engine).chosen.name == "channels-last > planted"
+
+
 @pytest.mark.parametrize(("fault", "precision"), [(rounds_like_tf32, "fast"), (spreads_nans, "full")])
 def test_the_same_candidate_wins_where_the_policy_allows_it(fault, precision):
     assert search(PlantedEngine(fault), precision).chosen.name == "planted"
@@ -239,7 +272,8 @@ def test_tuner_climbs_through_variations_and_keeps_only_those_that_gain():
 def test_compiler_that_fails_or_lags_holds_nothing_up():
     outcomes = zip((0.001, 0.002, 0.003), ("never ends", "fails", "ends"), strict=True)
     engine = TimedEngine([{"seconds": 0.004}, *({"seconds": time, "compiles": how} for time, how in outcomes)])
-    assert [(trial.name, trial.rejection) for trial in search(engine, budget=0.2).trials] == [
+    entry = search(engine, budget=0.2, clock=itertools.count(step=0.001).__next__)
+    assert [(trial.name, trial.rejection) for trial in entry.trials] == [
         ("0.003", None),
         ("0.004", None),
         ("0.001", "not tried: the tuning time would run out"),

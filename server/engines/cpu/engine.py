@@ -28,7 +28,7 @@ from convserve.server.engines.cpu.algorithms import Algorithm, Im2col, Taps
 from convserve.server.engines.cpu.blocked import BlockedPlan, cost, workspace_bytes
 from convserve.server.engines.cpu.fft import Fft
 from convserve.server.engines.cpu.softmax import SoftmaxPlan, rows_per_block
-from convserve.server.engines.cpu.threads import thread_count
+from convserve.server.engines.cpu.threads import blas_threads, thread_count
 from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, largest_tile, smallest_efficient_tile
 
 _ALGORITHMS: dict[str, Algorithm] = {"im2col": Im2col(), "taps": Taps(), "fft": Fft()}
@@ -47,7 +47,9 @@ class CpuEngine:
 
     def __init__(self) -> None:
         versions = {"numpy": np.__version__}
-        self.identity = Identity("cpu", host.cpu_model(), versions, host.cpu_count(), host.memory_bytes())
+        self.identity = Identity(
+            "cpu", host.cpu_model(), versions, blas_threads() or host.cpu_count(), host.memory_bytes()
+        )
         self._blocks: dict[int, Array] = {}
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:

@@ -21,6 +21,11 @@ def thread_count() -> int:
     return max(int(get()), 1) if (get := _blas_control("get")) else 1
 
 
+def blas_threads() -> int | None:
+    """Its sums are split among them, so they decide a result's last bits."""
+    return thread_count() if _blas_control("get") else None
+
+
 def run_all(tasks: Sequence[Callable[[], T]]) -> list[T]:
     """Returns, or raises, only when no task is running. BLAS's thread count is the process's: call from one thread."""
     if len(tasks) == 1 or thread_count() == 1:

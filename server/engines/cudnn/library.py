@@ -128,6 +128,8 @@ class Descriptors:
 
     def text(self, descriptor: int, name: Attr) -> bytes:
         buffer = bytearray(self._get(descriptor, name, Type.CHAR, 0, None))
+        if not buffer:
+            raise EngineError(f"cuDNN gives no {name.name}")
         length = self._get(descriptor, name, Type.CHAR, len(buffer), byref(ctypes.c_char.from_buffer(buffer)))
         return bytes(buffer[:length])
 

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, replace
 from typing import Any
 
 from convserve.core.problem import Convolution, Direction, Problem, Storage
-from convserve.server.engines.base import Candidate, Engine, Note, Plan, Recipe
+from convserve.server.engines.base import Candidate, Engine, EngineError, Note, OutOfMemoryError, Plan, Recipe
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
 from convserve.server.engines.rewrites.fold import Fold
 from convserve.server.engines.rewrites.repack import Repack
@@ -30,6 +31,8 @@ _REWRITES: dict[str, Any] = {
 }
 _NAMES = {kind: name for name, kind in _REWRITES.items()}
 
+log = logging.getLogger(__name__)
+
 
 def candidate_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> Iterator[list[Candidate]]:
     """Within a tier, every route's first kernel comes before any route's second."""
@@ -45,7 +48,14 @@ def candidate_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> I
 
 def route_candidates(engine: Engine, problem: Problem, route: Route, workspace_limit: int) -> list[Candidate]:
     inner = follow(problem, route)
-    kernels = engine.candidates(inner.problem, max(workspace_limit - inner.workspace_bytes, 0))
+    try:
+        kernels = engine.candidates(inner.problem, max(workspace_limit - inner.workspace_bytes, 0))
+    except OutOfMemoryError:
+        # It passes, and must not change the order that deterministic choices follow.
+        raise
+    except EngineError as error:
+        log.debug("no algorithm can be listed for %s: %s", inner.problem, error)
+        return []
     return _after(route, inner.notes, kernels)
 
 
