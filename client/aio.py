@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -34,7 +35,8 @@ class AsyncClient:
     def __init__(self, client: Client, timeout: float | None) -> None:
         self._client = client
         self._timeout = timeout
-        self._threads = ThreadPoolExecutor(_MOST_CONCURRENT_CALLS, "convserve-async")
+        # By process id: a forked child has none of its parent's threads.
+        self._threads: dict[int, ThreadPoolExecutor] = {}
 
     @property
     def address(self) -> str:
@@ -72,8 +74,10 @@ class AsyncClient:
         reports: list[Any] = []
         if callable(on_stats):
             keywords["on_stats"] = reports.append
+        if os.getpid() not in self._threads:
+            self._threads = {os.getpid(): ThreadPoolExecutor(_MOST_CONCURRENT_CALLS, "convserve-async")}
         scope = Scope()
-        running = self._threads.submit(scope.run, functools.partial(method, **keywords))
+        running = self._threads[os.getpid()].submit(scope.run, functools.partial(method, **keywords))
         try:
             # It covers the wait for a thread too.
             async with asyncio.timeout(timeout) as limit:

@@ -19,6 +19,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 _MOST_TEMPLATES = 1024
 # Two values of these types that are equal, and of one type, mean the same.
 _PLAIN = frozenset((int, float, str, bool, type(None)))
+_UNUSUAL = object()
 
 _templates: dict[Any, Template] = {}
 
@@ -132,18 +133,23 @@ def _template_for(kind: str, operands: dict[str, Any], extra: Any, keywords: Key
         }
         ids = {name: given.id for name, given in operands.items() if isinstance(given, RemoteTensor)}
         template = templates.write(kind, specs, ids, extra, keywords)
-        if len(_templates) >= _MOST_TEMPLATES:
-            _templates.clear()
-        _templates[key] = template
+        if not _holds_unusual(key):
+            if len(_templates) >= _MOST_TEMPLATES:
+                _templates.clear()
+            _templates[key] = template
     return template
 
 
 def _frozen(value: Any) -> Any:
-    """Equal only for values that mean the same. One of an unusual type equals nothing."""
+    """Equal only for values that mean the same. One of an unusual type is not looked into."""
     kind = type(value)
     if kind in _PLAIN:
         return kind, value
-    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else object()
+    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else _UNUSUAL
+
+
+def _holds_unusual(key: Any) -> bool:
+    return key is _UNUSUAL or (type(key) is tuple and any(map(_holds_unusual, key)))
 
 
 @lru_cache(maxsize=64)

@@ -12,7 +12,7 @@ _current = threading.local()
 class Scope:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._abort: Callable[[], None] | None = None
+        self._abort: Callable[[], object] | None = None
         self.cancelled = self._has_touched_arrays = False
 
     def run(self, work: Callable[[], Any]) -> Any:
@@ -30,17 +30,21 @@ class Scope:
                 self._abort()
             return self._has_touched_arrays
 
-    def set_abort(self, abort: Callable[[], None] | None) -> None:
+    def set_abort(self, abort: Callable[[], object] | None) -> None:
         with self._lock:
             if abort and self.cancelled:
                 raise CancelledError("the call was cancelled")
             self._abort, self._has_touched_arrays = abort, True
 
 
-def on_cancel(abort: Callable[[], None] | None) -> None:
+def on_cancel(abort: Callable[[], object] | None) -> None:
     """A transport names what ends its wait before it touches the caller's arrays, and None when it has done."""
     if scope := getattr(_current, "scope", None):
         scope.set_abort(abort)
+
+
+def can_be_cancelled() -> bool:
+    return getattr(_current, "scope", None) is not None
 
 
 def is_cancelled() -> bool:

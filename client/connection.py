@@ -8,12 +8,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
 
 from convserve.client.calls import Call
-from convserve.client.cancellation import is_cancelled, on_cancel
+from convserve.client.cancellation import can_be_cancelled, is_cancelled, on_cancel
 from convserve.client.forks import gate
 from convserve.client.interrupts import uninterrupted
 from convserve.client.sharing import Session
@@ -62,7 +63,18 @@ class Connection:
     def unary(self, method: str, request: Any, reply_type: Any, timeout: float | None) -> Any:
         def call() -> Any:
             with self._using_channel(timeout) as channel:
-                return channel.unary_unary(f"/{SERVICE}/{method}")(request.SerializeToString(), timeout)
+                rpc: Any = channel.unary_unary(f"/{SERVICE}/{method}")
+                if not can_be_cancelled():
+                    return rpc(request.SerializeToString(), timeout)
+                future = rpc.future(request.SerializeToString(), timeout)
+                try:
+                    on_cancel(future.cancel)
+                    return future.result()
+                except grpc.FutureCancelledError:
+                    raise errors.CancelledError("the call was cancelled") from None
+                finally:
+                    on_cancel(None)
+                    future.cancel()
 
         return reply_type.FromString(uninterrupted(call))
 
@@ -132,7 +144,11 @@ class Connection:
         offer = self.unary("Attach", pb.AttachRequest(), pb.AttachReply, timeout)
         try:
             if offer.socket.startswith(LANE_SOCKET_PREFIX):
-                return self._sessions.setdefault(os.getpid(), Session(offer, deadline))
+                session = self._sessions.setdefault(os.getpid(), Session(offer, deadline))
+                if self._closed:
+                    self.close()
+                    raise errors.CancelledError("this client was closed during the call")
+                return session
         except TimeoutError:
             raise
         except OSError:
@@ -143,8 +159,11 @@ class Connection:
     def _stream(self, call: Call, timeout: float | None, deadline: float | None) -> None:
         with self._using_channel(timeout) as channel:
             while True:
-                stream, was_idle = self._take_stream(channel)
+                stream, was_idle = self._take_stream()
                 try:
+                    if not was_idle:
+                        # Starting a thread is no safer to interrupt than gRPC is.
+                        uninterrupted(partial(stream.open, channel))
                     on_cancel(stream.close)
                     left = None if deadline is None else max(deadline - time.monotonic(), 0)
                     return stream.exchange(call.head(timeout), call, left)
@@ -176,11 +195,11 @@ class Connection:
                     raise errors.CancelledError("this client was closed during the call") from None
                 raise
 
-    def _take_stream(self, channel: grpc.Channel) -> tuple[Stream, bool]:
+    def _take_stream(self) -> tuple[Stream, bool]:
         with gate.lock:
             if self._idle:
                 return self._idle.pop(), True
-            stream = Stream(channel)
+            stream = Stream()
             self._streams.add(stream)
             return stream, False
 

@@ -1,6 +1,7 @@
 """The keywords of the SDK's calls. None always stands for the default."""
 
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypedDict
@@ -63,4 +64,4 @@ def parse_timeout(given: Any) -> float | None:
     if isinstance(given, bool) or not isinstance(given, Real) or not float(given) > 0:
         raise InvalidArgumentError(f"timeout is {given!r}; use a number of seconds above 0, or None")
     # gRPC takes a deadline that overflows its clock for one that has passed.
-    return min(float(given), 1e8)
+    return min(float(given), 1e8, threading.TIMEOUT_MAX)

@@ -25,11 +25,20 @@ class Lane:
         self._inbox = Inbox(self._socket, wants_descriptors=True)
         self._unread: deque[bytes] = deque()
         self._ids = itertools.count(1)
-        self._socket.connect(f"\0{offer.socket}")
+        self._aborted = False
+        self._set_deadline(deadline)
+        try:
+            self._socket.connect(f"\0{offer.socket}")
+        except BlockingIOError:
+            raise TimeoutError("the server takes no more lanes for now") from None
         if not hmac.compare_digest(self._ask(offer.ticket, deadline), offer.proof):
             raise ConnectionRefusedError("another program answers in the server's name")
         # False while an answer is due, since it would reach the next call.
-        self.reusable = True
+        self.settled = True
+
+    @property
+    def reusable(self) -> bool:
+        return self.settled and not self._aborted
 
     def exchange(self, head: bytes, deadline: float | None) -> bytes:
         """From a serialised Request to a serialised Reply."""
@@ -59,29 +68,32 @@ class Lane:
 
     def abort(self) -> None:
         """Any thread. Ends a call in progress."""
-        self.reusable = False
+        self._aborted = True
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def disown(self) -> None:
         """In a forked child, which must leave its parent's lane working."""
-        self.reusable = False
+        self._aborted = True
         self._socket.close()
 
     def _answer(self, message: bytes, deadline: float | None) -> bytes:
-        self.reusable = False
+        self.settled = False
         answer = self._ask(message, deadline)
-        self.reusable = True
+        self.settled = True
         return answer
 
     def _ask(self, message: bytes, deadline: float | None) -> bytes:
-        timeout = None if deadline is None else max(deadline - time.monotonic(), 1e-6)
-        if timeout != self._socket.gettimeout():
-            self._socket.settimeout(timeout)
+        self._set_deadline(deadline)
         self._socket.sendall(framed(message), socket.MSG_NOSIGNAL)
         while not self._unread:
             self._unread.extend(self._inbox.read())
         return self._unread.popleft()
+
+    def _set_deadline(self, deadline: float | None) -> None:
+        timeout = None if deadline is None else max(deadline - time.monotonic(), 1e-6)
+        if timeout != self._socket.gettimeout():
+            self._socket.settimeout(timeout)
 
 
 def _parse(answer: bytes) -> pb.ServerFrame:

@@ -38,6 +38,7 @@ class _Region(mmap.mmap):
 
 class _RelayLane(Lane):
     relay: _Region | None = None
+    relay_bytes = 0
 
 
 class Session:
@@ -108,17 +109,23 @@ class Session:
 
     def _fit_relay(self, lane: _RelayLane, nbytes: int, deadline: float | None) -> bool:
         if lane.relay is None or len(lane.relay) < nbytes:
-            size, lane.relay = max(1 << (nbytes - 1).bit_length(), _SMALLEST_RELAY_BYTES), None
-            while self._relay_bytes() + size > _MOST_RELAY_BYTES:
-                try:
-                    self._idle.pop(0).abort()
-                except IndexError:
-                    return False
-            lane.relay = self._map(lane, size, deadline)
+            size = max(1 << (nbytes - 1).bit_length(), _SMALLEST_RELAY_BYTES)
+            # Counted before it is mapped, so that other threads see it.
+            lane.relay, lane.relay_bytes = None, size
+            try:
+                if self._make_room():
+                    lane.relay = self._map(lane, size, deadline)
+            finally:
+                lane.relay_bytes = len(lane.relay or ())
         return lane.relay is not None
 
-    def _relay_bytes(self) -> int:
-        return sum(len(lane.relay or ()) for lane in self._live_lanes())
+    def _make_room(self) -> bool:
+        while sum(lane.relay_bytes for lane in self._live_lanes()) > _MOST_RELAY_BYTES:
+            try:
+                self._idle.pop(0).abort()
+            except IndexError:
+                return False
+        return True
 
     def _map(self, lane: Lane, nbytes: int, deadline: float | None) -> _Region | None:
         try:
@@ -148,7 +155,7 @@ class Session:
         if lane.reusable and len(self._idle) < _MOST_IDLE_LANES:
             self._idle.append(lane)
         else:
-            lane.relay = None
+            lane.relay, lane.relay_bytes = None, 0
             lane.abort()
 
     def _live_lanes(self) -> list[_RelayLane]:
@@ -172,7 +179,7 @@ def _exchange(
         call.receive(lane.exchange(head, deadline))
     except DeadlineExceededError:
         # The worker may still be running it, and would write to the relay under a later call.
-        lane.reusable = False
+        lane.abort()
         raise
     for download, (region, offset) in zip(call.downloads, spans[operands:], strict=True):
         if region == _RELAY and relay is not None:

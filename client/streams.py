@@ -75,7 +75,7 @@ class _Job:
 class Stream:
     """A thread of its own does the waiting inside gRPC, so that a caller can time out or be interrupted."""
 
-    def __init__(self, channel: grpc.Channel) -> None:
+    def __init__(self) -> None:
         self._uploads: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._ids = itertools.count(1)
         self._call: Any = None
@@ -85,6 +85,8 @@ class Stream:
         self.answered = False
         # False from the start of a call until its last frame, since frames left unread would reach the next.
         self._finished = False
+
+    def open(self, channel: grpc.Channel) -> None:
         threading.Thread(target=self._listen, args=(channel,), name="convserve-stream", daemon=True).start()
 
     @property

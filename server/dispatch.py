@@ -27,8 +27,11 @@ _task_from = lru_cache(maxsize=4096)(pickle.loads)
 
 
 class Dispatcher:
-    def __init__(self, executor: Executor, arena: Region, connections: Sequence[socket.socket]) -> None:
+    def __init__(
+        self, executor: Executor, arena: Region, connections: Sequence[socket.socket], must_stop: Callable[[], bool]
+    ) -> None:
         self._executor = executor
+        self._must_stop = must_stop
         self._selector = selectors.DefaultSelector()
         self._peers = [_Peer(executor, arena, connection) for connection in connections]
         for peer in self._peers:
@@ -40,12 +43,12 @@ class Dispatcher:
         """Returns once every front end is listening, or with the reason why one cannot."""
         for peer in self._peers:
             peer.send(0, facts)
-        while not self._draining and not all(peer.reports for peer in self._peers):
+        while len(self._selector.get_map()) == len(self._peers) and not all(peer.reports for peer in self._peers):
             self._read(None)
         failures = (report for peer in self._peers for report in peer.reports or ["a front end ended as it started"])
         return next(filter(None, failures), None)
 
-    def serve(self, must_stop: Callable[[], bool], spin_seconds: float) -> None:
+    def serve(self, spin_seconds: float) -> None:
         """Until every front end has drained and ended. After a request it polls for a moment, to stay quick."""
         executor = self._executor
         looked = spin_until = time.monotonic()
@@ -62,7 +65,7 @@ class Dispatcher:
             # By the moment of the pass before, so that a renewal which a long task held up has been read.
             executor.tensors.expire(looked)
             looked = now
-            if must_stop():
+            if self._must_stop():
                 self._drain("the server is stopping")
 
     def refuse_all(self, why: str) -> None:
@@ -81,7 +84,7 @@ class Dispatcher:
             except ConnectionError:
                 self._selector.unregister(key.fileobj)
                 key.data.refuse(UnavailableError("its front end has ended"))
-                if not self._draining:
+                if not (self._draining or self._must_stop()):
                     log.critical("a front end has ended, so the worker must be replaced")
                     self._drain("the worker is being replaced")
         return bool(ready)

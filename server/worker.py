@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -41,18 +41,25 @@ log = logging.getLogger("convserve.server.worker")
 class _Stop:
     """A plain flag, which a signal handler can set without taking a lock."""
 
-    asked = False
+    def __init__(self, frontends: Iterable[int]) -> None:
+        self._frontends = list(frontends)
+        self.asked = False
 
     def ask(self, *signal_details: object) -> None:
         self.asked = True
+        # They must turn requests away at once, while the worker's loop may be inside a long task.
+        for pid in self._frontends:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
 
 
 def serve(orders: Orders, tell: Callable[[object], None]) -> None:
-    config, stop = _fitted_to_host(orders.config), _Stop()
+    config = _fitted_to_host(orders.config)
     orders, ledger = replace(orders, config=config), Ledger(1 + (config.frontends or 0))
     metrics, arena = Metrics(ledger), Arena(config.staging_bytes)
     # Before this process has a thread or a GPU, neither of which survives a fork.
     connections = _fork_frontends(orders, ledger, arena, metrics)
+    stop = _Stop(connections)
     threading.Thread(target=_follow_supervisor, args=(stop.ask,), daemon=True).start()
     signal.signal(signal.SIGTERM, stop.ask)
 
@@ -61,7 +68,7 @@ def serve(orders: Orders, tell: Callable[[object], None]) -> None:
     identity, reason = engine.identity, orders.engine_reason or reason
     log.info("using the %s engine on %s, because %s", identity.name, identity.device, reason)
     executor = Executor(engine, kernels, config, metrics, orders.generation)
-    dispatcher = Dispatcher(executor, arena.region, connections)
+    dispatcher = Dispatcher(executor, arena.region, list(connections.values()), lambda: stop.asked)
     metrics_listen = listen_for_metrics(metrics, config.metrics_listen)
     with ExitStack() as held:
         listen = reserve_for_grpc(config.listen, held)
@@ -76,7 +83,7 @@ def serve(orders: Orders, tell: Callable[[object], None]) -> None:
         tell(Ready(listen, metrics_listen, identity.name, reason))
         gc.freeze()
         try:
-            dispatcher.serve(lambda: stop.asked, config.spin_seconds or 0)
+            dispatcher.serve(config.spin_seconds or 0)
         except Exception as error:
             log.critical("the worker must be replaced: %s", error, exc_info=not isinstance(error, DeviceLostError))
             dispatcher.refuse_all(f"the worker is being replaced: {error}")
@@ -92,17 +99,18 @@ def _fitted_to_host(config: Config) -> Config:
     return replace(config, frontends=frontends, spin_seconds=spin)
 
 
-def _fork_frontends(orders: Orders, ledger: Ledger, arena: Arena, metrics: Metrics) -> list[socket.socket]:
-    connections: list[socket.socket] = []
+def _fork_frontends(orders: Orders, ledger: Ledger, arena: Arena, metrics: Metrics) -> dict[int, socket.socket]:
+    """By process id."""
+    connections: dict[int, socket.socket] = {}
     for row in range(1, 1 + (orders.config.frontends or 0)):
         ours, theirs = socket.socketpair()
-        connections.append(ours)
-        if not os.fork():
-            for connection in connections:
+        if not (pid := os.fork()):
+            for connection in (ours, *connections.values()):
                 connection.close()
             ledger.row = row
             frontend.run(orders, theirs, arena, metrics)
         theirs.close()
+        connections[pid] = ours
     return connections
 
 

@@ -60,7 +60,9 @@ class Lanes:
     async def _serve(self, connection: socket.socket) -> None:
         lane = _Lane(self._desk, connection)
         try:
-            ticket = await asyncio.wait_for(lane.messages.get(), _GREETING_SECONDS)
+            # Not wait_for, which can swallow the cancellation that says that the lane has closed.
+            async with asyncio.timeout(_GREETING_SECONDS):
+                ticket = await lane.messages.get()
             if hmac.compare_digest(ticket[_NONCE_BYTES:], self._sign(b"ticket", ticket[:_NONCE_BYTES])):
                 lane.pipe.send(self._sign(b"proof", ticket))
                 await self._serve_in_session(lane, ticket)

@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 
 def run(orders: Orders, connection: socket.socket, arena: Arena, metrics: Metrics) -> NoReturn:
-    # A signal to the whole group must not cut the drain short: the worker says when to stop.
+    # Until there is something to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _keep_freed_memory()
     try:
@@ -72,6 +72,9 @@ async def _serve(orders: Orders, connection: socket.socket, arena: Arena, metric
     await server.start()
     # What exists now lasts, and a collection that went through it would stall requests.
     gc.freeze()
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGTERM, link.orders.put_nowait, Drain("the server is stopping")
+    )
     link.tell(Ask.REPORT, 0, None)
 
     order = await link.orders.get()

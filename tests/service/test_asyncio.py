@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import multiprocessing
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ import pytest
 
 from convserve.client import AsyncClient, Client, DeadlineExceededError, InvalidArgumentError, connect_async
 from tests.support.oracle import Case, assert_close
+from tests.support.servers import eventually
 
 CASE = Case((2, 3, 9, 8), (4, 3, 3, 3))
 
@@ -77,3 +79,29 @@ def test_cancelled_and_late_calls_end_at_once_and_leave_out_alone(server, run):
         assert not out.any()
 
     run(work)
+
+
+def test_cancelled_tune_ends_on_the_server_too(server, run):
+    async def work(client):
+        before = server.metric("convserve_requests_total", op="tune", code="CANCELLED")
+        await client.info()
+        with frozen(server):
+            tuning = asyncio.create_task(client.tune("forward", CASE.x, CASE.w))
+            await asyncio.sleep(0.3)
+            tuning.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await tuning
+        eventually(lambda: server.metric("convserve_requests_total", op="tune", code="CANCELLED") > before)
+
+    run(work)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_forked_child_goes_on_using_it(server):
+    client = connect_async(server.address, timeout=20)
+    asyncio.run(client.info())
+    child = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(client.info()))
+    child.start()
+    child.join()
+    asyncio.run(client.close())
+    assert child.exitcode == 0

@@ -6,12 +6,14 @@ import os
 import signal
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
-from convserve.client import InvalidArgumentError, TooLargeError, connect
+from convserve.client import CancelledError, InvalidArgumentError, TooLargeError, connect, sharing
 from convserve.client import connection as connections
 from convserve.client.lanes import Lane
 from convserve.core.chunks import encode_head
@@ -158,6 +160,47 @@ def test_lane_refuses_spans_that_are_not_wholly_its_own(stub):
     assert memory.tolist() == pytest.approx([0] * 896 + [1 / 128] * 128)
     (refusal,) = stub.Exchange(iter([pb.ClientFrame(request=request)]))
     assert "only a lane allows" in refusal.error.message
+
+
+def test_lane_that_closes_during_its_greeting_holds_no_memory(start_server, stub_for):
+    server = start_server(frontends=1)
+    offer, (frontend,) = stub_for(server).Attach(pb.AttachRequest()), server.frontend_pids
+    lane = Lane(offer, None)
+    mapped(lane)
+    os.kill(frontend, signal.SIGSTOP)
+    try:
+        with pytest.raises(TimeoutError):
+            Lane(offer, time.monotonic() + 0.05)
+        gc.collect()
+    finally:
+        os.kill(frontend, signal.SIGCONT)
+    Lane(offer, None).abort()
+    lane.abort()
+    eventually(lambda: shared_bytes(server) == 0)
+
+
+def test_aborted_lane_is_not_reused_even_if_its_answer_had_come(stub, monkeypatch):
+    lane = Lane(stub.Attach(pb.AttachRequest()), None)
+    ask = lane._ask
+    monkeypatch.setattr(lane, "_ask", lambda *given: (ask(*given), lane.abort())[0])
+    mapped(lane)
+    assert not lane.reusable
+
+
+def test_client_that_closes_while_it_attaches_stays_closed(server, monkeypatch):
+    client, session = connect(server.address), connections.Session
+    monkeypatch.setattr(connections, "Session", lambda *given: client.close() or session(*given))
+    for _ in range(2):
+        with pytest.raises(CancelledError):
+            CASE.check(client, "forward")
+
+
+def test_relays_of_many_threads_keep_to_their_limit(start_server, monkeypatch):
+    monkeypatch.setattr(sharing, "_MOST_RELAY_BYTES", 3 * MIB)
+    server = start_server()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: CASE.check(server.client, "forward"), range(8)))
+    assert 0 < shared_bytes(server) <= 3 * MIB
 
 
 def test_lane_needs_a_ticket(stub):

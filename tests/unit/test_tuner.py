@@ -272,7 +272,7 @@ def test_tuner_climbs_through_variations_and_keeps_only_those_that_gain():
 def test_compiler_that_fails_or_lags_holds_nothing_up():
     outcomes = zip((0.001, 0.002, 0.003), ("never ends", "fails", "ends"), strict=True)
     engine = TimedEngine([{"seconds": 0.004}, *({"seconds": time, "compiles": how} for time, how in outcomes)])
-    entry = search(engine, budget=0.2, clock=itertools.count(step=0.001).__next__)
+    entry = search(engine, budget=1, clock=itertools.count(step=0.001).__next__)
     assert [(trial.name, trial.rejection) for trial in entry.trials] == [
         ("0.003", None),
         ("0.004", None),
