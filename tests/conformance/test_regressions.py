@@ -127,8 +127,8 @@ SPARSE = Case((2, 8, 12, 12), (8, 8, 2, 2), stride=4)
     [(LAYER, replace(LAYER, layout="channels_last")), (SPARSE, replace(SPARSE, dilation=2))],
     ids=["pytorch-81418", "dlib-2531"],
 )
-def test_near_twins_get_their_own_cache_entries(client, pair):
-    reports = []
+def test_near_twins_get_their_own_cache_entries(start_server, pair):
+    client, reports = start_server().client, []
     for case in pair * 2:
         case.check(client, "forward", on_stats=reports.append)
     assert [report.cache_hit for report in reports] == [False, False, True, True]
