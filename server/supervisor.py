@@ -44,6 +44,9 @@ def supervise(orders: Orders, stop: threading.Event, on_message: Callable[[Ready
             orders = replace(orders, config=config, engine_reason=ready.engine_reason, warm=())
         elif orders.generation == 0:
             raise StartupError(ending)
+        else:
+            # A cached plan may be what ended it.
+            orders = replace(orders, config=replace(orders.config, preload_plans=0))
         if time.monotonic() - started > _HEALTHY_SECONDS:
             backoff = _FIRST_BACKOFF_SECONDS
         log.error("%s; starting another in %g s", ending, backoff)
