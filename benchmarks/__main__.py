@@ -11,7 +11,8 @@ _NEED_A_GPU = ("device", "cold")
 def main(arguments: list[str]) -> None:
     if arguments:
         if arguments[0] not in (*NAMES, "chart"):
-            sys.exit(f"name one of {', '.join(NAMES)} and chart, or none to run them all; each takes --help")
+            print(f"name one of {', '.join(NAMES)} and chart, or none to run them all; each takes --help")
+            sys.exit(arguments[0] not in ("-h", "--help"))
         import_module(f"benchmarks.{arguments[0]}").main(arguments[1:])
         return
     import torch

@@ -23,6 +23,8 @@ def main(arguments: list[str]) -> None:
     for name in ("wire", "device", "svg"):
         parser.add_argument(name, type=Path)
     given = parser.parse_args(arguments)
+    if missing := [path for path in (given.wire, given.device) if not path.is_file()]:
+        parser.error(f"there is no file {missing[0]}")
     lines = list(_lines(json.loads(given.wire.read_text()), json.loads(given.device.read_text())))
     given.svg.write_text("\n".join(_shapes(lines)) + "\n")
 

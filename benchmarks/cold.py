@@ -18,6 +18,7 @@ def main(arguments: list[str]) -> None:
     parser = report.options("cold", __doc__)
     parser.add_argument("--state-dir", type=Path, help="one that is tuned already saves minutes")
     given = parser.parse_args(arguments)
+    report.require_gpu()
     layers = [(layer, layer.operands(torch.float16, "cuda")) for layer in workloads.read("^resnet50")]
     theirs = _pytorch(layers)
     with tempfile.TemporaryDirectory() as folder:

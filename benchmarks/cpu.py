@@ -27,11 +27,13 @@ _HEADINGS = ("layer", "direction", "PyTorch, ms", "convserve, ms", "ratio", "alg
 def main(arguments: list[str]) -> None:
     parser = report.options("cpu", __doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="on each side")
-    parser.add_argument("--filter", default="", metavar="REGEX", help="only the layers whose names match")
+    parser.add_argument(
+        "--filter", type=report.regex, default="", metavar="REGEX", help="only the layers whose names match"
+    )
     given = parser.parse_args(arguments)
     layers = [layer.with_batch(_BATCH) for layer in workloads.read(given.filter) if layer.name.startswith("resnet50")]
     if not layers:
-        parser.error("no layer matches")
+        parser.error("no resnet50 layer of benchmarks/workloads.csv matches")
     os.environ.update(dict.fromkeys(_BLAS_THREADS, str(given.threads)))
     torch.set_num_threads(given.threads)
     with servers.convserve(engine="cpu") as server, connect(server.address) as client:

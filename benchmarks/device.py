@@ -28,9 +28,15 @@ Row = dict[str, Any]
 def main(arguments: list[str]) -> None:
     parser = report.options("device", __doc__)
     parser.add_argument(
-        "suites", nargs="*", default=list(SUITES), help=f"any of {', '.join(SUITES)}, each perhaps with =REGEX"
+        "suites",
+        type=report.regex,
+        nargs="*",
+        default=list(SUITES),
+        help=f"any of {', '.join(SUITES)}, each perhaps with =REGEX",
     )
-    parser.add_argument("--filter", default="", metavar="REGEX", help="only the layers whose names match")
+    parser.add_argument(
+        "--filter", type=report.regex, default="", metavar="REGEX", help="only the layers whose names match"
+    )
     parser.add_argument("--processes", type=int, default=4, help="they take turns on the GPU")
     parser.add_argument("--state-dir", type=Path, help="keeps the tuning for another run")
     given = parser.parse_args(arguments)
@@ -43,7 +49,8 @@ def main(arguments: list[str]) -> None:
         layers = workloads.read(pattern or given.filter)
         cases += [(suite, Case(layer, op, dtype, precision, fused)) for layer in layers for op in ops]
     if not cases:
-        parser.error("no layer matches")
+        parser.error("no layer of benchmarks/workloads.csv matches")
+    report.require_gpu()
 
     figures: dict[str, Any] = {"machine": "", "cases": []}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(given.processes) as threads:

@@ -3,18 +3,34 @@
 import argparse
 import json
 import platform
+import re
+import sys
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from convserve.server import host
 
 
 def options(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"python -m benchmarks {name}", description=description)
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--json", type=_new_file, help="also write the figures to this file")
     return parser
+
+
+def regex(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs an NVIDIA GPU, and PyTorch built for CUDA")
 
 
 def machine(device: str, versions: Iterable[tuple[str, str]]) -> str:
@@ -34,6 +50,12 @@ def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[obj
 def save(path: Path | None, figures: dict[str, Any]) -> None:
     if path:
         path.write_text(json.dumps(figures, indent=1) + "\n")
+
+
+def _new_file(text: str) -> Path:
+    if not Path(text).parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {Path(text).parent}")
+    return Path(text)
 
 
 def _cell(value: object) -> str:

@@ -27,6 +27,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--clients", type=int, default=16, help="for the throughput")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each latency, and twice for each throughput")
     given = parser.parse_args(arguments)
+    if given.triton and not (given.triton / "bin" / "tritonserver").is_file():
+        parser.error(f"{given.triton} has no bin/tritonserver; see docs/performance.md")
     gpu = torch.cuda.is_available()
     dtype = "float16" if gpu else "float32"
     w = filter_of(dtype)

@@ -1,6 +1,7 @@
 """Arrays as users hold them, and their bytes in the wire's order."""
 
 import ctypes
+import inspect
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +35,8 @@ def as_array(name: str, given: Any) -> Array:
             f"{name} is a {type(given).__name__} that cannot be read as an array: {error}"
         ) from error
     if array.dtype == object:
-        raise InvalidArgumentError(f"{name} is {type(given).__name__}; give an array of numbers or a RemoteTensor")
+        cure = "await it first" if inspect.isawaitable(given) else "give an array of numbers or a RemoteTensor"
+        raise InvalidArgumentError(f"{name} is {type(given).__name__}; {cure}")
     return array
 
 

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import socket
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from prometheus_client import start_http_server
@@ -21,7 +22,10 @@ class ListenError(Exception):
 def reserve_for_grpc(address: str, held: ExitStack) -> str:
     """Returns the address, with the port that was chosen if it was 0. The front ends then share that port."""
     if address.startswith("unix:"):
-        _refuse_live_socket(address)
+        path = Path(address.removeprefix("unix:").removeprefix("//"))
+        if not path.parent.is_dir():
+            raise ListenError(f"cannot listen on {address}: there is no folder {path.parent}")
+        _refuse_live_socket(address, path)
         return address
     host, port = _split("--listen", address)
     if not _is_loopback(host):
@@ -73,8 +77,9 @@ def _reserve(holder: socket.socket, where: tuple[Any, ...]) -> int:
 
 def _split(flag: str, address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    if not (port.isdecimal() and int(port) < 2**16):
-        raise ListenError(f"{flag} is {address!r}; write HOST:PORT, or a port alone for loopback")
+    if not (port.isdecimal() and int(port) < 2**16) or (":" in host and not host.startswith("[")):
+        other = "unix:PATH" if flag == "--listen" else "off"
+        raise ListenError(f"{flag} is {address!r}; write HOST:PORT, [IPv6]:PORT, a port alone for loopback, or {other}")
     return host or "127.0.0.1", int(port)
 
 
@@ -84,8 +89,8 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def _refuse_live_socket(address: str) -> None:
+def _refuse_live_socket(address: str, path: Path) -> None:
     """gRPC would replace the socket file, and so take another server's clients."""
     with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
-        probe.connect(address.removeprefix("unix:").removeprefix("//"))
+        probe.connect(str(path))
         raise ListenError(f"cannot listen on {address}: another server is listening there")

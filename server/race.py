@@ -184,8 +184,14 @@ class Race:
                 yield from self._budget.pause()
                 with self._roster.rejecting_on_failure(key):
                     times[key].append(self._time(key, resident))
-                    median = statistics.median(times[key])
-                    self._roster.record(key, **{"resident_seconds" if resident else "seconds": median})
+                    self._record_time(key, resident, statistics.median(times[key]))
+
+    def _record_time(self, key: str, resident: bool, seconds: float) -> None:
+        lanes_agree = key not in self._resident_problems and self._roster.trials[key].resident_seconds is not None
+        if resident or lanes_agree:
+            self._roster.record(key, resident_seconds=seconds)
+        if not resident or lanes_agree:
+            self._roster.record(key, seconds=seconds)
 
     def _time(self, key: str, resident: bool) -> float:
         problem = self._resident_problems.get(key, self._problem) if resident else self._problem

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -63,7 +64,12 @@ class _Worker:
         command = [sys.executable, "-P", "-m", "convserve.server.worker"]
         # OpenBLAS's idle threads would spin for 0.1 s, on cores that the CPU engine's own threads need.
         environment = {"OPENBLAS_THREAD_TIMEOUT": "20", **os.environ}
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        # The worker inherits the mask, so that Ctrl-C cannot interrupt its imports.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._input = cast(IO[bytes], self._process.stdin)
         with suppress(BrokenPipeError):
             pickle.dump(orders, self._input)

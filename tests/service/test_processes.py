@@ -1,6 +1,7 @@
 import os
 import queue
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from convserve.client import TensorNotFoundError, UnavailableError, connect
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
 from tests.support.oracle import Case, assert_close
-from tests.support.servers import eventually, is_running
+from tests.support.servers import COMMAND, children_of, eventually, is_running
 
 STREAMED = Case((2, 3, 400, 300), (4, 3, 3, 3))
 
@@ -79,6 +80,24 @@ def test_port_in_use_is_an_error_not_a_silent_share(start_server, server, flag):
     address = server.address if flag == "listen" else server.metrics_address
     with pytest.raises(RuntimeError, match=f"{address}.*--{flag.replace('_', '-')}"):
         start_server(**{flag: address})
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"), [("::1:0", r"\[IPv6\]:PORT"), ("unix:/absent/socket", "no folder /absent")]
+)
+def test_unusable_address_is_explained(start_server, address, cause):
+    with pytest.raises(RuntimeError, match=cause):
+        start_server(listen=address)
+
+
+def test_ctrl_c_while_the_worker_starts_is_quiet(tmp_path):
+    command = [*COMMAND, "serve", "--engine=cpu", "--listen=0", "--metrics-listen=off", f"--state-dir={tmp_path}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as server:
+        (worker,) = eventually(lambda: children_of(server.pid))
+        eventually(lambda: "numpy" in Path(f"/proc/{worker}/maps").read_text())
+        os.killpg(server.pid, signal.SIGINT)
+        assert "Traceback" not in server.communicate(timeout=30)[1]
+    assert server.returncode == 0
 
 
 def test_unix_socket_is_not_taken_from_a_live_server(start_server, tmp_path_factory):

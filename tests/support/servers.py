@@ -78,7 +78,8 @@ def run_command(*arguments, **options):
 
 
 def children_of(pid):
-    return [int(child) for child in subprocess.check_output(["ps", "-o", "pid=", "--ppid", str(pid)]).split()]
+    listed = subprocess.run(["ps", "-o", "pid=", "--ppid", str(pid)], capture_output=True).stdout
+    return [int(child) for child in listed.split()]
 
 
 def is_running(pid):
