@@ -133,7 +133,7 @@ def test_large_tensor_is_put_and_fetched_without_being_held_twice(start_server, 
 
     def staged_bytes():
         files = Path(f"/proc/{server.frontend_pids[0]}/fd").iterdir()
-        return sum(512 * file.stat().st_blocks for file in files if "overflow" in os.readlink(file))
+        return sum(512 * file.stat().st_blocks for file in files if "overflow" in os.path.realpath(file))
 
     server, outbox = start_server(staging_bytes="1MiB", frontends=1), queue.SimpleQueue()
     outbox.put(pb.ClientFrame(request={"put": {"tensor": {"dtype": pb.DTYPE_INT8, "shape": [2**27], "chunked": True}}}))

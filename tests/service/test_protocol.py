@@ -176,13 +176,13 @@ def test_stream_interleaves_requests_that_fail_alone(stub):
 
 @pytest.mark.parametrize("ending", ["the rest", "cancel"])
 def test_first_samples_come_back_while_the_rest_is_on_its_way(stub, ending):
-    case = Case((8, 1, 1024, 1024), (2, 1, 2, 2), stride=256)
+    case = Case((8, 1, 1024, 1024), (2, 1, 2, 2), stride=1024)
     x, w, dy = case.operands()
     expected, outbox = case.expected("forward", x, w, dy), queue.SimpleQueue()
     frames = stub.Exchange(iter(outbox.get, None), timeout=60)
     # The first request shows the server that the algorithm is quick.
     for request_id, samples in ((1, 8), (2, 4)):
-        call = {"x": chunked(x), "w": inline(w), "convolution": {"stride": [256]}}
+        call = {"x": chunked(x), "w": inline(w), "convolution": {"stride": [1024]}}
         outbox.put(pb.ClientFrame(request_id=request_id, request={"forward": call, "early_chunks": True}))
         outbox.put(pb.ClientFrame(request_id=request_id, chunk=x.tobytes()[: samples * x[0].nbytes + 99]))
         frame = next(frames)
