@@ -176,7 +176,7 @@ def test_stream_interleaves_requests_that_fail_alone(stub):
 
 @pytest.mark.parametrize("ending", ["the rest", "cancel"])
 def test_first_samples_come_back_while_the_rest_is_on_its_way(stub, ending):
-    case = Case((8, 1, 1024, 1024), (2, 1, 2, 2), stride=1024)
+    case = Case((8, 1, 2048, 1024), (2, 1, 2, 2), stride=1024)
     x, w, dy = case.operands()
     expected, outbox = case.expected("forward", x, w, dy), queue.SimpleQueue()
     frames = stub.Exchange(iter(outbox.get, None), timeout=60)
