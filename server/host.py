@@ -15,6 +15,29 @@ def memory_bytes() -> int:
     return total
 
 
+def used_memory_bytes() -> int | None:
+    with suppress(OSError, LookupError, ValueError):
+        fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        return 1024 * (int(fields["MemTotal:"]) - int(fields["MemAvailable:"]))
+    return None
+
+
+class Utilisation:
+    """The share of time that the machine's cores are busy."""
+
+    def __init__(self) -> None:
+        self._busy = self._total = 0
+
+    def since_last_asked(self) -> float | None:
+        with suppress(OSError, ValueError, ZeroDivisionError):
+            user, nice, system, idle, waiting, *others = map(int, Path("/proc/stat").read_text().split()[1:9])
+            busy = user + nice + system + sum(others)
+            share = (busy - self._busy) / (busy + idle + waiting - self._total)
+            self._busy, self._total = busy, busy + idle + waiting
+            return min(max(share, 0.0), 1.0)
+        return None
+
+
 def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from convserve.core.problem import Problem, Storage
 from convserve.server.engines.views import View
@@ -74,12 +74,22 @@ class Identity:
     versions: Mapping[str, str]
     processors: int
     memory_bytes: int
+    # How many devices of its kind this process can see.
+    device_count: int = 1
 
     @property
     def fingerprint(self) -> str:
         """Equal on machines that can share tuning results."""
         versions = " ".join(f"{name}={version}" for name, version in sorted(self.versions.items()))
         return f"{self.name} on {self.device} x{self.processors} {versions}"
+
+
+class Load(NamedTuple):
+    """Of the whole device, other programs included. None is what cannot be measured."""
+
+    # From 0 to 1, lately.
+    utilisation: float | None = None
+    used_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -198,5 +208,8 @@ class Engine(Protocol):
         """Waits for `end`."""
 
     def synchronize(self) -> None: ...
+
+    def load(self) -> Load:
+        """The one method that another thread may call."""
 
     def close(self) -> None: ...

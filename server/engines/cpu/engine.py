@@ -18,6 +18,7 @@ from convserve.server.engines.base import (
     Copier,
     Copy,
     Identity,
+    Load,
     OutOfMemoryError,
     Plan,
     Recipe,
@@ -51,6 +52,7 @@ class CpuEngine:
             "cpu", host.cpu_model(), versions, blas_threads() or host.cpu_count(), host.memory_bytes()
         )
         self._blocks: dict[int, Array] = {}
+        self._utilisation = host.Utilisation()
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         if isinstance(problem, Softmax):
@@ -127,6 +129,9 @@ class CpuEngine:
 
     def synchronize(self) -> None:
         pass
+
+    def load(self) -> Load:
+        return Load(self._utilisation.since_last_asked(), host.used_memory_bytes())
 
     def close(self) -> None:
         self._blocks.clear()

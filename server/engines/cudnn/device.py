@@ -1,6 +1,7 @@
 """One GPU through the CUDA driver: its context, stream, memory and events."""
 
 import itertools
+import uuid
 from typing import Any
 
 from cuda.bindings import driver
@@ -44,6 +45,8 @@ class CudaDevice:
         self._pinned: set[int] = set()
         self.name = check(driver.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
         self.memory_bytes = int(check(driver.cuDeviceTotalMem(self._device)))
+        self.uuid = uuid.UUID(bytes=check(driver.cuDeviceGetUuid(self._device)).bytes)
+        self.device_count = int(check(driver.cuDeviceGetCount()))
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
         self.architecture = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
             "COMPUTE_CAPABILITY_MINOR"

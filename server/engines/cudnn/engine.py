@@ -14,6 +14,7 @@ from convserve.server.engines.base import (
     EngineError,
     EngineUnavailableError,
     Identity,
+    Load,
     Note,
     Plan,
     Recipe,
@@ -27,6 +28,7 @@ from convserve.server.engines.cudnn.gate import Gate
 from convserve.server.engines.cudnn.graph import is_native, operation_graph
 from convserve.server.engines.cudnn.kernels import Kernels, nvrtc_version
 from convserve.server.engines.cudnn.library import Descriptors, Library
+from convserve.server.engines.cudnn.meter import Meter
 from convserve.server.engines.cudnn.plans import ConvolutionPlan, SoftmaxPlan
 from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.views import View
@@ -53,7 +55,8 @@ class CudnnEngine(CudaDevice):
         self._cufft = cufft.load()
         if self._cufft:
             versions["cufft"] = cufft.version(self._cufft)
-        self.identity = Identity("cudnn", self.name, versions, self.processors, self.memory_bytes)
+        self.identity = Identity("cudnn", self.name, versions, self.processors, self.memory_bytes, self.device_count)
+        self._meter = Meter(self.uuid)
         self._kernels = Kernels(self, store)
         self._compiler = Compiler(self, self._library, store, self.identity.fingerprint)
         try:
@@ -107,6 +110,9 @@ class CudnnEngine(CudaDevice):
 
     def held_back(self) -> Gate:
         return self._gate
+
+    def load(self) -> Load:
+        return self._meter.read()
 
     def close(self) -> None:
         self.synchronize()
