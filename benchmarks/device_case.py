@@ -24,7 +24,7 @@ from convserve.server.engines.base import Engine
 from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.registry import open_engine
 from convserve.server.executor import Executor
-from convserve.server.metrics import Metrics
+from convserve.server.metrics import DeviceMetrics
 from convserve.server.tasks import Compute, Job, Result, Step, Transfer, Tune
 
 _ROUNDS = 9
@@ -51,7 +51,7 @@ class Rig:
         self._turns, kernels = Turns(lock_file), KernelStore(state_dir / "kernels")
         self._engine = TurnTakingEngine(open_engine("cudnn", 0, kernels)[0], self._turns)
         engine, config = cast(Engine, self._engine), Config(state_dir=state_dir)
-        self._executor = Executor(engine, kernels, config, Metrics(), clock=self._turns.clock)
+        self._executor = Executor(engine, kernels, config, DeviceMetrics(), clock=self._turns.clock)
         self._stream = torch.cuda.ExternalStream(int(self._engine.stream))
         self.identity = engine.identity
         torch.backends.cudnn.benchmark = True

@@ -10,7 +10,7 @@ from typing import Any
 from convserve.server.engines.base import Engine
 
 _STARTS_WORK = {"upload", "download", "duplicate", "fill", "held_back", "mark", "synchronize"}
-_NOT_CAPTURED = {"upload", "download", "synchronize"}
+_NOT_CAPTURED = {"upload", "download", "mark", "synchronize"}
 
 
 class Turns:

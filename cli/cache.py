@@ -11,6 +11,7 @@ from convserve.cli.common import AsJson, CommandError, StateDir, print_table, re
 from convserve.core.units import format_seconds
 from convserve.server.algo_cache import CacheFolder, Record
 from convserve.server.config import default_state_dir
+from convserve.server.faults import BarredFolder
 
 _EXPORT_FORMAT_VERSION = 1
 
@@ -43,12 +44,14 @@ def list_entries(state_dir: StateDir = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def clear(state_dir: StateDir = None) -> None:
-    """Remove every entry. A running server keeps those in its memory until it restarts."""
+    """Remove every entry and every bar on an algorithm. A running server remembers some until it restarts."""
     folder = _folder(state_dir)
     keys = folder.keys()
     for key in keys:
         folder.remove(key)
     print(f"removed {len(keys)} entries from {folder.path}")
+    if count := BarredFolder(folder.path.parent).clear():
+        print(f"lifted the bars on the algorithms of {count} problems")
 
 
 @app.command()

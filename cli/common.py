@@ -30,7 +30,9 @@ def size_option(help: str, **more: Any) -> Any:
     return typer.Option(parser=_size, metavar="SIZE", help=help, **more)
 
 
-Address = Annotated[str, typer.Option(envvar="CONVSERVE_ADDRESS", help="The server: HOST:PORT or unix:PATH.")]
+Address = Annotated[
+    str, typer.Option(envvar="CONVSERVE_ADDRESS", help="The server: HOST:PORT or unix:PATH, or several with commas.")
+]
 Timeout = Annotated[float | None, typer.Option(help="Seconds to allow each call.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 StateDir = Annotated[
@@ -74,9 +76,11 @@ def print_table(headings: list[str], rows: list[list[str]]) -> None:
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 
-def progress_bar() -> Progress:
+def progress_bar(auto_refresh: bool = True) -> Progress:
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    console = Console(stderr=True)
+    # A forked child would inherit a redirection, and draw the bar again with each line that it logs.
+    return Progress(*columns, console=console, auto_refresh=auto_refresh, redirect_stdout=False, redirect_stderr=False)
 
 
 @contextmanager

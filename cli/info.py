@@ -5,7 +5,7 @@ import json
 
 from convserve.cli.common import Address, AsJson, Timeout, print_table
 from convserve.client import connect
-from convserve.client.api import DEFAULT_ADDRESS
+from convserve.client.settings import DEFAULT_ADDRESS
 from convserve.core.units import format_bytes
 
 
@@ -21,8 +21,13 @@ def info(address: Address = DEFAULT_ADDRESS, timeout: Timeout = 10, as_json: AsJ
         ["device", f"{report.device}, with {format_bytes(report.device_memory_bytes)}"],
         ["versions", ", ".join(f"{name} {version}" for name, version in report.versions.items())],
         ["resident now", format_bytes(report.resident_bytes)],
+        [
+            "devices",
+            ", ".join(f"{each}{'' if each in report.serving_devices else ' (no worker)'}" for each in report.devices),
+        ],
         ["restarts", str(report.restarts)],
+        ["you are", report.identity or "anonymous"],
     ]
     for name, limit in report.limits.items():
-        rows.append([name, format_bytes(limit) if name.endswith(("_bytes", "_limit")) else str(limit)])
+        rows.append([name, format_bytes(limit) if name.endswith(("_bytes", "_limit")) else f"{limit:g}"])
     print_table(["", ""], rows)

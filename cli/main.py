@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from convserve.cli import cache, demo, info, run, serve, tune
+from convserve.cli import cache, demo, health, info, run, serve, tune
 from convserve.cli.common import CommandError
 from convserve.client import ConvError
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for verb in (serve.serve, demo.demo, info.info, run.run, tune.tune):
+for verb in (serve.serve, demo.demo, info.info, health.health, run.run, tune.tune):
     app.command()(verb)
 app.add_typer(cache.app, name="cache")
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import math
 import os
+import re
+import select
 import signal
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +17,13 @@ import typer
 
 from convserve.cli.common import CommandError, StateDir, progress_bar, size_option
 from convserve.cli.shapes import Shape, read_shapes
-from convserve.server.config import Config
+from convserve.server import logs
+from convserve.server.config import Config, StartupError
 from convserve.server.engines.registry import ENGINE_CHOICES
-from convserve.server.lifecycle import Orders, Ready, Warmed, configure_logging
-from convserve.server.supervisor import StartupError, supervise
+from convserve.server.lifecycle import Warmed
+from convserve.server.supervisor import Listening, supervise
 
+_MOST_DEVICES = 64
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -29,6 +33,26 @@ def _option(name: str, help: str, **more: Any) -> Any:
 
 def _size(name: str, help: str, default: str) -> Any:
     return size_option(help, envvar=f"CONVSERVE_{name}", show_default=default)
+
+
+def _seconds(name: str, help: str, least: float, most: float = 1e6, **more: Any) -> Any:
+    return _option(name, help, min=least, max=most, callback=_refuse_nan, **more)
+
+
+def _refuse_nan(value: float | None) -> float | None:
+    if value is not None and math.isnan(value):
+        raise typer.BadParameter("nan is not a number")
+    return value
+
+
+def _parse_devices(text: str) -> tuple[int, ...]:
+    if text.strip().lower() == "all":
+        return ()
+    numbers = re.split(r"\s*,\s*", text.strip())
+    devices = tuple(int(each) for each in numbers if re.fullmatch(r"[0-9]{1,4}", each))
+    if len(set(devices)) != len(numbers) or len(devices) > _MOST_DEVICES:
+        raise typer.BadParameter(f"{text!r} is not all, or different numbers like 0 or 0,2,3", param_hint="--device")
+    return devices
 
 
 def _one_of(choices: Sequence[str]) -> Callable[[str], str]:
@@ -46,14 +70,29 @@ def serve(
     metrics_listen: Annotated[
         str, _option("METRICS_LISTEN", "HOST:PORT for Prometheus, or off.")
     ] = Config.metrics_listen,
+    health_listen: Annotated[
+        str, _option("HEALTH_LISTEN", "HOST:PORT for gRPC health alone, with no TLS, or off.")
+    ] = Config.health_listen,
     state_dir: StateDir = None,
     engine: Annotated[
         str, _option("ENGINE", f"{', '.join(ENGINE_CHOICES)}.", callback=_one_of(ENGINE_CHOICES))
     ] = Config.engine,
-    device: Annotated[int, _option("DEVICE", "Which GPU to use.", min=0)] = Config.device,
+    device: Annotated[str, _option("DEVICE", "Which GPUs to use: 0, or 0,2,3, or all.")] = "0",
+    tls_cert: Annotated[Path | None, _option("TLS_CERT", "The server's certificate chain, in PEM.")] = None,
+    tls_key: Annotated[Path | None, _option("TLS_KEY", "Its private key, in PEM.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _option("TLS_CLIENT_CA", "Admit only clients with a certificate from these authorities.")
+    ] = None,
+    token_file: Annotated[
+        Path | None, _option("TOKEN_FILE", "Admit only clients with a token from this file of NAME TOKEN lines.")
+    ] = None,
+    insecure: Annotated[
+        bool,
+        typer.Option("--insecure", envvar="CONVSERVE_INSECURE", help="Listen beyond loopback with no authentication."),
+    ] = False,
     warm: Annotated[Path | None, _option("WARM", "A file of shapes to tune before listening.")] = None,
     tuning_seconds: Annotated[
-        float, _option("TUNING_SECONDS", "The time budget for tuning one problem.", min=0)
+        float, _seconds("TUNING_SECONDS", "The time budget for tuning one problem.", 0)
     ] = Config.tuning_seconds,
     workspace_limit: Annotated[
         int | None,
@@ -68,8 +107,22 @@ def serve(
     ] = None,
     lease_seconds: Annotated[
         float,
-        _option("LEASE_SECONDS", "How long an unused, unrenewed resident tensor lasts.", min=0.1, max=1e6),
+        _seconds("LEASE_SECONDS", "How long an unused, unrenewed resident tensor lasts.", 0.1),
     ] = Config.lease_seconds,
+    tensor_bytes: Annotated[
+        int | None, _size("TENSOR_BYTES", "The largest operand or result.", "the GPU's memory, or half of RAM")
+    ] = None,
+    request_operations: Annotated[
+        float | None,
+        _option(
+            "REQUEST_OPERATIONS",
+            "The most arithmetic in one request.",
+            min=0,
+            max=1e300,
+            callback=_refuse_nan,
+            show_default="1e14 on a GPU, 1e13 on the CPU",
+        ),
+    ] = None,
     inflight_bytes: Annotated[
         int | None, _size("INFLIGHT_BYTES", "Host memory for requests in progress.", "half of RAM")
     ] = None,
@@ -86,16 +139,30 @@ def serve(
     ] = None,
     spin_seconds: Annotated[
         float | None,
-        _option(
-            "SPIN_SECONDS", "How long to poll for the next request.", min=0, max=1, show_default="0.002 from 8 cores up"
-        ),
+        _seconds("SPIN_SECONDS", "How long to poll for the next request.", 0, 1, show_default="0.002 from 8 cores up"),
     ] = None,
     preload_plans: Annotated[
         int, _option("PRELOAD_PLANS", "How many cached algorithms to rebuild at start-up.", min=0)
     ] = Config.preload_plans,
     queue_length: Annotated[
-        int, _option("QUEUE_LENGTH", "How many requests may wait for the device.", min=1)
+        int, _option("QUEUE_LENGTH", "How many requests may wait for one device.", min=1)
     ] = Config.queue_length,
+    stall_seconds: Annotated[
+        float, _seconds("STALL_SECONDS", "How long a client may stop sending or reading a request's tensors.", 0.1)
+    ] = Config.stall_seconds,
+    hang_seconds: Annotated[
+        float,
+        _seconds("HANG_SECONDS", "How long a worker may make no progress, beyond what its task's size allows.", 1),
+    ] = Config.hang_seconds,
+    release_seconds: Annotated[
+        float, _seconds("RELEASE_SECONDS", "How long unneeded device memory is kept for reuse.", 0.1)
+    ] = Config.release_seconds,
+    drain_seconds: Annotated[
+        float, _seconds("DRAIN_SECONDS", "How long requests in progress get to finish when the server stops.", 0)
+    ] = Config.drain_seconds,
+    log_format: Annotated[
+        str, _option("LOG_FORMAT", f"{', '.join(logs.FORMATS)}.", callback=_one_of(logs.FORMATS))
+    ] = Config.log_format,
     log_level: Annotated[
         str, _option("LOG_LEVEL", f"{', '.join(_LOG_LEVELS)}.", callback=_one_of(_LOG_LEVELS))
     ] = Config.log_level,
@@ -103,19 +170,23 @@ def serve(
     managed: Annotated[bool, typer.Option("--managed", hidden=True)] = False,
 ) -> None:
     """Run the server until it is interrupted."""
-    given = {field.name: context.params[field.name] for field in dataclasses.fields(Config)}
-    given["state_dir"] = state_dir and state_dir.expanduser().absolute()
+    given = {field.name: context.params.get(field.name) for field in dataclasses.fields(Config)}
+    for name in ("state_dir", "tls_cert", "tls_key", "tls_client_ca", "token_file"):
+        given[name] = given[name] and Path(given[name] or "").expanduser()
+    given["devices"] = _parse_devices(device)
     config = Config(**{name: value for name, value in given.items() if value is not None})
-    configure_logging(config.log_level)
+    logs.configure(config.log_level, config.log_format)
 
-    stop = threading.Event()
+    signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
-        # A handler may interrupt its own thread inside the event's lock.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-    if managed:
-        threading.Thread(target=_stop_when_input_ends, args=(stop,), daemon=True).start()
+        signal.signal(number, lambda number, frame: signals.append(number))
     try:
-        _run(config, read_shapes(warm, {}) if warm else [], stop, managed)
+        _run(
+            config,
+            read_shapes(warm, {}) if warm else [],
+            lambda: bool(signals) or (managed and _input_ended()),
+            managed,
+        )
     except (CommandError, OSError, StartupError) as error:
         if managed:
             print(json.dumps({"error": str(error)}), flush=True)
@@ -129,31 +200,31 @@ def serve(
                 folder.rmdir()
 
 
-def _run(config: Config, shapes: list[Shape], stop: threading.Event, managed: bool) -> None:
-    progress = progress_bar()
+def _run(config: Config, shapes: list[Shape], must_stop: Callable[[], bool], managed: bool) -> None:
+    # With no thread to refresh it, since the supervisor forks.
+    progress, waiting = progress_bar(auto_refresh=False), iter(shapes)
     bar = progress.add_task("warming", total=len(shapes))
 
-    def on_message(message: Ready | Warmed) -> None:
-        if isinstance(message, Ready):
+    def on_news(news: Listening | Warmed) -> None:
+        if isinstance(news, Listening):
             if managed:
-                print(json.dumps(dataclasses.asdict(message)), flush=True)
+                print(json.dumps(dataclasses.asdict(news)), flush=True)
             return
-        if message.failure:
-            progress.console.print(f"{shapes[message.index].where}: {message.failure}", markup=False, soft_wrap=True)
-        progress.advance(bar)
+        shape = next(waiting)
+        if news.failure:
+            progress.console.print(f"{shape.where}: {news.failure}", markup=False, soft_wrap=True)
+        progress.update(bar, advance=1, refresh=True)
         if progress.finished:
             progress.stop()
 
     if shapes:
         progress.start()
     try:
-        supervise(Orders(config, warm=tuple((shape.problem, shape.policy) for shape in shapes)), stop, on_message)
+        supervise(config, tuple((shape.problem, shape.policy) for shape in shapes), must_stop, on_news)
     finally:
         if not progress.finished and shapes:
             progress.stop()
 
 
-def _stop_when_input_ends(stop: threading.Event) -> None:
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    stop.set()
+def _input_ended() -> bool:
+    return bool(select.select([sys.stdin], [], [], 0)[0]) and not os.read(sys.stdin.fileno(), 4096)

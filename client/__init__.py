@@ -12,8 +12,10 @@ from convserve.core.errors import (
     InvalidArgumentError,
     NoAlgorithmError,
     OverloadedError,
+    TensorLostError,
     TensorNotFoundError,
     TooLargeError,
+    UnauthenticatedError,
     UnavailableError,
 )
 
@@ -30,8 +32,10 @@ __all__ = [
     "OverloadedError",
     "RemoteTensor",
     "Stats",
+    "TensorLostError",
     "TensorNotFoundError",
     "TooLargeError",
+    "UnauthenticatedError",
     "UnavailableError",
     "connect",
     "connect_async",

@@ -3,14 +3,15 @@
 import asyncio
 import functools
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from convserve.client.api import Client, connect
 from convserve.client.cancellation import Scope
 from convserve.client.keywords import parse_timeout
+from convserve.client.settings import ConnectKeywords
 from convserve.core.errors import DeadlineExceededError
 
 _Arguments = ParamSpec("_Arguments")
@@ -98,8 +99,6 @@ class AsyncClient:
         return result
 
 
-def connect_async(
-    address: str | None = None, *, timeout: float | None = None, shared_memory: bool = True
-) -> AsyncClient:
+def connect_async(address: str | Sequence[str] | None = None, **keywords: Unpack[ConnectKeywords]) -> AsyncClient:
     """The asyncio twin of `connect`. It connects on its first call."""
-    return AsyncClient(connect(address, timeout=timeout, shared_memory=shared_memory), parse_timeout(timeout))
+    return AsyncClient(connect(address, **keywords), parse_timeout(keywords.get("timeout")))

@@ -1,13 +1,14 @@
 """The client."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
 
+from convserve.client.arrays import as_array
 from convserve.client.calls import Call
-from convserve.client.connection import Connection
+from convserve.client.dispatch import Dispatcher
+from convserve.client.fleet import Fleet
 from convserve.client.keywords import (
     CallKeywords,
     ConvolutionKeywords,
@@ -18,8 +19,9 @@ from convserve.client.keywords import (
     parse_timeout,
     refuse_unknown,
 )
-from convserve.client.resident import Leases, RemoteTensor, require_remote
+from convserve.client.resident import Lease, RemoteTensor, require_remote
 from convserve.client.results import Candidate, Info, from_message
+from convserve.client.settings import ConnectKeywords, Settings, parse_connection
 from convserve.core import geometry
 from convserve.core.dtypes import Array, DType, Shape, TensorSpec, parse_dtype
 from convserve.core.errors import InvalidArgumentError
@@ -34,8 +36,6 @@ from convserve.core.options import Layout, parse_bool, parse_choice, parse_ints,
 from convserve.core.problem import Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
-
 
 class Client:
     """Made by `connect` or `local`. Threads may share it, and it keeps working after a fork.
@@ -44,18 +44,16 @@ class Client:
     `keep=True` a `RemoteTensor`.
     """
 
-    def __init__(
-        self, address: str, timeout: float | None, shared_memory: bool, on_close: Callable[[], object] = lambda: None
-    ) -> None:
-        self._timeout = timeout
-        self._shared_memory = shared_memory
+    def __init__(self, settings: Settings, on_close: Callable[[], object] = lambda: None) -> None:
+        self._settings = settings
         self._on_close = on_close
-        self._connection = Connection(address, shared_memory)
-        self._leases = Leases(self._connection)
+        self._fleet = Fleet(settings)
+        self._dispatcher = Dispatcher(self._fleet)
 
     @property
     def address(self) -> str:
-        return self._connection.address
+        """Those of several servers are joined by commas."""
+        return ",".join(self._settings.addresses)
 
     def forward(self, x: Any, w: Any, bias: Any = None, **keywords: Unpack[ConvolutionKeywords]) -> Any:
         """activation(conv(x, w) + bias)."""
@@ -115,17 +113,27 @@ class Client:
         refuse_unknown("log_softmax", keywords, CallKeywords)
         return self._run(Call("softmax", {"x": x}, (axis, True), keywords))["softmax"]
 
-    def put(self, tensor: Any, *, timeout: float | None = None) -> RemoteTensor:
-        """Uploads an array once, for any number of later calls."""
+    def put(self, tensor: Any, *, restore: bool = False, timeout: float | None = None) -> RemoteTensor:
+        """Uploads an array once, for any number of later calls.
+
+        With `restore`, this process keeps a copy, and uploads it again whenever the server has lost it.
+        """
         if isinstance(tensor, RemoteTensor):
             raise InvalidArgumentError("tensor is a RemoteTensor, which is on a server already; give an array")
-        call = Call("put", {"tensor": tensor}, None, {"keep": True, "timeout": timeout})
+        copy = np.array(as_array("tensor", tensor), order="C") if parse_bool("restore", restore) else None
+        call = Call("put", {"tensor": tensor if copy is None else copy}, None, {"keep": True, "timeout": timeout})
         resident: RemoteTensor = self._run(call)["put"]
+        resident._copy = copy
         return resident
 
     def fetch(self, tensor: RemoteTensor, *, out: Array | None = None, timeout: float | None = None) -> Array:
         """The same as `tensor.numpy()`."""
-        return self._fetch(tensor, out, timeout)
+        require_remote(tensor)
+        addresses = self._settings.addresses
+        if len(addresses) > 1 and tensor._lease.address not in addresses and tensor._client is not self:
+            return tensor.numpy(out=out, timeout=timeout)
+        array: Array = self._run(Call("fetch", {"tensor": tensor}, None, {"out": out, "timeout": timeout}))["fetch"]
+        return array
 
     def free(self, tensor: RemoteTensor) -> None:
         """The same as `tensor.free()`."""
@@ -136,7 +144,9 @@ class Client:
         """An array that a server on this host reads and writes with no copy; an ordinary one if that cannot be."""
         spec = TensorSpec(parse_dtype("dtype", dtype), parse_ints("shape", shape))
         geometry.check_shape("the array", spec.shape)
-        shared = self._connection.empty(spec, parse_timeout(timeout) or self._timeout)
+        shared = self._fleet.persist(
+            self._fleet.home, lambda server, deadline: server.connection.empty(spec, deadline), parse_timeout(timeout)
+        )
         return np.empty(spec.shape, spec.dtype.numpy) if shared is None else shared
 
     def tune(
@@ -153,7 +163,7 @@ class Client:
         """Tunes "forward", "dgrad" or "wgrad" for the forward convolution's shapes.
 
         Returns the usable candidates, fastest first, and then the rejected ones. `chosen_only` returns the
-        chosen one alone, sooner, since the others need not be checked.
+        chosen one alone, sooner, since the others need not be checked. Every server that is up tunes.
         """
         refuse_unknown("tune", keywords, TuneKeywords)
         direction, element, settings = (
@@ -176,23 +186,22 @@ class Client:
             bias=bias,
             chosen_only=parse_bool("chosen_only", chosen_only),
         )
-        reply = self._connection.unary(
-            "Tune", request, pb.TuneReply, parse_timeout(keywords.get("timeout")) or self._timeout
-        )
+        reply = self._fleet.ask_all("Tune", request, pb.TuneReply, parse_timeout(keywords.get("timeout")))
         return [
             from_message(Candidate, each, notes=tuple(each.notes), rejection=each.rejection or None)
             for each in reply.candidates
         ]
 
     def info(self, *, timeout: float | None = None) -> Info:
-        reply = self._connection.unary("Info", pb.InfoRequest(), pb.InfoReply, parse_timeout(timeout) or self._timeout)
+        """Of the first server that is up."""
+        reply = self._fleet.ask("Info", pb.InfoRequest(), pb.InfoReply, parse_timeout(timeout))
         limits = {name: int(limit) if limit.is_integer() else limit for name, limit in sorted(reply.limits.items())}
-        return from_message(Info, reply, versions=dict(sorted(reply.versions.items())), limits=limits)
+        devices = {"devices": tuple(reply.devices), "serving_devices": tuple(reply.serving_devices)}
+        return from_message(Info, reply, versions=dict(sorted(reply.versions.items())), limits=limits, **devices)
 
     def close(self) -> None:
         """Frees this client's resident tensors, and stops the server if `local` started it."""
-        self._leases.close()
-        self._connection.close()
+        self._fleet.close()
         self._on_close()
 
     def __enter__(self) -> Self:
@@ -203,37 +212,26 @@ class Client:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, such as a spawned data loader gets, is another client of the same server."""
-        return Client, (self.address, self._timeout, self._shared_memory)
+        return Client, (self._settings,)
 
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
 
     def _run(self, call: Call) -> dict[str, Any]:
-        self._connection.run(call, call.timeout or self._timeout)
-        return call.finish(self._adopt)
+        return self._dispatcher.run(call, self)
 
-    def _adopt(self, message: pb.Tensor, spec: TensorSpec) -> RemoteTensor:
-        tensor = RemoteTensor(message.id, spec, self._leases, self._fetch)
-        self._leases.hold(tensor, message.lease_seconds)
-        return tensor
-
-    def _fetch(self, tensor: RemoteTensor, out: Any, timeout: Any) -> Array:
-        require_remote(tensor)
-        array: Array = self._run(Call("fetch", {"tensor": tensor}, None, {"out": out, "timeout": timeout}))["fetch"]
-        return array
+    def _release(self, lease: Lease) -> None:
+        self._dispatcher.release(lease)
 
 
-def connect(address: str | None = None, *, timeout: float | None = None, shared_memory: bool = True) -> Client:
-    """A client of the server at "HOST:PORT" or "unix:PATH": by default CONVSERVE_ADDRESS, else loopback.
+def connect(address: str | Sequence[str] | None = None, **keywords: Unpack[ConnectKeywords]) -> Client:
+    """A client of the server at "HOST:PORT" or "unix:PATH", or of several: by default CONVSERVE_ADDRESS, else loopback.
 
-    It connects on its first call. `timeout` is for every call that gives none of its own. With a server on
-    this host, tensors go through shared memory unless `shared_memory` is False.
+    It connects on its first call. `timeout` is for every call that gives none of its own. A call that meets a
+    restart or an overload is repeated for up to `retry_seconds`. With a server on this host, tensors go through
+    shared memory unless `shared_memory` is False.
     """
-    if address is None:
-        address = os.environ.get("CONVSERVE_ADDRESS") or DEFAULT_ADDRESS
-    if not isinstance(address, str) or ":" not in address or address.startswith(("http://", "https://", "grpc://")):
-        raise InvalidArgumentError(f"address is {address!r}; write HOST:PORT, such as {DEFAULT_ADDRESS}, or unix:PATH")
-    return Client(address, parse_timeout(timeout), parse_bool("shared_memory", shared_memory))
+    return Client(parse_connection(address, keywords))
 
 
 def output_shape(

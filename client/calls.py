@@ -8,7 +8,7 @@ import numpy as np
 
 from convserve.client import templates
 from convserve.client.arrays import as_array, bytes_of, check_out, chunks_of, landing_for
-from convserve.client.resident import RemoteTensor
+from convserve.client.resident import Lease, RemoteTensor
 from convserve.client.results import Stats, from_message
 from convserve.client.templates import WRT, Keywords, Template
 from convserve.core.dtypes import Array, TensorSpec, parse_dtype
@@ -39,17 +39,21 @@ class Call:
         """A bias may be None."""
         if operands.get("bias", operands) is None:
             del operands["bias"]
+        self.resident: dict[str, RemoteTensor] = {}
+        # Holding a lease keeps its tensor resident until the call ends.
+        self.leases: dict[str, Lease] = {}
         for name, given in operands.items():
-            if type(given) is not np.ndarray and not isinstance(given, RemoteTensor):
+            if isinstance(given, RemoteTensor):
+                self.resident[name], self.leases[name] = given, given._lease
+            elif type(given) is not np.ndarray:
                 operands[name] = as_array(name, given)
-        # Holding a RemoteTensor keeps it resident until the call ends.
-        self._operands = operands
+        self._arguments = (kind, operands, extra, keywords)
         self._on_stats = keywords.get("on_stats")
         if not (self._on_stats is None or callable(self._on_stats)):
             raise InvalidArgumentError(f"on_stats is {self._on_stats!r}; give a function that takes a Stats")
-        self._template = template = _template_for(kind, operands, extra, keywords)
+        self._template = template = _template_for(kind, operands, self.leases, extra, keywords)
         self._replies: dict[str, pb.TensorReply] = {}
-        self.timeout = template.timeout
+        self.timeout, self.keeps = template.timeout, template.keep
         self.upload_specs = template.uploads.values()
         self.arrays: list[Array] = [operands[name] for name in template.uploads]
         if template.bias_room is not None and "bias" in template.uploads:
@@ -61,9 +65,16 @@ class Call:
             [] if template.keep else [Download(spec, outs.get(op)) for op, spec in template.results.items()]
         )
 
-    def head(self, timeout: float | None) -> bytes:
+    def as_it_stands(self, stand_ins: dict[str, Array]) -> "Call":
+        """The same call, with these arrays for resident tensors, and the present id of each that was restored."""
+        if not stand_ins and all(self.leases[name] is tensor._lease for name, tensor in self.resident.items()):
+            return self
+        kind, operands, extra, keywords = self._arguments
+        return Call(kind, operands | stand_ins, extra, keywords)
+
+    def head(self, timeout: float | None, home_device: int | None) -> bytes:
         """A serialised Request. Protobuf merges what is appended to one."""
-        return self._template.head + _tail(timeout, not self.overwrites_operand)
+        return self._template.head + _tail(timeout, not self.overwrites_operand, home_device if self.keeps else None)
 
     def chunks(self) -> Iterator[memoryview]:
         return (chunk for array in self.arrays for chunk in chunks_of(array))
@@ -72,7 +83,8 @@ class Call:
         """The buffers that chunks must fill."""
         buffers = []
         for download in self.downloads:
-            download.landing = landing_for(download.out, download.spec)
+            # An operand stays whole until the call has succeeded, so that the call can be repeated.
+            download.landing = landing_for(None if self.overwrites_operand else download.out, download.spec)
             buffers.append(bytes_of(download.landing))
         return buffers
 
@@ -89,7 +101,7 @@ class Call:
         if not (template.keep or self._on_stats):
             template.checked_reply = head
 
-    def finish(self, adopt: Callable[[pb.Tensor, TensorSpec], RemoteTensor]) -> dict[str, Any]:
+    def finish(self, adopt: Callable[[pb.Tensor, TensorSpec], Any]) -> dict[str, Any]:
         """Each result, by its `Stats.op`."""
         results, values = self._template.results, dict[str, Any]()
         if self._template.keep:
@@ -117,11 +129,13 @@ class Call:
         return outs
 
 
-def _template_for(kind: str, operands: dict[str, Any], extra: Any, keywords: Keywords) -> Template:
+def _template_for(
+    kind: str, operands: dict[str, Any], leases: dict[str, Lease], extra: Any, keywords: Keywords
+) -> Template:
     """Calls repeat, and to validate one takes longer than a small convolution does."""
     key: Any = [kind, _frozen(extra)]
-    for given in operands.values():
-        key.append(given.id if isinstance(given, RemoteTensor) else (given.dtype, given.shape))
+    for name, given in operands.items():
+        key.append(leases[name].id if name in leases else (given.dtype, given.shape))
     for name, value in keywords.items():
         key.append((name, value is None) if name in ("out", "on_stats") else (name, _frozen(value)))
     key = tuple(key)
@@ -131,7 +145,7 @@ def _template_for(kind: str, operands: dict[str, Any], extra: Any, keywords: Key
             name: TensorSpec(parse_dtype(f"the dtype of {name}", given.dtype), given.shape)
             for name, given in operands.items()
         }
-        ids = {name: given.id for name, given in operands.items() if isinstance(given, RemoteTensor)}
+        ids = {name: lease.id for name, lease in leases.items()}
         template = templates.write(kind, specs, ids, extra, keywords)
         if not _holds_unusual(key):
             if len(_templates) >= _MOST_TEMPLATES:
@@ -153,8 +167,8 @@ def _holds_unusual(key: Any) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _tail(timeout: float | None, early_chunks: bool) -> bytes:
-    return pb.Request(timeout_seconds=timeout, early_chunks=early_chunks).SerializeToString()
+def _tail(timeout: float | None, early_chunks: bool, device: int | None) -> bytes:
+    return pb.Request(timeout_seconds=timeout, early_chunks=early_chunks, preferred_device=device).SerializeToString()
 
 
 def _check_headroom(bias: Array, room: int) -> None:

@@ -4,7 +4,6 @@ import errno
 import os
 import queue
 import sys
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,13 +14,15 @@ import grpc
 
 from convserve.client.calls import Call
 from convserve.client.cancellation import can_be_cancelled, is_cancelled, on_cancel
+from convserve.client.credentials import Credentials
+from convserve.client.deadlines import Deadline
 from convserve.client.forks import gate
 from convserve.client.interrupts import uninterrupted
-from convserve.client.sharing import Session
+from convserve.client.sharing import Session, UnrepeatableError
 from convserve.client.streams import Stream
 from convserve.core import errors
 from convserve.core.dtypes import Array, TensorSpec
-from convserve.core.messages import LANE_SOCKET_PREFIX, MAX_MESSAGE_BYTES, REASON_KEY, SERVICE
+from convserve.core.messages import LANE_SOCKET_PREFIX, MAX_MESSAGE_BYTES, REASON_KEY, REQUEST_ID_KEY, SERVICE
 from convserve.protos.v1 import convserve_pb2 as pb
 
 _OPTIONS = (
@@ -30,11 +31,15 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # This is also how long it waits for a host that does not answer.
+    ("grpc.min_reconnect_backoff_ms", 5000),
     # Ends a call whose server vanished without closing the connection.
-    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
 _MOST_IDLE_STREAMS = 16
+# A HealthCheckResponse.
+_SERVING = b"\x08\x01"
 
 _Outcome = TypeVar("_Outcome")
 
@@ -42,12 +47,17 @@ _BY_STATUS: dict[grpc.StatusCode, type[errors.ConvError]] = {
     grpc.StatusCode.CANCELLED: errors.CancelledError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: errors.TooLargeError,
     grpc.StatusCode.UNAVAILABLE: errors.UnavailableError,
+    grpc.StatusCode.UNAUTHENTICATED: errors.UnauthenticatedError,
 }
 
 
 class Connection:
-    def __init__(self, address: str, shared_memory: bool) -> None:
+    def __init__(self, address: str, shared_memory: bool, credentials: Credentials) -> None:
         self.address = address
+        self._credentials = credentials
+        self.has_answered = False
+        # Of the latest kept result. The next goes there too, so that a client's tensors meet on one device.
+        self.home_device: int | None = None
         self._may_share = shared_memory and sys.platform == "linux"
         # By process id. Of several threads that attach at once, the first to finish wins.
         self._sessions: dict[int, Session] = {}
@@ -60,39 +70,30 @@ class Connection:
         with gate.lock:
             gate.connections.add(self)
 
-    def unary(self, method: str, request: Any, reply_type: Any, timeout: float | None) -> Any:
-        def call() -> Any:
-            with self._using_channel(timeout) as channel:
-                rpc: Any = channel.unary_unary(f"/{SERVICE}/{method}")
-                if not can_be_cancelled():
-                    return rpc(request.SerializeToString(), timeout)
-                future = rpc.future(request.SerializeToString(), timeout)
-                try:
-                    on_cancel(future.cancel)
-                    return future.result()
-                except grpc.FutureCancelledError:
-                    raise errors.CancelledError("the call was cancelled") from None
-                finally:
-                    on_cancel(None)
-                    future.cancel()
+    def unary(self, method: str, request: Any, reply_type: Any, deadline: Deadline) -> Any:
+        return reply_type.FromString(self._unary(f"/{SERVICE}/{method}", request.SerializeToString(), deadline))
 
-        return reply_type.FromString(uninterrupted(call))
+    def is_serving(self, timeout: float | None) -> bool:
+        return self._unary("/grpc.health.v1.Health/Check", b"", Deadline.after(timeout)) == _SERVING
 
-    def run(self, call: Call, timeout: float | None) -> None:
-        deadline = None if timeout is None else time.monotonic() + timeout
+    def run(self, call: Call, deadline: Deadline) -> None:
+        head, moment = call.head(deadline.timeout, self.home_device), deadline.moment
         try:
-            if not self._shared(lambda session: session.run(call, timeout, deadline), deadline):
-                self._stream(call, timeout, deadline)
+            if not self._shared(lambda session: session.run(call, head, moment), deadline):
+                self._stream(call, head, deadline)
+        except errors.ConvError as error:
+            self.has_answered |= error.request_id is not None
+            raise
         except (queue.Empty, TimeoutError):
-            raise self._timed_out(timeout) from None
+            raise self._timed_out(deadline.timeout) from None
+        self.has_answered = True
 
-    def empty(self, spec: TensorSpec, timeout: float | None) -> Array | None:
+    def empty(self, spec: TensorSpec, deadline: Deadline) -> Array | None:
         """In shared memory, if there is any."""
-        deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            return self._shared(lambda session: session.empty(spec, deadline), deadline)
+            return self._shared(lambda session: session.empty(spec, deadline.moment), deadline)
         except TimeoutError:
-            raise self._timed_out(timeout) from None
+            raise self._timed_out(deadline.timeout) from None
 
     def close(self) -> None:
         with gate.lock:
@@ -114,7 +115,27 @@ class Connection:
             self._channel.close()
             self._channel = None
 
-    def _shared(self, work: Callable[[Session], _Outcome], deadline: float | None) -> _Outcome | None:
+    def _unary(self, path: str, request: bytes, deadline: Deadline) -> bytes:
+        def call() -> Any:
+            with self._using_channel(deadline) as channel:
+                rpc: Any = channel.unary_unary(path)
+                if not can_be_cancelled():
+                    return rpc(request, deadline.left(), self._credentials.metadata)
+                future = rpc.future(request, deadline.left(), self._credentials.metadata)
+                try:
+                    on_cancel(future.cancel)
+                    return future.result()
+                except grpc.FutureCancelledError:
+                    raise errors.CancelledError("the call was cancelled") from None
+                finally:
+                    on_cancel(None)
+                    future.cancel()
+
+        reply: bytes = uninterrupted(call)
+        self.has_answered = True
+        return reply
+
+    def _shared(self, work: Callable[[Session], _Outcome], deadline: Deadline) -> _Outcome | None:
         """None if the server shares no memory with this process."""
         while self._may_share:
             known = self._sessions.get(os.getpid())
@@ -123,15 +144,15 @@ class Connection:
                 break
             try:
                 return work(session)
+            except UnrepeatableError:
+                self._forget(session)
+                raise
             except (TimeoutError, errors.ConvError):
                 raise
             except OSError as error:
-                if self._closed or is_cancelled():
-                    raise errors.CancelledError("the call was cancelled, or its client closed") from None
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     break
-                if self._sessions.get(os.getpid()) is session:
-                    self._sessions.pop(os.getpid(), None)
+                self._forget(session)
                 # Only a lane that was found closed before the request left is worth another try.
                 if not (known and isinstance(error, BrokenPipeError | ConnectionRefusedError)):
                     raise errors.UnavailableError(
@@ -139,12 +160,18 @@ class Connection:
                     ) from None
         return None
 
-    def _attach(self, deadline: float | None) -> Session | None:
-        timeout = None if deadline is None else max(deadline - time.monotonic(), 1e-9)
-        offer = self.unary("Attach", pb.AttachRequest(), pb.AttachReply, timeout)
+    def _forget(self, session: Session) -> None:
+        """Once a lane has broken, unless it was this client that broke it."""
+        if self._closed or is_cancelled():
+            raise errors.CancelledError("the call was cancelled, or its client closed") from None
+        if self._sessions.get(os.getpid()) is session:
+            self._sessions.pop(os.getpid(), None)
+
+    def _attach(self, deadline: Deadline) -> Session | None:
+        offer = self.unary("Attach", pb.AttachRequest(), pb.AttachReply, deadline)
         try:
             if offer.socket.startswith(LANE_SOCKET_PREFIX):
-                session = self._sessions.setdefault(os.getpid(), Session(offer, deadline))
+                session = self._sessions.setdefault(os.getpid(), Session(offer, deadline.moment))
                 if self._closed:
                     self.close()
                     raise errors.CancelledError("this client was closed during the call")
@@ -156,17 +183,16 @@ class Connection:
         self._may_share = False
         return None
 
-    def _stream(self, call: Call, timeout: float | None, deadline: float | None) -> None:
-        with self._using_channel(timeout) as channel:
+    def _stream(self, call: Call, head: bytes, deadline: Deadline) -> None:
+        with self._using_channel(deadline) as channel:
             while True:
                 stream, was_idle = self._take_stream()
                 try:
                     if not was_idle:
                         # Starting a thread is no safer to interrupt than gRPC is.
-                        uninterrupted(partial(stream.open, channel))
+                        uninterrupted(partial(stream.open, channel, self._credentials.metadata))
                     on_cancel(stream.close)
-                    left = None if deadline is None else max(deadline - time.monotonic(), 0)
-                    return stream.exchange(call.head(timeout), call, left)
+                    return stream.exchange(head, call, deadline.left())
                 except (grpc.RpcError, errors.UnavailableError):
                     # An idle stream's connection may have ended unnoticed, and a new one may work.
                     if not was_idle or stream.answered:
@@ -176,20 +202,21 @@ class Connection:
                     self._put_back(stream)
 
     @contextmanager
-    def _using_channel(self, timeout: float | None) -> Iterator[grpc.Channel]:
-        with gate.call(timeout):
+    def _using_channel(self, deadline: Deadline) -> Iterator[grpc.Channel]:
+        with gate.call(deadline.left()):
             with gate.lock:
                 if self._closed:
                     raise errors.CancelledError("this client is closed")
                 if self._channel is None:
                     # gRPC would send even loopback traffic through http_proxy.
                     remote = not self.address.startswith(("127.", "localhost:", "[::1]:"))
-                    self._channel = grpc.insecure_channel(self.address, (*_OPTIONS, ("grpc.enable_http_proxy", remote)))
+                    options = (*_OPTIONS, ("grpc.enable_http_proxy", remote))
+                    self._channel = self._credentials.open_channel(self.address, options)
                 channel = self._channel
             try:
                 yield channel
             except grpc.RpcError as error:
-                raise self._translate(error, timeout) from None
+                raise self._translate(error, channel, deadline.timeout) from None
             except ValueError:
                 if self._channel is not channel:  # gRPC's word for a closed channel.
                     raise errors.CancelledError("this client was closed during the call") from None
@@ -211,15 +238,26 @@ class Connection:
                 stream.close()
                 self._streams.discard(stream)
 
-    def _translate(self, error: Any, timeout: float | None) -> errors.ConvError:
-        if reason := dict(error.trailing_metadata() or ()).get(REASON_KEY):
-            return errors.error_for(reason, error.details())
+    def _translate(self, error: Any, channel: grpc.Channel, timeout: float | None) -> errors.ConvError:
+        trailers = dict(error.trailing_metadata() or ())
+        if reason := trailers.get(REASON_KEY):
+            self.has_answered = True
+            return errors.error_for(reason, error.details(), trailers.get(REQUEST_ID_KEY, ""))
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             return self._timed_out(timeout)
         kind = _BY_STATUS.get(error.code(), errors.ConvError)
-        if kind is errors.UnavailableError:
-            return kind(f"the convserve server at {self.address} is unreachable or has stopped: {error.details()}")
+        # A server that stops cancels the calls that it has not begun.
+        if kind is errors.UnavailableError or (kind is errors.CancelledError and self._channel is channel):
+            hint = "" if self.has_answered or "refused" in error.details() else self._tls_hint()
+            return errors.UnavailableError(
+                f"the convserve server at {self.address} is unreachable or has stopped: {error.details()}{hint}"
+            )
         return kind(f"the call to {self.address} ended with {error.code().name}: {error.details()}")
+
+    def _tls_hint(self) -> str:
+        if self._credentials.tls:
+            return ". Check that it uses TLS, that ca_file trusts it under this name, and whether it wants a cert_file"
+        return ". If it uses TLS, give tls=True or a ca_file (CONVSERVE_TLS, CONVSERVE_CA_FILE)"
 
     def _timed_out(self, timeout: float | None) -> errors.ConvError:
         limit = "its deadline" if timeout is None else f"its timeout of {timeout:g} s"

@@ -37,7 +37,7 @@ class _Gate:
         try:
             with self.lock:
                 if not self._changed.wait_for(lambda: not self._forks, timeout):
-                    raise DeadlineExceededError(f"the call waited its timeout of {timeout:g} s for a fork")
+                    raise DeadlineExceededError("the call waited its whole timeout for a fork")
                 self._callers.add(threading.get_ident())
                 if self._anchor is None:
                     # Never used, so never connected. When its last channel goes, gRPC shuts down on a thread of its

@@ -99,5 +99,5 @@ class Lane:
 def _parse(answer: bytes) -> pb.ServerFrame:
     frame = pb.ServerFrame.FromString(answer)
     if frame.HasField("error"):
-        raise error_for(frame.error.reason, frame.error.message)
+        raise error_for(frame.error.reason, frame.error.message, frame.error.request_id)
     return frame

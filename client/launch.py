@@ -12,12 +12,15 @@ from typing import IO, Any, cast
 
 from convserve.client.api import Client
 from convserve.client.keywords import parse_timeout
+from convserve.client.settings import Settings
 from convserve.core.errors import InvalidArgumentError, UnavailableError
 
 # The shortest limit on the path of a Unix socket, which is macOS's.
 _MAX_SOCKET_PATH = 103
 _STOP_SECONDS = 20
 _USAGE_STATUS = 2
+# These are meant for a server that others reach.
+_NOT_INHERITED = ("CONVSERVE_TLS_", "CONVSERVE_TOKEN", "CONVSERVE_HEALTH_LISTEN")
 
 
 def local(*, timeout: float | None = None, **settings: Any) -> Client:
@@ -38,11 +41,15 @@ def local(*, timeout: float | None = None, **settings: Any) -> Client:
         "listen": f"unix:{folder / 'socket'}",
         "metrics_listen": "off",
         "log_level": "warning",
+        "drain_seconds": 10,
         **settings,
     }
     command = [sys.executable, "-P", "-m", "convserve.cli", "serve", "--managed", *_as_flags(flags)]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
     # In a session of its own, it does not hear a Ctrl-C that is meant for one call.
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
+    )
     stop = weakref.finalize(process, _stop, os.getpid(), process, folder)
     try:
         report = json.loads(cast(IO[bytes], process.stdout).readline() or "{}")
@@ -53,11 +60,14 @@ def local(*, timeout: float | None = None, **settings: Any) -> Client:
     except BaseException:
         stop()
         raise
-    return Client(report["listen"], timeout, True, stop)
+    return Client(Settings((report["listen"],), timeout), stop)
 
 
 def _as_flags(settings: dict[str, Any]) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
+    flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
+    # By identity, since 0 equals False.
+    given = {flag: value for flag, value in flags.items() if value is not None and value is not False}
+    return [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
 
 
 def _stop(owner: int, process: "subprocess.Popen[bytes]", folder: Path) -> None:

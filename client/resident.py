@@ -5,21 +5,31 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from convserve.client.deadlines import Deadline
 from convserve.core.dtypes import Array, Shape, TensorSpec
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.protos.v1 import convserve_pb2 as pb
 
 if TYPE_CHECKING:
+    from convserve.client.api import Client
     from convserve.client.connection import Connection
 
 _RENEWALS_PER_LEASE = 4
 _PATIENCE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Lease:
+    """Where a tensor is. One that `Leases.hold` has made keeps it there until the object is collected."""
+
+    id: str
+    address: str
 
 
 class RemoteTensor:
@@ -28,21 +38,17 @@ class RemoteTensor:
     It lasts until `free()`, until its client closes, or until this object is collected.
     """
 
-    def __init__(
-        self,
-        tensor_id: str,
-        spec: TensorSpec,
-        leases: "Leases",
-        fetch: Callable[["RemoteTensor", Any, Any], Array],
-    ) -> None:
-        self._id = tensor_id
+    def __init__(self, client: "Client", lease: Lease, spec: TensorSpec, copy: Array | None = None) -> None:
+        self._client = client
+        self._lease = lease
         self._spec = spec
-        self._leases = leases
-        self._fetch = fetch
+        # To put it again from, if it was put with restore=True.
+        self._copy = copy
 
     @property
     def id(self) -> str:
-        return self._id
+        """It changes when the tensor is restored."""
+        return self._lease.id
 
     @property
     def shape(self) -> Shape:
@@ -62,11 +68,12 @@ class RemoteTensor:
 
     def numpy(self, *, out: Array | None = None, timeout: float | None = None) -> Array:
         """Fetches the elements. The tensor stays on the server."""
-        return self._fetch(self, out, timeout)
+        return self._client.fetch(self, out=out, timeout=timeout)
 
     def free(self) -> None:
         """Releases the server's memory. A repeat does nothing."""
-        self._leases.free([self._id])
+        self._copy = None
+        self._client._release(self._lease)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -81,7 +88,7 @@ class RemoteTensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The copy borrows the tensor, which lasts only as long as the original does."""
-        return _borrow, (self._id, self._spec, self._fetch)
+        return RemoteTensor, (self._client, Lease(self.id, self._lease.address), self._spec, self._copy)
 
     def __copy__(self) -> Self:
         # A second object would not keep the lease.
@@ -91,17 +98,13 @@ class RemoteTensor:
         return self
 
     def __repr__(self) -> str:
-        # The id is a secret: whoever has it can read the tensor.
+        # Where the server authenticates nobody, whoever has the id can read the tensor.
         return f"RemoteTensor(shape={self.shape}, dtype={self._spec.dtype})"
 
 
 def require_remote(tensor: object) -> None:
     if not isinstance(tensor, RemoteTensor):
         raise InvalidArgumentError(f"tensor is {type(tensor).__name__}; give a RemoteTensor")
-
-
-def _borrow(tensor_id: str, spec: TensorSpec, fetch: Any) -> RemoteTensor:
-    return RemoteTensor(tensor_id, spec, fetch.__self__._leases, fetch)
 
 
 class Leases:
@@ -114,22 +117,24 @@ class Leases:
         self._reset()
         _all_leases.add(self)
 
-    def hold(self, tensor: RemoteTensor, lease_seconds: float) -> None:
+    def hold(self, tensor_id: str, lease_seconds: float) -> Lease:
+        lease = Lease(tensor_id, self._connection.address)
         with self._lock:
-            self._ids.add(tensor.id)
+            self._ids.add(tensor_id)
             self._period = lease_seconds / _RENEWALS_PER_LEASE
             if not self._keeping:
                 self._keeping = True
                 threading.Thread(target=self._keep, name="convserve-leases", daemon=True).start()
         # Collection can interrupt anything, so the finalizer takes no lock and makes no call.
-        weakref.finalize(tensor, self._dropped.put, tensor.id).atexit = False
+        weakref.finalize(lease, self._dropped.put, tensor_id).atexit = False
+        return lease
 
     def free(self, ids: list[str]) -> None:
         with self._lock:
             self._ids.difference_update(ids)
         # No longer renewed, they end with their lease if the server cannot be told.
         with suppress(ConvError):
-            self._connection.unary("Free", pb.FreeRequest(ids=ids), pb.FreeReply, _PATIENCE_SECONDS)
+            self._connection.unary("Free", pb.FreeRequest(ids=ids), pb.FreeReply, Deadline.after(_PATIENCE_SECONDS))
 
     def close(self) -> None:
         if ids := self._held():
@@ -155,7 +160,8 @@ class Leases:
             if time.monotonic() >= renewed + self._period:
                 renewed = time.monotonic()
                 with suppress(ConvError):
-                    self._connection.unary("Renew", pb.RenewRequest(ids=self._held()), pb.RenewReply, _PATIENCE_SECONDS)
+                    request = pb.RenewRequest(ids=self._held())
+                    self._connection.unary("Renew", request, pb.RenewReply, Deadline.after(_PATIENCE_SECONDS))
 
     def _reset(self) -> None:
         self._lock = threading.Lock()

@@ -21,6 +21,10 @@ class Stats:
     # Between the server's host memory and its device. The network is not included.
     transfer_seconds: float
     compute_seconds: float
+    # Names the request in the server's log.
+    request_id: str
+    # Which of the server's devices ran it.
+    device: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +57,10 @@ class Info:
     limits: Mapping[str, float]
     resident_bytes: int
     restarts: int
+    devices: tuple[int, ...]
+    serving_devices: tuple[int, ...]
+    # Who the server takes this client for; empty if it authenticates nobody.
+    identity: str
 
 
 def from_message(kind: type[_Report], message: Any, **overrides: Any) -> _Report:

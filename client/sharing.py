@@ -13,7 +13,7 @@ from convserve.client.calls import Call
 from convserve.client.cancellation import on_cancel
 from convserve.client.lanes import Lane
 from convserve.core.dtypes import Array, TensorSpec
-from convserve.core.errors import DeadlineExceededError, OverloadedError, TooLargeError
+from convserve.core.errors import DeadlineExceededError, OverloadedError, TooLargeError, UnavailableError
 from convserve.core.messages import SPAN_ALIGNMENT
 from convserve.protos.v1 import convserve_pb2 as pb
 
@@ -27,6 +27,10 @@ _MOST_IDLE_LANES = 16
 _Span = tuple[int, int]
 # Stands for the number of the relay, which no region has.
 _RELAY = 0
+
+
+class UnrepeatableError(UnavailableError):
+    """A worker may still write to the call's `out`, even after a second attempt has filled it."""
 
 
 class _Region(mmap.mmap):
@@ -68,7 +72,7 @@ class Session:
         arrays[number] = weakref.ref(region, lambda _: arrays.pop(number, None))
         return _view(region, 0, spec)
 
-    def run(self, call: Call, timeout: float | None, deadline: float | None) -> bool:
+    def run(self, call: Call, head: bytes, deadline: float | None) -> bool:
         """False if the call has not begun, because its arrays cannot be relayed."""
         specs = [*call.upload_specs, *[download.spec for download in call.downloads]]
         outs = [None if call.overwrites_operand else download.out for download in call.downloads]
@@ -85,7 +89,7 @@ class Session:
             if nbytes and not self._fit_relay(lane, nbytes, deadline):
                 return False
             on_cancel(lane.abort)
-            _exchange(lane, call, specs, spans, timeout, deadline)
+            _exchange(lane, call, specs, spans, head, deadline)
             return True
         finally:
             on_cancel(None)
@@ -167,19 +171,26 @@ def _exchange(
     call: Call,
     specs: list[TensorSpec],
     spans: list[_Span],
-    timeout: float | None,
+    head: bytes,
     deadline: float | None,
 ) -> None:
     relay, operands = lane.relay, len(call.arrays)
     for array, spec, (region, offset) in zip(call.arrays, specs, spans, strict=False):
         if region == _RELAY and relay is not None:
             copy_into(_view(relay, offset, spec), array)
-    head = call.head(timeout) + _serialised(tuple(spans), operands, _RELAY if relay is None else relay.number)
+    head += _serialised(tuple(spans), operands, _RELAY if relay is None else relay.number)
     try:
         call.receive(lane.exchange(head, deadline))
     except DeadlineExceededError:
         # The worker may still be running it, and would write to the relay under a later call.
         lane.abort()
+        raise
+    except ConnectionResetError as error:
+        if any(region != _RELAY for region, _ in spans[operands:]):
+            raise UnrepeatableError(
+                "the connection ended during the call, which is not repeated: its worker may still write to the "
+                "shared `out`. Use another array from now on"
+            ) from error
         raise
     for download, (region, offset) in zip(call.downloads, spans[operands:], strict=True):
         if region == _RELAY and relay is not None:

@@ -67,7 +67,7 @@ class _Job:
     def _decode_slowly(self, data: bytes) -> tuple[int, bytes | None, memoryview]:
         frame = pb.ServerFrame.FromString(data)
         if frame.HasField("error"):
-            self.refusal = error_for(frame.error.reason, frame.error.message)
+            self.refusal = error_for(frame.error.reason, frame.error.message, frame.error.request_id)
         head = frame.reply.SerializeToString() if frame.HasField("reply") else None
         return frame.request_id, head, memoryview(frame.chunk or frame.first_chunk)
 
@@ -86,8 +86,8 @@ class Stream:
         # False from the start of a call until its last frame, since frames left unread would reach the next.
         self._finished = False
 
-    def open(self, channel: grpc.Channel) -> None:
-        threading.Thread(target=self._listen, args=(channel,), name="convserve-stream", daemon=True).start()
+    def open(self, channel: grpc.Channel, metadata: Any) -> None:
+        threading.Thread(target=self._listen, args=(channel, metadata), name="convserve-stream", daemon=True).start()
 
     @property
     def reusable(self) -> bool:
@@ -116,10 +116,11 @@ class Stream:
         if self._call is not None:
             self._call.cancel()
 
-    def _listen(self, channel: grpc.Channel) -> None:
+    def _listen(self, channel: grpc.Channel, metadata: Any) -> None:
         try:
             method: Any = channel.stream_stream(f"/{SERVICE}/Exchange")
-            self._call = method(itertools.chain.from_iterable(map(_Job.frames, iter(self._uploads.get, None))))
+            frames = itertools.chain.from_iterable(map(_Job.frames, iter(self._uploads.get, None)))
+            self._call = method(frames, metadata=metadata)
             if self._ending is None:
                 for data in self._call:
                     if job := self._job:

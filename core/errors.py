@@ -6,6 +6,8 @@ class ConvError(Exception):
 
     reason = "INTERNAL"
     code = "INTERNAL"
+    # Names the request in the server's log, if the server refused it.
+    request_id: str | None = None
 
 
 class InvalidArgumentError(ConvError, ValueError):
@@ -22,14 +24,20 @@ class NoAlgorithmError(ConvError, ValueError):
 
 
 class TensorNotFoundError(ConvError, LookupError):
-    """A resident tensor was freed, outlived its lease or was lost with its worker."""
+    """A resident tensor was freed, outlived its lease or belongs to another identity."""
 
     reason = "TENSOR_NOT_FOUND"
     code = "NOT_FOUND"
 
 
+class TensorLostError(TensorNotFoundError):
+    """A resident tensor ended with the worker or the server that held it."""
+
+    reason = "TENSOR_LOST"
+
+
 class TooLargeError(ConvError):
-    """The request needs more memory than a limit or the device allows."""
+    """The request needs more than a limit or the device allows."""
 
     reason = "TOO_LARGE"
     code = "RESOURCE_EXHAUSTED"
@@ -60,8 +68,17 @@ class UnavailableError(ConvError, ConnectionError):
     reason = code = "UNAVAILABLE"
 
 
-_BY_REASON = {kind.reason: kind for kind in ConvError.__subclasses__()}
+class UnauthenticatedError(ConvError, PermissionError):
+    """The server wants a token, and was given none that it knows."""
+
+    reason = code = "UNAUTHENTICATED"
 
 
-def error_for(reason: str, message: str) -> ConvError:
-    return _BY_REASON.get(reason, ConvError)(message)
+ERRORS: tuple[type[ConvError], ...] = (ConvError, *ConvError.__subclasses__(), TensorLostError)
+_BY_REASON = {kind.reason: kind for kind in ERRORS}
+
+
+def error_for(reason: str, message: str, request_id: str = "") -> ConvError:
+    error = _BY_REASON.get(reason, ConvError)(message)
+    error.request_id = request_id or None
+    return error

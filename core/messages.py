@@ -12,6 +12,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 
 SERVICE = "convserve.v1.ConvService"
 REASON_KEY = "convserve-reason"
+REQUEST_ID_KEY = "x-request-id"
 MAX_MESSAGE_BYTES = 256 * 2**20
 LANE_SOCKET_PREFIX = "convserve-lanes-"
 SPAN_ALIGNMENT = 256

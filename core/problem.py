@@ -122,6 +122,12 @@ class Convolution:
         channels = self.group_channels if self.direction is Direction.FORWARD else self.group_filters
         return channels * math.prod(self.w_size)
 
+    @cached_property
+    def operations(self) -> int:
+        """Real multiplications and additions, as sums of products. It is the same in every direction."""
+        products = self.batch * self.filters * self.group_channels * math.prod(self.w_size) * math.prod(self.y_size)
+        return products * (8 if self.dtype.is_complex else 2)
+
     @property
     def input_roles(self) -> tuple[Role, ...]:
         return _ROLES[self.direction][:2] + ((Role.BIAS,) if self.bias else ())
@@ -194,6 +200,10 @@ class Softmax:
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         return (self.output,)
+
+    @property
+    def operations(self) -> int:
+        return 5 * self.output.size
 
     @property
     def is_empty(self) -> bool:

@@ -7,7 +7,6 @@ leaves half an entry, and servers can share a folder with no lock.
 import json
 import logging
 import os
-import tempfile
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from convserve.server import files
+from convserve.server.metrics import DeviceMetrics
 from convserve.server.signature import Signature, digest
 
 FORMAT_VERSION = 1
@@ -118,18 +119,13 @@ class CacheFolder:
         return record
 
     def write(self, record: Record) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(".tmp", dir=self.path)
-        try:
-            with open(descriptor, "w") as file:
-                json.dump(record.to_json(), file, separators=(",", ":"))
-            os.replace(temporary, self._file(record.key))
-        except OSError:
-            os.unlink(temporary)
-            raise
+        files.write_whole(self._file(record.key), json.dumps(record.to_json(), separators=(",", ":")).encode())
 
     def keys(self) -> list[str]:
-        return sorted(path.stem for path in self.path.glob("*.json"))
+        try:
+            return sorted(name.removesuffix(".json") for name in os.listdir(self.path) if name.endswith(".json"))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def keys_by_last_use(self) -> list[str]:
         """The latest first."""
@@ -145,8 +141,8 @@ class CacheFolder:
     def remove(self, key: str) -> None:
         self._file(key).unlink(missing_ok=True)
 
-    def trim(self, most: int) -> None:
-        """Removes the least recently used entries, and what killed writers left behind."""
+    def trim(self, most: int) -> int:
+        """Removes the least recently used entries, and what killed writers left behind. Returns how many remain."""
         names = os.listdir(self.path)
         for name in names:
             if name.endswith(".tmp") and time.time() - _changed(self.path / name) > _ABANDONED_SECONDS:
@@ -156,6 +152,8 @@ class CacheFolder:
             # A little extra, so that a full folder is not sorted on every write.
             for key in sorted(keys, key=lambda key: _changed(self._file(key)))[: len(keys) - most + most // 20]:
                 self.remove(key)
+            return most - most // 20
+        return len(keys)
 
     def _file(self, key: str) -> Path:
         return self.path / f"{key}.json"
@@ -177,10 +175,13 @@ class _Remembered:
 class AlgoCache:
     """For one thread. A folder that cannot be written costs only the entries' lasting."""
 
-    def __init__(self, state_dir: Path, max_entries: int) -> None:
+    def __init__(self, state_dir: Path, max_entries: int, metrics: DeviceMetrics | None = None) -> None:
+        self._metrics = metrics = metrics or DeviceMetrics()
         self._folder = CacheFolder(state_dir)
         self._max_entries = max_entries
         self._recent: OrderedDict[Signature, _Remembered] = OrderedDict()
+        with suppress(OSError):
+            metrics.cache_entries.set(len(self._folder.keys()))
 
     def get(self, signature: Signature) -> Entry | None:
         remembered = self._recent.get(signature)
@@ -197,7 +198,10 @@ class AlgoCache:
 
     def last_used(self, fingerprint: str) -> Iterator[tuple[Signature, Entry]]:
         """This machine's entries, the latest first. Reading them does not count as a use."""
-        for record in filter(None, map(self._folder.read, self._folder.keys_by_last_use())):
+        keys: list[str] = []
+        with suppress(OSError):
+            keys = self._folder.keys_by_last_use()
+        for record in filter(None, map(self._folder.read, keys)):
             if record.signature.get("fingerprint") == fingerprint:
                 with suppress(ValueError):
                     signature = Signature.from_json(record.signature)
@@ -210,8 +214,9 @@ class AlgoCache:
             return
         try:
             self._folder.write(record)
-            self._folder.trim(self._max_entries)
+            self._metrics.cache_entries.set(self._folder.trim(self._max_entries))
         except OSError as error:
+            self._metrics.state_failures.add(1)
             log.warning("the algorithm for %s will not outlast this worker: %s", signature.problem, error)
 
     def discard(self, signature: Signature) -> None:

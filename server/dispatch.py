@@ -9,50 +9,63 @@ import pickle
 import selectors
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
-from convserve.core.errors import ConvError, OverloadedError, UnavailableError
+from convserve.core.errors import OverloadedError
 from convserve.core.framing import Inbox, framed
 from convserve.server.engines.base import EngineError
 from convserve.server.executor import Executor, Ticket
+from convserve.server.lifecycle import Join
 from convserve.server.regions import Region
-from convserve.server.tasks import ARENA, Ask, Drain, Job, Open
+from convserve.server.tasks import ARENA, Ask, Job
 
 log = logging.getLogger(__name__)
 
 _task_from = lru_cache(maxsize=4096)(pickle.loads)
 
 
+class Superior:
+    """The worker's socket to the supervisor."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.inbox = Inbox(connection, wants_descriptors=True)
+        self._unread: list[bytes] = []
+
+    def first_message(self) -> Any:
+        while not self._unread:
+            self._unread = self.inbox.read()
+        return pickle.loads(self._unread.pop(0))
+
+    def read(self) -> list[Any]:
+        messages, self._unread = self._unread + self.inbox.read(), []
+        return list(map(pickle.loads, messages))
+
+    def tell(self, message: object) -> None:
+        with suppress(ConnectionError):
+            self.connection.sendall(framed(pickle.dumps(message)))
+
+
 class Dispatcher:
-    def __init__(
-        self, executor: Executor, arena: Region, connections: Sequence[socket.socket], must_stop: Callable[[], bool]
-    ) -> None:
+    def __init__(self, executor: Executor, arena: Region, superior: Superior) -> None:
         self._executor = executor
-        self._must_stop = must_stop
+        self._arena = arena
+        self._superior = superior
         self._selector = selectors.DefaultSelector()
-        self._peers = [_Peer(executor, arena, connection) for connection in connections]
-        for peer in self._peers:
-            self._selector.register(peer.connection, selectors.EVENT_READ, peer)
-        self._draining = False
+        self._selector.register(superior.connection, selectors.EVENT_READ)
+        # By row.
+        self._peers: dict[int, _Peer] = {}
+        self._dismissed = False
         _pin(executor, arena)
 
-    def open(self, facts: Open) -> str | None:
-        """Returns once every front end is listening, or with the reason why one cannot."""
-        for peer in self._peers:
-            peer.send(0, facts)
-        while len(self._selector.get_map()) == len(self._peers) and not all(peer.reports for peer in self._peers):
-            self._read(None)
-        failures = (report for peer in self._peers for report in peer.reports or ["a front end ended as it started"])
-        return next(filter(None, failures), None)
-
     def serve(self, spin_seconds: float) -> None:
-        """Until every front end has drained and ended. After a request it polls for a moment, to stay quick."""
+        """Until the supervisor's socket ends. After a request it polls for a moment, to stay quick."""
         executor = self._executor
         looked = spin_until = time.monotonic()
-        while self._selector.get_map():
+        while not self._dismissed:
             now = time.monotonic()
             spinning = now < spin_until
             if self._read(0 if spinning else executor.patience):
@@ -63,50 +76,53 @@ class Dispatcher:
             else:
                 executor.work()
             # By the moment of the pass before, so that a renewal which a long task held up has been read.
-            executor.tensors.expire(looked)
+            executor.keep_house(looked)
             looked = now
-            if self._must_stop():
-                self._drain("the server is stopping")
 
-    def refuse_all(self, why: str) -> None:
-        """When the device is lost."""
-        self._drain(why)
-        for peer in self._peers:
-            peer.refuse(UnavailableError(why))
-        while self._selector.get_map():
-            self._read(None)
-
-    def _read(self, patience: float | None) -> bool:
+    def _read(self, patience: float) -> bool:
         ready = self._selector.select(patience)
         for key, _ in ready:
+            if key.data is None:
+                self._obey()
+                # A peer that was ready may have been replaced.
+                break
             try:
                 key.data.read()
             except ConnectionError:
-                self._selector.unregister(key.fileobj)
-                key.data.refuse(UnavailableError("its front end has ended"))
-                if not (self._draining or self._must_stop()):
-                    log.critical("a front end has ended, so the worker must be replaced")
-                    self._drain("the worker is being replaced")
+                self._drop(key.data.row)
         return bool(ready)
 
-    def _drain(self, why: str) -> None:
-        if not self._draining:
-            self._draining = True
-            for peer in self._peers:
-                peer.send(0, Drain(why))
+    def _obey(self) -> None:
+        try:
+            messages = self._superior.read()
+        except ConnectionError:
+            self._dismissed = True
+            return
+        for message in messages:
+            if isinstance(message, Join):
+                self._drop(message.row)
+                connection = socket.socket(fileno=self._superior.inbox.take_descriptor())
+                self._peers[message.row] = peer = _Peer(self._executor, self._arena, connection, message.row)
+                self._selector.register(connection, selectors.EVENT_READ, peer)
+            else:
+                self._executor.dossiers.hear(message)
+
+    def _drop(self, row: int) -> None:
+        if peer := self._peers.pop(row, None):
+            self._selector.unregister(peer.connection)
+            peer.close()
 
 
 class _Peer:
     """One front end. Its tickets and regions are numbered by it."""
 
-    def __init__(self, executor: Executor, arena: Region, connection: socket.socket) -> None:
+    def __init__(self, executor: Executor, arena: Region, connection: socket.socket, row: int) -> None:
         self.connection = connection
-        self.reports: list[str | None] = []
+        self.row = row
         self._executor = executor
         self._inbox = Inbox(connection, wants_descriptors=True)
         self._regions = {ARENA: arena}
         self._tickets: dict[int, Ticket] = {}
-        self._refusal: ConvError | None = None
         self._handlers: dict[int, Callable[..., None]] = {
             Ask.RUN: self._run,
             Ask.CANCEL: self._cancel,
@@ -114,28 +130,24 @@ class _Peer:
             Ask.UNMAP: self._unmap,
             Ask.FREE: self._free,
             Ask.RENEW: self._renew,
-            Ask.REPORT: lambda number, failure: self.reports.append(failure),
         }
 
     def read(self) -> None:
         for message in self._inbox.read():
             ask, number, *arguments = pickle.loads(message)
-            if self._refusal is None:
-                self._handlers[ask](number, *arguments)
-            elif ask not in (Ask.CANCEL, Ask.UNMAP):
-                self.send(number, self._refusal)
+            self._handlers[ask](number, *arguments)
 
     def send(self, number: int, outcome: object) -> None:
         # `read` finds out that the front end has ended.
         with suppress(ConnectionError):
             self.connection.sendall(framed(pickle.dumps((number, outcome))))
 
-    def refuse(self, error: ConvError) -> None:
-        self._refusal = error
+    def close(self) -> None:
+        self.connection.close()
         while self._tickets:
-            number, ticket = self._tickets.popitem()
-            ticket.abandoned = True
-            self.send(number, error)
+            self._tickets.popitem()[1].abandoned = True
+        for region in self._regions.keys() - {ARENA}:
+            self._unmap(0, region)
 
     def _run(self, number: int, task: bytes, *fields: Any) -> None:
         job = Job(*fields)
@@ -171,13 +183,15 @@ class _Peer:
         if mapped := self._regions.pop(region, None):
             self._executor.engine.unpin(mapped.address)
 
-    def _free(self, number: int, ids: list[str]) -> None:
+    def _free(self, number: int, ids: list[str], owner: str) -> None:
+        tensors = self._executor.tensors
         for tensor_id in ids:
-            self._executor.tensors.free(tensor_id)
-        self.send(number, True)
+            if tensors.renew(tensor_id, owner):
+                tensors.free(tensor_id)
+        self.send(number, [])
 
-    def _renew(self, number: int, ids: list[str]) -> None:
-        self.send(number, [tensor_id for tensor_id in ids if not self._executor.tensors.renew(tensor_id)])
+    def _renew(self, number: int, ids: list[str], owner: str) -> None:
+        self.send(number, [tensor_id for tensor_id in ids if not self._executor.tensors.renew(tensor_id, owner)])
 
 
 def _pin(executor: Executor, region: Region) -> None:

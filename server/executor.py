@@ -1,22 +1,27 @@
 """The device, with all that works on it, and the queue of its tasks. One thread uses it."""
 
 import logging
+import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from convserve.core.errors import ConvError
+from convserve.core.errors import ConvError, DeadlineExceededError
+from convserve.server import logs
 from convserve.server.algo_cache import AlgoCache
 from convserve.server.config import Config
+from convserve.server.dossiers import Dossiers
 from convserve.server.engines.base import DeviceLostError, Engine
 from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.limits import DeviceLimits
 from convserve.server.memory import DeviceMemory
-from convserve.server.metrics import Metrics
+from convserve.server.metrics import DeviceMetrics
 from convserve.server.placement import Location
 from convserve.server.planner import Planner
 from convserve.server.preload import preload
 from convserve.server.runner import Runner
+from convserve.server.searches import Search
 from convserve.server.tasks import Job, Task
 from convserve.server.tensors import ResidentTensors
 from convserve.server.tuner import Tuner
@@ -24,7 +29,6 @@ from convserve.server.tuner import Tuner
 # Background tuning waits for this long a pause in the requests.
 _IDLE_SECONDS = 0.05
 _HOUSEKEEPING_SECONDS = 0.25
-_DEFAULT_WORKSPACE_LIMIT = 4 * 2**30
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +36,12 @@ log = logging.getLogger(__name__)
 class Ticket:
     """A task on its way. `on_done` is called once: with its outcome, a ConvError, or None if it was cancelled."""
 
-    def __init__(self, queue: deque["Ticket"], preparation: Any, on_done: Callable[[Any], None]) -> None:
+    def __init__(
+        self, queue: deque["Ticket"], job: Job, steps: Generator[Search, None, Any], on_done: Callable[[Any], None]
+    ) -> None:
         self._queue = queue
-        self._preparation = preparation
+        self.job = job
+        self._steps = steps
         self._on_done = on_done
         self.abandoned = False
 
@@ -48,18 +55,18 @@ class Ticket:
     def advance(self) -> None:
         """Runs the task, or leaves it with the search that it must wait for."""
         try:
-            try:
-                next(self._preparation).waiters.append(self)
-                return
-            except StopIteration as prepared:
-                work = prepared.value
-            outcome = work()
+            if time.monotonic() > self.job.deadline:
+                raise DeadlineExceededError("the request outlasted its timeout before the device was free for it")
+            next(self._steps).waiters.append(self)
+            return
+        except StopIteration as end:
+            outcome = end.value
         except DeviceLostError:
             raise
         except ConvError as error:
             outcome = error
         except Exception as error:
-            log.exception("a task failed")
+            log.exception("a task failed", extra=logs.fields(request_id=self.job.request_id))
             outcome = ConvError(f"the request failed in the server: {error!r}")
         self._on_done(outcome)
 
@@ -70,35 +77,32 @@ class Executor:
         engine: Engine,
         kernels: KernelStore,
         config: Config,
-        metrics: Metrics,
-        generation: int = 0,
+        metrics: DeviceMetrics,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        capacity = engine.identity.memory_bytes
-        workspace_limit, resident_bytes = config.workspace_limit, config.resident_bytes
-        if workspace_limit is None:
-            # A power of two, so that machines whose memory differs a little share signatures.
-            workspace_limit = min(_DEFAULT_WORKSPACE_LIMIT, 1 << (capacity // 4).bit_length() - 1)
-        if resident_bytes is None:
-            resident_bytes = capacity // (4 if engine.traits.shares_host_memory else 2)
-        self.engine, self.workspace_limit = engine, workspace_limit
+        self.engine, self._recorder = engine, metrics.recorder
+        self.limits = limits = DeviceLimits.of(engine, config)
+        self.dossiers = dossiers = Dossiers(engine, config.state_dir, limits.request_operations, metrics.recorder)
         self._memory = memory = DeviceMemory(engine, metrics)
-        self.tensors = ResidentTensors(memory, generation, resident_bytes, config.lease_seconds, metrics.resident_bytes)
-        tuner = Tuner(engine, memory, config.tuning_seconds, clock)
-        cache = AlgoCache(config.state_dir, config.cache_entries)
-        self._planner = Planner(engine, kernels, tuner, cache, metrics, workspace_limit)
-        self._runner = Runner(engine, memory, self._planner, self.tensors)
+        self.tensors = ResidentTensors(memory, limits.resident_bytes, config.lease_seconds, metrics)
+        tuner = Tuner(engine, memory, dossiers, config.tuning_seconds, clock)
+        cache = AlgoCache(config.state_dir, config.cache_entries, metrics)
+        self._planner = Planner(engine, kernels, tuner, cache, dossiers, metrics, limits.workspace_limit)
+        self._runner = Runner(engine, memory, self._planner, self.tensors, metrics)
         self._queue: deque[Ticket] = deque()
         # How many tasks go ahead of the next step of tuning.
         self._turns = 0
         self._last_task = 0.0
         self._searching = False
+        self._release_seconds, self._released = config.release_seconds, 0.0
 
-    def preload(self, most: int) -> int:
-        return preload(self.engine, self._memory, self._planner, most)
+    def preload(self, most: int, seconds: float) -> int:
+        count = preload(self.engine, self._memory, self._planner, most, seconds)
+        self._recorder.rest()
+        return count
 
     def submit(self, task: Task, job: Job, locations: Sequence[Location], on_done: Callable[[Any], None]) -> Ticket:
-        ticket = Ticket(self._queue, self._runner.prepare(task, job, locations), on_done)
+        ticket = Ticket(self._queue, job, self._runner.carry_out(task, job, locations), on_done)
         ticket.resume()
         return ticket
 
@@ -126,14 +130,27 @@ class Executor:
             self._turns = max(self._turns - 1, 0)
             ticket = self._queue.popleft()
             if not ticket.abandoned:
+                self._recorder.request_id.write(ticket.job.request_id)
                 ticket.advance()
                 self._last_task = time.monotonic()
             self._searching = bool(searches)
         else:
             idle = not self._queue and time.monotonic() - self._last_task >= _IDLE_SECONDS
+            self._recorder.request_id.write("")
             self._searching = searches.step(idle)
             self._turns = len(self._queue)
+        self._recorder.rest()
+
+    def keep_house(self, moment: float) -> None:
+        """Between tasks, once their replies have left. Leases that ended by `moment` are freed."""
+        self._runner.stopwatch.read_all()
+        self.tensors.expire(moment)
+        if moment - self._released >= self._release_seconds:
+            self._released = moment
+            self._memory.release_unneeded()
 
     def close(self) -> None:
         self._planner.close()
+        self.tensors.expire(math.inf)
+        self._memory.release_all()
         self.engine.close()

@@ -4,6 +4,7 @@ import os
 import platform
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 
 def memory_bytes() -> int:
@@ -36,6 +37,25 @@ class Utilisation:
             self._busy, self._total = busy, busy + idle + waiting
             return min(max(share, 0.0), 1.0)
         return None
+
+
+class ProcessUse(NamedTuple):
+    private_bytes: int
+    threads: int
+    descriptors: int
+    cpu_seconds: float
+
+
+def process_use(pid: int) -> ProcessUse | None:
+    """None if there is no such process, and outside Linux."""
+    with suppress(OSError, LookupError, ValueError):
+        folder = Path(f"/proc/{pid}")
+        resident, shared = map(int, (folder / "statm").read_text().split()[1:3])
+        # From the third field on, since the second may hold spaces.
+        stat = (folder / "stat").read_text().rpartition(")")[2].split()
+        nbytes, ticks = (resident - shared) * os.sysconf("SC_PAGE_SIZE"), int(stat[11]) + int(stat[12])
+        return ProcessUse(nbytes, int(stat[17]), len(os.listdir(folder / "fd")), ticks / os.sysconf("SC_CLK_TCK"))
+    return None
 
 
 def cpu_count() -> int:

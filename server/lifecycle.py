@@ -1,47 +1,93 @@
-"""What the supervisor and its worker tell each other, pickled, over the worker's standard input and output."""
+"""What the supervisor and its children tell each other, pickled, over a socket each. Its end tells a child to exit."""
 
-import logging
 from dataclasses import dataclass
 
 from convserve.core.options import Policy
 from convserve.core.problem import Problem
 from convserve.server.config import Config
+from convserve.server.engines.base import Identity
+from convserve.server.faults import Verdict
+from convserve.server.limits import DeviceLimits
 
-# How long requests in progress get to finish when the server stops.
-DRAIN_SECONDS = 10.0
+Shapes = tuple[tuple[Problem, Policy], ...]
 
 
 @dataclass(frozen=True)
 class Orders:
-    """The only message to the worker. The end of its input then tells it to stop."""
+    """The first message to a worker. It is later sent `Join` and `Verdict`."""
 
     config: Config
-    generation: int = 0
-    # Why the first worker chose the engine that a replacement is held to.
+    device: int
+    # Inherited: the device's metrics and the arena. With none, the worker ends once it has sent `Facts`.
+    descriptors: tuple[int, ...] = ()
+    # Why an earlier worker chose the engine that this one is held to.
     engine_reason: str = ""
-    # Tuned before the worker listens.
-    warm: tuple[tuple[Problem, Policy], ...] = ()
+    # Tuned before it is ready.
+    warm: Shapes = ()
+    verdicts: tuple[Verdict, ...] = ()
+    preload_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Facts:
+    """From a worker that has opened its device."""
+
+    device: int
+    identity: Identity
+    engine_reason: str
+    limits: DeviceLimits
+    # Starts the id of each of its tensors, and of no other worker's.
+    epoch: str
 
 
 @dataclass(frozen=True)
 class Warmed:
-    index: int
+    """The next of a worker's shapes."""
+
     failure: str | None
 
 
 @dataclass(frozen=True)
 class Ready:
-    listen: str
-    metrics_listen: str
-    engine: str
-    engine_reason: str
+    """A worker can take tasks, or a front end is listening."""
+
+
+@dataclass(frozen=True)
+class Cleared:
+    """A suspected problem has succeeded."""
+
+    key: str
 
 
 @dataclass(frozen=True)
 class Failed:
+    """A child's last message."""
+
     cause: str
+    device_lost: bool = False
 
 
-def configure_logging(level: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("convserve").setLevel(level.upper())
+@dataclass(frozen=True)
+class Join:
+    """To a front end and to a worker, each with its end of a new socket between them."""
+
+    row: int
+    facts: Facts
+
+
+@dataclass(frozen=True)
+class Gone:
+    """To a front end: the device's worker has ended, and touches no buffer any more."""
+
+    device: int
+    why: str
+
+
+@dataclass(frozen=True)
+class Listen:
+    """To a front end that has been joined to every worker."""
+
+
+@dataclass(frozen=True)
+class Drain:
+    """To a front end."""

@@ -24,7 +24,9 @@ class Placement:
         tensors: ResidentTensors,
         transposer: Callable[[Transposition], Copier],
         locations: Sequence[Location],
+        owner: str,
     ) -> None:
+        self._owner = owner
         self._engine = engine
         self._memory = memory
         self._tensors = tensors
@@ -47,13 +49,13 @@ class Placement:
 
     def resident(self, index: int) -> Resident | None:
         location = self._locations[index]
-        return self._tensors.use(location) if isinstance(location, str) else None
+        return self._tensors.use(location, self._owner) if isinstance(location, str) else None
 
     def input(self, index: int, nbytes: int, form: Transposition | None = None) -> int:
         """A resident tensor stays in the form that it was last wanted in."""
         location = self._locations[index]
         if isinstance(location, str):
-            tensor = self._tensors.use(location)
+            tensor = self._tensors.use(location, self._owner)
             if tensor.form != form:
                 self._rearrange(tensor, form)
             return tensor.block.address
@@ -82,7 +84,7 @@ class Placement:
         return self._borrowed[-1].address
 
     def create(self, spec: TensorSpec, form: Transposition | None = None) -> tuple[str, int]:
-        tensor_id, address = self._tensors.create(spec, form)
+        tensor_id, address = self._tensors.create(spec, form, self._owner)
         self._created.append(tensor_id)
         return tensor_id, address
 

@@ -5,19 +5,20 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Generator, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from convserve.core.errors import TooLargeError
 from convserve.core.options import Policy, Precision, Tuning
 from convserve.core.problem import Problem
 from convserve.server.algo_cache import AlgoCache, Entry, Trial
+from convserve.server.dossiers import Dossier, Dossiers
 from convserve.server.engines.base import Candidate, DeviceLostError, Engine, Note, OutOfMemoryError, Plan
 from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.rewrites import recipes
-from convserve.server.metrics import Metrics
+from convserve.server.memory import DeviceFullError
+from convserve.server.metrics import DeviceMetrics
 from convserve.server.searches import Search, Searches
 from convserve.server.signature import Signature
 from convserve.server.tasks import Ranking
@@ -34,6 +35,7 @@ class Choice(NamedTuple):
     trial: Trial
     # As the plan takes it: for resident tensors, in the recipe's own layout.
     problem: Problem
+    dossier: Dossier
     cache_hit: bool = True
     tuning_seconds: float = 0.0
 
@@ -47,7 +49,8 @@ class Planner:
         kernels: KernelStore,
         tuner: Tuner,
         cache: AlgoCache,
-        metrics: Metrics,
+        dossiers: Dossiers,
+        metrics: DeviceMetrics,
         workspace_limit: int,
     ) -> None:
         self._engine = engine
@@ -55,29 +58,31 @@ class Planner:
         self._kernels = kernels
         self._tuner = tuner
         self._cache = cache
+        self._dossiers = dossiers
         self._metrics = metrics
         self._workspace_limit = workspace_limit
         self._plans: OrderedDict[tuple[Problem, str], Plan] = OrderedDict()
-        self._signature = lru_cache(maxsize=_MOST_PLANS)(self._new_signature)
+        self._subject = lru_cache(maxsize=_MOST_PLANS)(self._new_subject)
         self.searches = Searches()
 
     def choose(self, problem: Problem, policy: Policy, resident: bool = False) -> Generator[Search, None, Choice]:
-        signature = self._signature(problem, policy)
-        choice = self._cached(signature, resident)
+        signature, dossier = self._subject(problem, policy)
+        dossier.require_harmless()
+        choice = self._cached(signature, dossier, resident)
         if choice is None and signature.timed and policy.tuning is not Tuning.WAIT:
             if policy.tuning is Tuning.BACKGROUND:
                 timed = signature
-                self.searches.queue_for_idle_time(timed, lambda: self._search(timed))
+                self.searches.queue_for_idle_time(timed, lambda: self._blamed(timed, self._search(timed)))
             signature = replace(signature, timed=False)
-            choice = self._cached(signature, resident)
+            choice = self._cached(signature, dossier, resident)
         if choice is not None:
-            self._metrics.cache_hits.inc()
+            self._metrics.cache_hits.add(1)
             return choice
-        self._metrics.cache_misses.inc()
+        self._metrics.cache_misses.add(1)
         started = time.perf_counter()
         entry = yield from self._await_search(signature)
         seconds = time.perf_counter() - started
-        return _choice(signature, entry, resident)._replace(cache_hit=False, tuning_seconds=seconds)
+        return _choice(signature, entry, dossier, resident)._replace(cache_hit=False, tuning_seconds=seconds)
 
     def rank(self, problem: Problem, policy: Policy) -> Generator[Search, None, Ranking]:
         choice = yield from self.choose(problem, replace(policy, tuning=Tuning.WAIT))
@@ -85,10 +90,11 @@ class Planner:
         signature = replace(choice.signature, timed=True)
         entry = choice.entry
         if signature != choice.signature:
-            timed = self._cached(signature)
+            timed = self._cached(signature, choice.dossier)
             entry = timed.entry if timed else (yield from self._await_search(signature))
         if any(map(needs_audit, entry.trials)):
-            search = self.searches.join((signature, "audit"), lambda: self._audit(signature, entry), quick=False)
+            key = (signature, "audit")
+            search = self.searches.join(key, lambda: self._blamed(signature, self._audit(signature, entry)), False)
             yield search
             entry = search.result()
         chosen = (choice.entry.chosen.algorithm_id, choice.entry.chosen_for_resident.algorithm_id)
@@ -98,7 +104,10 @@ class Planner:
         """Of each cached signature, the choices for arrays and for resident tensors."""
         for signature, entry in self._cache.last_used(self._fingerprint):
             with suppress(LookupError, TypeError, ValueError):
-                yield [_choice(signature, entry, resident) for resident in (False, True)]
+                dossier = self._dossiers.of(signature.problem)
+                dossier.require_harmless()
+                choices = [_choice(signature, entry, dossier, resident) for resident in (False, True)]
+                yield [choice for choice in choices if not dossier.bars(choice.trial.algorithm_id)]
 
     def plan(self, problem: Problem, trial: Trial) -> Plan:
         """Valid until the next call."""
@@ -107,7 +116,7 @@ class Planner:
         if plan is None:
             with self._kernels.keeping():
                 plan = self._plans[key] = recipes.build(self._engine, problem, trial.recipe)
-            self._metrics.plans_built.inc()
+            self._metrics.plans_built.add(1)
             if len(self._plans) > _MOST_PLANS:
                 self._plans.popitem(last=False)[1].close()
         self._plans.move_to_end(key)
@@ -122,9 +131,9 @@ class Planner:
         while self._plans:
             self._plans.popitem()[1].close()
 
-    def _new_signature(self, problem: Problem, policy: Policy) -> Signature:
+    def _new_subject(self, problem: Problem, policy: Policy) -> tuple[Signature, Dossier]:
         limit = self._workspace_limit
-        return Signature(
+        signature = Signature(
             problem,
             # Integer results are exact.
             Precision.DIRECT if problem.dtype.is_integer else policy.precision,
@@ -134,18 +143,23 @@ class Planner:
             timed=not (policy.deterministic or policy.algo),
             pin=policy.algo,
         )
+        return signature, self._dossiers.of(problem)
 
-    def _cached(self, signature: Signature, resident: bool = False) -> Choice | None:
+    def _cached(self, signature: Signature, dossier: Dossier, resident: bool = False) -> Choice | None:
         entry = self._cache.get(signature)
         if entry is None:
             return None
         try:
-            choice = _choice(signature, entry, resident)
+            choice = _choice(signature, entry, dossier, resident)
+            if dossier.bars(choice.trial.algorithm_id):
+                self._cache.discard(signature)
+                return None
+            dossier.begin(choice.trial.algorithm_id)
             self.plan(choice.problem, choice.trial)
         except DeviceLostError:
             raise
         except OutOfMemoryError as error:
-            raise TooLargeError(f"the device has too little free memory to build a plan: {error}") from error
+            raise DeviceFullError(f"the device has too little free memory to build a plan: {error}") from error
         except Exception as error:
             log.warning("the cached algorithm for %s cannot be rebuilt: %r", signature.problem, error)
             self._cache.discard(signature)
@@ -153,21 +167,37 @@ class Planner:
         return choice
 
     def _await_search(self, signature: Signature) -> Generator[Search, None, Entry]:
-        search = self.searches.join(signature, lambda: self._search(signature), quick=not signature.timed)
+        quick = not signature.timed
+        search = self.searches.join(signature, lambda: self._blamed(signature, self._search(signature)), quick)
         yield search
         return search.result()
 
+    def _blamed(self, signature: Signature, steps: Generator[None, None, Entry]) -> Generator[None, None, Entry]:
+        """Other tasks run between the steps, so each step says anew whose it is."""
+        dossier = self._dossiers.of(signature.problem)
+        with closing(steps):
+            while True:
+                dossier.require_harmless()
+                dossier.begin()
+                try:
+                    next(steps)
+                except StopIteration as end:
+                    return cast(Entry, end.value)
+                yield
+
     def _search(self, signature: Signature) -> Generator[None, None, Entry]:
+        started, dossier = time.perf_counter(), self._dossiers.of(signature.problem)
         # Another server may have stored it while this search was queued.
-        if (choice := self._cached(signature)) and self._cached(signature, resident=True):
+        if (choice := self._cached(signature, dossier)) and self._cached(signature, dossier, resident=True):
             return choice.entry
+        dossier.begin()
         entry = yield from self._tuner.search(signature, self._found_earlier(signature))
         # Now, while their compiled kernels are still in memory.
-        for choice in (_choice(signature, entry, resident) for resident in (False, True)):
+        for choice in (_choice(signature, entry, dossier, resident) for resident in (False, True)):
             self.plan(choice.problem, choice.trial)
         self._cache.put(signature, entry)
-        if signature.timed:
-            self._metrics.tunings.inc()
+        self._metrics.tunings.add(signature.timed)
+        self._metrics.tuning.observe(time.perf_counter() - started)
         log.info("chose %s for %s", entry.chosen.name, signature.problem)
         return entry
 
@@ -189,8 +219,8 @@ class Planner:
         return []
 
 
-def _choice(signature: Signature, entry: Entry, resident: bool) -> Choice:
+def _choice(signature: Signature, entry: Entry, dossier: Dossier, resident: bool) -> Choice:
     if not resident:
-        return Choice(signature, entry, entry.chosen, signature.problem)
+        return Choice(signature, entry, entry.chosen, signature.problem, dossier)
     trial = entry.chosen_for_resident
-    return Choice(signature, entry, trial, recipes.in_own_layout(signature.problem, trial.recipe))
+    return Choice(signature, entry, trial, recipes.in_own_layout(signature.problem, trial.recipe), dossier)

@@ -10,19 +10,19 @@ from convserve.server.memory import Block, DeviceMemory
 from convserve.server.planner import Planner
 from convserve.server.transposition import transpositions
 
-_MOST_SECONDS = 20.0
 # A run on more than this would cost more than loading its kernels does.
 _MOST_REHEARSED_BYTES = 2**29
 
 log = logging.getLogger(__name__)
 
 
-def preload(engine: Engine, memory: DeviceMemory, planner: Planner, most: int) -> int:
+def preload(engine: Engine, memory: DeviceMemory, planner: Planner, most: int, seconds: float) -> int:
     """Returns how many cache entries it rebuilt."""
-    deadline, count = time.monotonic() + _MOST_SECONDS, 0
-    for choices in itertools.islice(planner.last_used(), most):
+    deadline, count = time.monotonic() + seconds, 0
+    for choices in itertools.islice(filter(None, planner.last_used()), most if seconds else 0):
         try:
             for choice in choices:
+                choice.dossier.begin(choice.trial.algorithm_id)
                 plan = planner.plan(choice.problem, choice.trial)
                 for form in filter(None, transpositions(choice.signature.problem, choice.problem)):
                     engine.copier(form.copy)

@@ -11,8 +11,10 @@ from convserve.core.options import Precision
 from convserve.core.problem import Problem
 from convserve.core.units import format_bytes
 from convserve.server.algo_cache import Entry, Trial
+from convserve.server.dossiers import Dossier
 from convserve.server.engines.base import Candidate, Engine, EngineError, Note, OutOfMemoryError, Plan, TwoStagePlan
 from convserve.server.engines.rewrites import recipes
+from convserve.server.memory import DeviceFullError
 from convserve.server.signature import Signature
 
 _NEVER = {Note.DOWN_CONVERTS}
@@ -27,7 +29,8 @@ _FORBIDDEN_NOTES = {
 class Roster:
     """A key is an algorithm id."""
 
-    def __init__(self, engine: Engine, signature: Signature) -> None:
+    def __init__(self, engine: Engine, signature: Signature, dossier: Dossier) -> None:
+        self._dossier = dossier
         self._engine = engine
         self._signature = signature
         self._plans: dict[tuple[str, Problem], Plan] = {}
@@ -40,7 +43,7 @@ class Roster:
         if key in self.trials or self._signature.pin not in (None, key):
             return None
         notes = tuple(sorted(map(str, candidate.notes)))
-        rejection = _forbidden_by_policy(candidate, self._signature)
+        rejection = _forbidden_by_policy(candidate, self._signature) or self._dossier.objection(key, candidate)
         self.trials[key] = Trial(key, candidate.name, candidate.recipe, notes, rejection=rejection)
         return None if rejection else key
 
@@ -70,6 +73,8 @@ class Roster:
 
     @contextmanager
     def rejecting_on_failure(self, key: str) -> Iterator[None]:
+        """Everything that builds or runs a candidate is inside this, and has waited for the device by its end."""
+        self._dossier.begin(key, on_trial=True)
         try:
             yield
         except (EngineError, TooLargeError) as error:
@@ -78,9 +83,10 @@ class Roster:
             if isinstance(error, OutOfMemoryError | TooLargeError):
                 # A shortage passes, and must not decide a choice that is promised to be the same everywhere.
                 if self._signature.pin or self._signature.deterministic:
-                    raise TooLargeError(str(error)) from error
+                    raise DeviceFullError(str(error)) from error
                 self._short_of_memory = True
             self.record(key, rejection=str(error)[:200])
+        self._dossier.begin()
 
     def entry(self, winner: str) -> Entry:
         def place(trial: Trial) -> tuple[bool, bool, float]:
@@ -96,7 +102,7 @@ class Roster:
             why = self.trials[pin].rejection if pin in self.trials else "the engine does not list it; see tune()"
             return InvalidArgumentError(f"algo {pin!r} does not fit {signature.problem}: {why}")
         if self._short_of_memory:
-            return TooLargeError(f"the device has too little free memory for any algorithm of {signature.problem}")
+            return DeviceFullError(f"the device has too little free memory for any algorithm of {signature.problem}")
         limit = signature.workspace_limit
         needs = [trial.workspace_bytes for trial in self.trials.values() if (trial.workspace_bytes or 0) > limit]
         causes = Counter(trial.rejection for trial in self.trials.values() if (trial.workspace_bytes or 0) <= limit)

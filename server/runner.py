@@ -1,51 +1,86 @@
 """Carries out tasks on the device."""
 
+import itertools
 import time
 from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, cast
 
+from convserve.core.errors import NoAlgorithmError, TooLargeError
 from convserve.core.options import Tuning
 from convserve.core.problem import Convolution, Role
-from convserve.server.engines.base import Engine, EngineError, TwoStagePlan
-from convserve.server.memory import DeviceMemory
+from convserve.server.dossiers import SLOWEST_BYTES
+from convserve.server.engines.base import Engine, EngineError, OutOfMemoryError, TwoStagePlan
+from convserve.server.memory import DeviceFullError, DeviceMemory
+from convserve.server.metrics import DeviceMetrics
 from convserve.server.placement import Location, Part, Placement
 from convserve.server.planner import Choice, Planner
 from convserve.server.searches import Search
+from convserve.server.stopwatch import Stopwatch
 from convserve.server.tasks import Compute, Job, Ranking, Result, Step, Task, Transfer, Tune
 from convserve.server.tensors import Resident, ResidentTensors
 from convserve.server.transposition import transpositions
 
+_NOT_HELD_BACK = nullcontext()
+
 
 class Runner:
-    def __init__(self, engine: Engine, memory: DeviceMemory, planner: Planner, tensors: ResidentTensors) -> None:
+    def __init__(
+        self, engine: Engine, memory: DeviceMemory, planner: Planner, tensors: ResidentTensors, metrics: DeviceMetrics
+    ) -> None:
         self._engine = engine
         self._memory = memory
         self._planner = planner
         self._tensors = tensors
+        self._metrics = metrics
+        self.stopwatch = Stopwatch(engine, metrics)
         self._transposer = lru_cache(maxsize=1024)(lambda form: engine.copier(form.copy))
 
-    def prepare(
-        self, task: Task, job: Job, locations: Sequence[Location]
-    ) -> Generator[Search, None, Callable[[], Any]]:
-        """Waits for the task's algorithms, and returns the work. Only that touches the task's buffers."""
+    def carry_out(self, task: Task, job: Job, locations: Sequence[Location]) -> Generator[Search, None, Any]:
+        """Yields the searches that it waits for, and uses none of the task's buffers meanwhile.
+
+        Short of memory, it releases what is kept for speed and tries again, and then with ever leaner algorithms.
+        """
+        shortage = ""
+        for attempt in itertools.count():
+            choices: list[Choice | None] = []
+            try:
+                return (yield from self._attempt(task, job, locations, choices))
+            except (DeviceFullError, OutOfMemoryError) as error:
+                shortage = str(error)
+            except NoAlgorithmError:
+                if attempt < 2:
+                    raise
+                break
+            self._metrics.shortages.add(1)
+            self._planner.searches.rewind_unawaited()
+            self._tensors.drop_all_transformed()
+            self._memory.release_all()
+            if attempt:
+                if not (leaner := _with_less_workspace(task, choices)):
+                    break
+                task = leaner
+        raise TooLargeError(shortage)
+
+    def _attempt(
+        self, task: Task, job: Job, locations: Sequence[Location], choices: list[Choice | None]
+    ) -> Generator[Search, None, Any]:
         if isinstance(task, Tune):
-            ranking = yield from self._rank(task)
-            return lambda: ranking
-        placement = Placement(self._engine, self._memory, self._tensors, self._transposer, locations)
+            return (yield from self._rank(task))
+        placement = Placement(self._engine, self._memory, self._tensors, self._transposer, locations, job.owner)
         if isinstance(task, Transfer):
-            return partial(self._transfer, task, job, placement)
+            return self._transfer(task, job, placement)
         # A missing tensor is refused before any tuning.
         resident = [placement.resident(index) is not None for index in range(len(locations))]
-        choices: list[Choice | None] = []
         for step in task.steps:
             problem = step.operation.problem
             if problem.is_empty:
                 choices.append(None)
             else:
                 choices.append((yield from self._planner.choose(problem, step.policy, _stays_here(step, resident))))
-        return partial(self._compute, task, job, placement, choices)
+        return self._compute(task, job, placement, choices)
 
     def _bind(self, choice: Choice, inputs: Sequence[int], output: int, w: Resident | None) -> Callable[[], None]:
         """All that a run enqueues. A resident filter is transformed here, the first time."""
@@ -75,6 +110,7 @@ class Runner:
     def _transfer(self, task: Transfer, job: Job, placement: Placement) -> list[Result]:
         engine, nbytes, tensor_id = self._engine, task.spec.nbytes, None
         queued, part = time.monotonic() - job.submitted, job.samples or (0, nbytes)
+        self._metrics.recorder.rest(allowance=nbytes / SLOWEST_BYTES)
         with placement:
             start = engine.mark()
             if tensor := placement.resident(0):
@@ -85,16 +121,29 @@ class Runner:
                 tensor_id, address = placement.create(task.spec)
                 placement.upload(0, address, part)
             seconds = engine.seconds_between(start, engine.mark())
-        return [Result(tensor_id, queue_seconds=queued, transfer_seconds=seconds if job.timed else 0.0)]
+        self._metrics.queue.observe(queued)
+        self._metrics.transfer.observe(seconds)
+        return [Result(tensor_id, queue_seconds=queued, transfer_seconds=seconds)]
 
     def _compute(self, task: Compute, job: Job, placement: Placement, choices: list[Choice | None]) -> list[Result]:
         tuned = sum([choice.tuning_seconds for choice in choices if choice])
         queued = max(time.monotonic() - job.submitted - tuned, 0.0)
+        results: list[Result] = []
         with placement:
-            return [
-                self._run(step, job, placement, choice, queued) if choice else self._zero(step, placement, queued)
-                for step, choice in zip(task.steps, choices, strict=True)
-            ]
+            for step, choice in zip(task.steps, choices, strict=True):
+                if results:
+                    # A fault must show before the next step takes the blame.
+                    self._engine.synchronize()
+                results.append(
+                    self._run(step, job, placement, choice, queued) if choice else self._zero(step, placement, queued)
+                )
+        self._metrics.queue.observe(queued)
+        for step, choice in zip(task.steps, choices, strict=True):
+            if choice:
+                start, end = _part(job, step, choice.dossier.operations)
+                self._metrics.operations.add(end - start)
+                choice.dossier.succeeded()
+        return results
 
     def _zero(self, step: Step, placement: Placement, queued: float) -> Result:
         """The result of an empty batch."""
@@ -107,6 +156,7 @@ class Runner:
 
     def _run(self, step: Step, job: Job, placement: Placement, choice: Choice, queued: float) -> Result:
         engine, problem, spec = self._engine, step.operation.problem, step.operation.result
+        choice.dossier.begin(choice.trial.algorithm_id)
         *forms, result_form = transpositions(problem, choice.problem)
         tensor_id, nbytes = None, spec.nbytes
         if step.output is None:
@@ -114,7 +164,7 @@ class Runner:
         else:
             output = placement.scratch(nbytes) if result_form or job.samples else placement.output(step.output, nbytes)
 
-        start = engine.mark() if job.timed else None
+        start = engine.mark()
         inputs = [
             placement.partial_input(index, given.nbytes, _part(job, step, given.nbytes))
             if job.samples and index == step.inputs[0]
@@ -123,26 +173,40 @@ class Runner:
         ]
         try:
             run = self._bind(choice, inputs, output, placement.resident(step.inputs[1]) if len(inputs) > 1 else None)
-            if job.timed:
-                with engine.held_back():
-                    uploaded = engine.mark()
-                    run()
-                    computed = engine.mark()
-            else:
+            with engine.held_back() if job.timed else _NOT_HELD_BACK:
+                uploaded = engine.mark()
                 run()
-        except EngineError:
-            self._planner.forget(choice)
+                computed = engine.mark()
+        except EngineError as error:
+            if not isinstance(error, OutOfMemoryError):
+                self._planner.forget(choice)
             raise
         if step.output is not None:
             placement.deliver(step.output, placement.as_seen(output, nbytes, result_form), _part(job, step, nbytes))
 
-        transfer = compute = 0.0
-        if job.timed:
-            transfer = engine.seconds_between(computed, engine.mark()) + engine.seconds_between(start, uploaded)
-            compute = engine.seconds_between(uploaded, computed)
+        marks = (start, uploaded, computed, engine.mark())
+        transfer, compute = self.stopwatch.read(marks) if job.timed else self.stopwatch.read_later(marks)
         trial = choice.trial
         named = (tensor_id, trial.algorithm_id, trial.name, choice.cache_hit)
         return Result(*named, trial.seconds, queued, choice.tuning_seconds, transfer, compute)
+
+
+def _with_less_workspace(task: Task, choices: list[Choice | None]) -> Compute | None:
+    """None if no step may take another algorithm, or it was not an algorithm that ran short."""
+    if not isinstance(task, Compute) or len(choices) < len(task.steps):
+        return None
+    most = max((choice.trial.workspace_bytes or 0 for choice in choices if choice), default=0)
+    # A power of two, so that the cache gains few signatures.
+    limit = 1 << most.bit_length() >> 3
+    steps = tuple(
+        replace(step, policy=replace(step.policy, workspace_limit=limit, tuning=Tuning.OFF))
+        if choice
+        and (choice.trial.workspace_bytes or 0) > limit
+        and not (step.policy.algo or step.policy.deterministic)
+        else step
+        for step, choice in zip(task.steps, choices, strict=True)
+    )
+    return None if steps == task.steps else Compute(steps)
 
 
 def _stays_here(step: Step, resident: list[bool]) -> bool:

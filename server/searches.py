@@ -66,9 +66,7 @@ class Searches:
         if search is None or not (search.waiters or idle):
             return False
         if search.steps is None:
-            for overtaken in self._by_key.values():
-                if not overtaken.waiters:
-                    overtaken.rewind()
+            self.rewind_unawaited()
             search.steps, search.wanted = search.start(), True
         try:
             next(search.steps)
@@ -83,6 +81,11 @@ class Searches:
         for waiter in search.waiters:
             waiter.resume()
         return True
+
+    def rewind_unawaited(self) -> None:
+        for search in self._by_key.values():
+            if not search.waiters:
+                search.rewind()
 
     def close(self) -> None:
         while self._by_key:

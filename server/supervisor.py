@@ -1,105 +1,260 @@
-"""Keeps a worker running. It never touches the GPU, because only a new process recovers from a device fault."""
+"""Keeps the workers, the front ends and the monitor running. It never touches a GPU, so no fault can reach it."""
 
+import json
 import logging
+import math
 import os
-import pickle
-import signal
-import subprocess
-import sys
-import threading
+import select
+import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
-from typing import IO, cast
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
-from convserve.server.lifecycle import DRAIN_SECONDS, Failed, Orders, Ready, Warmed
+from convserve.server import listeners, logs, monitor, startup
+from convserve.server.arena import Arena
+from convserve.server.children import Child, become_worker
+from convserve.server.config import Config, StartupError
+from convserve.server.faults import Faults, Verdict
+from convserve.server.frontend import process as frontend
+from convserve.server.lifecycle import Cleared, Drain, Facts, Failed, Gone, Join, Listen, Orders, Ready, Shapes, Warmed
+from convserve.server.metrics import Metrics
+from convserve.server.posts import Ending, Post
 
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.1, 10.0
-# A worker that lasted this long was healthy, and its end starts no crash loop.
-_HEALTHY_SECONDS = 30.0
-_FRONTEND_EXIT_SECONDS = 5.0
+_TICK_SECONDS = 0.05
+# A replacement has clients waiting for it.
+_FIRST_PRELOAD_SECONDS, _LATER_PRELOAD_SECONDS = 20.0, 2.0
+_LEAST_FRONTEND_HANG_SECONDS = 10.0
+_EXIT_SECONDS = 3.0
 
 log = logging.getLogger(__name__)
 
 
-class StartupError(Exception):
-    """The first worker never became ready."""
+@dataclass(frozen=True)
+class Listening:
+    listen: str
+    metrics_listen: str
+    health_listen: str
+    engine: str
+    engine_reason: str
 
 
-def supervise(orders: Orders, stop: threading.Event, on_message: Callable[[Ready | Warmed], None]) -> None:
-    """Returns once `stop` is set and the worker has ended. `on_message` hears the first worker, on another thread."""
-    backoff = _FIRST_BACKOFF_SECONDS
-    while not stop.is_set():
-        started = time.monotonic()
-        worker = _Worker(orders, on_message if orders.generation == 0 else lambda message: None)
-        ending = worker.wait(stop)
-        if stop.is_set():
+def supervise(
+    config: Config, warm: Shapes, must_stop: Callable[[], bool], on_news: Callable[[Listening | Warmed], None]
+) -> None:
+    """Returns once `must_stop` has held and every child has ended. `on_news` hears the first worker's warming."""
+    os.umask(0o077)
+    with ExitStack() as held:
+        config = startup.reserve(config.fitted_to_host(), held)
+        metrics_socket, metrics_listen = listeners.listen_for_metrics(config.metrics_listen, held)
+        config, engine_reason = startup.survey(replace(config, metrics_listen=metrics_listen))
+        supervisor = _Supervisor(config, engine_reason, warm, metrics_socket, on_news)
+        held.callback(supervisor.dismiss_all)
+        while not must_stop():
+            supervisor.fill_posts()
+            supervisor.attend()
+        supervisor.drain()
+
+
+@dataclass(eq=False)
+class _WorkerPost(Post):
+    device: int = 0
+    warm: Shapes = ()
+    preload_seconds: float = _FIRST_PRELOAD_SECONDS
+
+
+class _Supervisor:
+    def __init__(
+        self,
+        config: Config,
+        engine_reason: str,
+        warm: Shapes,
+        metrics_socket: socket.socket | None,
+        on_news: Callable[[Listening | Warmed], None],
+    ) -> None:
+        self._config = config
+        self._engine_reason = engine_reason
+        self._metrics_socket = metrics_socket
+        self._on_news = on_news
+        rows = config.frontends or 1
+        self._metrics = Metrics(rows, config.devices)
+        self._arena = Arena(config.staging_bytes)
+        self._faults = Faults(config.state_dir)
+        # Of each device's latest worker.
+        self._facts: dict[int, Facts] = {}
+        self._frontends = [Post("a front end", row, due=math.inf) for row in range(rows)]
+        self._workers = [
+            _WorkerPost("the worker", rows + index, device=device, warm=warm)
+            for index, device in enumerate(config.devices)
+        ]
+        has_monitor = metrics_socket is not None or config.health_listen != "off"
+        self._monitor = Post("the monitor", rows + len(self._workers), due=0 if has_monitor else math.inf)
+        self._posts = [*self._workers, self._monitor, *self._frontends]
+        self._started = self._stopping = False
+        self._looked = time.monotonic()
+
+    def fill_posts(self) -> None:
+        for post in self._posts:
+            if post.child is None and post.due <= time.monotonic():
+                try:
+                    self._metrics.pids[post.index] = self._fill(post).pid
+                except OSError as error:
+                    log.error("%s cannot be started: %s; trying again in %g s", post.name, error, post.postpone())
+
+    def attend(self) -> None:
+        by_socket = {post.child.control: (post, post.child) for post in self._posts if post.child}
+        for control in select.select(list(by_socket), [], [], _TICK_SECONDS)[0]:
+            post, child = by_socket[control]
+            try:
+                messages = child.receive()
+            except ConnectionError:
+                self._vacate(post, child, hung=False)
+            else:
+                for message in messages:
+                    self._hear(post, message)
+        # If the whole server was paused, nobody has hung.
+        now = time.monotonic()
+        elapsed, self._looked = min(now - self._looked, 10 * _TICK_SECONDS), now
+        for post in (*self._frontends, *self._workers):
+            if post.child and self._hangs(post, elapsed):
+                self._vacate(post, post.child, hung=True)
+
+    def drain(self) -> None:
+        self._stopping = True
+        self._show_health()
+        if not self._started:
             return
-        if worker.ready:
-            # A replacement takes the same ports, and never falls back to another engine.
-            ready = worker.ready
-            config = replace(
-                orders.config, listen=ready.listen, metrics_listen=ready.metrics_listen, engine=ready.engine
-            )
-            orders = replace(orders, config=config, engine_reason=ready.engine_reason, warm=())
-        elif orders.generation == 0:
-            raise StartupError(ending)
+        log.info("stopping, once the requests in progress have finished")
+        for post in self._frontends:
+            post.tell(Drain())
+        deadline = time.monotonic() + self._config.drain_seconds + _EXIT_SECONDS
+        while any(post.child for post in self._frontends) and time.monotonic() < deadline:
+            self.attend()
+
+    def dismiss_all(self) -> None:
+        children = [(post, post.child) for post in self._posts if post.child]
+        for _, child in children:
+            child.dismiss()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        for post, child in children:
+            # One that is not ready is not reading its socket.
+            if child.wait(deadline - time.monotonic() if post.ready else 0) is None:
+                child.kill()
+                child.wait(_EXIT_SECONDS)
+
+    def _fill(self, post: Post) -> Child:
+        config, metrics = self._config, self._metrics
+        if isinstance(post, _WorkerPost):
+            board = metrics.devices[post.device]
+            board.vacate()
+            board.recorder.rest(startup.OPENING_SECONDS)
+            descriptors = (board.ledger.descriptor, self._arena.descriptor)
+            child = post.fill(partial(become_worker, descriptors))
+            rest = (self._engine_reason, post.warm, self._faults.verdicts(), post.preload_seconds)
+            child.send(Orders(config, post.device, descriptors, *rest))
+        elif post is self._monitor:
+            child = post.fill(partial(monitor.run, config, metrics, self._metrics_socket))
         else:
-            # A cached plan may be what ended it.
-            orders = replace(orders, config=replace(orders.config, preload_plans=0))
-        if time.monotonic() - started > _HEALTHY_SECONDS:
-            backoff = _FIRST_BACKOFF_SECONDS
-        log.error("%s; starting another in %g s", ending, backoff)
-        stop.wait(backoff)
-        backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
-        orders = replace(orders, generation=orders.generation + 1)
+            child = post.fill(partial(frontend.run, config, metrics, self._arena, self._facts, post.index))
+            for worker in self._workers:
+                self._join(post, worker)
+            child.send(Listen())
+        return child
 
+    def _join(self, front: Post, worker: _WorkerPost) -> None:
+        if front.child and worker.ready:
+            for post, end in zip((worker, front), socket.socketpair(), strict=True):
+                with end:
+                    post.tell(Join(front.index, self._facts[worker.device]), end.fileno())
 
-class _Worker:
-    def __init__(self, orders: Orders, on_message: Callable[[Ready | Warmed], None]) -> None:
-        self.ready: Ready | None = None
-        self._failure: str | None = None
-        self._on_message = on_message
-        command = [sys.executable, "-P", "-m", "convserve.server.worker"]
-        # OpenBLAS's idle threads would spin for 0.1 s, on cores that the CPU engine's own threads need.
-        environment = {"OPENBLAS_THREAD_TIMEOUT": "20", **os.environ}
-        # The worker inherits the mask, so that Ctrl-C cannot interrupt its imports.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        try:
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._input = cast(IO[bytes], self._process.stdin)
-        with suppress(BrokenPipeError):
-            pickle.dump(orders, self._input)
-            self._input.flush()
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
+    def _hear(self, post: Post, message: object) -> None:
+        if isinstance(message, Failed):
+            post.failure = message
+        elif isinstance(message, Cleared):
+            self._announce(self._faults.clear(message.key))
+        elif isinstance(message, Facts):
+            # A replacement never falls back to another engine.
+            self._config = replace(self._config, engine=message.identity.name)
+            self._facts[message.device], self._engine_reason = message, message.engine_reason
+            self._metrics.devices[message.device].facts.write(json.dumps(asdict(message)))
+        elif isinstance(message, Warmed) and isinstance(post, _WorkerPost):
+            post.warm = post.warm[1:]
+            if post is self._workers[0]:
+                self._on_news(message)
+        elif isinstance(message, Ready):
+            post.ready = True
+            if isinstance(post, _WorkerPost):
+                self._welcome(post)
+            elif not self._started and all(each.ready for each in self._frontends):
+                self._open()
+            self._show_health()
 
-    def wait(self, stop: threading.Event) -> str:
-        """Waits for the worker to end, or ends it when `stop` is set. Returns how it ended."""
-        while self._listener.is_alive() and self._process.poll() is None and not stop.is_set():
-            self._listener.join(0.05)
-        with suppress(BrokenPipeError):
-            self._input.close()
-        try:
-            self._process.wait(DRAIN_SECONDS + 5)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-        status = self._process.wait()
-        # Its front ends hold its output open, and the port that a replacement needs.
-        self._listener.join(_FRONTEND_EXIT_SECONDS)
-        how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
-        return self._failure or f"the worker {how}"
+    def _welcome(self, worker: _WorkerPost) -> None:
+        worker.preload_seconds = _LATER_PRELOAD_SECONDS
+        for front in self._frontends:
+            self._join(front, worker)
+        self._metrics.devices[worker.device].up.set(1)
+        if self._started:
+            log.info("the worker has been replaced", extra=logs.fields(device=worker.device))
+        elif all(each.ready for each in self._workers):
+            for front in self._frontends:
+                front.due = 0
 
-    def _listen(self) -> None:
-        with cast(IO[bytes], self._process.stdout) as output, suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                message = pickle.load(output)
-                if isinstance(message, Failed):
-                    self._failure = message.cause
-                    continue
-                if isinstance(message, Ready):
-                    self.ready = message
-                self._on_message(message)
+    def _open(self) -> None:
+        self._started, config = True, self._config
+        self._show_health()
+        metrics = "off" if config.metrics_listen == "off" else f"on {config.metrics_listen}"
+        log.info("serving on %s, with metrics %s", config.listen, metrics)
+        addresses = (config.listen, config.metrics_listen, config.health_listen)
+        self._on_news(Listening(*addresses, config.engine, self._engine_reason))
+
+    def _hangs(self, post: Post, elapsed: float) -> bool:
+        seconds = self._config.hang_seconds
+        if isinstance(post, _WorkerPost):
+            recorder = self._metrics.devices[post.device].recorder
+            return post.hangs(recorder.pulse, elapsed, seconds + recorder.allowance)
+        return post.hangs(self._metrics.pulses[post.index], elapsed, max(seconds, _LEAST_FRONTEND_HANG_SECONDS))
+
+    def _vacate(self, post: Post, child: Child, hung: bool) -> None:
+        was_ready, post.ready = post.ready, False
+        self._show_health()
+        ending = post.vacate(child, hung)
+        self._metrics.pids[post.index] = 0
+        details: dict[str, object] = {}
+        if isinstance(post, _WorkerPost):
+            details = self._examine(post, ending, was_ready)
+        if self._stopping:
+            return
+        # A problem that ends the worker while it warms will be refused, so that much is worth another start.
+        if not (self._started or details.get("problem")):
+            several = isinstance(post, _WorkerPost) and len(self._workers) > 1
+            raise StartupError(f"device {details['device']}: {ending.cause}" if several else ending.cause)
+        self._metrics.frontend_restarts.add(post in self._frontends)
+        log.error("%s; starting another in %g s", ending.cause, post.postpone(), extra=logs.fields(**details))
+
+    def _examine(self, worker: _WorkerPost, ending: Ending, was_ready: bool) -> dict[str, object]:
+        """Returns what to log."""
+        board = self._metrics.devices[worker.device]
+        board.vacate()
+        board.endings[ending.kind].add(1)
+        details: dict[str, object] = {"device": worker.device}
+        if activity := board.recorder.activity:
+            request_id = board.recorder.request_id.read()
+            details |= {"problem": activity.problem, "algorithm_id": activity.algorithm_id, "request_id": request_id}
+            # Before any client hears of it, and takes the problem to the next device.
+            self._announce(self._faults.blame(activity, killed=ending.kind == "killed"))
+        if not was_ready:
+            # The cached plans together may be what ended it.
+            worker.preload_seconds = 0.0
+        for front in self._frontends:
+            front.tell(Gone(worker.device, ending.cause))
+        return details
+
+    def _announce(self, verdict: Verdict) -> None:
+        for worker in self._workers:
+            worker.tell(verdict)
+
+    def _show_health(self) -> None:
+        staffed = all(any(post.ready for post in posts) for posts in (self._workers, self._frontends))
+        self._metrics.serving.set(staffed and self._started and not self._stopping)

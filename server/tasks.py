@@ -3,6 +3,7 @@
 A task says nothing of where its tensors are, so that both sides can remember it between requests.
 """
 
+import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,6 @@ from convserve.core.geometry import Operation
 from convserve.core.options import Policy
 from convserve.core.problem import Problem
 from convserve.server.algo_cache import Trial
-from convserve.server.engines.base import Identity
 
 # The id of a resident tensor, or a region's number and an offset in it.
 Place = str | tuple[int, int]
@@ -71,6 +71,11 @@ class Job(NamedTuple):
     timed: bool = False
     # Only these samples of the first input are read, and of the output written. Those of a transfer are bytes.
     samples: tuple[int, int] | None = None
+    # The identity whose resident tensors it may use, and who owns those that it makes.
+    owner: str = ""
+    request_id: str = ""
+    # By time.monotonic(). It is not begun after that.
+    deadline: float = math.inf
 
 
 class Result(NamedTuple):
@@ -101,30 +106,17 @@ class Ask(IntEnum):
     CANCEL = auto()  # With the ticket of a RUN, which ends with None unless it has begun.
     MAP = auto()  # A region's number, its size, whether to pin it; its descriptor comes along.
     UNMAP = auto()  # A region's number.
-    FREE = auto()  # Tensor ids.
-    RENEW = auto()  # Tensor ids; gives the unknown ones.
-    REPORT = auto()  # None once it is listening, or why it cannot.
+    FREE = auto()  # Tensor ids, and their owner.
+    RENEW = auto()  # The same; gives the unknown ones.
 
 
-@dataclass(frozen=True)
-class Open:
-    """Tells a front end to start listening. It and `Drain` come with ticket 0."""
-
-    identity: Identity
-    engine_reason: str
-    workspace_limit: int
-    resident_budget: int
-    listen: str
+def new_tensor_id(epoch: str, spec: TensorSpec) -> str:
+    """It names its worker and carries the spec, so that a front end can route and judge a request by itself."""
+    return f"{epoch}-{secrets.token_hex(16)}/{spec.dtype}/{'x'.join(map(str, spec.shape))}"
 
 
-@dataclass(frozen=True)
-class Drain:
-    why: str
-
-
-def new_tensor_id(generation: int, spec: TensorSpec) -> str:
-    """It carries the spec, so that a front end can judge a request without asking the worker."""
-    return f"{generation}-{secrets.token_hex(16)}/{spec.dtype}/{'x'.join(map(str, spec.shape))}"
+def epoch_in(tensor_id: str) -> str:
+    return tensor_id.partition("-")[0]
 
 
 def spec_in(tensor_id: str) -> TensorSpec:

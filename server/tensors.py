@@ -1,5 +1,6 @@
 """Resident tensors: their ids, leases and byte budget, and the form in which each is stored."""
 
+import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -8,8 +9,8 @@ from dataclasses import dataclass, field
 from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import TensorNotFoundError, TooLargeError
 from convserve.core.units import format_bytes
-from convserve.server.ledger import Tally
 from convserve.server.memory import Block, DeviceMemory
+from convserve.server.metrics import DeviceMetrics
 from convserve.server.tasks import new_tensor_id
 from convserve.server.transposition import Transposition
 
@@ -25,6 +26,7 @@ class Resident:
     spec: TensorSpec
     block: Block
     expires: float
+    owner: str
     # How the block differs from what the client sees.
     form: Transposition | None = None
     # Of a filter, by the plan that made each.
@@ -34,46 +36,47 @@ class Resident:
 class ResidentTensors:
     """Work on the device is in order, so a block may be reused as soon as its last use is enqueued."""
 
-    def __init__(self, memory: DeviceMemory, generation: int, budget: int, lease_seconds: float, held: Tally) -> None:
+    def __init__(self, memory: DeviceMemory, budget: int, lease_seconds: float, metrics: DeviceMetrics) -> None:
         self._memory = memory
-        self._generation = generation
-        self.budget = budget
+        self._budget = budget
         self._lease_seconds = lease_seconds
-        self._held = held
+        self._held, self._count = metrics.resident_bytes, metrics.resident_tensors
         self._transformed_bytes = 0
+        self.epoch = secrets.token_hex(6)
         # The next to expire comes first.
         self._by_id: OrderedDict[str, Resident] = OrderedDict()
 
-    def use(self, tensor_id: str) -> Resident:
+    def use(self, tensor_id: str, owner: str = "") -> Resident:
         """Starts its lease anew."""
-        if tensor := self._by_id.get(tensor_id):
-            tensor.expires = time.monotonic() + self._lease_seconds
-            self._by_id.move_to_end(tensor_id)
-            return tensor
-        generation, dash, _ = tensor_id.partition("-")
-        if dash and generation.isdigit() and generation != str(self._generation):
-            raise TensorNotFoundError("the resident tensor was lost when the worker restarted; put it again")
-        raise TensorNotFoundError(
-            f"no resident tensor has this id: it was freed, went {self._lease_seconds:g} s without use or "
-            "renewal, or belongs to another run of the server"
-        )
+        if not self.renew(tensor_id, owner):
+            raise TensorNotFoundError(
+                f"no resident tensor has this id: it was freed, went {self._lease_seconds:g} s without use or "
+                "renewal, or belongs to another identity"
+            )
+        return self._by_id[tensor_id]
 
-    def renew(self, tensor_id: str) -> bool:
-        return tensor_id in self._by_id and bool(self.use(tensor_id))
+    def renew(self, tensor_id: str, owner: str) -> bool:
+        tensor = self._by_id.get(tensor_id)
+        if tensor is None or tensor.owner != owner:
+            return False
+        tensor.expires = time.monotonic() + self._lease_seconds
+        self._by_id.move_to_end(tensor_id)
+        return True
 
-    def create(self, spec: TensorSpec, form: Transposition | None = None) -> tuple[str, int]:
+    def create(self, spec: TensorSpec, form: Transposition | None = None, owner: str = "") -> tuple[str, int]:
         """The id and the address of a new tensor."""
-        require_room(spec, int(self._held.total()), self.budget)
-        block, tensor_id = self._memory.borrow(spec.nbytes), new_tensor_id(self._generation, spec)
-        self._by_id[tensor_id] = Resident(spec, block, time.monotonic() + self._lease_seconds, form)
+        require_room(spec, int(self._held.total()), self._budget)
+        block, tensor_id = self._memory.borrow(spec.nbytes), new_tensor_id(self.epoch, spec)
+        self._by_id[tensor_id] = Resident(spec, block, time.monotonic() + self._lease_seconds, owner, form)
         self._held.add(_charge(spec))
+        self._count.add(1)
         return tensor_id, block.address
 
     def room_for_transformed(self, tensor: Resident, plan: Hashable, nbytes: int) -> Block | None:
         """None if there is no room to spare. The caller fills it, or else calls `drop_transformed`."""
         if len(tensor.transformed) == _MOST_TRANSFORMS_PER_FILTER:
             self.drop_transformed(tensor, next(iter(tensor.transformed)))
-        if self._transformed_bytes + nbytes > _TRANSFORMED_SHARE * self.budget:
+        if self._transformed_bytes + nbytes > _TRANSFORMED_SHARE * self._budget:
             return None
         try:
             block = tensor.transformed[plan] = self._memory.borrow(nbytes)
@@ -87,9 +90,15 @@ class ResidentTensors:
         self._transformed_bytes -= block.nbytes
         self._memory.give_back(block)
 
+    def drop_all_transformed(self) -> None:
+        for tensor in self._by_id.values():
+            for plan in list(tensor.transformed):
+                self.drop_transformed(tensor, plan)
+
     def free(self, tensor_id: str) -> None:
         if tensor := self._by_id.pop(tensor_id, None):
             self._held.add(-_charge(tensor.spec))
+            self._count.add(-1)
             self._memory.give_back(tensor.block)
             for plan in list(tensor.transformed):
                 self.drop_transformed(tensor, plan)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from convserve.server.algo_cache import Entry, Trial
 from convserve.server.bench import Bench
 from convserve.server.budget import Budget
+from convserve.server.dossiers import BARRED, Dossiers
 from convserve.server.engines.base import Candidate, Engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.memory import DeviceMemory
@@ -24,11 +25,13 @@ class Tuner:
         self,
         engine: Engine,
         memory: DeviceMemory,
+        dossiers: Dossiers,
         budget_seconds: float,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._engine = engine
         self._memory = memory
+        self._dossiers = dossiers
         self._budget_seconds = budget_seconds
         self._clock = clock
 
@@ -46,8 +49,10 @@ class Tuner:
         with self._contest(signature, float("inf")) as contest:
             yield from contest.prepare()
             contest.roster.trials = {trial.algorithm_id: trial for trial in entry.trials}
-            for trial in entry.trials:
-                if needs_audit(trial):
+            for trial in filter(needs_audit, entry.trials):
+                if self._dossiers.of(signature.problem).bars(trial.algorithm_id):
+                    contest.roster.record(trial.algorithm_id, rejection=BARRED)
+                else:
                     yield from contest.check(trial.algorithm_id)
             audited = contest.roster.entry(entry.chosen.algorithm_id)
             return replace(audited, lasting=audited.lasting and entry.lasting)
@@ -55,7 +60,8 @@ class Tuner:
     @contextmanager
     def _contest(self, signature: Signature, seconds: float) -> Iterator["_Contest"]:
         budget = Budget(seconds, self._clock)
-        with closing(Roster(self._engine, signature)) as roster, Bench(self._engine, self._memory, signature) as bench:
+        roster = Roster(self._engine, signature, self._dossiers.of(signature.problem))
+        with closing(roster), Bench(self._engine, self._memory, signature) as bench:
             yield _Contest(self._engine, bench, roster, signature, budget)
 
 

@@ -91,7 +91,7 @@ DIRECTION_DGRAD: Direction
 DIRECTION_WGRAD: Direction
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "data", "values", "id", "chunked", "lease_seconds")
+    __slots__ = ("dtype", "shape", "data", "values", "id", "chunked", "lease_seconds", "device")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,7 @@ class Tensor(_message.Message):
     ID_FIELD_NUMBER: _ClassVar[int]
     CHUNKED_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     dtype: DType
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
@@ -106,7 +107,8 @@ class Tensor(_message.Message):
     id: str
     chunked: bool
     lease_seconds: float
-    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., id: _Optional[str] = ..., chunked: _Optional[bool] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+    device: int
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., id: _Optional[str] = ..., chunked: _Optional[bool] = ..., lease_seconds: _Optional[float] = ..., device: _Optional[int] = ...) -> None: ...
 
 class Convolution(_message.Message):
     __slots__ = ("stride", "padding", "padding_mode", "dilation", "groups", "layout", "filter_layout", "flip", "activation", "out_dtype")
@@ -265,7 +267,7 @@ class SoftmaxRequest(_message.Message):
     def __init__(self, x: _Optional[_Union[Tensor, _Mapping]] = ..., axis: _Optional[int] = ..., log: _Optional[bool] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("algorithm_id", "algorithm", "cache_hit", "queue_seconds", "tuning_seconds", "transfer_seconds", "compute_seconds")
+    __slots__ = ("algorithm_id", "algorithm", "cache_hit", "queue_seconds", "tuning_seconds", "transfer_seconds", "compute_seconds", "request_id", "device")
     ALGORITHM_ID_FIELD_NUMBER: _ClassVar[int]
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     CACHE_HIT_FIELD_NUMBER: _ClassVar[int]
@@ -273,6 +275,8 @@ class Stats(_message.Message):
     TUNING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     algorithm_id: str
     algorithm: str
     cache_hit: bool
@@ -280,7 +284,9 @@ class Stats(_message.Message):
     tuning_seconds: float
     transfer_seconds: float
     compute_seconds: float
-    def __init__(self, algorithm_id: _Optional[str] = ..., algorithm: _Optional[str] = ..., cache_hit: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., tuning_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ...) -> None: ...
+    request_id: str
+    device: int
+    def __init__(self, algorithm_id: _Optional[str] = ..., algorithm: _Optional[str] = ..., cache_hit: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., tuning_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., device: _Optional[int] = ...) -> None: ...
 
 class TensorReply(_message.Message):
     __slots__ = ("result", "stats")
@@ -393,7 +399,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoReply(_message.Message):
-    __slots__ = ("engine", "engine_reason", "device", "versions", "limits", "device_memory_bytes", "resident_bytes", "restarts")
+    __slots__ = ("engine", "engine_reason", "device", "versions", "limits", "device_memory_bytes", "resident_bytes", "restarts", "devices", "serving_devices", "identity")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -416,6 +422,9 @@ class InfoReply(_message.Message):
     DEVICE_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    SERVING_DEVICES_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
     engine: str
     engine_reason: str
     device: str
@@ -424,10 +433,13 @@ class InfoReply(_message.Message):
     device_memory_bytes: int
     resident_bytes: int
     restarts: int
-    def __init__(self, engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., device: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Mapping[str, float]] = ..., device_memory_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., restarts: _Optional[int] = ...) -> None: ...
+    devices: _containers.RepeatedScalarFieldContainer[int]
+    serving_devices: _containers.RepeatedScalarFieldContainer[int]
+    identity: str
+    def __init__(self, engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., device: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Mapping[str, float]] = ..., device_memory_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., restarts: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., serving_devices: _Optional[_Iterable[int]] = ..., identity: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("timeout_seconds", "forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch", "omit_stats", "early_chunks", "operands", "results")
+    __slots__ = ("timeout_seconds", "forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch", "omit_stats", "early_chunks", "operands", "results", "preferred_device")
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     DGRAD_FIELD_NUMBER: _ClassVar[int]
@@ -441,6 +453,7 @@ class Request(_message.Message):
     EARLY_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     OPERANDS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    PREFERRED_DEVICE_FIELD_NUMBER: _ClassVar[int]
     timeout_seconds: float
     forward: ForwardRequest
     dgrad: DgradRequest
@@ -454,7 +467,8 @@ class Request(_message.Message):
     early_chunks: bool
     operands: _containers.RepeatedCompositeFieldContainer[Span]
     results: _containers.RepeatedCompositeFieldContainer[Span]
-    def __init__(self, timeout_seconds: _Optional[float] = ..., forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., dgrad: _Optional[_Union[DgradRequest, _Mapping]] = ..., wgrad: _Optional[_Union[WgradRequest, _Mapping]] = ..., backward: _Optional[_Union[BackwardRequest, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeRequest, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxRequest, _Mapping]] = ..., put: _Optional[_Union[PutRequest, _Mapping]] = ..., fetch: _Optional[_Union[FetchRequest, _Mapping]] = ..., omit_stats: _Optional[bool] = ..., early_chunks: _Optional[bool] = ..., operands: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+    preferred_device: int
+    def __init__(self, timeout_seconds: _Optional[float] = ..., forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., dgrad: _Optional[_Union[DgradRequest, _Mapping]] = ..., wgrad: _Optional[_Union[WgradRequest, _Mapping]] = ..., backward: _Optional[_Union[BackwardRequest, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeRequest, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxRequest, _Mapping]] = ..., put: _Optional[_Union[PutRequest, _Mapping]] = ..., fetch: _Optional[_Union[FetchRequest, _Mapping]] = ..., omit_stats: _Optional[bool] = ..., early_chunks: _Optional[bool] = ..., operands: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., preferred_device: _Optional[int] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("region", "offset")
@@ -491,14 +505,16 @@ class Cancel(_message.Message):
     def __init__(self) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("code", "reason", "message")
+    __slots__ = ("code", "reason", "message", "request_id")
     CODE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     code: int
     reason: str
     message: str
-    def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    request_id: str
+    def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class ClientFrame(_message.Message):
     __slots__ = ("request_id", "request", "chunk", "cancel", "map_bytes", "unmap", "first_chunk")

@@ -1,18 +1,23 @@
 """The life of one request that carries tensors, whichever way it came."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import math
+import pickle
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from convserve.core.chunks import CHUNK_BYTES, NO_BYTES, Assembler
 from convserve.core.errors import ConvError
 from convserve.server.frontend.intake import Intake
 from convserve.server.frontend.link import Link
-from convserve.server.tasks import Result
+from convserve.server.tasks import Job, Place, Result, Transfer, spec_in
 
 # Every part of a batch costs a whole run of its algorithm. Together they may take this long per byte uploaded,
 # which is about an eighth of what a fast connection takes.
 _SPARE_SECONDS_PER_BYTE = 1e-10
+# An upload has stalled if it gains less than this between two looks.
+_LEAST_PROGRESS_BYTES = 2**16
 _TRANSFER_PART_BYTES = 32 * 2**20
 _EXPECTED_SECONDS = Result._fields.index("expected_seconds")
 
@@ -22,11 +27,13 @@ SendEarly = Callable[[memoryview], Awaitable[None]]
 class Call:
     """It runs when its last byte has arrived, and must be closed."""
 
-    def __init__(self, link: Link, intake: Intake, timed: bool) -> None:
-        self._link = link
+    def __init__(self, intake: Intake, timed: bool) -> None:
+        # The one that has the ticket.
+        self._link = intake.link
         self.intake = intake
         self._timed = timed
         self._assembler = Assembler(intake.incoming)
+        self._missing_at_last_look = math.inf
         self._ticket: int | None = None
         self._outcome: Any = None
         self._failure: ConvError | None = None
@@ -38,6 +45,11 @@ class Call:
     @property
     def missing_bytes(self) -> int:
         return self._assembler.missing
+
+    def has_stalled(self) -> bool:
+        """Since it was last asked."""
+        before, self._missing_at_last_look = self._missing_at_last_look, self._assembler.missing
+        return self._assembler.missing > max(before - _LEAST_PROGRESS_BYTES, 0)
 
     def receive(self, chunk: memoryview) -> None:
         if self._failure is None:
@@ -53,11 +65,16 @@ class Call:
 
     async def results(self, send_early: SendEarly | None = None) -> list[Any]:
         """The fields of each `Result`. Their bytes stay valid until `close`."""
+        if self.intake.strays:
+            await self._fetch_strays()
         if parts := self._parts(send_early is not None):
-            return [await self._run_in_parts(*parts, send_early)]
-        if self._assembler.missing or self._failure:
-            await self._until(lambda: not self._assembler.missing)
-        return await self._run()
+            results = [await self._run_in_parts(*parts, send_early)]
+        else:
+            if self._assembler.missing or self._failure:
+                await self._until(lambda: not self._assembler.missing)
+            results = await self._run()
+        self.intake.count_bytes()
+        return results
 
     def close(self) -> None:
         self._closed = True
@@ -68,7 +85,14 @@ class Call:
         else:
             self._link.cancel(self._ticket)
         if self._unfinished_tensor:
-            self._link.free([self._unfinished_tensor])
+            self._link.free([self._unfinished_tensor], self.intake.visit.caller.identity)
+
+    async def _fetch_strays(self) -> None:
+        """A resident operand on another device comes through host memory, as an array would."""
+        intake = self.intake
+        for (position, _, holder), place in zip(intake.strays, intake.places_for_strays(), strict=True):
+            tensor_id, intake.places[position] = str(intake.places[position]), place
+            await self._submit(holder, pickle.dumps(Transfer(spec_in(tensor_id))), [tensor_id, place])
 
     def _parts(self, may_send_early: bool) -> tuple[int, int] | None:
         """How many samples there are, and the fewest to take at once. The samples of a transfer are its bytes."""
@@ -113,12 +137,21 @@ class Call:
         form, places = self.intake.layout.form, self.intake.places
         if self._unfinished_tensor:
             places = [*places, self._unfinished_tensor]
-        self._ticket = self._link.run(form.task, self._done, places, self._timed, samples)
+        await self._submit(self.intake.link, form.task, places, samples)
+        form.expected_seconds = self._outcome[0][_EXPECTED_SECONDS]
+        return list(self._outcome)
+
+    async def _submit(
+        self, link: Link, task: bytes, places: Sequence[Place], samples: tuple[int, int] | None = None
+    ) -> None:
+        visit = self.intake.visit
+        job = Job(
+            places, time.monotonic(), self._timed, samples, visit.caller.identity, visit.request_id, visit.deadline
+        )
+        self._link, self._ticket = link, link.run(task, job, self._done)
         await self._until(lambda: self._ticket is None)
         if isinstance(self._outcome, ConvError):
             raise self._outcome
-        form.expected_seconds = self._outcome[0][_EXPECTED_SECONDS]
-        return list(self._outcome)
 
     def _done(self, outcome: Any) -> None:
         """Until now the worker could use the buffers."""
@@ -129,7 +162,7 @@ class Call:
             if isinstance(outcome, list) and (
                 kept := [each for fields in outcome if (each := Result(*fields).tensor_id)]
             ):
-                self._link.free(kept)
+                self._link.free(kept, self.intake.visit.caller.identity)
         else:
             self._outcome = outcome
             self._wake()

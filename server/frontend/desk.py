@@ -1,26 +1,40 @@
 """What every request of one front end shares."""
 
 import asyncio
+import itertools
 import logging
+import math
+import re
+import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from convserve.core.errors import ConvError, DeadlineExceededError, InvalidArgumentError, UnavailableError
-from convserve.server import host
+from convserve.core.errors import (
+    CancelledError,
+    ConvError,
+    DeadlineExceededError,
+    InvalidArgumentError,
+    UnavailableError,
+)
+from convserve.core.messages import REQUEST_ID_KEY
+from convserve.server import logs
 from convserve.server.arena import Arena
 from convserve.server.config import Config
-from convserve.server.frontend.link import Link
+from convserve.server.frontend.access import Access, Caller
+from convserve.server.frontend.crew import Crew
 from convserve.server.frontend.spinner import Spinner
 from convserve.server.frontend.staging import Staging
 from convserve.server.metrics import Metrics
-from convserve.server.regions import CAN_SEAL
-from convserve.server.tasks import Open
 
 _Message = TypeVar("_Message", bound=Message)
+
+_USABLE_REQUEST_ID = re.compile(r"[\w.:/-]{1,64}", re.ASCII)
+_LOGGED_FAILURES_PER_SECOND = 20
+_STOPPING = "the server is stopping"
 
 log = logging.getLogger(__name__)
 
@@ -33,52 +47,101 @@ def parse(kind: type[_Message], data: bytes) -> _Message:
         raise InvalidArgumentError(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
 
 
+class Visit(NamedTuple):
+    """One request."""
+
+    op: str
+    caller: Caller
+    request_id: str
+    # By time.monotonic().
+    deadline: float = math.inf
+
+
+class Stream(Protocol):
+    def look_for_stalls(self) -> None: ...
+
+    def end(self, error: ConvError) -> None: ...
+
+
 class Desk:
-    def __init__(self, config: Config, facts: Open, link: Link, arena: Arena, metrics: Metrics) -> None:
+    def __init__(self, config: Config, crew: Crew, arena: Arena, metrics: Metrics) -> None:
         self.config = config
-        self.facts = facts
-        self.link = link
+        self.crew = crew
         self.metrics = metrics
-        inflight_bytes = host.memory_bytes() // 2 if config.inflight_bytes is None else config.inflight_bytes
-        self.staging = Staging(arena, link, metrics.inflight_bytes, inflight_bytes)
-        shared_bytes = host.memory_bytes() // 4 if config.shared_bytes is None else config.shared_bytes
-        self.shared_limit = shared_bytes if CAN_SEAL else 0
+        self.access = Access(config)
+        self.staging = Staging(arena, crew, metrics.inflight_bytes, config.inflight_bytes or 0)
+        self.streams: set[Stream] = set()
         self._spinner = Spinner(config.spin_seconds or 0)
-        self._refusal: str | None = None
+        self._stopping = False
         self._active = 0
+        self._id_prefix, self._id_numbers = secrets.token_hex(4), itertools.count(1)
+        self._ration = logs.Ration(_LOGGED_FAILURES_PER_SECOND)
+        self._logs_successes = log.isEnabledFor(logging.DEBUG)
+
+    def is_serving(self) -> bool:
+        return not self._stopping and bool(self.crew.links())
+
+    def new_request_id(self, metadata: Any = None) -> str:
+        """The client's own, if it has sent one that is fit for a log."""
+        for key, value in metadata or ():
+            if key == REQUEST_ID_KEY and _USABLE_REQUEST_ID.fullmatch(value):
+                return str(value)
+        return f"{self._id_prefix}-{next(self._id_numbers)}"
 
     @contextmanager
-    def attending(self, op: str, time_remaining: Callable[[], float | None] = lambda: None) -> Iterator[None]:
-        """Counts and times a request, and lets only ConvError and cancellation out."""
-        started, code = time.perf_counter(), "CANCELLED"
+    def attending(self, visit: Visit) -> Iterator[None]:
+        """Counts, times and logs a request, and lets only ConvError and cancellation out."""
+        started = time.perf_counter()
         self._active += 1
         self._spinner.extend()
         try:
-            if self._refusal:
-                raise UnavailableError(self._refusal)
+            if self._stopping:
+                raise UnavailableError(_STOPPING)
+            self.access.confirm(visit.caller)
             yield
-            code = "OK"
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, GeneratorExit):
             # gRPC ends a call at its deadline by cancelling it, and the client's clock may be a little ahead.
-            remaining = time_remaining()
-            if remaining is not None and remaining < 0.05:
-                code = DeadlineExceededError.code
+            is_late = visit.deadline - time.monotonic() < 0.05
+            ending = DeadlineExceededError("its deadline passed") if is_late else CancelledError("its client has gone")
+            self.note_failure(visit, ending, time.perf_counter() - started)
             raise
         except ConvError as error:
-            code = error.code
+            self.note_failure(visit, error, time.perf_counter() - started)
             raise
         except Exception as error:
-            code = ConvError.code
-            log.exception("%s failed", op)
-            raise ConvError(f"{op} failed in the server: {error!r}") from error
+            log.exception("%s failed", visit.op, extra=logs.fields(request_id=visit.request_id))
+            failure = ConvError(f"{visit.op} failed in the server: {error!r}")
+            self.note_failure(visit, failure, time.perf_counter() - started)
+            raise failure from error
+        else:
+            seconds = time.perf_counter() - started
+            self.metrics.requests[visit.op]["OK"].add(1)
+            self.metrics.durations[visit.op].observe(seconds)
+            if self._logs_successes:
+                log.debug("request served", extra=_fields(visit, seconds))
         finally:
             self._active -= 1
             self._spinner.extend()
-            self.metrics.requests.finished(op, code, time.perf_counter() - started)
 
-    async def drain(self, why: str, seconds: float) -> None:
-        """Refuses new requests, and waits for those in progress."""
-        self._refusal = why
-        deadline = time.monotonic() + seconds
+    def note_failure(self, visit: Visit, error: ConvError, seconds: float = 0.0) -> None:
+        self.metrics.requests[visit.op][error.code].add(1)
+        self.metrics.failures[error.reason].add(1)
+        self.metrics.durations[visit.op].observe(seconds)
+        if (skipped := self._ration.take()) is not None:
+            more = {"reason": error.reason, "error": str(error)[:500], "skipped_lines": skipped or None}
+            level = logging.ERROR if type(error) is ConvError else logging.INFO
+            log.log(level, "request failed", extra=_fields(visit, seconds, **more))
+
+    async def drain(self) -> None:
+        """Refuses new requests, waits for those in progress, and ends the streams."""
+        self._stopping = True
+        deadline = time.monotonic() + self.config.drain_seconds
         while self._active and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
+        for stream in list(self.streams):
+            stream.end(UnavailableError(_STOPPING))
+
+
+def _fields(visit: Visit, seconds: float, **more: object) -> dict[str, object]:
+    named = {"request_id": visit.request_id, "op": visit.op, "identity": visit.caller.identity}
+    return logs.fields(**named, seconds=round(seconds, 6), **more)

@@ -1,6 +1,8 @@
 """One Exchange stream or lane: many requests, each with its own deadline, cancellation and error."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
@@ -15,8 +17,9 @@ from convserve.core.errors import (
     OverloadedError,
 )
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.frontend.access import Caller
 from convserve.server.frontend.calls import Call
-from convserve.server.frontend.desk import Desk, parse
+from convserve.server.frontend.desk import Desk, Visit, parse
 from convserve.server.frontend.intake import Intake
 from convserve.server.frontend.layouts import Envelope, envelope_of
 from convserve.server.frontend.sharing import Session
@@ -28,8 +31,14 @@ class Exchange:
     # A lane has one.
     _session: Session | None = None
 
-    def __init__(self, desk: Desk, write: Callable[[bytes], Awaitable[None]]) -> None:
+    def __init__(self, desk: Desk, write: Callable[[bytes], Awaitable[None]], stream_id: str, caller: Caller) -> None:
         self._desk = desk
+        self._stream_id = stream_id
+        self._caller = caller
+        self._reading: asyncio.Task[None] | None = None
+        self._ending: ConvError | None = None
+        self._writes = 0
+        self._write_at_last_look: int | None = None
         self._write = write
         self._write_lock = asyncio.Lock()
         self._answers: dict[int, asyncio.Task[None]] = {}
@@ -37,20 +46,42 @@ class Exchange:
 
     async def run(self, frames: AsyncIterator[bytes]) -> None:
         """Raises only for a fault that belongs to no one request."""
+        self._desk.streams.add(self)
+        self._reading = asyncio.create_task(self._read(frames))
         try:
-            async for frame in frames:
-                await self._receive(frame)
-            for call in self._calls.values():
-                if call.missing_bytes:
-                    call.fail(
-                        InvalidArgumentError(
-                            f"the stream ended {call.missing_bytes} bytes short of the chunked tensors"
-                        )
-                    )
-            await asyncio.gather(*self._answers.values())
+            await self._reading
+        except asyncio.CancelledError:
+            if self._ending:
+                raise self._ending from None
+            raise
         finally:
+            self._desk.streams.discard(self)
+            self._reading = self._ending = None
             for answer in self._answers.values():
                 answer.cancel()
+
+    def end(self, error: ConvError) -> None:
+        if self._reading:
+            self._ending = error
+            self._reading.cancel()
+
+    def look_for_stalls(self) -> None:
+        limit = f"the server's stall_seconds limit of {self._desk.config.stall_seconds:g} s"
+        write = self._writes if self._write_lock.locked() else None
+        if write is not None and write == self._write_at_last_look:
+            self.end(DeadlineExceededError(f"the client has read nothing for {limit}"))
+        self._write_at_last_look = write
+        for call in self._calls.values():
+            if call.has_stalled():
+                call.fail(DeadlineExceededError(f"the request's chunks have all but stopped for {limit}"))
+
+    async def _read(self, frames: AsyncIterator[bytes]) -> None:
+        async for frame in frames:
+            await self._receive(frame)
+        for call in self._calls.values():
+            if short := call.missing_bytes:
+                call.fail(InvalidArgumentError(f"the stream ended {short} bytes short of the chunked tensors"))
+        await asyncio.gather(*self._answers.values())
 
     async def _receive(self, data: bytes) -> None:
         if decoded := decode_frame(data):
@@ -79,17 +110,21 @@ class Exchange:
         if request_id in self._answers:
             raise InvalidArgumentError(f"request_id {request_id} is already in use on this stream")
         if len(self._answers) >= MOST_OPEN_REQUESTS:
-            await self._send_error(request_id, OverloadedError(f"a stream may have {MOST_OPEN_REQUESTS} requests open"))
+            refusal = OverloadedError(f"a stream may have {MOST_OPEN_REQUESTS} requests open")
+            self._desk.note_failure(Visit("unknown", self._caller, f"{self._stream_id}.{request_id}"), refusal)
+            await self._send_error(request_id, refusal)
             return
         self._answers[request_id] = asyncio.create_task(self._answer(request_id, envelope_of(head), first_chunk))
         # The task's first step registers the call, which its chunks must find.
         await asyncio.sleep(0)
 
     async def _answer(self, request_id: int, envelope: Envelope, first_chunk: memoryview) -> None:
+        deadline = time.monotonic() + (envelope.timeout_seconds or math.inf)
+        visit = Visit(envelope.kind, self._caller, f"{self._stream_id}.{request_id}", deadline)
         try:
             try:
-                with self._desk.attending(envelope.kind):
-                    call = self._calls[request_id] = self._open(envelope)
+                with self._desk.attending(visit):
+                    call = self._calls[request_id] = self._open(visit, envelope)
                     try:
                         await self._see_through(request_id, call, envelope, first_chunk)
                     finally:
@@ -102,13 +137,12 @@ class Exchange:
         finally:
             del self._answers[request_id]
 
-    def _open(self, envelope: Envelope) -> Call:
+    def _open(self, visit: Visit, envelope: Envelope) -> Call:
         if isinstance(envelope.layout, Exception):
             raise envelope.layout
         if envelope.spans and not self._session:
             raise InvalidArgumentError("the request has spans, which only a lane allows")
-        intake = Intake(self._desk, envelope.layout, (self._session, envelope) if self._session else None)
-        return Call(self._desk.link, intake, timed=envelope.wants_stats)
+        return Call(Intake(self._desk, visit, envelope.layout, envelope, self._session), timed=envelope.wants_stats)
 
     async def _see_through(self, request_id: int, call: Call, envelope: Envelope, first_chunk: memoryview) -> None:
         if first_chunk:
@@ -132,10 +166,12 @@ class Exchange:
 
     async def _send_error(self, request_id: int, error: ConvError) -> None:
         failure = pb.Error(code=grpc.StatusCode[error.code].value[0], reason=error.reason, message=str(error))
+        failure.request_id = f"{self._stream_id}.{request_id}"
         await self._send(pb.ServerFrame(request_id=request_id, error=failure).SerializeToString())
 
     async def _send(self, frame: bytes) -> None:
         async with self._write_lock:
+            self._writes += 1
             try:
                 await self._write(frame)
             except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError) as error:

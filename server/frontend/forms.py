@@ -13,6 +13,7 @@ from convserve.core.messages import DTYPES, GRADIENTS, TENSOR_METHODS, decode_po
 from convserve.core.options import Policy
 from convserve.core.problem import Convolution, Direction
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.limits import fewest_operations
 from convserve.server.tasks import Compute, Step, Transfer
 
 # The tensor of ones that the gradient of the bias takes, which the server makes itself.
@@ -33,6 +34,7 @@ class Form:
     keep: bool
     as_values: bool
     is_transfer: bool = False
+    operations: float = 0.0
     # The size of the batch, if each sample of the result follows from that of the first operand alone.
     separable_samples: int = 0
     # The algorithm's time on the device, once a request has told it.
@@ -67,6 +69,7 @@ def _read(kind: str, request: Any) -> Form:
     )
     results = {field: operation.result for field, (operation, _, _) in wanted.items()}
     form = Form(pickle.dumps(Compute(steps)), specs, used, results, keep, as_values)
+    form.operations = fewest_operations((step.operation.problem for step in steps), policy)
     problem = steps[0].operation.problem
     if len(steps) == 1 and isinstance(problem, Convolution) and problem.direction is not Direction.WGRAD:
         # An FFT may pair samples, and so give other bits for a part of the batch.

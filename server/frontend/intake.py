@@ -1,4 +1,4 @@
-"""Gives each tensor of a request its place in host memory, and makes the reply."""
+"""Judges a request from its header, gives it a worker and its tensors their places, and makes the reply."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +8,10 @@ import numpy as np
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.messages import DTYPES
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.frontend.desk import Desk
+from convserve.server.frontend.desk import Desk, Visit
 from convserve.server.frontend.forms import ONES
 from convserve.server.frontend.layouts import Envelope, Layout
+from convserve.server.frontend.link import Link
 from convserve.server.frontend.sharing import Session
 from convserve.server.frontend.sources import numbers_in, write_inline
 from convserve.server.frontend.staging import Staged
@@ -21,18 +22,27 @@ from convserve.server.tensors import require_room
 class Intake:
     """Once it is made, the caller must release it."""
 
-    def __init__(self, desk: Desk, layout: Layout, lane: tuple[Session, Envelope] | None = None) -> None:
+    def __init__(
+        self, desk: Desk, visit: Visit, layout: Layout, envelope: Envelope | None = None, session: Session | None = None
+    ) -> None:
         self._desk = desk
+        self.visit = visit
         self.layout = layout
         self._staged: Staged | None = None
         self._shared: tuple[Session, list[tuple[int, int]]] | None = None
+        self._borrowed: Staged | None = None
+        # Resident operands on other devices: the position, size and worker of each.
+        self.strays: list[tuple[int, int, Link]] = []
+        self.link = link = self._route(envelope and envelope.preferred_device)
+        limits = link.facts.limits
+        limits.judge(layout.largest_bytes, layout.form.operations)
         # Checked again when the tensor is made. Here it spares the upload and the tuning.
-        if layout.largest_kept and layout.largest_kept.nbytes > desk.facts.resident_budget:
-            require_room(layout.largest_kept, int(desk.metrics.resident_bytes.total()), desk.facts.resident_budget)
+        if layout.largest_kept and layout.largest_kept.nbytes > limits.resident_bytes:
+            require_room(layout.largest_kept, limits.resident_bytes - desk.crew.room(link), limits.resident_bytes)
 
         inline, sizes, buffers, views = len(layout.inline), layout.sizes, [], []
-        if lane:
-            buffers, sizes = self._claim(*lane), sizes[:inline]
+        if session and envelope:
+            buffers, sizes = self._claim(session, envelope), sizes[:inline]
         if sizes:
             try:
                 self._staged = desk.staging.acquire(sizes)
@@ -53,11 +63,13 @@ class Intake:
             reply, result = getattr(whole.backward, field) if field else whole.tensor, Result(*fields)
             if with_stats:
                 reply.stats.CopyFrom(pb.Stats(**{name: getattr(result, name) for name in _STATS}))
+                reply.stats.request_id, reply.stats.device = self.visit.request_id, self.link.facts.device
             tensor = reply.result
             tensor.dtype = DTYPES.encode(spec.dtype)
             tensor.shape.extend(spec.shape)
             if result.tensor_id:
                 tensor.id, tensor.lease_seconds = result.tensor_id, self._desk.config.lease_seconds
+                tensor.device = self.link.facts.device
             elif layout.as_values:
                 tensor.values.extend(numbers_in(self.outgoing[position], spec).astype(np.float64).tolist())
             elif layout.streaming:
@@ -83,11 +95,29 @@ class Intake:
             self._staged.discard(self.layout.operand_count - 1, read)
             self._staged.discard(-1, written)
 
+    def places_for_strays(self) -> list[tuple[int, int]]:
+        self._borrowed = self._desk.staging.acquire([nbytes for _, nbytes, _ in self.strays])
+        return self._borrowed.places
+
+    def count_bytes(self) -> None:
+        self._desk.metrics.received_bytes.add(self.layout.received_bytes)
+        self._desk.metrics.sent_bytes.add(self.layout.sent_bytes)
+
     def release(self) -> None:
-        if self._staged:
-            self._desk.staging.release(self._staged)
+        for staged in (self._staged, self._borrowed):
+            if staged:
+                self._desk.staging.release(staged)
         if self._shared:
             self._shared[0].release(self._shared[1])
+
+    def _route(self, preferred_device: int | None) -> Link:
+        layout, crew = self.layout, self._desk.crew
+        if not layout.resident:
+            return crew.pick(layout.largest_kept.nbytes if layout.largest_kept else None, preferred_device)
+        holders = [(*each, crew.holder(str(layout.places[each[0]]))) for each in layout.resident]
+        link = holders[0][2]
+        self.strays = [each for each in holders if each[2] is not link]
+        return link
 
     def _claim(self, session: Session, envelope: Envelope) -> list[tuple[int, int]]:
         layout, inline = self.layout, len(self.layout.inline)
@@ -107,4 +137,4 @@ class Intake:
                 write_inline(source, spec, view)
 
 
-_STATS = [field.name for field in pb.Stats.DESCRIPTOR.fields]
+_STATS = [field.name for field in pb.Stats.DESCRIPTOR.fields if field.name in Result._fields]

@@ -45,6 +45,12 @@ class Layout:
         # For each of the task's places, a resident tensor's id or a buffer's position.
         self.places: list[str | int] = [source.tensor_id or operands.index(name) for name, source in used.items()]
         self.places += range(len(operands), len(self.sizes))
+        # The position and size of each resident operand, the largest first.
+        resident = ((position, form.specs[name].nbytes) for position, name in enumerate(used) if used[name].tensor_id)
+        self.resident = sorted(resident, key=lambda each: -each[1])
+        self.largest_bytes = max(spec.nbytes for spec in (*map(form.specs.__getitem__, used), *form.results.values()))
+        self.received_bytes = sum(form.specs[name].nbytes for name in operands if name != ONES)
+        self.sent_bytes = sum(results)
         self.largest_kept = max(form.results.values(), key=lambda spec: spec.nbytes) if form.keep else None
         # Whether the samples of the first operand come last, with little else to upload again for each part.
         self.can_overlap = bool(
@@ -79,6 +85,7 @@ class Envelope(NamedTuple):
     early_chunks: bool
     operand_spans: int
     spans: list[tuple[int, int]]
+    preferred_device: int | None = None
 
 
 def envelope_of(head: bytes) -> Envelope:
@@ -106,7 +113,8 @@ def _read(head: bytes) -> Envelope:
         raise _RefusedError(kind or "unknown", error) from None
     spans = [(span.region, span.offset) for span in (*request.operands, *request.results)]
     options = (request.timeout_seconds, not request.omit_stats, request.early_chunks)
-    return Envelope(kind, layout, *options, len(request.operands), spans)
+    device = request.preferred_device if request.HasField("preferred_device") else None
+    return Envelope(kind, layout, *options, len(request.operands), spans, device)
 
 
 _remembered = lru_cache(maxsize=4096)(_read)

@@ -1,87 +1,112 @@
-"""A front end's end of the seam."""
+"""A front end's end of the seam to one worker."""
 
 import asyncio
 import itertools
 import pickle
 import socket
-import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from convserve.core.errors import ConvError, OverloadedError
+from convserve.core.errors import ConvError, OverloadedError, UnavailableError
 from convserve.server.frontend.pipe import Pipe
 from convserve.server.ledger import Tally
-from convserve.server.tasks import ARENA, Ask, Drain, Open, Place
+from convserve.server.lifecycle import Facts
+from convserve.server.tasks import ARENA, Ask, Job
 
 OnDone = Callable[[Any], None]
 
 
+class Mappable(NamedTuple):
+    descriptor: int
+    nbytes: int
+    pin: bool
+
+
 class Link:
+    """When its socket ends it takes no more, but answers nothing until `end`: a dying GPU may still write."""
+
     def __init__(
-        self, connection: socket.socket, queued: Tally, queue_length: int, on_closed: Callable[[], None]
+        self, connection: socket.socket, facts: Facts, queued: Tally, queue_length: int, regions: Mapping[int, Mappable]
     ) -> None:
-        self.orders: asyncio.Queue[Open | Drain] = asyncio.Queue()
-        self._pipe = Pipe(connection, self._receive, on_closed)
-        self._queued = queued
+        self.facts = facts
+        self.queued = queued
+        self._pipe = Pipe(connection, self._receive, on_closed=lambda: None)
         self._queue_length = queue_length
-        self._numbers = itertools.count(ARENA + 1)
+        self._regions = regions
+        self._mapped = {ARENA}
+        self._numbers = itertools.count(1)
         self._waiting: dict[int, OnDone] = {}
         self._running: set[int] = set()
 
-    def run(
-        self,
-        task: bytes,
-        on_done: OnDone,
-        places: Sequence[Place] = (),
-        timed: bool = False,
-        samples: tuple[int, int] | None = None,
-    ) -> int:
-        """Returns a ticket. The worker may use the places until `on_done` is called, cancelled or not."""
-        if not self._queued.claim(1, self._queue_length):
+    @property
+    def is_up(self) -> bool:
+        return not self._pipe.closed
+
+    def run(self, task: bytes, job: Job, on_done: OnDone) -> int:
+        """Returns a ticket. The worker may use the job's places until `on_done` is called, cancelled or not."""
+        if self._pipe.closed:
+            raise UnavailableError("the worker has ended, and is being replaced; try again")
+        for place in job.places:
+            if not isinstance(place, str) and place[0] not in self._mapped:
+                self._map(place[0])
+        if not self.queued.claim(1, self._queue_length):
             raise OverloadedError(f"the server's queue_length of {self._queue_length} is reached; try again")
-        ticket = next(self._numbers)
+        ticket = self._send(Ask.RUN, on_done, task, *job)
         self._running.add(ticket)
-        self._waiting[ticket] = on_done
-        self.tell(Ask.RUN, ticket, task, places, time.monotonic(), timed, samples)
         return ticket
 
     def cancel(self, ticket: int) -> None:
         if ticket in self._running:
-            self.tell(Ask.CANCEL, ticket)
-
-    def map(self, descriptor: int, nbytes: int, pin: bool, on_done: OnDone = lambda outcome: None) -> int:
-        """Returns the region's number, which later jobs may use at once."""
-        region = next(self._numbers)
-        self._waiting[region] = on_done
-        self._pipe.send(pickle.dumps((int(Ask.MAP), region, region, nbytes, pin)), descriptor)
-        return region
+            self._pipe.send(pickle.dumps((int(Ask.CANCEL), ticket)))
 
     def unmap(self, region: int) -> None:
-        self.tell(Ask.UNMAP, 0, region)
+        if region in self._mapped:
+            self._mapped.remove(region)
+            self._pipe.send(pickle.dumps((int(Ask.UNMAP), 0, region)))
 
-    def free(self, tensor_ids: list[str]) -> None:
-        ticket = next(self._numbers)
-        self._waiting[ticket] = lambda outcome: None
-        self.tell(Ask.FREE, ticket, tensor_ids)
+    def free(self, tensor_ids: list[str], owner: str) -> None:
+        if self.is_up:
+            self._send(Ask.FREE, lambda outcome: None, tensor_ids, owner)
 
     async def ask(self, ask: Ask, *arguments: object) -> Any:
-        ticket, answer = next(self._numbers), Answer()
-        self._waiting[ticket] = answer.give
-        self.tell(ask, ticket, *arguments)
+        """Only while it is up."""
+        answer = Answer()
+        self._send(ask, answer.give, *arguments)
         return await answer.get()
 
-    def tell(self, ask: Ask, ticket: int, *arguments: object) -> None:
-        self._pipe.send(pickle.dumps((int(ask), ticket, *arguments)))
+    def end(self, why: str) -> None:
+        self._pipe.close()
+        self.queued.add(-len(self._running))
+        self._running.clear()
+        while self._waiting:
+            self._waiting.popitem()[1](UnavailableError(f"the worker is being replaced, because {why}; try again"))
+
+    def _map(self, region: int) -> None:
+        """On first use, so that a region is pinned only by the devices that need it."""
+
+        def forget_a_failure(outcome: Any) -> None:
+            if isinstance(outcome, ConvError):
+                self._mapped.discard(region)
+
+        descriptor, nbytes, pin = self._regions[region]
+        try:
+            self._send(Ask.MAP, forget_a_failure, region, nbytes, pin, descriptor=descriptor)
+        except OSError as error:
+            raise OverloadedError(f"the server cannot pass host memory to its worker: {error}") from error
+        self._mapped.add(region)
+
+    def _send(self, ask: Ask, on_done: OnDone, *arguments: object, descriptor: int | None = None) -> int:
+        ticket = next(self._numbers)
+        self._pipe.send(pickle.dumps((int(ask), ticket, *arguments)), descriptor)
+        self._waiting[ticket] = on_done
+        return ticket
 
     def _receive(self, message: bytes) -> None:
         ticket, outcome = pickle.loads(message)
         if ticket in self._running:
             self._running.remove(ticket)
-            self._queued.add(-1)
-        if ticket:
-            self._waiting.pop(ticket)(outcome)
-        else:
-            self.orders.put_nowait(outcome)
+            self.queued.add(-1)
+        self._waiting.pop(ticket)(outcome)
 
 
 class Answer:

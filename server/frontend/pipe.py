@@ -18,10 +18,12 @@ class Pipe:
         on_message: Callable[[bytes], None],
         on_closed: Callable[[], None],
         longest: int = 2**32,
+        wants_descriptors: bool = False,
     ) -> None:
         connection.setblocking(False)
         self._connection = connection
-        self._inbox = Inbox(connection, longest)
+        self._inbox = Inbox(connection, longest, wants_descriptors)
+        self.take_descriptor = self._inbox.take_descriptor
         self._on_message = on_message
         self._on_closed = on_closed
         self._loop = asyncio.get_running_loop()

@@ -1,8 +1,11 @@
 """The gRPC handlers. They take and give bytes, and parse for themselves."""
 
+import math
 import pickle
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing
+from dataclasses import asdict
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -16,36 +19,39 @@ from convserve.core.messages import (
     DTYPES,
     MAX_MESSAGE_BYTES,
     REASON_KEY,
+    REQUEST_ID_KEY,
     SERVICE,
     TENSOR_METHODS,
     decode_policy,
     decode_settings,
 )
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.frontend.access import Caller
 from convserve.server.frontend.calls import Call
-from convserve.server.frontend.desk import Desk, parse
+from convserve.server.frontend.desk import Desk, Visit, parse
 from convserve.server.frontend.exchange import Exchange
 from convserve.server.frontend.intake import Intake
 from convserve.server.frontend.lanes import Lanes
 from convserve.server.frontend.layouts import Layout
 from convserve.server.frontend.link import Answer
-from convserve.server.tasks import Ask, Ranking, Tune
+from convserve.server.limits import fewest_operations
+from convserve.server.tasks import Ask, Job, Ranking, Tune
 
 _Context = grpc.aio.ServicerContext[bytes, bytes]
+_Answer = Callable[[Visit, Any], Awaitable[Any]]
 
 # gRPC fails a call whose metadata, which holds the message, passes 8 KiB.
-_MAX_ERROR_CHARACTERS = 1500
+_MAX_ERROR_BYTES = 1500
 
 
 class Service:
-    def __init__(self, desk: Desk, lanes: Lanes, generation: int) -> None:
+    def __init__(self, desk: Desk, lanes: Lanes) -> None:
         self._desk = desk
         self._lanes = lanes
-        self._generation = generation
-        self._versions = {"convserve": metadata.version("convserve"), **desk.facts.identity.versions}
+        self._version = metadata.version("convserve")
 
     def handler(self) -> grpc.GenericRpcHandler:
-        unary: dict[tuple[str, str], Callable[[Any], Awaitable[Any]]] = {
+        unary: dict[tuple[str, str], _Answer] = {
             **{(kind, method): partial(self._with_tensors, kind) for kind, method in TENSOR_METHODS.items()},
             ("free", "Free"): self._free,
             ("renew", "Renew"): self._renew,
@@ -57,45 +63,55 @@ class Service:
         handlers["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
-    def _unary(
-        self, op: str, method: str, answer: Callable[[Any], Awaitable[Any]]
-    ) -> "grpc.RpcMethodHandler[Any, Any]":
+    def _unary(self, op: str, method: str, answer: _Answer) -> "grpc.RpcMethodHandler[Any, Any]":
         request_type = getattr(pb, f"{method}Request")
 
         async def handle(data: bytes, context: _Context) -> bytes:
+            request_id, remaining = self._desk.new_request_id(context.invocation_metadata()), context.time_remaining()
+            deadline = math.inf if remaining is None else time.monotonic() + remaining
             try:
-                with self._desk.attending(op, context.time_remaining):
-                    reply: bytes = (await answer(parse(request_type, data))).SerializeToString()
+                visit = Visit(op, self._identify(context, request_id), request_id, deadline)
+                with self._desk.attending(visit):
+                    reply: bytes = (await answer(visit, parse(request_type, data))).SerializeToString()
                     return reply
             except ConvError as error:
-                _set_failure(context, error)
+                set_failure(context, error, request_id)
                 return b""
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
     async def _exchange(self, frames: AsyncIterator[bytes], context: _Context) -> None:
+        stream_id = self._desk.new_request_id(context.invocation_metadata())
         try:
-            await Exchange(self._desk, context.write).run(frames)
+            await Exchange(self._desk, context.write, stream_id, self._identify(context, stream_id)).run(frames)
         except ConvError as error:
-            _set_failure(context, error)
+            set_failure(context, error, stream_id)
 
-    async def _with_tensors(self, kind: str, request: Any) -> pb.TensorReply | pb.BackwardReply:
-        intake = Intake(self._desk, Layout(kind, request, streaming=False))
-        with closing(Call(self._desk.link, intake, timed=True)) as call:
+    def _identify(self, context: _Context, request_id: str) -> Caller:
+        try:
+            return self._desk.access.identify(context)
+        except ConvError as error:
+            self._desk.note_failure(Visit("unknown", Caller(), request_id), error)
+            raise
+
+    async def _with_tensors(self, kind: str, visit: Visit, request: Any) -> pb.TensorReply | pb.BackwardReply:
+        intake = Intake(self._desk, visit, Layout(kind, request, streaming=False))
+        with closing(Call(intake, timed=True)) as call:
             reply = intake.reply(await call.results())
             return reply.backward if kind == "backward" else reply.tensor
 
-    async def _free(self, request: pb.FreeRequest) -> pb.FreeReply:
-        await self._desk.link.ask(Ask.FREE, list(request.ids))
+    async def _free(self, visit: Visit, request: pb.FreeRequest) -> pb.FreeReply:
+        await self._desk.crew.ask_holders(Ask.FREE, request.ids, visit.caller.identity)
         return pb.FreeReply()
 
-    async def _renew(self, request: pb.RenewRequest) -> pb.RenewReply:
-        return pb.RenewReply(unknown_ids=await self._desk.link.ask(Ask.RENEW, list(request.ids)))
+    async def _renew(self, visit: Visit, request: pb.RenewRequest) -> pb.RenewReply:
+        unknown = await self._desk.crew.ask_holders(Ask.RENEW, request.ids, visit.caller.identity)
+        return pb.RenewReply(unknown_ids=unknown)
 
-    async def _attach(self, request: pb.AttachRequest) -> pb.AttachReply:
-        return self._lanes.attach()
+    async def _attach(self, visit: Visit, request: pb.AttachRequest) -> pb.AttachReply:
+        return self._lanes.attach(visit.caller)
 
-    async def _tune(self, request: pb.TuneRequest) -> pb.TuneReply:
+    async def _tune(self, visit: Visit, request: pb.TuneRequest) -> pb.TuneReply:
         problem = geometry.describe(
             DIRECTIONS.require("direction", request.direction),
             DTYPES.require("dtype", request.dtype),
@@ -107,8 +123,11 @@ class Service:
         policy = decode_policy(request.policy)
         if policy.algo:
             raise InvalidArgumentError("policy.algorithm_id is set; Tune ranks every algorithm, and takes no pin")
-        link, answer = self._desk.link, Answer()
-        ticket = link.run(pickle.dumps(Tune(problem, policy, request.chosen_only)), answer.give)
+        link, answer = self._desk.crew.pick(), Answer()
+        largest = max(spec.nbytes for spec in (*problem.inputs, problem.output))
+        link.facts.limits.judge(largest, fewest_operations([problem], policy))
+        job = Job(request_id=visit.request_id, deadline=visit.deadline)
+        ticket = link.run(pickle.dumps(Tune(problem, policy, request.chosen_only)), job, answer.give)
         try:
             ranking: Ranking = await answer.get()
         finally:
@@ -130,32 +149,29 @@ class Service:
         )
         return pb.TuneReply(candidates=candidates, cache_hit=ranking.cache_hit)
 
-    async def _info(self, request: pb.InfoRequest) -> pb.InfoReply:
-        desk = self._desk
-        config, facts, identity = desk.config, desk.facts, desk.facts.identity
+    async def _info(self, visit: Visit, request: pb.InfoRequest) -> pb.InfoReply:
+        desk, devices = self._desk, list(self._desk.crew.facts.values())
+        identity, limits = devices[0].identity, [asdict(each.limits) for each in devices]
         return pb.InfoReply(
             engine=identity.name,
-            engine_reason=facts.engine_reason,
-            device=identity.device,
-            versions=self._versions,
+            engine_reason=devices[0].engine_reason,
+            device=", ".join(dict.fromkeys(each.identity.device for each in devices)),
+            versions={"convserve": self._version, **identity.versions},
             limits={
-                "workspace_limit": facts.workspace_limit,
-                "resident_bytes": facts.resident_budget,
-                "inflight_bytes": desk.staging.limit,
-                "shared_bytes": desk.shared_limit,
+                **{name: min(each[name] for each in limits) for name in limits[0]},
+                **desk.config.limits(),
                 "message_bytes": MAX_MESSAGE_BYTES,
-                "queue_length": config.queue_length,
-                "cache_entries": config.cache_entries,
-                "tuning_seconds": config.tuning_seconds,
-                "lease_seconds": config.lease_seconds,
             },
-            device_memory_bytes=identity.memory_bytes,
-            resident_bytes=int(desk.metrics.resident_bytes.total()),
-            restarts=self._generation,
+            device_memory_bytes=min(each.identity.memory_bytes for each in devices),
+            resident_bytes=desk.metrics.resident_bytes(),
+            restarts=desk.metrics.restarts(),
+            devices=desk.crew.facts,
+            serving_devices=sorted(link.facts.device for link in desk.crew.links()),
+            identity=visit.caller.identity,
         )
 
 
-def _set_failure(context: _Context, error: ConvError) -> None:
+def set_failure(context: _Context, error: ConvError, request_id: str) -> None:
     context.set_code(grpc.StatusCode[error.code])
-    context.set_details(str(error)[:_MAX_ERROR_CHARACTERS])
-    context.set_trailing_metadata(((REASON_KEY, error.reason),))
+    context.set_details(str(error).encode(errors="replace")[:_MAX_ERROR_BYTES].decode(errors="ignore"))
+    context.set_trailing_metadata(((REASON_KEY, error.reason), (REQUEST_ID_KEY, request_id)))

@@ -4,14 +4,13 @@ The server makes and seals each region, so it opens nothing that a client names.
 the client's own regions, and a region stays mapped while a request uses it.
 """
 
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from convserve.core.errors import InvalidArgumentError, OverloadedError, TooLargeError
 from convserve.core.messages import SPAN_ALIGNMENT
 from convserve.core.units import format_bytes
-from convserve.server.frontend.link import Answer, Link
+from convserve.server.frontend.crew import Crew
 from convserve.server.ledger import Tally
 from convserve.server.regions import create_memory
 
@@ -29,16 +28,16 @@ class _Shared:
 class Session:
     """The regions of one client, whose lanes all reach this front end."""
 
-    def __init__(self, link: Link, held: Tally, limit: int) -> None:
-        self._link = link
+    def __init__(self, crew: Crew, held: Tally, limit: int) -> None:
+        self._crew = crew
         self._held = held
         self._limit = limit
         self._mapped: dict[int, _Shared] = {}
         self._usable: set[int] = set()
         self.lanes = 0
 
-    async def map(self, nbytes: int, hand_over: Callable[[int, int], None]) -> None:
-        """`hand_over` takes the new region's number and its descriptor."""
+    def map(self, nbytes: int) -> tuple[int, int]:
+        """The new region's number, and its descriptor, which lasts as long as it does."""
         charge = max(nbytes, _LEAST_CHARGE)
         if not nbytes:
             raise InvalidArgumentError("map_bytes is 0; use 1 or more")
@@ -46,25 +45,15 @@ class Session:
             raise (TooLargeError if charge > self._limit else OverloadedError)(
                 f"{format_bytes(nbytes)} more would pass the server's shared_bytes limit of {format_bytes(self._limit)}"
             )
-        region = descriptor = None
         try:
-            descriptor, answer = create_memory("shared", nbytes), Answer()
-            region = self._link.map(descriptor, nbytes, pin=True, on_done=answer.give)
-            self._mapped[region] = _Shared(nbytes)
-            await answer.get()
-            hand_over(region, descriptor)
-            self._usable.add(region)
-        except BaseException as error:
-            if region is None:
-                self._held.add(-charge)
-            else:
-                self._let_go(region)
-            if isinstance(error, OSError):
-                raise OverloadedError(f"the server cannot make shared memory: {error}") from error
-            raise
-        finally:
-            if descriptor is not None:
-                os.close(descriptor)
+            descriptor = create_memory("shared", nbytes)
+        except OSError as error:
+            self._held.add(-charge)
+            raise OverloadedError(f"the server cannot make shared memory: {error}") from error
+        region = self._crew.add_region(descriptor, nbytes, pin=True)
+        self._mapped[region] = _Shared(nbytes)
+        self._usable.add(region)
+        return region, descriptor
 
     def unmap(self, region: int) -> None:
         if region in self._usable:
@@ -102,5 +91,5 @@ class Session:
         shared.holders -= 1
         if not shared.holders:
             del self._mapped[region]
-            self._link.unmap(region)
+            self._crew.drop_region(region)
             self._held.add(-max(shared.nbytes, _LEAST_CHARGE))

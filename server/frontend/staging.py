@@ -11,7 +11,7 @@ from convserve.core.errors import OverloadedError, TooLargeError
 from convserve.core.units import format_bytes
 from convserve.server.arena import Arena
 from convserve.server.engines.base import aligned
-from convserve.server.frontend.link import Link
+from convserve.server.frontend.crew import Crew
 from convserve.server.ledger import Tally
 from convserve.server.regions import Region, create_memory
 from convserve.server.tasks import ARENA
@@ -39,10 +39,10 @@ class Staged(NamedTuple):
 
 
 class Staging:
-    def __init__(self, arena: Arena, link: Link, held: Tally, limit: int) -> None:
+    def __init__(self, arena: Arena, crew: Crew, held: Tally, limit: int) -> None:
         self.limit = limit
         self._arena = arena
-        self._link = link
+        self._crew = crew
         self._held = held
 
     def acquire(self, sizes: list[int]) -> Staged:
@@ -76,7 +76,7 @@ class Staging:
         number, offset = staged.places[0]
         self._held.add(-staged.charge)
         if staged.overflows:
-            self._link.unmap(number)
+            self._crew.drop_region(number)
             # A traceback may hold the mapping a while longer, but need not hold its pages.
             staged.discard(0, staged.span)
         else:
@@ -86,6 +86,7 @@ class Staging:
         descriptor = create_memory("overflow", nbytes)
         try:
             region = Region(descriptor, nbytes)
-            return self._link.map(descriptor, nbytes, pin=False), region
-        finally:
+        except OSError:
             os.close(descriptor)
+            raise
+        return self._crew.add_region(descriptor, nbytes, pin=False), region

@@ -14,8 +14,7 @@ import typer.main
 
 import convserve.client
 from convserve.cli.main import app
-from convserve.core.errors import ConvError
-from convserve.server.metrics import Metrics
+from convserve.core.errors import ERRORS
 from tests.support.docs import ROOT, code_blocks, table
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
@@ -64,17 +63,15 @@ def test_every_flag_is_documented_and_has_a_variable():
     assert [each.envvar for each in options] == [f"CONVSERVE_{each.name.upper()}" for each in options]
 
 
-def test_every_metric_is_documented():
-    families = [each for each in Metrics().registry.collect() if each.name.startswith("convserve")]
-    assert first_column("docs/configuration.md", "Metric") == {
-        each.name + "_total" * (each.type == "counter") for each in families
-    }
+def test_every_metric_is_documented(server):
+    assert first_column("docs/monitoring.md", "Metric") == set(re.findall(r"# TYPE (\w+)", server.metrics_page()))
 
 
 def test_every_error_is_exported_and_documented():
-    kinds = ConvError.__subclasses__()
-    assert first_column("docs/sdk.md", "Error") == {kind.__name__ for kind in kinds} < set(convserve.client.__all__)
-    assert first_column("docs/protocol.md", "Reason") == {kind.reason for kind in (*kinds, ConvError)}
+    assert (
+        first_column("docs/sdk.md", "Error") == {kind.__name__ for kind in ERRORS[1:]} < set(convserve.client.__all__)
+    )
+    assert first_column("docs/protocol.md", "Reason") == {kind.reason for kind in ERRORS}
 
 
 @pytest.mark.parametrize("page", PAGES)

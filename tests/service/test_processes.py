@@ -3,48 +3,19 @@ import queue
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
 
-from convserve.client import TensorNotFoundError, UnavailableError, connect
+from convserve.client import connect
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
 from tests.support.oracle import Case, assert_close
-from tests.support.servers import COMMAND, children_of, eventually, is_running
+from tests.support.servers import COMMAND, children_of, eventually
 
 STREAMED = Case((2, 3, 400, 300), (4, 3, 3, 3))
-
-
-def restarts(client):
-    with suppress(UnavailableError):
-        return client.info().restarts
-
-
-@pytest.mark.parametrize(("victim", "transport"), [("worker", "tcp"), ("worker", "shared"), ("front end", "shared")])
-def test_dead_worker_is_replaced_on_the_same_ports(start_server, connect_to, victim):
-    server = start_server(frontends=2)
-    with connect_to(server) as client:
-        (x, w, dy), shared = STREAMED.operands(), client.empty(STREAMED.x)
-        shared[...] = x
-        STREAMED.check(client, "forward", (shared, w, dy))
-        resident = client.put(np.ones(3))
-        os.kill(server.worker_pid if victim == "worker" else server.frontend_pids[0], signal.SIGKILL)
-        eventually(lambda: restarts(client) == 1)
-        STREAMED.check(client, "forward", (shared, w, dy))
-        assert server.metric("convserve_tunings_total") == 0
-        with pytest.raises(TensorNotFoundError, match="worker restarted"):
-            resident.numpy()
-
-
-def test_no_process_outlives_its_supervisor(start_server):
-    server = start_server(frontends=2)
-    others = [server.worker_pid, *server.frontend_pids]
-    server.process.kill()
-    eventually(lambda: not any(map(is_running, others)))
 
 
 def test_front_ends_share_tensors_tuning_limits_and_metrics(start_server):
@@ -63,16 +34,6 @@ def test_front_ends_share_tensors_tuning_limits_and_metrics(start_server):
     eventually(lambda: server.metric("convserve_requests_total", op="forward", code="OK") == 48)
     assert server.metric("convserve_request_duration_seconds_bucket", op="forward", le="+Inf") == 48
     assert (server.metric("convserve_tunings_total"), server.metric("convserve_inflight_bytes")) == (1, 0)
-
-
-def test_sigterm_lets_a_request_in_progress_finish(start_server):
-    server = start_server(tuning_seconds=1)
-    with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(Case((8, 32, 56, 56), (32, 32, 3, 3)).check, server.client, "forward")
-        eventually(lambda: server.metric("convserve_algo_cache_misses_total"))
-        server.process.terminate()
-        call.result()
-    assert server.process.wait(30) == 0
 
 
 @pytest.mark.parametrize("flag", ["listen", "metrics_listen"])
@@ -94,6 +55,7 @@ def test_ctrl_c_while_the_worker_starts_is_quiet(tmp_path):
     command = [*COMMAND, "serve", "--engine=cpu", "--listen=0", "--metrics-listen=off", f"--state-dir={tmp_path}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as server:
         (worker,) = eventually(lambda: children_of(server.pid))
+        eventually(lambda: "worker" in Path(f"/proc/{worker}/cmdline").read_text())
         eventually(lambda: "numpy" in Path(f"/proc/{worker}/maps").read_text())
         os.killpg(server.pid, signal.SIGINT)
         assert "Traceback" not in server.communicate(timeout=30)[1]

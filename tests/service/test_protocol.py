@@ -129,7 +129,7 @@ def test_tiny_request_with_a_huge_result_is_refused_from_its_header(stub):
         stub.Forward(request)
     (error,) = outcomes(stub.Exchange(iter([pb.ClientFrame(request={"forward": request})]))).values()
     assert (error.reason, error.code) == ("TOO_LARGE", grpc.StatusCode.RESOURCE_EXHAUSTED.value[0])
-    assert "inflight_bytes" in error.message
+    assert "tensor_bytes" in error.message
 
 
 def test_stream_interleaves_requests_that_fail_alone(stub):

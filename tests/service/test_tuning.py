@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from convserve.client import DeadlineExceededError, InvalidArgumentError, NoAlgorithmError, OverloadedError
+from convserve.client import DeadlineExceededError, InvalidArgumentError, NoAlgorithmError, OverloadedError, connect
 from convserve.server.signature import digest
 from tests.support.oracle import OPS, Case
 from tests.support.servers import eventually
@@ -87,12 +87,13 @@ def test_full_queue_is_overload_but_tensors_can_be_freed(start_server):
         resident = server.client.put([1.0])
         tuning = pool.submit(server.client.tune, *SLOW)
         eventually(lambda: server.metric("convserve_algo_cache_misses_total"))
-        with pytest.raises(OverloadedError, match="queue_length"):
-            stats_of(server.client)
+        with connect(server.address, retry_seconds=0) as hasty, pytest.raises(OverloadedError, match="queue_length"):
+            stats_of(hasty)
         resident.free()
         assert server.client.info().resident_bytes == 0
+        # This one waits its turn.
+        stats_of(server.client)
         tuning.result()
-    stats_of(server.client)
 
 
 def test_with_no_time_the_first_candidate_that_passes_is_served(start_server):

@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -18,41 +19,58 @@ COMMAND = [sys.executable, "-P", "-m", "convserve.cli"]
 
 
 class Server:
-    def __init__(self, state_dir, **flags):
+    def __init__(self, state_dir, *, environment=None, log=None, credentials=None, **flags):
+        """`credentials` are keywords for its own client."""
         self.state_dir = Path(state_dir)
         flags = {"listen": 0, "metrics_listen": 0, "state_dir": state_dir, "log_level": "warning", **flags}
-        arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-        self.process = subprocess.Popen(
-            [*COMMAND, "serve", "--managed", *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
+        arguments = [f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in flags.items()]
+        with open(log, "ab") if log else nullcontext() as errors:
+            self.process = subprocess.Popen(
+                [*COMMAND, "serve", "--managed", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=os.environ | (environment or {}),
+            )
         report = json.loads(self.process.stdout.readline() or "{}")
         if "listen" not in report:
             self.process.communicate()
             raise RuntimeError(report.get("error", "the server did not start"))
         self.address, self.metrics_address = report["listen"], report["metrics_listen"]
-        self.client = connect(self.address, timeout=280)
+        self.health_address = report["health_listen"]
+        self.client = connect(self.address, timeout=280, **credentials or {})
 
-    def metric(self, name, **labels):
-        """The sum of the samples that have these labels."""
+    def metrics_page(self):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://{self.metrics_address}/metrics", timeout=10) as page:
-            families = list(text_string_to_metric_families(page.read().decode()))
-        assert any(name.startswith(family.name) for family in families), f"there is no metric {name}"
-        samples = (sample for family in families for sample in family.samples if sample.name == name)
+            return page.read().decode()
+
+    def metric(self, name, /, **labels):
+        """The sum of the samples that have these labels."""
+        page = self.metrics_page()
+        assert any(name.startswith(each) for each in re.findall(r"# TYPE (\w+)", page)), f"there is no metric {name}"
+        lines = "\n".join(line for line in page.splitlines() if line.startswith((f"{name} ", f"{name}{{")))
+        samples = (sample for family in text_string_to_metric_families(lines) for sample in family.samples)
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def pids(self, role=""):
+        """Of the live children whose names start with this, such as w, w1, f or mon."""
+        command = ["ps", "-o", "comm=,stat=,pid=", "--ppid", str(self.process.pid)]
+        rows = sorted(line.split() for line in subprocess.run(command, capture_output=True).stdout.splitlines())
+        return [int(row[-1]) for row in rows if row[0].startswith(f"convserve-{role}".encode()) and b"Z" not in row[-2]]
 
     @property
     def worker_pid(self):
-        (pid,) = children_of(self.process.pid)
+        (pid,) = self.pids("w")
         return pid
 
     @property
     def frontend_pids(self):
-        return children_of(self.worker_pid)
+        return self.pids("f")
 
     def kill(self):
         """kill -9, of every process."""
-        others = [self.worker_pid, *self.frontend_pids]
+        others = children_of(self.process.pid)
         self.process.kill()
         for pid in others:
             with suppress(ProcessLookupError):
@@ -64,7 +82,7 @@ class Server:
         self.client.close()
         if not self.process.stdout.closed:
             self.process.terminate()
-            self.process.communicate(timeout=30)
+            self.process.communicate(timeout=40)
 
     def __enter__(self):
         return self

@@ -13,7 +13,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.arena import Arena
 from convserve.server.engines.base import ALIGNMENT, OutOfMemoryError
 from convserve.server.memory import DeviceMemory
-from convserve.server.metrics import Metrics
+from convserve.server.metrics import DeviceMetrics
 from tests.support.inprocess import cpu_engine
 
 
@@ -79,7 +79,7 @@ def test_idle_blocks_are_released_before_a_request_is_refused():
         return allocate(nbytes)
 
     engine.allocate = allocate_one_block
-    memory = DeviceMemory(engine, Metrics())
+    memory = DeviceMemory(engine, DeviceMetrics())
     memory.give_back(memory.borrow(1000))
     assert memory.borrow(5000).nbytes >= 5000
     with pytest.raises(TooLargeError, match="cannot spare"):

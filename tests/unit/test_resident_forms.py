@@ -14,7 +14,7 @@ from convserve.server.config import Config
 from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.rewrites.script import ScriptPlan
 from convserve.server.executor import Executor
-from convserve.server.metrics import Metrics
+from convserve.server.metrics import DeviceMetrics
 from convserve.server.tasks import Compute, Step, Transfer
 from tests.support.inprocess import GPU_TRAITS, cpu_engine, inputs_of, problem_of
 from tests.support.oracle import OPS, Case, assert_close, random_case
@@ -38,7 +38,7 @@ class Rig:
 
         engine.traits, engine.copier = GPU_TRAITS, counting
         engine.candidates = lambda problem, limit: listing(problem, limit)[: problem.data_storage is self.storage]
-        self.metrics = Metrics()
+        self.metrics = DeviceMetrics()
         self.executor = Executor(engine, KernelStore(), Config(state_dir=folder, **settings), self.metrics)
 
     def put(self, array):

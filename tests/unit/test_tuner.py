@@ -1,9 +1,11 @@
 """The tuner, given an engine whose fastest candidate has a planted fault."""
 
 import itertools
+import os
 import time
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +14,14 @@ from convserve.core.errors import InvalidArgumentError, NoAlgorithmError, TooLar
 from convserve.core.options import Policy, Precision
 from convserve.core.problem import Storage
 from convserve.server.config import Config
+from convserve.server.dossiers import Dossiers
 from convserve.server.engines.base import Candidate, DeviceLostError, EngineError, Note, OutOfMemoryError, Traits
 from convserve.server.engines.cpu.arrays import dense_array
 from convserve.server.engines.cpu.engine import CpuEngine
 from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.executor import Executor
 from convserve.server.memory import DeviceMemory
-from convserve.server.metrics import Metrics
+from convserve.server.metrics import DeviceMetrics
 from convserve.server.reference import Reference
 from convserve.server.signature import Signature
 from convserve.server.tasks import Tune
@@ -63,7 +66,9 @@ class PlantedEngine(CpuEngine):
 def search(engine, precision="full", deterministic=False, case=CASE, budget=60, clock=time.perf_counter):
     problem = problem_of(case, "forward")
     signature = Signature(problem, Precision(precision), deterministic, 2**30, "test", timed=not deterministic)
-    steps = Tuner(engine, DeviceMemory(engine, Metrics()), budget, clock).search(signature)
+    metrics = DeviceMetrics()
+    dossiers = Dossiers(engine, Path(os.devnull), 1e13, metrics.recorder)
+    steps = Tuner(engine, DeviceMemory(engine, metrics), dossiers, budget, clock).search(signature)
     try:
         while True:
             next(steps)
@@ -291,7 +296,7 @@ def test_loading_a_library_stretches_the_budget_up_to_a_point(load, chosen):
 def test_pin_can_name_a_variation_only_once_a_search_has_found_it(tmp_path):
     engine, problem = TimedEngine([{"seconds": 0.004}], near={0.004: (0.002,)}), problem_of(CASE, "forward")
     pin = Policy(Precision.DIRECT, algo=search(engine).chosen.algorithm_id)
-    executor = Executor(engine, KernelStore(), Config(state_dir=tmp_path), Metrics())
+    executor = Executor(engine, KernelStore(), Config(state_dir=tmp_path), DeviceMetrics())
     with pytest.raises(InvalidArgumentError, match="does not list it"):
         executor.complete(Tune(problem, pin, chosen_only=True))
     executor.complete(Tune(problem, Policy(), chosen_only=True))

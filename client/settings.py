@@ -1,0 +1,71 @@
+"""What a client is made from. A pickled client is just this."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, TypedDict
+
+from convserve.client.credentials import Credentials, parse_credentials
+from convserve.client.keywords import parse_timeout, refuse_unknown
+from convserve.core.errors import InvalidArgumentError
+from convserve.core.options import parse_bool
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+_File = str | os.PathLike[str] | None
+
+
+class ConnectKeywords(TypedDict, total=False):
+    timeout: float | None
+    retry_seconds: float | None
+    shared_memory: bool | None
+    token: str | None
+    tls: bool | None
+    ca_file: _File
+    cert_file: _File
+    key_file: _File
+
+
+@dataclass(frozen=True)
+class Settings:
+    addresses: tuple[str, ...]
+    timeout: float | None = None
+    retry_seconds: float = 30.0
+    shared_memory: bool = True
+    credentials: Credentials = field(default_factory=Credentials)
+
+
+def parse_connection(address: Any, keywords: ConnectKeywords) -> Settings:
+    refuse_unknown("connect", keywords, ConnectKeywords)
+    retry_seconds, shared_memory = keywords.get("retry_seconds"), keywords.get("shared_memory")
+    if retry_seconds is None:
+        retry_seconds = Settings.retry_seconds
+    if isinstance(retry_seconds, bool) or not isinstance(retry_seconds, Real) or not retry_seconds >= 0:
+        raise InvalidArgumentError(f"retry_seconds is {retry_seconds!r}; use a number of seconds, 0 or more")
+    return Settings(
+        _parse_addresses(address),
+        parse_timeout(keywords.get("timeout")),
+        float(retry_seconds),
+        shared_memory is None or parse_bool("shared_memory", shared_memory),
+        parse_credentials(*map(keywords.get, ("token", "tls", "ca_file", "cert_file", "key_file"))),
+    )
+
+
+def _parse_addresses(given: Any) -> tuple[str, ...]:
+    if given is None:
+        given = os.environ.get("CONVSERVE_ADDRESS") or DEFAULT_ADDRESS
+    # A socket's path may hold a comma, but hardly one that an address follows.
+    addresses = re.split(r",(?=\s*(?:unix:|[^,/]*:|$))", given.strip().rstrip(",")) if isinstance(given, str) else given
+    if not (isinstance(addresses, Sequence) and addresses and all(map(_is_address, addresses))):
+        raise InvalidArgumentError(
+            f"address is {given!r}; write HOST:PORT, such as {DEFAULT_ADDRESS}, or unix:PATH, or a list of them"
+        )
+    return tuple(dict.fromkeys(address.strip() for address in addresses))
+
+
+def _is_address(given: Any) -> bool:
+    if not isinstance(given, str) or ":" not in given or given.strip().startswith(("http://", "https://", "grpc://")):
+        return False
+    return given.strip().startswith("unix:") or "," not in given

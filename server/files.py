@@ -1,0 +1,26 @@
+"""Files in the state folder, which only their user can read."""
+
+import os
+import tempfile
+from pathlib import Path
+
+
+def make_folder(path: Path) -> None:
+    """`Path.mkdir` would leave the parents that it makes open to all."""
+    if not path.is_dir():
+        if not path.parent.exists():
+            make_folder(path.parent)
+        path.mkdir(0o700, exist_ok=True)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A crash never leaves half a file, and processes can share the folder with no lock."""
+    make_folder(path.parent)
+    descriptor, temporary = tempfile.mkstemp(".tmp", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(temporary, path)
+    except OSError:
+        os.unlink(temporary)
+        raise

@@ -1,0 +1,93 @@
+"""The workers as one front end sees them, and which of them takes a request."""
+
+import asyncio
+import itertools
+import os
+import socket
+from collections.abc import Iterable, Mapping
+
+from convserve.core.errors import TensorLostError, UnavailableError
+from convserve.server.config import Config
+from convserve.server.frontend.link import Link, Mappable
+from convserve.server.lifecycle import Facts
+from convserve.server.metrics import Metrics
+from convserve.server.tasks import ARENA, Ask, epoch_in
+
+
+class Crew:
+    def __init__(self, config: Config, metrics: Metrics, facts: Mapping[int, Facts]) -> None:
+        self._queue_length = config.queue_length
+        self._metrics = metrics
+        # Of each device's latest worker, even while it has none.
+        self.facts = dict(sorted(facts.items()))
+        self._by_epoch: dict[str, Link] = {}
+        self._regions: dict[int, Mappable] = {}
+        self._region_numbers = itertools.count(ARENA + 1)
+        self._turns = itertools.count(metrics.row)
+
+    def join(self, facts: Facts, connection: socket.socket) -> None:
+        self.facts[facts.device], queued = facts, self._metrics.queued[facts.device]
+        self._by_epoch[facts.epoch] = Link(connection, facts, queued, self._queue_length, self._regions)
+
+    def leave(self, device: int, why: str) -> None:
+        for epoch in [epoch for epoch, link in self._by_epoch.items() if link.facts.device == device]:
+            self._by_epoch.pop(epoch).end(why)
+
+    def links(self) -> list[Link]:
+        return [link for link in self._by_epoch.values() if link.is_up]
+
+    def holder(self, tensor_id: str) -> Link:
+        link = self._by_epoch.get(epoch_in(tensor_id))
+        if link is None or not link.is_up:
+            raise TensorLostError(
+                "the resident tensor was lost when its worker or server restarted, or it is another server's. "
+                "Put it again; the SDK's put(..., restore=True) does that by itself"
+            )
+        return link
+
+    def pick(self, kept_bytes: int | None = None, preferred_device: int | None = None) -> Link:
+        """The shortest queue, or for a result that is kept the most room. Equals take turns."""
+        links = self.links()
+        if len(links) == 1:
+            return links[0]
+        if not links:
+            raise UnavailableError("the worker has ended, and is being replaced; try again")
+        turn = next(self._turns) % len(links)
+        links = links[turn:] + links[:turn]
+        if kept_bytes is None:
+            return min(links, key=lambda link: link.queued.total())
+        for link in links:
+            if link.facts.device == preferred_device and self.room(link) >= kept_bytes:
+                return link
+        return max(links, key=self.room)
+
+    def room(self, link: Link) -> int:
+        """For resident tensors."""
+        return link.facts.limits.resident_bytes - int(self._metrics.devices[link.facts.device].resident_bytes.total())
+
+    async def ask_holders(self, ask: Ask, tensor_ids: Iterable[str], owner: str) -> list[str]:
+        """Returns the ids that no worker knows."""
+        groups: dict[str, list[str]] = {}
+        for tensor_id in tensor_ids:
+            groups.setdefault(epoch_in(tensor_id), []).append(tensor_id)
+
+        async def unknown_among(link: Link | None, ids: list[str]) -> list[str]:
+            try:
+                return await link.ask(ask, ids, owner) if link and link.is_up else ids
+            except UnavailableError:
+                return ids
+
+        asked = [unknown_among(link, groups.pop(epoch)) for epoch, link in self._by_epoch.items() if epoch in groups]
+        return list(itertools.chain(*await asyncio.gather(*asked), *groups.values()))
+
+    def add_region(self, descriptor: int, nbytes: int, pin: bool) -> int:
+        """Takes the descriptor over, and returns the region's number."""
+        region = next(self._region_numbers)
+        self._regions[region] = Mappable(descriptor, nbytes, pin)
+        return region
+
+    def drop_region(self, region: int) -> None:
+        """Once no task uses it."""
+        os.close(self._regions.pop(region).descriptor)
+        for link in self._by_epoch.values():
+            link.unmap(region)

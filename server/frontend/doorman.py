@@ -1,0 +1,31 @@
+"""Turns away every call that has no valid token, whatever its service, before any of its messages is read."""
+
+from typing import Any
+
+import grpc
+
+from convserve.core.errors import UnauthenticatedError
+from convserve.server.frontend.access import Caller
+from convserve.server.frontend.desk import Desk, Visit
+from convserve.server.frontend.service import set_failure
+from convserve.server.health import HEALTH_SERVICE
+
+
+class Doorman(grpc.aio.ServerInterceptor):
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        metadata = handler_call_details.invocation_metadata
+        try:
+            if not handler_call_details.method.startswith(f"/{HEALTH_SERVICE}/"):
+                self._desk.access.by_token(metadata)
+        except UnauthenticatedError as error:
+            refusal, visit = error, Visit("unknown", Caller(), self._desk.new_request_id(metadata))
+            self._desk.note_failure(visit, refusal)
+
+            async def refuse(messages: Any, context: Any) -> None:
+                set_failure(context, refusal, visit.request_id)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(handler_call_details)

@@ -1,0 +1,64 @@
+"""The limits that follow a device's size, and what a request counts against them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from convserve.core.errors import TooLargeError
+from convserve.core.options import Policy, Precision
+from convserve.core.problem import Convolution, Problem
+from convserve.core.units import format_bytes
+from convserve.server.config import Config
+from convserve.server.engines.base import Engine
+
+_WORKSPACE_LIMIT = 4 * 2**30
+_CPU_OPERATIONS, _GPU_OPERATIONS = 1e13, 1e14
+
+
+@dataclass(frozen=True)
+class DeviceLimits:
+    """Each is named after its setting."""
+
+    workspace_limit: int
+    resident_bytes: int
+    tensor_bytes: int
+    request_operations: float
+
+    @staticmethod
+    def of(engine: Engine, config: Config) -> "DeviceLimits":
+        capacity, on_host = engine.identity.memory_bytes, engine.traits.shares_host_memory
+        defaults = {
+            # A power of two, so that machines whose memory differs a little share signatures.
+            "workspace_limit": min(_WORKSPACE_LIMIT, 1 << (capacity // 4).bit_length() - 1),
+            "resident_bytes": capacity // (4 if on_host else 2),
+            "tensor_bytes": capacity // (2 if on_host else 1),
+            "request_operations": _CPU_OPERATIONS if on_host else _GPU_OPERATIONS,
+        }
+        given = {name: value for name in defaults if (value := getattr(config, name)) is not None}
+        return DeviceLimits(**defaults | given)  # type: ignore[arg-type]
+
+    def judge(self, largest_tensor_bytes: int, operations: float) -> None:
+        if largest_tensor_bytes > self.tensor_bytes:
+            raise TooLargeError(
+                f"an operand or result takes {format_bytes(largest_tensor_bytes)}, "
+                f"and the server's tensor_bytes limit is {format_bytes(self.tensor_bytes)}"
+            )
+        if operations > self.request_operations:
+            raise TooLargeError(too_many_operations("the request", operations, self.request_operations))
+
+
+def too_many_operations(subject: str, operations: float, limit: float) -> str:
+    return f"{subject} takes {operations:.3g} operations, and the server's request_operations limit is {limit:.3g}"
+
+
+def fewest_operations(problems: Iterable[Problem], policy: Policy) -> float:
+    """By sums of products, or by FFT where the policy admits one and it takes fewer."""
+    return sum(min(each.operations, _by_fft(each, policy)) for each in problems)
+
+
+def _by_fft(problem: Problem, policy: Policy) -> float:
+    if not isinstance(problem, Convolution) or problem.dtype.is_integer or policy.precision is Precision.DIRECT:
+        return math.inf
+    size, filters = math.prod(problem.padded_size), problem.filters * problem.group_channels
+    transforms = problem.batch * (problem.channels + problem.filters) + filters
+    return size * (5 * math.log2(size + 1) * transforms + 8 * problem.batch * filters)

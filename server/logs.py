@@ -1,0 +1,69 @@
+"""Log lines with named fields, as text or JSON, on standard error."""
+
+import json
+import logging
+import re
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+FORMATS = ("text", "json")
+
+_BARE = re.compile(r"[\w.:/+-]+", re.ASCII)
+# On every line of this process.
+_standing: dict[str, object] = {}
+
+
+def configure(level: str, form: str, **standing: object) -> None:
+    _standing.clear()
+    _standing.update(standing)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter() if form == "json" else _TextFormatter())
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.getLogger("convserve").setLevel(level.upper())
+
+
+def fields(**values: object) -> dict[str, object]:
+    """For a logging call's `extra`. Empty values are left out."""
+    return {"fields": {name: value for name, value in values.items() if value not in (None, "")}}
+
+
+class Ration:
+    """So that a flood of failing requests does not fill a disk."""
+
+    def __init__(self, per_second: int) -> None:
+        self._per_second = per_second
+        self._second = self._count = self._skipped = 0
+
+    def take(self) -> int | None:
+        """None to skip this line; else how many were skipped before it."""
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._count = second, 0
+        self._count += 1
+        if self._count > self._per_second:
+            self._skipped += 1
+            return None
+        skipped, self._skipped = self._skipped, 0
+        return skipped
+
+
+def _fields_of(record: logging.LogRecord) -> dict[str, Any]:
+    return {**_standing, **getattr(record, "fields", {})}
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        named = (
+            f"{name}={value if _BARE.fullmatch(str(value)) else json.dumps(str(value))}"
+            for name, value in _fields_of(record).items()
+        )
+        return " ".join([self.formatTime(record), record.levelname, record.message, *named])
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": moment, "level": record.levelname.lower(), "message": record.getMessage()}
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line | _fields_of(record), default=str)
