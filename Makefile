@@ -7,7 +7,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iconvserve/protos=protos convserve
 PACKAGES := cli client core protos server
 comma := ,
 
-.PHONY: demo serve test lint test-slow test-gpu bench protos clean
+.PHONY: demo serve test lint test-slow test-gpu soak fuzz bench protos clean
 
 demo: $(VENV)/.base
 	$(BIN)/convserve demo
@@ -18,13 +18,21 @@ serve: $(VENV)/.base
 # The tests start many servers, and each would compile the sources again where Python may not cache them.
 test: lint
 	$(BIN)/python -m compileall -q $(PACKAGES)
-	$(PYTEST) -n 2 -m "not slow" $(ARGS)
+	$(PYTEST) -n 2 -m "not slow and not soak" $(ARGS)
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
 
 test-gpu: $(VENV)/.dev
-	$(PYTEST) --engine cudnn --every-transport -m "gpu or conformance" $(ARGS)
+	$(PYTEST) --engine cudnn --every-transport -m "(gpu or conformance) and not soak" $(ARGS)
+	$(PYTEST) --engine cudnn -m "not slow" tests/service $(ARGS)
+
+soak: $(VENV)/.dev
+	$(PYTEST) -s -m soak $(if $(HAS_GPU),--engine cudnn) $(ARGS)
+
+fuzz: $(VENV)/.dev
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m tests.fuzz.exchange -max_total_time=300 -artifact_prefix=build/ $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -83,6 +83,8 @@ class Service:
     async def _exchange(self, frames: AsyncIterator[bytes], context: _Context) -> None:
         stream_id = self._desk.new_request_id(context.invocation_metadata())
         try:
+            # Left to the first write, they would be sent twice if that were cancelled, and the stream would never end.
+            await context.send_initial_metadata(())
             await Exchange(self._desk, context.write, stream_id, self._identify(context, stream_id)).run(frames)
         except ConvError as error:
             set_failure(context, error, stream_id)

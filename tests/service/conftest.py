@@ -4,6 +4,7 @@ import grpc
 import pytest
 
 from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
+from tests.support.faults import Saboteur
 
 
 @pytest.fixture
@@ -22,3 +23,8 @@ def stub_for(channel_for):
 @pytest.fixture
 def stub(stub_for, server):
     return stub_for(server)
+
+
+@pytest.fixture
+def saboteur(tmp_path):
+    return Saboteur(tmp_path)

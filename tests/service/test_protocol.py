@@ -12,36 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from convserve.protos.v1 import convserve_pb2 as pb
+from tests.support.frames import F32, chunked, inline, outcomes, start
 from tests.support.oracle import Case, assert_close
 from tests.support.servers import eventually
 
 CASE = Case((2, 3, 9, 8), (4, 3, 3, 3))
-F32 = pb.DTYPE_FLOAT32
-
-
-def inline(array):
-    return pb.Tensor(dtype=F32, shape=array.shape, data=array.tobytes())
-
-
-def chunked(array):
-    return pb.Tensor(dtype=F32, shape=array.shape, chunked=True)
-
-
-def start(request_id, x, w, **more):
-    return pb.ClientFrame(request_id=request_id, request=pb.Request(forward={"x": x, "w": w}, **more))
-
-
-def outcomes(frames):
-    """By request id: an array, or an Error."""
-    shapes, results = {}, {}
-    for frame in frames:
-        if frame.HasField("error"):
-            results[frame.request_id] = frame.error
-        elif frame.HasField("reply"):
-            shapes[frame.request_id], results[frame.request_id] = frame.reply.tensor.result.shape, frame.first_chunk
-        else:
-            results[frame.request_id] += frame.chunk
-    return results | {key: np.frombuffer(results[key], "f4").reshape(shape) for key, shape in shapes.items()}
 
 
 def test_unary_calls_and_their_stats(stub):

@@ -84,3 +84,25 @@ def test_idle_blocks_are_released_before_a_request_is_refused():
     assert memory.borrow(5000).nbytes >= 5000
     with pytest.raises(TooLargeError, match="cannot spare"):
         memory.borrow(1000)
+
+
+def test_arena_tells_a_new_front_end_what_the_last_one_left():
+    arena, taken = Arena(2**18), []
+    for row in (0, 41, 0, 0, 1):
+        arena.take_row(row)
+        taken.append(arena.cut(20_000))
+    assert arena.take_row(0) == [(taken[0], 2**15), (taken[2], 2**16)]
+    assert (arena.take_row(41), arena.take_row(2)) == ([(taken[1], 2**15)], [])
+
+
+def test_memory_that_is_in_use_between_two_releases_is_kept():
+    metrics = DeviceMetrics()
+    memory = DeviceMemory(cpu_engine(), metrics)
+    for block in [memory.borrow(1024) for _ in range(3)] + [memory.borrow(4096)]:
+        memory.give_back(block)
+    memory.workspace(2**20)
+    for _ in range(3):
+        memory.release_unneeded()
+        memory.give_back(memory.borrow(1024))
+        memory.workspace(2**16)
+    assert (metrics.allocated_bytes.total(), metrics.allocations.total()) == (1024 + 2**16, 6)

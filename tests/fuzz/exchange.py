@@ -1,0 +1,115 @@
+"""Coverage-guided fuzzing of the frame codec and all that lies behind it: `make fuzz`.
+
+One input is the bytes of a lane. They go through the real framing, codec, front end and CPU engine, in this process.
+"""
+
+import asyncio
+import pickle
+import socket
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import atheris
+from google.protobuf.message import DecodeError
+
+with atheris.instrument_imports(include=["convserve"], exclude=["convserve.protos"], enable_loader_override=False):
+    from convserve.core.chunks import decode_frame
+    from convserve.core.errors import InvalidArgumentError
+    from convserve.core.framing import Inbox, framed
+    from convserve.protos.v1 import convserve_pb2 as pb
+    from convserve.server.frontend.access import Caller
+    from convserve.server.frontend.crew import Crew
+    from convserve.server.frontend.desk import Desk
+    from convserve.server.frontend.exchange import Exchange
+
+from convserve.server.arena import Arena
+from convserve.server.config import Config
+from convserve.server.dispatch import Dispatcher, Superior
+from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.registry import open_engine
+from convserve.server.executor import Executor
+from convserve.server.lifecycle import Facts, Join
+from convserve.server.metrics import Metrics
+from tests.fuzz.conversations import SMALL_LIMITS, check_answers, conversations
+
+
+async def open_desk(folder):
+    config = Config(state_dir=folder, cache_entries=100, lease_seconds=1, **SMALL_LIMITS).fitted_to_host()
+    metrics, arena, (engine, reason) = Metrics(1, [0]), Arena(2**22), open_engine("cpu", 0)
+    executor = Executor(engine, KernelStore(), config, metrics.devices[0])
+    facts = Facts(0, engine.identity, reason, executor.limits, executor.tensors.epoch)
+    (control, theirs), (front, back) = socket.socketpair(), socket.socketpair()
+    socket.send_fds(control, [framed(pickle.dumps(Join(0, facts)))], [back.fileno()])
+    dispatcher = Dispatcher(executor, arena.region, Superior(theirs))
+    threading.Thread(target=lambda: (dispatcher.serve(0), control), daemon=True).start()
+    crew = Crew(config, metrics, {})
+    crew.join(facts, front)
+    return Desk(config, crew, arena, metrics)
+
+
+def frames_in(data):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(data)
+        try:
+            return Inbox(ours, longest=2**16).read() if data else []
+        except ConnectionAbortedError:
+            return []
+
+
+def check_codec(frame):
+    """What the quick decoder accepts, protobuf reads alike, unless the request inside is no request."""
+    if decoded := decode_frame(frame):
+        request_id, head, chunk = decoded
+        try:
+            request = None if head is None else pb.Request.FromString(head)
+        except DecodeError:
+            return
+        content = {"chunk": bytes(chunk)} if head is None else {"request": request, "first_chunk": bytes(chunk)}
+        expected = pb.ClientFrame(request_id=request_id, **content).SerializeToString()
+        assert pb.ClientFrame.FromString(frame).SerializeToString() == expected
+
+
+async def converse(desk, frames):
+    received, ended_early = [], False
+
+    async def arriving():
+        for frame in frames:
+            yield frame
+
+    async def write(frame):
+        received.append(frame)
+
+    async with asyncio.timeout(20):
+        try:
+            await Exchange(desk, write, "fuzz", Caller()).run(arriving())
+        except InvalidArgumentError:
+            ended_early = True
+        check_answers(frames, received, ended_early)
+        while desk.metrics.inflight_bytes.total() or desk.metrics.queued[0].total():
+            await asyncio.sleep(0.001)
+    assert not desk.metrics.failures["INTERNAL"].total()
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
+        desk, corpus = runner.run(open_desk(Path(folder))), Path(folder) / "corpus"
+        corpus.mkdir()
+        epoch = desk.crew.facts[0].epoch
+        for number, frames in enumerate(conversations(resident_id=f"{epoch}-0/float32/2x2x3")):
+            (corpus / str(number)).write_bytes(b"".join(map(framed, frames)))
+
+        def try_one(data):
+            frames = frames_in(data)
+            for frame in frames:
+                check_codec(frame)
+            runner.run(converse(desk, frames))
+
+        atheris.Setup([*sys.argv, "-max_len=1024", str(corpus)], try_one)
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
