@@ -159,6 +159,9 @@ class Session:
         if lane.reusable and len(self._idle) < _MOST_IDLE_LANES:
             self._idle.append(lane)
         else:
+            if lane.relay is not None:
+                # A traceback may hold the mapping for long.
+                self._anchor.unmap(lane.relay.number)
             lane.relay, lane.relay_bytes = None, 0
             lane.abort()
 

@@ -25,6 +25,7 @@ from convserve.server.frontend.layouts import Envelope, envelope_of
 from convserve.server.frontend.sharing import Session
 
 MOST_OPEN_REQUESTS = 1024
+_CANCELLATION_SECONDS = 0.02
 
 
 class Exchange:
@@ -78,6 +79,9 @@ class Exchange:
     async def _read(self, frames: AsyncIterator[bytes]) -> None:
         async for frame in frames:
             await self._receive(frame)
+        if any(call.missing_bytes for call in self._calls.values()):
+            # A cancellation ends the frames too, and is told a moment later.
+            await asyncio.sleep(_CANCELLATION_SECONDS)
         for call in self._calls.values():
             if short := call.missing_bytes:
                 call.fail(InvalidArgumentError(f"the stream ended {short} bytes short of the chunked tensors"))

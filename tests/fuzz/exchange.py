@@ -19,10 +19,10 @@ with atheris.instrument_imports(include=["convserve"], exclude=["convserve.proto
     from convserve.core.errors import InvalidArgumentError
     from convserve.core.framing import Inbox, framed
     from convserve.protos.v1 import convserve_pb2 as pb
+    from convserve.server.frontend import exchange
     from convserve.server.frontend.access import Caller
     from convserve.server.frontend.crew import Crew
     from convserve.server.frontend.desk import Desk
-    from convserve.server.frontend.exchange import Exchange
 
 from convserve.server.arena import Arena
 from convserve.server.config import Config
@@ -84,7 +84,7 @@ async def converse(desk, frames):
 
     async with asyncio.timeout(20):
         try:
-            await Exchange(desk, write, "fuzz", Caller()).run(arriving())
+            await exchange.Exchange(desk, write, "fuzz", Caller()).run(arriving())
         except InvalidArgumentError:
             ended_early = True
         check_answers(frames, received, ended_early)
@@ -94,6 +94,7 @@ async def converse(desk, frames):
 
 
 def main():
+    exchange._CANCELLATION_SECONDS = 0
     with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
         desk, corpus = runner.run(open_desk(Path(folder))), Path(folder) / "corpus"
         corpus.mkdir()

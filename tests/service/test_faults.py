@@ -212,12 +212,12 @@ def test_call_with_a_shared_out_is_not_repeated_when_its_front_end_dies(start_se
 
 
 def test_short_of_memory_it_releases_then_takes_a_leaner_algorithm_then_refuses(start_server, saboteur):
-    server = start_server(environment=saboteur.environment, shared_bytes=0)
-    client, case, reports = server.client, Case((2, 16, 64, 64), (16, 16, 5, 5), dtype="float16", padding=2), []
+    server = start_server(environment=saboteur.environment, shared_bytes=0, tuning_seconds=2)
+    client, case, reports = server.client, Case((2, 16, 64, 64), (16, 16, 5, 5), padding=2), []
     hungriest = max(
         (each for each in case.tune(client, "forward") if each.error), key=lambda each: each.workspace_bytes
     )
-    assert hungriest.workspace_bytes > 3e6
+    assert hungriest.workspace_bytes > 5e6
 
     def make_it_the_cached_choice():
         (path,) = (server.state_dir / "algorithms").iterdir()

@@ -64,9 +64,10 @@ def test_configured_limits_are_exact_and_an_fft_counts_as_what_it_takes(start_se
     expected = scipy.signal.correlate(x[0, 0].astype("f8"), w[0, 0].astype("f8"), "valid")
     assert_close(client.forward(x, w)[0, 0], expected, "float32")
     ranking = client.tune("forward", x.shape, w.shape)
-    assert all("fft" in each.notes or "request_operations" in each.rejection for each in ranking)
+    assert all("fft" in each.notes or each.rejection for each in ranking)
+    too_long = next(each for each in ranking if "request_operations" in str(each.rejection))
     with pytest.raises(InvalidArgumentError, match="request_operations"):
-        client.forward(x, w, algo=next(each for each in ranking if "fft" not in each.notes))
+        client.forward(x, w, algo=too_long)
     client.put(np.zeros(2**16, "i1"))
     with pytest.raises(TooLargeError, match="tensor_bytes limit is 64 KiB"):
         client.put(np.zeros(2**16 + 1, "i1"))

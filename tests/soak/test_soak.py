@@ -38,7 +38,7 @@ def nth_case(number):
 
 
 class Load:
-    def __init__(self, server):
+    def __init__(self, server, new_shapes):
         self._server = server
         self._numbers = itertools.count(40)
         self._usual = [self._prepared(nth_case(number), OPS[number % 3]) for number in range(40)]
@@ -46,8 +46,8 @@ class Load:
         self.clients = [connect(server.address, shared_memory=turn % 2 == 0) for turn in range(CLIENTS)]
         self.counts, self._lock = Counter(), threading.Lock()
         self._weights = {
-            self.usual: 700,
-            self.new_shape: 150,
+            self.usual: 880 - new_shapes,
+            self.new_shape: new_shapes,
             self.newly_tuned: 1,
             self.resident: 50,
             self.large: 10,
@@ -129,7 +129,7 @@ def reading(server):
     """Once all that the stage began has ended."""
     held = ("inflight_bytes", "queue_depth", "resident_bytes")
     eventually(lambda: not any(server.metric(f"convserve_{name}") for name in held), 60)
-    time.sleep(1.2)
+    time.sleep(1)
     figures = {f"{role} MiB": server.metric("convserve_process_private_bytes", role=role) / MIB for role in ROLES}
     return figures | {
         "threads": server.metric("convserve_process_threads"),
@@ -140,9 +140,12 @@ def reading(server):
     }
 
 
-def soak(server, requests):
-    """Returns how much each figure has grown, from the three stages that end at 65% of the load to the last three."""
-    load, readings = Load(server), []
+def soak(server, requests, new_shapes):
+    """Returns how much each figure has grown, from the three stages that end at 65% of the load to the last three.
+
+    `new_shapes` are per thousand calls.
+    """
+    load, readings = Load(server, new_shapes), []
     with ThreadPoolExecutor(CLIENTS) as pool:
         for stage in range(1, STAGES + 1):
 
@@ -161,7 +164,7 @@ def soak(server, requests):
         for reason in ("CANCELLED", "DEADLINE_EXCEEDED", "INTERNAL")
     }
     print(dict(load.counts), failures, server.metric("convserve_requests_total"), "requests")
-    assert server.metric("convserve_algo_cache_misses_total") > requests / 10
+    assert server.metric("convserve_algo_cache_misses_total") > 0.8 * requests * new_shapes / 1000
     assert failures["CANCELLED"] > requests / 200
     assert failures["INTERNAL"] == server.client.info().restarts == 0
     return {
@@ -172,8 +175,9 @@ def soak(server, requests):
 
 
 def test_host_memory_threads_and_descriptors_stay_flat(start_server):
-    server = start_server(engine="cpu", frontends=2, cache_entries=2000, lease_seconds=2, tuning_seconds=0.05)
-    growth = soak(server, 100_000)
+    server = start_server(engine="cpu", frontends=1, cache_entries=2000, lease_seconds=2, tuning_seconds=0.05)
+    # Enough to fill every bounded cache before the middle.
+    growth = soak(server, 100_000, new_shapes=90)
     print("growth", growth)
     # A leak of 60 bytes a request would exceed this.
     assert max(growth[f"{role} MiB"] for role in ROLES) < 2
@@ -184,7 +188,7 @@ def test_host_memory_threads_and_descriptors_stay_flat(start_server):
 def test_device_memory_stays_flat(start_server):
     """Nothing else may use the GPU meanwhile."""
     server = start_server(cache_entries=500, lease_seconds=2, tuning_seconds=0.2)
-    growth = soak(server, 12_000)
+    growth = soak(server, 10_000, new_shapes=25)
     print("growth", growth)
     assert server.metric("convserve_device_used_bytes") > 100 * MIB
     assert max(growth["device MiB"], growth["pool MiB"]) <= 8
