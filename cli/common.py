@@ -2,21 +2,31 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TimeRemainingColumn
 from rich.table import Table
+from rich.text import Text
 
 from convserve.core.units import parse_bytes
+
+_MOST_FAULTS_SHOWN = 20
 
 
 class CommandError(Exception):
     """Shown as one message, with no traceback."""
+
+
+def report_faults(faults: Sequence[str]) -> None:
+    """Those of a file's rows, all at once."""
+    if faults:
+        more = [f"and {len(faults) - _MOST_FAULTS_SHOWN} more"] if len(faults) > _MOST_FAULTS_SHOWN else []
+        raise CommandError("\n".join([*faults[:_MOST_FAULTS_SHOWN], *more]))
 
 
 def _size(text: str | int) -> int:
@@ -81,6 +91,22 @@ def progress_bar(auto_refresh: bool = True) -> Progress:
     console = Console(stderr=True)
     # A forked child would inherit a redirection, and draw the bar again with each line that it logs.
     return Progress(*columns, console=console, auto_refresh=auto_refresh, redirect_stdout=False, redirect_stderr=False)
+
+
+class _RateColumn(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        speed = task.finished_speed or task.speed
+        return Text(f"{speed:,.{1 if speed < 100 else 0}f} items/s" if speed else "")
+
+
+@contextmanager
+def rate_bar(description: str, total: int, hidden: bool, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Gives a function that takes how many items are done, and the total if that has changed."""
+    console = Console(stderr=True)
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), _RateColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console, redirect_stdout=False, disable=hidden or not console.is_terminal) as bar:
+        task = bar.add_task(description, total=total, completed=done)
+        yield lambda done, total=None: bar.update(task, completed=done, total=total)
 
 
 @contextmanager

@@ -1,18 +1,17 @@
 """convserve run"""
 
 from pathlib import Path
-from tokenize import TokenError
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from convserve.cli import common
+from convserve.cli import array_files, common
 from convserve.cli.cells import parse_cell
 from convserve.cli.common import CommandError
 from convserve.client import Stats, connect
 from convserve.client.settings import DEFAULT_ADDRESS
-from convserve.core.dtypes import Array, DType
+from convserve.core.dtypes import Array
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS
 from convserve.core.units import format_seconds
 
@@ -86,13 +85,5 @@ def _keywords(op: str, given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _load(path: Path) -> Array:
-    with open(path, "rb") as file:
-        if file.read(6) != np.lib.format.MAGIC_PREFIX:
-            raise CommandError(f"{path} is not a .npy file; save one array with numpy.save")
-    try:
-        array: Array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (EOFError, SyntaxError, TokenError, ValueError) as error:
-        raise CommandError(f"{path} cannot be read, or is cut short: {error}") from None
-    # numpy.save has no name for bfloat16, and stores it as two plain bytes.
-    return array.view(DType.BFLOAT16.numpy) if array.dtype == np.dtype("V2") else array
+def _load(given: Path) -> Array:
+    return array_files.load(*array_files.split_member(str(given)))

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import select
+import shutil
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -160,6 +161,13 @@ def serve(
     drain_seconds: Annotated[
         float, _seconds("DRAIN_SECONDS", "How long requests in progress get to finish when the server stops.", 0)
     ] = Config.drain_seconds,
+    job_dir: Annotated[
+        Path | None, _option("JOB_DIR", "The folder of batch jobs.", show_default="jobs in the state folder")
+    ] = None,
+    job_bytes: Annotated[int, _size("JOB_BYTES", "Disk for one identity's jobs.", "100GiB")] = Config.job_bytes,
+    job_days: Annotated[
+        float, _seconds("JOB_DAYS", "How long a job is kept after it ends, or its upload stops.", 1e-5)
+    ] = Config.job_days,
     log_format: Annotated[
         str, _option("LOG_FORMAT", f"{', '.join(logs.FORMATS)}.", callback=_one_of(logs.FORMATS))
     ] = Config.log_format,
@@ -171,7 +179,7 @@ def serve(
 ) -> None:
     """Run the server until it is interrupted."""
     given = {field.name: context.params.get(field.name) for field in dataclasses.fields(Config)}
-    for name in ("state_dir", "tls_cert", "tls_key", "tls_client_ca", "token_file"):
+    for name in ("state_dir", "job_dir", "tls_cert", "tls_key", "tls_client_ca", "token_file"):
         given[name] = given[name] and Path(given[name] or "").expanduser()
     given["devices"] = _parse_devices(device)
     config = Config(**{name: value for name, value in given.items() if value is not None})
@@ -196,6 +204,8 @@ def serve(
         # The program that made the socket's folder may have ended without a chance to remove it.
         folder = Path(config.listen.removeprefix("unix:")).parent
         if folder.name.startswith("convserve-"):
+            if config.job_dir == folder / "jobs":
+                shutil.rmtree(config.job_dir, ignore_errors=True)
             with suppress(OSError):
                 folder.rmdir()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from convserve.cli.cells import parse_cell
-from convserve.cli.common import CommandError
+from convserve.cli.common import CommandError, report_faults
 from convserve.cli.rows import read_rows
 from convserve.core import geometry
 from convserve.core.dtypes import parse_dtype
@@ -28,7 +28,6 @@ _KEYWORDS = SETTINGS_KEYWORDS | {"precision", "deterministic", "workspace_limit"
 _COLUMNS = _KEYWORDS | {"op", "x", "w"}
 _SYNONYMS = {"x_shape": "x", "w_shape": "w", "direction": "op"}
 _LABELS = {"id", "name", "set", "layer", "note", "notes", "comment", "source", "#"}
-_MOST_FAULTS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -84,9 +83,7 @@ def read_shapes(path: Path, defaults: Mapping[str, Any]) -> list[Shape]:
             shapes += parse_shapes(where, {**defaults, **filled})
         except InvalidArgumentError as error:
             faults.append(f"{where}: {error}")
-    if faults:
-        more = [f"and {len(faults) - _MOST_FAULTS_SHOWN} more"] if len(faults) > _MOST_FAULTS_SHOWN else []
-        raise CommandError("\n".join(faults[:_MOST_FAULTS_SHOWN] + more))
+    report_faults(faults)
     if not shapes:
         raise CommandError(f"{path} lists no shapes")
     if ignored:

@@ -1,17 +1,20 @@
 """The convserve SDK."""
 
-from convserve.client.aio import AsyncClient, connect_async
+from convserve.client.aio import AsyncClient, AsyncJob, connect_async
 from convserve.client.api import Client, connect, output_shape
+from convserve.client.jobs import Job, JobFailure
 from convserve.client.launch import local
 from convserve.client.resident import RemoteTensor
-from convserve.client.results import Candidate, Info, Stats
+from convserve.client.results import Candidate, Info, JobStatus, Stats
 from convserve.core.errors import (
     CancelledError,
     ConvError,
     DeadlineExceededError,
     InvalidArgumentError,
+    JobNotFoundError,
     NoAlgorithmError,
     OverloadedError,
+    StorageError,
     TensorLostError,
     TensorNotFoundError,
     TooLargeError,
@@ -21,6 +24,7 @@ from convserve.core.errors import (
 
 __all__ = [
     "AsyncClient",
+    "AsyncJob",
     "CancelledError",
     "Candidate",
     "Client",
@@ -28,10 +32,15 @@ __all__ = [
     "DeadlineExceededError",
     "Info",
     "InvalidArgumentError",
+    "Job",
+    "JobFailure",
+    "JobNotFoundError",
+    "JobStatus",
     "NoAlgorithmError",
     "OverloadedError",
     "RemoteTensor",
     "Stats",
+    "StorageError",
     "TensorLostError",
     "TensorNotFoundError",
     "TooLargeError",

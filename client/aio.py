@@ -3,14 +3,16 @@
 import asyncio
 import functools
 import os
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from convserve.client.api import Client, connect
 from convserve.client.cancellation import Scope
-from convserve.client.keywords import parse_timeout
+from convserve.client.jobs import Job, JobFailure
+from convserve.client.keywords import SubmitKeywords, parse_timeout
+from convserve.client.results import JobStatus
 from convserve.client.settings import ConnectKeywords
 from convserve.core.errors import DeadlineExceededError
 
@@ -56,6 +58,15 @@ class AsyncClient:
     empty = _awaitable(Client.empty)
     tune = _awaitable(Client.tune)
     info = _awaitable(Client.info)
+    jobs = _awaitable(Client.jobs)
+
+    async def submit(
+        self, op: str, items: Iterable[Any], *shared: Any, **keywords: Unpack[SubmitKeywords]
+    ) -> "AsyncJob":
+        return AsyncJob(self, await self._run(functools.partial(self._client.submit, op, items, *shared, **keywords)))
+
+    async def job(self, job_id: str) -> "AsyncJob":
+        return AsyncJob(self, await self._run(functools.partial(self._client.job, job_id)))
 
     async def close(self) -> None:
         # Not on the calls' threads, which may all be waiting for it.
@@ -75,14 +86,21 @@ class AsyncClient:
         reports: list[Any] = []
         if callable(on_stats):
             keywords["on_stats"] = reports.append
+        result = await self._run(functools.partial(method, **keywords), timeout)
+        if callable(on_stats):
+            for report in reports:
+                on_stats(report)
+        return result
+
+    async def _run(self, work: Callable[[], _Result], timeout: float | None = None) -> _Result:
         if os.getpid() not in self._threads:
             self._threads = {os.getpid(): ThreadPoolExecutor(_MOST_CONCURRENT_CALLS, "convserve-async")}
         scope = Scope()
-        running = self._threads[os.getpid()].submit(scope.run, functools.partial(method, **keywords))
+        running = self._threads[os.getpid()].submit(scope.run, work)
         try:
             # It covers the wait for a thread too.
             async with asyncio.timeout(timeout) as limit:
-                result = await asyncio.wrap_future(running)
+                result: _Result = await asyncio.wrap_future(running)
         except BaseException:
             if not running.done() and scope.cancel():
                 # Nothing may touch the caller's arrays once the call has ended.
@@ -93,10 +111,42 @@ class AsyncClient:
                     f"the call to {self.address} outlasted its timeout of {timeout:g} s"
                 ) from None
             raise
-        if callable(on_stats):
-            for report in reports:
-                on_stats(report)
         return result
+
+
+class AsyncJob:
+    """`Job`, with coroutines."""
+
+    def __init__(self, client: AsyncClient, job: Job) -> None:
+        self._run = client._run
+        self._job = job
+
+    @property
+    def id(self) -> str:
+        return self._job.id
+
+    async def status(self) -> JobStatus:
+        return await self._run(self._job.status)
+
+    async def wait(self, *, timeout: float | None = None) -> JobStatus:
+        return await self._run(functools.partial(self._job.wait, timeout=timeout))
+
+    async def results(self, *, start: int = 0, errors: str = "raise") -> AsyncIterator[Any]:
+        results = self._job.results(start=start, errors=errors)
+        while (result := await self._run(functools.partial(next, results, None))) is not None:
+            yield result
+
+    async def failures(self) -> list[JobFailure]:
+        return await self._run(self._job.failures)
+
+    async def cancel(self) -> JobStatus:
+        return await self._run(self._job.cancel)
+
+    async def delete(self) -> None:
+        await self._run(self._job.delete)
+
+    def __repr__(self) -> str:
+        return f"AsyncJob({self.id!r})"
 
 
 def connect_async(address: str | Sequence[str] | None = None, **keywords: Unpack[ConnectKeywords]) -> AsyncClient:

@@ -1,26 +1,29 @@
 """The client."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
 
+from convserve.client import job_upload
 from convserve.client.arrays import as_array
 from convserve.client.calls import Call
 from convserve.client.dispatch import Dispatcher
 from convserve.client.fleet import Fleet
+from convserve.client.jobs import Job, status_of
 from convserve.client.keywords import (
     CallKeywords,
     ConvolutionKeywords,
     GeometryKeywords,
     GradientKeywords,
     Ints,
+    SubmitKeywords,
     TuneKeywords,
     parse_timeout,
     refuse_unknown,
 )
 from convserve.client.resident import Lease, RemoteTensor, require_remote
-from convserve.client.results import Candidate, Info, from_message
+from convserve.client.results import Candidate, Info, JobStatus, from_message
 from convserve.client.settings import ConnectKeywords, Settings, parse_connection
 from convserve.core import geometry
 from convserve.core.dtypes import Array, DType, Shape, TensorSpec, parse_dtype
@@ -29,6 +32,7 @@ from convserve.core.messages import (
     DIRECTIONS,
     DTYPES,
     GRADIENTS,
+    JOB_SERVICE,
     encode_policy,
     encode_settings,
 )
@@ -191,6 +195,34 @@ class Client:
             from_message(Candidate, each, notes=tuple(each.notes), rejection=each.rejection or None)
             for each in reply.candidates
         ]
+
+    def submit(self, op: str, items: Iterable[Any], *shared: Any, **keywords: Unpack[SubmitKeywords]) -> Job:
+        """Uploads a batch job of "forward", "dgrad" or "wgrad". Once this returns, the job survives any restart.
+
+        An item is the call's first array, or a tuple of its positional arguments; a mapping gives the items names.
+        `shared` are the remaining arguments, for the items that lack their own.
+        """
+        refuse_unknown("submit", keywords, SubmitKeywords)
+        report = keywords.get("on_progress") or (lambda status: None)
+        server, job = job_upload.submit(self._fleet, op, items, shared, keywords, lambda job: report(status_of(job)))
+        return Job(self._fleet, server, job.id)
+
+    def job(self, job_id: str) -> Job:
+        """One that was submitted earlier, by any client with this identity."""
+        if not (isinstance(job_id, str) and job_id.isprintable()):
+            raise InvalidArgumentError(f"job_id is {job_id!r}; give a job's id")
+        return Job(self._fleet, job_upload.find(self._fleet, pb.GetJobRequest(id=job_id), None)[0], job_id)
+
+    def jobs(self) -> list[JobStatus]:
+        """This identity's, on every server, the oldest first."""
+        found: dict[str, JobStatus] = {}
+        for server in self._fleet.servers:
+            request: pb.ListJobsRequest | None = pb.ListJobsRequest()
+            while request:
+                page = self._fleet.ask_one(server, f"/{JOB_SERVICE}/ListJobs", request, pb.ListJobsReply, None)
+                found |= {job.id: status_of(job) for job in page.jobs}
+                request = pb.ListJobsRequest(page_token=page.next_page_token) if page.next_page_token else None
+        return sorted(found.values(), key=lambda status: status.created)
 
     def info(self, *, timeout: float | None = None) -> Info:
         """Of the first server that is up."""

@@ -43,6 +43,16 @@ def on_cancel(abort: Callable[[], object] | None) -> None:
         scope.set_abort(abort)
 
 
+def pause(seconds: float) -> None:
+    """Ends early if the call is cancelled."""
+    woken = threading.Event()
+    try:
+        on_cancel(woken.set)
+        woken.wait(seconds)
+    finally:
+        on_cancel(None)
+
+
 def can_be_cancelled() -> bool:
     return getattr(_current, "scope", None) is not None
 

@@ -71,7 +71,28 @@ class Connection:
             gate.connections.add(self)
 
     def unary(self, method: str, request: Any, reply_type: Any, deadline: Deadline) -> Any:
-        return reply_type.FromString(self._unary(f"/{SERVICE}/{method}", request.SerializeToString(), deadline))
+        """`method` is one of ConvService, or a whole path."""
+        path = method if method.startswith("/") else f"/{SERVICE}/{method}"
+        return reply_type.FromString(self._unary(path, request.SerializeToString(), deadline))
+
+    def send(self, path: str, frames: Iterator[bytes], deadline: Deadline) -> bytes:
+        """A call with a stream of requests. Not for the main thread."""
+        with self._using_channel(deadline) as channel:
+            rpc: Any = channel.stream_unary(path)
+            reply: bytes = rpc(frames, deadline.left(), self._credentials.metadata)
+            return reply
+
+    def receive(
+        self, path: str, request: bytes, read: Callable[[Iterator[bytes]], _Outcome], deadline: Deadline
+    ) -> _Outcome:
+        """A call with a stream of replies. Not for the main thread."""
+        with self._using_channel(deadline) as channel:
+            rpc: Any = channel.unary_stream(path)
+            frames = rpc(request, deadline.left(), self._credentials.metadata)
+            try:
+                return read(frames)
+            finally:
+                frames.cancel()
 
     def is_serving(self, timeout: float | None) -> bool:
         return self._unary("/grpc.health.v1.Health/Check", b"", Deadline.after(timeout)) == _SERVING

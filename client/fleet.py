@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from convserve.client.cancellation import on_cancel
+from convserve.client.cancellation import pause
 from convserve.client.connection import Connection
 from convserve.client.deadlines import Deadline
 from convserve.client.resident import Leases
 from convserve.client.settings import Settings
 from convserve.client.sharing import UnrepeatableError
 from convserve.core.errors import ConvError, DeadlineExceededError, OverloadedError, UnavailableError
+from convserve.protos.v1 import convserve_pb2 as pb
 
 _Outcome = TypeVar("_Outcome")
 
@@ -36,6 +37,10 @@ class Server:
 
     def mark_down(self) -> None:
         self.is_down, self._next_probe = True, time.monotonic() + _PROBE_INTERVAL_SECONDS
+
+    def answers(self, deadline: Deadline) -> "Server":
+        self.connection.unary("Info", pb.InfoRequest(), pb.InfoReply, deadline)
+        return self
 
     def probe_if_due(self) -> None:
         """On a thread, since a host that has vanished would hold a call up for seconds."""
@@ -135,6 +140,16 @@ class Fleet:
 
         return self.persist(self._first, work, timeout)
 
+    def ask_one(self, server: Server, method: str, request: Any, reply_type: Any, timeout: float | None) -> Any:
+        return self.persist(
+            lambda failed: server,
+            lambda _, deadline: server.connection.unary(method, request, reply_type, deadline),
+            timeout,
+        )
+
+    def usable_first(self) -> list[Server]:
+        return sorted(self.servers, key=lambda server: server.is_down)
+
     def close(self) -> None:
         for server in self.servers:
             server.leases.close()
@@ -164,10 +179,6 @@ class _Patience:
         seconds = self._pause * random.SystemRandom().uniform(0.5, 1)
         if time.monotonic() + seconds >= self._until:
             return False
-        self._pause, woken = min(2 * self._pause, _LONGEST_PAUSE_SECONDS), threading.Event()
-        try:
-            on_cancel(woken.set)
-            woken.wait(seconds)
-        finally:
-            on_cancel(None)
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        pause(seconds)
         return True

@@ -4,8 +4,9 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
+_Outcome = TypeVar("_Outcome")
 _Job = tuple[Callable[[], Any], "queue.SimpleQueue[tuple[Any, Exception | None]]"]
 
 # The inboxes of the helper threads that are waiting for work.
@@ -18,21 +19,31 @@ def uninterrupted(work: Callable[[], Any]) -> Any:
     """The wait for `work` can be interrupted; the work then runs to its end, unheeded."""
     if threading.current_thread() is not threading.main_thread():
         return work()
-    if _idle:
-        inbox = _idle.pop()
-    else:
-        inbox = queue.SimpleQueue()
+    return Background(work).result()
+
+
+class Background(Generic[_Outcome]):
+    """Work on a helper thread, whose result is taken once."""
+
+    def __init__(self, work: Callable[[], _Outcome]) -> None:
+        self._outbox: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
         try:
-            threading.Thread(target=_help, args=(inbox,), name="convserve-calls", daemon=True).start()
-        except RuntimeError:
-            # Python starts no thread while it exits.
-            return work()
-    outbox: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
-    inbox.put((work, outbox))
-    result, failure = outbox.get()
-    if failure is not None:
-        raise failure
-    return result
+            inbox = _idle.pop()
+        except IndexError:
+            inbox = queue.SimpleQueue()
+            try:
+                threading.Thread(target=_help, args=(inbox,), name="convserve-calls", daemon=True).start()
+            except RuntimeError:
+                # Python starts no thread while it exits.
+                self._outbox.put((work(), None))
+                return
+        inbox.put((work, self._outbox))
+
+    def result(self) -> _Outcome:
+        result, failure = self._outbox.get()
+        if failure is not None:
+            raise failure
+        return cast(_Outcome, result)
 
 
 def _help(inbox: "queue.SimpleQueue[_Job]") -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypedDict
 
-from convserve.client.results import Candidate, Stats
+from convserve.client.results import Candidate, JobStatus, Stats
 from convserve.core.errors import InvalidArgumentError
 
 Ints = int | Sequence[int]
@@ -49,6 +49,21 @@ class ConvolutionKeywords(GradientKeywords, total=False):
 class TuneKeywords(GeometryKeywords, _SearchKeywords, total=False):
     out_dtype: Any
     activation: str | None
+
+
+class SubmitKeywords(TuneKeywords, total=False):
+    tuning: str | None
+    algo: Candidate | str | None
+    # For the items that lack their own.
+    x: Any
+    w: Any
+    bias: Any
+    x_shape: Sequence[int] | None
+    w_shape: Sequence[int] | None
+    sum: bool | None
+    key: str | None
+    label: str | None
+    on_progress: Callable[[JobStatus], object] | None
 
 
 def refuse_unknown(method: str, given: Mapping[str, Any], accepted: Any) -> None:

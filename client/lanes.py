@@ -35,6 +35,7 @@ class Lane:
             raise ConnectionRefusedError("another program answers in the server's name")
         # False while an answer is due, since it would reach the next call.
         self.settled = True
+        self.is_owed_a_region = False
 
     @property
     def reusable(self) -> bool:
@@ -49,12 +50,28 @@ class Lane:
     def map(self, nbytes: int, deadline: float | None) -> tuple[int, int]:
         """A new region's number, and its descriptor, which the caller must close."""
         frame = pb.ClientFrame(request_id=next(self._ids), map_bytes=nbytes)
-        number = _parse(self._answer(frame.SerializeToString(), deadline)).mapped
+        self.is_owed_a_region = True
+        answer = self._answer(frame.SerializeToString(), deadline)
+        self.is_owed_a_region = False
+        number = _parse(answer).mapped
         try:
             return number, self._inbox.take_descriptor()
         except OSError as error:
             self.unmap(number)
             raise OverloadedError(str(error)) from error
+
+    def decline_region(self) -> bool:
+        """Gives up the region of a `map` that did not wait for it. False if that has still not come."""
+        self._socket.setblocking(False)
+        try:
+            for answer in (*self._unread, *self._inbox.read()):
+                self.unmap(pb.ServerFrame.FromString(answer).mapped)
+            os.close(self._inbox.take_descriptor())
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+        return True
 
     def unmap(self, region: int) -> None:
         """Safe in a finalizer: it takes no lock and never waits. If it fails, the region lasts as long as the lanes."""

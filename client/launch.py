@@ -20,7 +20,7 @@ _MAX_SOCKET_PATH = 103
 _STOP_SECONDS = 20
 _USAGE_STATUS = 2
 # These are meant for a server that others reach.
-_NOT_INHERITED = ("CONVSERVE_TLS_", "CONVSERVE_TOKEN", "CONVSERVE_HEALTH_LISTEN")
+_NOT_INHERITED = ("CONVSERVE_TLS_", "CONVSERVE_TOKEN", "CONVSERVE_HEALTH_LISTEN", "CONVSERVE_JOB_DIR")
 
 
 def local(*, timeout: float | None = None, **settings: Any) -> Client:
@@ -42,6 +42,8 @@ def local(*, timeout: float | None = None, **settings: Any) -> Client:
         "metrics_listen": "off",
         "log_level": "warning",
         "drain_seconds": 10,
+        # Otherwise it would run the jobs of a server that has the usual state folder.
+        "job_dir": None if settings.get("state_dir") else folder / "jobs",
         **settings,
     }
     command = [sys.executable, "-P", "-m", "convserve.cli", "serve", "--managed", *_as_flags(flags)]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-_Report = TypeVar("_Report", "Stats", "Candidate", "Info")
+_Report = TypeVar("_Report", "Stats", "Candidate", "Info", "JobStatus")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +61,30 @@ class Info:
     serving_devices: tuple[int, ...]
     # Who the server takes this client for; empty if it authenticates nobody.
     identity: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobStatus:
+    id: str
+    key: str
+    label: str
+    # "forward", "dgrad" or "wgrad".
+    op: str
+    sum: bool
+    # "uploading", "running", "done" or "cancelled".
+    state: str
+    items: int
+    # Succeeded or failed, counted from the first item.
+    finished: int
+    # It includes later items that were refused as they arrived.
+    failed: int
+    first_failure: str | None
+    # What holds the job up for now, such as a full disk.
+    obstacle: str | None
+    stored_bytes: int
+    # In seconds since 1970. A running job does not expire.
+    created: float
+    expires: float | None
 
 
 def from_message(kind: type[_Report], message: Any, **overrides: Any) -> _Report:

@@ -55,6 +55,7 @@ class Session:
         self._anchor.stop_waiting()
         self._lanes: dict[int, weakref.ref[_RelayLane]] = {}
         self._idle: list[_RelayLane] = []
+        self._owed: list[Lane] = []
         self._arrays: dict[int, weakref.ref[_Region]] = {}
 
     def empty(self, spec: TensorSpec, deadline: float | None) -> Array | None:
@@ -97,6 +98,7 @@ class Session:
 
     def close(self, in_child: bool = False) -> None:
         self._idle.clear()
+        self._owed.clear()
         for lane in (self._anchor, *self._live_lanes()):
             lane.disown() if in_child else lane.abort()
 
@@ -132,6 +134,10 @@ class Session:
         return True
 
     def _map(self, lane: Lane, nbytes: int, deadline: float | None) -> _Region | None:
+        with suppress(IndexError):
+            for _ in range(len(self._owed)):
+                if not (late := self._owed.pop(0)).decline_region():
+                    self._owed.append(late)
         try:
             number, descriptor = lane.map(nbytes, deadline)
         except (OverloadedError, TooLargeError):
@@ -158,12 +164,13 @@ class Session:
     def _put_back(self, lane: _RelayLane) -> None:
         if lane.reusable and len(self._idle) < _MOST_IDLE_LANES:
             self._idle.append(lane)
-        else:
-            if lane.relay is not None:
-                # A traceback may hold the mapping for long.
-                self._anchor.unmap(lane.relay.number)
-            lane.relay, lane.relay_bytes = None, 0
-            lane.abort()
+            return
+        if lane.relay is not None:
+            # A traceback may hold the mapping for long.
+            self._anchor.unmap(lane.relay.number)
+        lane.relay, lane.relay_bytes = None, 0
+        # A region that it is owed would otherwise last as long as this client.
+        self._owed.append(lane) if lane.is_owed_a_region else lane.abort()
 
     def _live_lanes(self) -> list[_RelayLane]:
         return [lane for reference in self._lanes.copy().values() if (lane := reference())]

@@ -1,6 +1,6 @@
-"""Frames of the Exchange stream, without the copies that protobuf's codec would make of their chunks.
+"""Frames of the streams, without the copies that protobuf's codec would make of their chunks.
 
-`ClientFrame` and `ServerFrame` number their fields alike, so one codec serves both. The bytes are ordinary protobuf.
+Every kind of frame numbers its fields alike, so one codec serves all. The bytes are ordinary protobuf.
 """
 
 from collections import deque
@@ -17,8 +17,9 @@ _CHUNK_TAG = b"\x1a"
 _FIRST_CHUNK_TAG = b"\x2a"
 
 
-def encode_chunk(request_id: int, payload: memoryview) -> bytes:
-    return b"".join((_ID_TAG, _varint(request_id), _CHUNK_TAG, _varint(payload.nbytes), payload))
+def encode_chunk(request_id: int, *pieces: memoryview) -> bytes:
+    nbytes = sum([piece.nbytes for piece in pieces])
+    return b"".join((_ID_TAG, _varint(request_id), _CHUNK_TAG, _varint(nbytes), *pieces))
 
 
 def encode_head(request_id: int, head: bytes, *first_chunk: memoryview) -> bytes:

@@ -74,6 +74,20 @@ class UnauthenticatedError(ConvError, PermissionError):
     reason = code = "UNAUTHENTICATED"
 
 
+class JobNotFoundError(ConvError, LookupError):
+    """A job was deleted, has expired or belongs to another identity."""
+
+    reason = "JOB_NOT_FOUND"
+    code = "NOT_FOUND"
+
+
+class StorageError(ConvError):
+    """The server's job folder is full, cannot be written, or is damaged."""
+
+    reason = "STORAGE"
+    code = "FAILED_PRECONDITION"
+
+
 ERRORS: tuple[type[ConvError], ...] = (ConvError, *ConvError.__subclasses__(), TensorLostError)
 _BY_REASON = {kind.reason: kind for kind in ERRORS}
 

@@ -4,13 +4,16 @@ from enum import StrEnum
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
+import grpc
+
 from convserve.core.dtypes import DType
-from convserve.core.errors import InvalidArgumentError
+from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.options import Activation, Layout, PaddingMode, Policy, Precision, Settings, Tuning
 from convserve.core.problem import Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 
 SERVICE = "convserve.v1.ConvService"
+JOB_SERVICE = "convserve.v1.JobService"
 REASON_KEY = "convserve-reason"
 REQUEST_ID_KEY = "x-request-id"
 MAX_MESSAGE_BYTES = 256 * 2**20
@@ -40,6 +43,8 @@ OPERANDS = {
     "fetch": ("tensor",),
 }
 GRADIENTS = ("dx", "dw", "db")
+# Of a JobItem, in the order of their chunks.
+JOB_TENSORS = ("x", "w", "dy", "bias")
 
 _Member = TypeVar("_Member", bound=StrEnum)
 
@@ -111,6 +116,10 @@ def decode_settings(message: pb.Convolution) -> Settings:
         activation=_ACTIVATIONS.decode("activation", message.activation),
         out_dtype=DTYPES.decode("out_dtype", message.out_dtype),
     )
+
+
+def encode_error(error: ConvError) -> pb.Error:
+    return pb.Error(code=grpc.StatusCode[error.code].value[0], reason=error.reason, message=str(error))
 
 
 def encode_policy(policy: Policy) -> pb.Policy:

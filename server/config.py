@@ -57,6 +57,11 @@ class Config:
     inflight_bytes: int | None = None
     shared_bytes: int | None = None
 
+    # None is a folder in the state folder.
+    job_dir: Path | None = None
+    job_bytes: int = 100 * 2**30
+    job_days: float = 7.0
+
     log_level: str = "info"
     log_format: str = "text"
 
@@ -77,4 +82,4 @@ class Config:
     def limits(self) -> dict[str, float]:
         """Those that do not depend on the device."""
         names = ("inflight_bytes", "shared_bytes", "queue_length", "cache_entries", "tuning_seconds", "lease_seconds")
-        return {name: getattr(self, name) for name in (*names, "stall_seconds")}
+        return {name: getattr(self, name) for name in (*names, "stall_seconds", "job_bytes", "job_days")}

@@ -17,11 +17,12 @@ from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.limits import DeviceLimits
 from convserve.server.memory import DeviceMemory
 from convserve.server.metrics import DeviceMetrics
+from convserve.server.pace import Pace
 from convserve.server.placement import Location
 from convserve.server.planner import Planner
 from convserve.server.preload import preload
 from convserve.server.runner import Runner
-from convserve.server.searches import Search
+from convserve.server.searches import Search, Urgency
 from convserve.server.tasks import Job, Task
 from convserve.server.tensors import ResidentTensors
 from convserve.server.tuner import Tuner
@@ -40,7 +41,7 @@ class Ticket:
         self, queue: deque["Ticket"], job: Job, steps: Generator[Search, None, Any], on_done: Callable[[Any], None]
     ) -> None:
         self._queue = queue
-        self.job = job
+        self.job, self.is_batch = job, job.is_batch
         self._steps = steps
         self._on_done = on_done
         self.abandoned = False
@@ -90,6 +91,8 @@ class Executor:
         self._planner = Planner(engine, kernels, tuner, cache, dossiers, metrics, limits.workspace_limit)
         self._runner = Runner(engine, memory, self._planner, self.tensors, metrics)
         self._queue: deque[Ticket] = deque()
+        self._batch: deque[Ticket] = deque()
+        self._pace = Pace()
         # How many tasks go ahead of the next step of tuning.
         self._turns = 0
         self._last_task = 0.0
@@ -102,7 +105,11 @@ class Executor:
         return count
 
     def submit(self, task: Task, job: Job, locations: Sequence[Location], on_done: Callable[[Any], None]) -> Ticket:
-        ticket = Ticket(self._queue, job, self._runner.carry_out(task, job, locations), on_done)
+        if job.is_batch and not self._batch:
+            self._pace.note_waiting(time.monotonic())
+        ticket = Ticket(
+            self._batch if job.is_batch else self._queue, job, self._runner.carry_out(task, job, locations), on_done
+        )
         ticket.resume()
         return ticket
 
@@ -121,23 +128,25 @@ class Executor:
         """How long the caller may wait for requests before it calls `work` again."""
         if self._queue or self._searching:
             return 0
+        if self._batch or self._planner.searches.urgency() is Urgency.BATCH:
+            return min(self._pace.wait(time.monotonic()), _HOUSEKEEPING_SECONDS)
         return _IDLE_SECONDS if self._planner.searches else _HOUSEKEEPING_SECONDS
 
     def work(self) -> None:
-        """One task, or one step of tuning. The tasks that have arrived and tuning take turns, so neither starves."""
-        searches = self._planner.searches
-        if self._queue and (self._turns or not searches):
+        """One task, or one step of tuning. The requests that have arrived and tuning take turns, so neither starves."""
+        searches, now = self._planner.searches, time.monotonic()
+        if self._is_batch_turn(now):
+            self._advance(self._batch) if self._batch else self._search(Urgency.BATCH)
+            self._pace.note_turn(now, time.monotonic())
+            self._searching = searches.urgency() is Urgency.REQUEST
+        elif self._queue and (self._turns or not searches):
             self._turns = max(self._turns - 1, 0)
-            ticket = self._queue.popleft()
-            if not ticket.abandoned:
-                self._recorder.request_id.write(ticket.job.request_id)
-                ticket.advance()
-                self._last_task = time.monotonic()
-            self._searching = bool(searches)
+            self._advance(self._queue)
+            self._searching, self._pace.last_request = bool(searches), self._last_task
         else:
-            idle = not self._queue and time.monotonic() - self._last_task >= _IDLE_SECONDS
-            self._recorder.request_id.write("")
-            self._searching = searches.step(idle)
+            busy = self._queue or self._batch or searches.urgency() is Urgency.BATCH
+            idle = not busy and now - self._last_task >= _IDLE_SECONDS
+            self._searching = self._search(Urgency.NOBODY if idle else Urgency.REQUEST)
             self._turns = len(self._queue)
         self._recorder.rest()
 
@@ -154,3 +163,21 @@ class Executor:
         self.tensors.expire(math.inf)
         self._memory.release_all()
         self.engine.close()
+
+    def _is_batch_turn(self, now: float) -> bool:
+        urgency = self._planner.searches.urgency()
+        if not (self._batch or urgency is Urgency.BATCH):
+            return False
+        is_wanted = self._queue or urgency is Urgency.REQUEST
+        return self._pace.is_starving(now) if is_wanted else not self._pace.wait(now)
+
+    def _advance(self, queue: deque[Ticket]) -> None:
+        ticket = queue.popleft()
+        if not ticket.abandoned:
+            self._recorder.request_id.write(ticket.job.request_id)
+            ticket.advance()
+            self._last_task = time.monotonic()
+
+    def _search(self, least: Urgency) -> bool:
+        self._recorder.request_id.write("")
+        return self._planner.searches.step(least)

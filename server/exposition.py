@@ -60,6 +60,7 @@ class Exposition(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
         yield from self._devices()
+        yield from self._jobs()
         yield from self._processes()
 
     def _requests(self) -> Iterator[Metric]:
@@ -109,6 +110,15 @@ class Exposition(Collector):
         yield _gauge("device_memory_bytes", "The size of the device's memory", ("device",), sizes)
         yield _gauge("limit", "The limits in force, by the name of their setting", ("device", "name"), limits)
 
+    def _jobs(self) -> Iterator[Metric]:
+        metrics = self._metrics
+        yield _gauge("jobs", "Stored jobs, by state", ("state",), _keyed(metrics.jobs))
+        yield _counter("job_items", "Items of jobs that have finished", ("outcome",), _keyed(metrics.job_items))
+        yield _gauge("job_pending_items", "Items of jobs that are still to run", (), {(): metrics.pending_items})
+        yield _gauge("job_stored_bytes", "What all jobs count against their quotas", (), {(): metrics.job_bytes})
+        failures = {(): metrics.job_storage_failures}
+        yield _counter("job_storage_failures", "Times that the job folder held jobs up", (), failures)
+
     def _processes(self) -> Iterator[Metric]:
         metrics, build = self._metrics, {(self._version, platform.python_version()): 1}
         yield _gauge("build_info", "The versions of convserve and Python", ("version", "python"), build)
@@ -116,7 +126,8 @@ class Exposition(Collector):
         rows = len(metrics.pulses)
         roles = [
             ("supervisor", 0),
-            *(("frontend", row) for row in range(rows)),
+            *(("frontend", row) for row in range(rows - 1)),
+            ("clerk", 0),
             *(("worker", device) for device in metrics.devices),
             ("monitor", 0),
         ]

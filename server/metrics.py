@@ -10,6 +10,7 @@ from convserve.server.recorder import Recorder
 OPS = (
     *("forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch"),
     *("free", "renew", "tune", "info", "attach", "unknown"),
+    *("submit_job", "get_job", "list_jobs", "fetch_results", "cancel_job", "delete_job"),
 )
 _CODES = sorted({"OK", *(kind.code for kind in ERRORS)})
 ENDINGS = ("device_fault", "crash", "hang", "killed", "failed_start")
@@ -41,7 +42,7 @@ class DeviceMetrics:
 
 
 class Metrics:
-    """Of the whole server. Each process that takes requests has a row."""
+    """Of the whole server. Each front end has a row, and the clerk the last."""
 
     def __init__(self, rows: int, devices: Sequence[int]) -> None:
         self._ledger = ledger = Ledger(rows)
@@ -51,6 +52,12 @@ class Metrics:
         self.failures = {kind.reason: ledger.tally() for kind in ERRORS}
         self.received_bytes, self.sent_bytes, self.inflight_bytes, self.shared_bytes = ledger.tallies(4)
         self.queued = {device: ledger.tally() for device in devices}
+        self.batch_queued = {device: ledger.tally() for device in devices}
+        self.jobs = {state: ledger.tally() for state in ("uploading", "running", "done", "cancelled")}
+        self.job_items = {outcome: ledger.tally() for outcome in ("succeeded", "failed")}
+        self.pending_items, self.job_bytes, self.job_storage_failures = ledger.tallies(3)
+        # It changes when a job gains items, which wakes the clerk.
+        self.job_news = ledger.tally()
         self.pulses = ledger.numbers(rows)
         # The supervisor writes these. The process ids are of each row, each worker and then the monitor.
         self.serving, self.frontend_restarts = ledger.tallies(2)
@@ -63,7 +70,7 @@ class Metrics:
     def take_row(self, row: int) -> None:
         """What the row's last process held has gone with it."""
         self._ledger.row = row
-        for level in (self.inflight_bytes, self.shared_bytes, *self.queued.values()):
+        for level in (self.inflight_bytes, self.shared_bytes, *self.queued.values(), *self.batch_queued.values()):
             level.set(0)
 
     def resident_bytes(self) -> int:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, cast
 
-from convserve.core.errors import NoAlgorithmError, TooLargeError
+from convserve.core.errors import NoAlgorithmError
 from convserve.core.options import Tuning
 from convserve.core.problem import Convolution, Role
 from convserve.server.dossiers import SLOWEST_BYTES
@@ -62,7 +62,7 @@ class Runner:
                 if not (leaner := _with_less_workspace(task, choices)):
                     break
                 task = leaner
-        raise TooLargeError(shortage)
+        raise DeviceFullError(shortage)
 
     def _attempt(
         self, task: Task, job: Job, locations: Sequence[Location], choices: list[Choice | None]

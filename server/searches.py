@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Protocol
 
 from convserve.server.algo_cache import Entry
@@ -15,7 +16,18 @@ class Waiter(Protocol):
     @property
     def abandoned(self) -> bool: ...
 
+    @property
+    def is_batch(self) -> bool: ...
+
     def resume(self) -> None: ...
+
+
+class Urgency(IntEnum):
+    """By who waits for a search."""
+
+    REQUEST = 0
+    BATCH = 1
+    NOBODY = 2
 
 
 @dataclass(eq=False)
@@ -29,6 +41,10 @@ class Search:
     steps: Generator[None, None, Entry] | None = None
     waiters: list[Waiter] = field(default_factory=list)
     outcome: Entry | Exception | None = None
+
+    @property
+    def urgency(self) -> Urgency:
+        return min((Urgency(waiter.is_batch) for waiter in self.waiters), default=Urgency.NOBODY)
 
     def rewind(self) -> None:
         """Releases its test data; it will start over."""
@@ -60,10 +76,14 @@ class Searches:
         if len(self._by_key) < _MOST_QUEUED:
             self.join(key, start, quick=False).wanted = True
 
-    def step(self, idle: bool) -> bool:
-        """Takes one step of the most urgent search, if one is due."""
+    def urgency(self) -> Urgency:
+        search = self._most_urgent() if self._by_key else None
+        return search.urgency if search else Urgency.NOBODY
+
+    def step(self, least: Urgency) -> bool:
+        """Takes one step of the most urgent search, if it is at least this urgent."""
         search = self._most_urgent()
-        if search is None or not (search.waiters or idle):
+        if search is None or search.urgency > least:
             return False
         if search.steps is None:
             self.rewind_unawaited()
@@ -99,6 +119,6 @@ class Searches:
                 del self._by_key[search.key]
         return min(
             self._by_key.values(),
-            key=lambda search: (not search.waiters, not search.quick, not search.steps),
+            key=lambda search: (search.urgency, not search.quick, not search.steps),
             default=None,
         )

@@ -1,4 +1,4 @@
-"""Keeps the workers, the front ends and the monitor running. It never touches a GPU, so no fault can reach it."""
+"""Keeps the workers, front ends, clerk and monitor running. It never touches a GPU, so no fault can reach it."""
 
 import json
 import logging
@@ -18,6 +18,7 @@ from convserve.server.children import Child, become_worker
 from convserve.server.config import Config, StartupError
 from convserve.server.faults import Faults, Verdict
 from convserve.server.frontend import process as frontend
+from convserve.server.jobs import clerk
 from convserve.server.lifecycle import Cleared, Drain, Facts, Failed, Gone, Join, Listen, Orders, Ready, Shapes, Warmed
 from convserve.server.metrics import Metrics
 from convserve.server.posts import Ending, Post
@@ -77,20 +78,23 @@ class _Supervisor:
         self._engine_reason = engine_reason
         self._metrics_socket = metrics_socket
         self._on_news = on_news
-        rows = config.frontends or 1
+        rows = (config.frontends or 1) + 1
         self._metrics = Metrics(rows, config.devices)
         self._arena = Arena(config.staging_bytes)
         self._faults = Faults(config.state_dir)
         # Of each device's latest worker.
         self._facts: dict[int, Facts] = {}
-        self._frontends = [Post("a front end", row, due=math.inf) for row in range(rows)]
+        self._frontends = [Post("a front end", row, due=math.inf) for row in range(rows - 1)]
+        self._clerk = Post("the clerk", rows - 1, due=math.inf)
+        # Those that send tasks to the workers.
+        self._senders = [*self._frontends, self._clerk]
         self._workers = [
             _WorkerPost("the worker", rows + index, device=device, warm=warm)
             for index, device in enumerate(config.devices)
         ]
         has_monitor = metrics_socket is not None or config.health_listen != "off"
         self._monitor = Post("the monitor", rows + len(self._workers), due=0 if has_monitor else math.inf)
-        self._posts = [*self._workers, self._monitor, *self._frontends]
+        self._posts = [*self._workers, self._monitor, *self._senders]
         self._started = self._stopping = False
         self._looked = time.monotonic()
 
@@ -116,7 +120,7 @@ class _Supervisor:
         # If the whole server was paused, nobody has hung.
         now = time.monotonic()
         elapsed, self._looked = min(now - self._looked, 10 * _TICK_SECONDS), now
-        for post in (*self._frontends, *self._workers):
+        for post in (*self._senders, *self._workers):
             if post.child and self._hangs(post, elapsed):
                 self._vacate(post, post.child, hung=True)
 
@@ -126,7 +130,7 @@ class _Supervisor:
         if not self._started:
             return
         log.info("stopping, once the requests in progress have finished")
-        for post in self._frontends:
+        for post in self._senders:
             post.tell(Drain())
         deadline = time.monotonic() + self._config.drain_seconds + _EXIT_SECONDS
         while any(post.child for post in self._frontends) and time.monotonic() < deadline:
@@ -156,17 +160,18 @@ class _Supervisor:
         elif post is self._monitor:
             child = post.fill(partial(monitor.run, config, metrics, self._metrics_socket))
         else:
-            child = post.fill(partial(frontend.run, config, metrics, self._arena, self._facts, post.index))
+            run = clerk.run if post is self._clerk else frontend.run
+            child = post.fill(partial(run, config, metrics, self._arena, self._facts, post.index))
             for worker in self._workers:
                 self._join(post, worker)
             child.send(Listen())
         return child
 
-    def _join(self, front: Post, worker: _WorkerPost) -> None:
-        if front.child and worker.ready:
-            for post, end in zip((worker, front), socket.socketpair(), strict=True):
+    def _join(self, sender: Post, worker: _WorkerPost) -> None:
+        if sender.child and worker.ready:
+            for post, end in zip((worker, sender), socket.socketpair(), strict=True):
                 with end:
-                    post.tell(Join(front.index, self._facts[worker.device]), end.fileno())
+                    post.tell(Join(sender.index, self._facts[worker.device]), end.fileno())
 
     def _hear(self, post: Post, message: object) -> None:
         if isinstance(message, Failed):
@@ -186,20 +191,20 @@ class _Supervisor:
             post.ready = True
             if isinstance(post, _WorkerPost):
                 self._welcome(post)
-            elif not self._started and all(each.ready for each in self._frontends):
+            elif not self._started and all(each.ready for each in self._senders):
                 self._open()
             self._show_health()
 
     def _welcome(self, worker: _WorkerPost) -> None:
         worker.preload_seconds = _LATER_PRELOAD_SECONDS
-        for front in self._frontends:
-            self._join(front, worker)
+        for sender in self._senders:
+            self._join(sender, worker)
         self._metrics.devices[worker.device].up.set(1)
         if self._started:
             log.info("the worker has been replaced", extra=logs.fields(device=worker.device))
         elif all(each.ready for each in self._workers):
-            for front in self._frontends:
-                front.due = 0
+            for sender in self._senders:
+                sender.due = 0
 
     def _open(self) -> None:
         self._started, config = True, self._config
@@ -247,8 +252,8 @@ class _Supervisor:
         if not was_ready:
             # The cached plans together may be what ended it.
             worker.preload_seconds = 0.0
-        for front in self._frontends:
-            front.tell(Gone(worker.device, ending.cause))
+        for sender in self._senders:
+            sender.tell(Gone(worker.device, ending.cause))
         return details
 
     def _announce(self, verdict: Verdict) -> None:

@@ -76,6 +76,8 @@ class Job(NamedTuple):
     request_id: str = ""
     # By time.monotonic(). It is not begun after that.
     deadline: float = math.inf
+    # It is a batch job's, and gives way to requests.
+    is_batch: bool = False
 
 
 class Result(NamedTuple):

@@ -58,6 +58,14 @@ class Direction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DIRECTION_FORWARD: _ClassVar[Direction]
     DIRECTION_DGRAD: _ClassVar[Direction]
     DIRECTION_WGRAD: _ClassVar[Direction]
+
+class JobState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    JOB_STATE_UNSPECIFIED: _ClassVar[JobState]
+    JOB_STATE_UPLOADING: _ClassVar[JobState]
+    JOB_STATE_RUNNING: _ClassVar[JobState]
+    JOB_STATE_DONE: _ClassVar[JobState]
+    JOB_STATE_CANCELLED: _ClassVar[JobState]
 DTYPE_UNSPECIFIED: DType
 DTYPE_FLOAT16: DType
 DTYPE_BFLOAT16: DType
@@ -89,6 +97,11 @@ DIRECTION_UNSPECIFIED: Direction
 DIRECTION_FORWARD: Direction
 DIRECTION_DGRAD: Direction
 DIRECTION_WGRAD: Direction
+JOB_STATE_UNSPECIFIED: JobState
+JOB_STATE_UPLOADING: JobState
+JOB_STATE_RUNNING: JobState
+JOB_STATE_DONE: JobState
+JOB_STATE_CANCELLED: JobState
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "values", "id", "chunked", "lease_seconds", "device")
@@ -549,3 +562,185 @@ class ServerFrame(_message.Message):
     mapped: int
     first_chunk: bytes
     def __init__(self, request_id: _Optional[int] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., chunk: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., mapped: _Optional[int] = ..., first_chunk: _Optional[bytes] = ...) -> None: ...
+
+class JobTensor(_message.Message):
+    __slots__ = ("dtype", "shape", "checksum")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    dtype: DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    checksum: int
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class JobItem(_message.Message):
+    __slots__ = ("name", "x", "w", "dy", "bias", "x_shape", "w_shape", "failure")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    X_FIELD_NUMBER: _ClassVar[int]
+    W_FIELD_NUMBER: _ClassVar[int]
+    DY_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    X_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    W_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    x: JobTensor
+    w: JobTensor
+    dy: JobTensor
+    bias: JobTensor
+    x_shape: _containers.RepeatedScalarFieldContainer[int]
+    w_shape: _containers.RepeatedScalarFieldContainer[int]
+    failure: str
+    def __init__(self, name: _Optional[str] = ..., x: _Optional[_Union[JobTensor, _Mapping]] = ..., w: _Optional[_Union[JobTensor, _Mapping]] = ..., dy: _Optional[_Union[JobTensor, _Mapping]] = ..., bias: _Optional[_Union[JobTensor, _Mapping]] = ..., x_shape: _Optional[_Iterable[int]] = ..., w_shape: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ...) -> None: ...
+
+class JobSpec(_message.Message):
+    __slots__ = ("direction", "convolution", "policy", "shared", "sum")
+    DIRECTION_FIELD_NUMBER: _ClassVar[int]
+    CONVOLUTION_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    direction: Direction
+    convolution: Convolution
+    policy: Policy
+    shared: JobItem
+    sum: bool
+    def __init__(self, direction: _Optional[_Union[Direction, str]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., shared: _Optional[_Union[JobItem, _Mapping]] = ..., sum: _Optional[bool] = ...) -> None: ...
+
+class SubmitRequest(_message.Message):
+    __slots__ = ("key", "spec", "first_item", "items", "known_items", "last")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ITEM_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_ITEMS_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    spec: JobSpec
+    first_item: int
+    items: _containers.RepeatedCompositeFieldContainer[JobItem]
+    known_items: int
+    last: bool
+    def __init__(self, key: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., first_item: _Optional[int] = ..., items: _Optional[_Iterable[_Union[JobItem, _Mapping]]] = ..., known_items: _Optional[int] = ..., last: _Optional[bool] = ...) -> None: ...
+
+class SubmitFrame(_message.Message):
+    __slots__ = ("number", "request", "chunk")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    request: SubmitRequest
+    chunk: bytes
+    def __init__(self, number: _Optional[int] = ..., request: _Optional[_Union[SubmitRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class Job(_message.Message):
+    __slots__ = ("id", "key", "spec", "state", "items", "finished", "failed", "first_failure", "obstacle", "stored_bytes", "created", "expires")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FAILURE_FIELD_NUMBER: _ClassVar[int]
+    OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    key: str
+    spec: JobSpec
+    state: JobState
+    items: int
+    finished: int
+    failed: int
+    first_failure: str
+    obstacle: str
+    stored_bytes: int
+    created: float
+    expires: float
+    def __init__(self, id: _Optional[str] = ..., key: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., state: _Optional[_Union[JobState, str]] = ..., items: _Optional[int] = ..., finished: _Optional[int] = ..., failed: _Optional[int] = ..., first_failure: _Optional[str] = ..., obstacle: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., created: _Optional[float] = ..., expires: _Optional[float] = ...) -> None: ...
+
+class GetJobRequest(_message.Message):
+    __slots__ = ("id", "key")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    key: str
+    def __init__(self, id: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+
+class ListJobsRequest(_message.Message):
+    __slots__ = ("page_token",)
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    page_token: str
+    def __init__(self, page_token: _Optional[str] = ...) -> None: ...
+
+class ListJobsReply(_message.Message):
+    __slots__ = ("jobs", "next_page_token")
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    jobs: _containers.RepeatedCompositeFieldContainer[Job]
+    next_page_token: str
+    def __init__(self, jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class FetchResultsRequest(_message.Message):
+    __slots__ = ("id", "first_item", "failures_only", "omit_data")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ITEM_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_ONLY_FIELD_NUMBER: _ClassVar[int]
+    OMIT_DATA_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    first_item: int
+    failures_only: bool
+    omit_data: bool
+    def __init__(self, id: _Optional[str] = ..., first_item: _Optional[int] = ..., failures_only: _Optional[bool] = ..., omit_data: _Optional[bool] = ...) -> None: ...
+
+class JobResult(_message.Message):
+    __slots__ = ("item", "name", "tensor", "error")
+    ITEM_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    item: int
+    name: str
+    tensor: JobTensor
+    error: Error
+    def __init__(self, item: _Optional[int] = ..., name: _Optional[str] = ..., tensor: _Optional[_Union[JobTensor, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+
+class Results(_message.Message):
+    __slots__ = ("results", "next_item", "last", "job")
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_ITEM_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[JobResult]
+    next_item: int
+    last: bool
+    job: Job
+    def __init__(self, results: _Optional[_Iterable[_Union[JobResult, _Mapping]]] = ..., next_item: _Optional[int] = ..., last: _Optional[bool] = ..., job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
+
+class ResultsFrame(_message.Message):
+    __slots__ = ("number", "results", "chunk")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    results: Results
+    chunk: bytes
+    def __init__(self, number: _Optional[int] = ..., results: _Optional[_Union[Results, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class CancelJobRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class DeleteJobRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class DeleteJobReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

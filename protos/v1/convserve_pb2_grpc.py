@@ -672,3 +672,303 @@ class ConvService:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class JobServiceStub:
+    """Batch jobs: one direction over many inputs, which the server keeps on disk with their results.
+    A job can be seen and used only by the identity that submitted it.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.SubmitJob = channel.stream_unary(
+                '/convserve.v1.JobService/SubmitJob',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.SubmitFrame.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.Job.FromString,
+                _registered_method=True)
+        self.GetJob = channel.unary_unary(
+                '/convserve.v1.JobService/GetJob',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.Job.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/convserve.v1.JobService/ListJobs',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListJobsReply.FromString,
+                _registered_method=True)
+        self.FetchResults = channel.unary_stream(
+                '/convserve.v1.JobService/FetchResults',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.FetchResultsRequest.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ResultsFrame.FromString,
+                _registered_method=True)
+        self.CancelJob = channel.unary_unary(
+                '/convserve.v1.JobService/CancelJob',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.CancelJobRequest.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.Job.FromString,
+                _registered_method=True)
+        self.DeleteJob = channel.unary_unary(
+                '/convserve.v1.JobService/DeleteJob',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.DeleteJobRequest.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.DeleteJobReply.FromString,
+                _registered_method=True)
+
+
+class JobServiceServicer:
+    """Batch jobs: one direction over many inputs, which the server keeps on disk with their results.
+    A job can be seen and used only by the identity that submitted it.
+    """
+
+    def SubmitJob(self, request_iterator, context):
+        """Adds one segment of items to the job with this key, which the first segment makes. Repeating a segment is safe.
+        The reply to the last segment acknowledges the job: from then on it survives any restart.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJob(self, request, context):
+        """Describes one job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """Describes the caller's jobs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchResults(self, request, context):
+        """Returns the next few results, in the order of their items.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJob(self, request, context):
+        """Stops a job. The results so far remain.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteJob(self, request, context):
+        """Removes a job with its results. An unknown id is ignored, so that a repeat is safe.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_JobServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'SubmitJob': grpc.stream_unary_rpc_method_handler(
+                    servicer.SubmitJob,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.SubmitFrame.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.Job.SerializeToString,
+            ),
+            'GetJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.GetJobRequest.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.Job.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListJobsRequest.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListJobsReply.SerializeToString,
+            ),
+            'FetchResults': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchResults,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.FetchResultsRequest.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ResultsFrame.SerializeToString,
+            ),
+            'CancelJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJob,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.CancelJobRequest.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.Job.SerializeToString,
+            ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.DeleteJobRequest.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.DeleteJobReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'convserve.v1.JobService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('convserve.v1.JobService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class JobService:
+    """Batch jobs: one direction over many inputs, which the server keeps on disk with their results.
+    A job can be seen and used only by the identity that submitted it.
+    """
+
+    @staticmethod
+    def SubmitJob(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/convserve.v1.JobService/SubmitJob',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.SubmitFrame.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/convserve.v1.JobService/GetJob',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.GetJobRequest.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/convserve.v1.JobService/ListJobs',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.ListJobsRequest.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.ListJobsReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchResults(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/convserve.v1.JobService/FetchResults',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.FetchResultsRequest.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.ResultsFrame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/convserve.v1.JobService/CancelJob',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.CancelJobRequest.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/convserve.v1.JobService/DeleteJob',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.DeleteJobRequest.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.DeleteJobReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

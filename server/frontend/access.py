@@ -4,6 +4,7 @@ import hmac
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ class Caller(NamedTuple):
     identity: str = ""
     # Of its token, and of no use outside this process.
     digest: bytes = b""
+
+
+_NOBODY = Caller("", b"\0")
 
 
 class Access:
@@ -50,14 +54,17 @@ class Access:
             watch.look()
 
     def identify(self, context: Any) -> Caller:
+        """One who cannot be identified is refused by `confirm`."""
         if self._config.token_file:
-            return self.by_token(context.invocation_metadata())
+            with suppress(UnauthenticatedError):
+                return self.by_token(context.invocation_metadata())
+            return _NOBODY
         if self._config.tls_client_ca:
             properties = context.auth_context()
             for field in _CERTIFICATE_NAMES:
                 if name := next(iter(properties.get(field, ())), b""):
                     return Caller(f"cert:{name.decode(errors='backslashreplace')}")
-            raise UnauthenticatedError("the client's certificate has no name")
+            return _NOBODY
         return Caller()
 
     def by_token(self, metadata: Iterable[tuple[str, Any]] | None) -> Caller:
@@ -76,7 +83,7 @@ class Access:
     def confirm(self, caller: Caller) -> None:
         """A stream or a lane may outlast its token."""
         if caller.digest and self._identities.get(caller.digest) != caller.identity:
-            raise UnauthenticatedError("the token has been withdrawn")
+            raise UnauthenticatedError("the token has been withdrawn, or the certificate has no name")
 
     def _digest(self, token: str) -> bytes:
         return hmac.digest(self._key, token.encode(errors="replace"), "sha256")

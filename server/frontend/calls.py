@@ -59,6 +59,10 @@ class Call:
                 self._failure = error
             self._wake()
 
+    def mark_received(self) -> None:
+        """For a caller that has filled the intake's buffers itself."""
+        self._assembler = Assembler(())
+
     def fail(self, error: ConvError) -> None:
         self._failure = self._failure or error
         self._wake()
@@ -146,7 +150,14 @@ class Call:
     ) -> None:
         visit = self.intake.visit
         job = Job(
-            places, time.monotonic(), self._timed, samples, visit.caller.identity, visit.request_id, visit.deadline
+            places,
+            time.monotonic(),
+            self._timed,
+            samples,
+            visit.caller.identity,
+            visit.request_id,
+            visit.deadline,
+            visit.is_batch,
         )
         self._link, self._ticket = link, link.run(task, job, self._done)
         await self._until(lambda: self._ticket is None)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import socket
+import sys
 from collections.abc import Iterable, Mapping
 
 from convserve.core.errors import TensorLostError, UnavailableError
@@ -15,8 +16,10 @@ from convserve.server.tasks import ARENA, Ask, epoch_in
 
 
 class Crew:
-    def __init__(self, config: Config, metrics: Metrics, facts: Mapping[int, Facts]) -> None:
-        self._queue_length = config.queue_length
+    def __init__(self, config: Config, metrics: Metrics, facts: Mapping[int, Facts], for_batch: bool = False) -> None:
+        # Jobs keep few tasks waiting, and take no request's place in a queue.
+        self._queue_length = sys.maxsize if for_batch else config.queue_length
+        self._queued = metrics.batch_queued if for_batch else metrics.queued
         self._metrics = metrics
         # Of each device's latest worker, even while it has none.
         self.facts = dict(sorted(facts.items()))
@@ -26,7 +29,7 @@ class Crew:
         self._turns = itertools.count(metrics.row)
 
     def join(self, facts: Facts, connection: socket.socket) -> None:
-        self.facts[facts.device], queued = facts, self._metrics.queued[facts.device]
+        self.facts[facts.device], queued = facts, self._queued[facts.device]
         self._by_epoch[facts.epoch] = Link(connection, facts, queued, self._queue_length, self._regions)
 
     def leave(self, device: int, why: str) -> None:

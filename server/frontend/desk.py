@@ -55,6 +55,7 @@ class Visit(NamedTuple):
     request_id: str
     # By time.monotonic().
     deadline: float = math.inf
+    is_batch: bool = False
 
 
 class Stream(Protocol):
@@ -95,9 +96,6 @@ class Desk:
         self._active += 1
         self._spinner.extend()
         try:
-            if self._stopping:
-                raise UnavailableError(_STOPPING)
-            self.access.confirm(visit.caller)
             yield
         except (asyncio.CancelledError, GeneratorExit):
             # gRPC ends a call at its deadline by cancelling it, and the client's clock may be a little ahead.
@@ -122,6 +120,12 @@ class Desk:
         finally:
             self._active -= 1
             self._spinner.extend()
+
+    def admit(self, visit: Visit) -> None:
+        """The first step of attending."""
+        if self._stopping:
+            raise UnavailableError(_STOPPING)
+        self.access.confirm(visit.caller)
 
     def note_failure(self, visit: Visit, error: ConvError, seconds: float = 0.0) -> None:
         self.metrics.requests[visit.op][error.code].add(1)

@@ -7,7 +7,7 @@ import grpc
 from convserve.core.errors import UnauthenticatedError
 from convserve.server.frontend.access import Caller
 from convserve.server.frontend.desk import Desk, Visit
-from convserve.server.frontend.service import set_failure
+from convserve.server.frontend.handlers import set_failure
 from convserve.server.health import HEALTH_SERVICE
 
 

@@ -16,6 +16,7 @@ from convserve.core.errors import (
     InvalidArgumentError,
     OverloadedError,
 )
+from convserve.core.messages import encode_error
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.access import Caller
 from convserve.server.frontend.calls import Call
@@ -128,6 +129,7 @@ class Exchange:
         try:
             try:
                 with self._desk.attending(visit):
+                    self._desk.admit(visit)
                     call = self._calls[request_id] = self._open(visit, envelope)
                     try:
                         await self._see_through(request_id, call, envelope, first_chunk)
@@ -169,7 +171,7 @@ class Exchange:
             await self._send(encode_chunk(request_id, payload[start : start + CHUNK_BYTES]))
 
     async def _send_error(self, request_id: int, error: ConvError) -> None:
-        failure = pb.Error(code=grpc.StatusCode[error.code].value[0], reason=error.reason, message=str(error))
+        failure = encode_error(error)
         failure.request_id = f"{self._stream_id}.{request_id}"
         await self._send(pb.ServerFrame(request_id=request_id, error=failure).SerializeToString())
 

@@ -23,8 +23,15 @@ class Intake:
     """Once it is made, the caller must release it."""
 
     def __init__(
-        self, desk: Desk, visit: Visit, layout: Layout, envelope: Envelope | None = None, session: Session | None = None
+        self,
+        desk: Desk,
+        visit: Visit,
+        layout: Layout,
+        envelope: Envelope | None = None,
+        session: Session | None = None,
+        link: Link | None = None,
     ) -> None:
+        """A caller that gives the link has seen to it that the resident operands are there."""
         self._desk = desk
         self.visit = visit
         self.layout = layout
@@ -33,7 +40,7 @@ class Intake:
         self._borrowed: Staged | None = None
         # Resident operands on other devices: the position, size and worker of each.
         self.strays: list[tuple[int, int, Link]] = []
-        self.link = link = self._route(envelope and envelope.preferred_device)
+        self.link = link = link or self._route(envelope and envelope.preferred_device)
         limits = link.facts.limits
         limits.judge(layout.largest_bytes, layout.form.operations)
         # Checked again when the tensor is made. Here it spares the upload and the tuning.

@@ -1,9 +1,7 @@
-"""The gRPC handlers. They take and give bytes, and parse for themselves."""
+"""The gRPC handlers of convolutions and resident tensors."""
 
-import math
 import pickle
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
@@ -18,30 +16,22 @@ from convserve.core.messages import (
     DIRECTIONS,
     DTYPES,
     MAX_MESSAGE_BYTES,
-    REASON_KEY,
-    REQUEST_ID_KEY,
     SERVICE,
     TENSOR_METHODS,
     decode_policy,
     decode_settings,
 )
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.frontend.access import Caller
 from convserve.server.frontend.calls import Call
-from convserve.server.frontend.desk import Desk, Visit, parse
+from convserve.server.frontend.desk import Desk, Visit
 from convserve.server.frontend.exchange import Exchange
+from convserve.server.frontend.handlers import Answerer, Context, set_failure, unary
 from convserve.server.frontend.intake import Intake
 from convserve.server.frontend.lanes import Lanes
 from convserve.server.frontend.layouts import Layout
 from convserve.server.frontend.link import Answer
 from convserve.server.limits import fewest_operations
 from convserve.server.tasks import Ask, Job, Ranking, Tune
-
-_Context = grpc.aio.ServicerContext[bytes, bytes]
-_Answer = Callable[[Visit, Any], Awaitable[Any]]
-
-# gRPC fails a call whose metadata, which holds the message, passes 8 KiB.
-_MAX_ERROR_BYTES = 1500
 
 
 class Service:
@@ -51,7 +41,7 @@ class Service:
         self._version = metadata.version("convserve")
 
     def handler(self) -> grpc.GenericRpcHandler:
-        unary: dict[tuple[str, str], _Answer] = {
+        answerers: dict[tuple[str, str], Answerer] = {
             **{(kind, method): partial(self._with_tensors, kind) for kind, method in TENSOR_METHODS.items()},
             ("free", "Free"): self._free,
             ("renew", "Renew"): self._renew,
@@ -59,42 +49,18 @@ class Service:
             ("info", "Info"): self._info,
             ("attach", "Attach"): self._attach,
         }
-        handlers = {method: self._unary(op, method, answer) for (op, method), answer in unary.items()}
+        handlers = {method: unary(self._desk, op, method, answer) for (op, method), answer in answerers.items()}
         handlers["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
-    def _unary(self, op: str, method: str, answer: _Answer) -> "grpc.RpcMethodHandler[Any, Any]":
-        request_type = getattr(pb, f"{method}Request")
-
-        async def handle(data: bytes, context: _Context) -> bytes:
-            request_id, remaining = self._desk.new_request_id(context.invocation_metadata()), context.time_remaining()
-            deadline = math.inf if remaining is None else time.monotonic() + remaining
-            try:
-                visit = Visit(op, self._identify(context, request_id), request_id, deadline)
-                with self._desk.attending(visit):
-                    reply: bytes = (await answer(visit, parse(request_type, data))).SerializeToString()
-                    return reply
-            except ConvError as error:
-                set_failure(context, error, request_id)
-                return b""
-
-        return grpc.unary_unary_rpc_method_handler(handle)
-
-    async def _exchange(self, frames: AsyncIterator[bytes], context: _Context) -> None:
+    async def _exchange(self, frames: AsyncIterator[bytes], context: Context) -> None:
         stream_id = self._desk.new_request_id(context.invocation_metadata())
         try:
             # Left to the first write, they would be sent twice if that were cancelled, and the stream would never end.
             await context.send_initial_metadata(())
-            await Exchange(self._desk, context.write, stream_id, self._identify(context, stream_id)).run(frames)
+            await Exchange(self._desk, context.write, stream_id, self._desk.access.identify(context)).run(frames)
         except ConvError as error:
             set_failure(context, error, stream_id)
-
-    def _identify(self, context: _Context, request_id: str) -> Caller:
-        try:
-            return self._desk.access.identify(context)
-        except ConvError as error:
-            self._desk.note_failure(Visit("unknown", Caller(), request_id), error)
-            raise
 
     async def _with_tensors(self, kind: str, visit: Visit, request: Any) -> pb.TensorReply | pb.BackwardReply:
         intake = Intake(self._desk, visit, Layout(kind, request, streaming=False))
@@ -171,9 +137,3 @@ class Service:
             serving_devices=sorted(link.facts.device for link in desk.crew.links()),
             identity=visit.caller.identity,
         )
-
-
-def set_failure(context: _Context, error: ConvError, request_id: str) -> None:
-    context.set_code(grpc.StatusCode[error.code])
-    context.set_details(str(error).encode(errors="replace")[:_MAX_ERROR_BYTES].decode(errors="ignore"))
-    context.set_trailing_metadata(((REASON_KEY, error.reason), (REQUEST_ID_KEY, request_id)))

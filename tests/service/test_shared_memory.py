@@ -231,3 +231,18 @@ def test_region_stays_mapped_while_the_worker_may_use_it(start_server, stub_for,
     if farewell == "unmap":
         assert memory[128:256].tolist() == pytest.approx([1 / 128] * 128)
     assert server.worker_pid == worker
+
+
+def test_region_that_came_too_late_is_given_up(start_server):
+    server = start_server(frontends=1)
+    client, (frontend,) = server.client, server.frontend_pids
+    first = client.empty(MIB, "int8")
+    os.kill(frontend, signal.SIGSTOP)
+    try:
+        with pytest.raises(TimeoutError):
+            client.empty(8 * MIB, "int8", timeout=0.05)
+    finally:
+        os.kill(frontend, signal.SIGCONT)
+    eventually(lambda: shared_bytes(server) == 9 * MIB)
+    second = client.empty(MIB, "int8")
+    eventually(lambda: shared_bytes(server) == first.nbytes + second.nbytes)

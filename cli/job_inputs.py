@@ -1,0 +1,169 @@
+"""The items of a job, from files, folders, globs and manifests. Their arrays are read only as they are sent."""
+
+import difflib
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from convserve.cli import array_files
+from convserve.cli.cells import parse_cell
+from convserve.cli.common import CommandError, report_faults
+from convserve.cli.rows import Row, read_rows
+from convserve.client.job_items import ARGUMENTS, Named
+from convserve.core.errors import InvalidArgumentError
+from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS, parse_ints
+from convserve.core.problem import Direction
+
+_MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
+_FIRST_OPERAND_SYNONYMS = ("input", "file", "path")
+_ALL_ARGUMENTS = {name for names in ARGUMENTS.values() for name in names}
+_BLANK = ("", "-", "none", "null", "n/a")
+
+# A file, and the key of an array in it.
+_Member = tuple[Path, str | None]
+
+
+@dataclass(slots=True)
+class Source:
+    """One item. Without a name of its own, it is named after its file, and then its key."""
+
+    file: Path
+    key: str | None = None
+    name: str = ""
+    members: Mapping[str, _Member] = field(default_factory=dict)
+    shapes: Mapping[str, Any] = field(default_factory=dict)
+    failure: str = ""
+
+    def load(self) -> Named:
+        try:
+            arrays = {name: array_files.load(*member) for name, member in self.members.items()}
+        except (CommandError, OSError) as error:
+            return Named(self.name, failure=str(error))
+        return Named(self.name, {**arrays, **self.shapes}, self.failure)
+
+
+def find_sources(direction: Direction, inputs: Sequence[str], shared_files: Sequence[Path]) -> list[Source]:
+    sources: list[Source] = []
+    for text in inputs:
+        path, key = array_files.split_member(os.path.expanduser(text))
+        if path.is_file() and path.suffix.lower() in _MANIFEST_SUFFIXES:
+            sources += _from_manifest(direction, path)
+        elif path.is_file():
+            sources += _from_file(direction, path, key)
+        else:
+            # The filter often lies among the inputs.
+            unwanted = {each.resolve() for each in shared_files}
+            for file in _expand(text, path):
+                sources += [] if file.resolve() in unwanted else _from_file(direction, file, key)
+    if not sources:
+        raise CommandError(f"there is no item in {', '.join(inputs)}")
+    unnamed = [source for source in sources if not source.name]
+    root = os.path.commonpath([os.path.abspath(source.file.parent) for source in unnamed]) if unnamed else ""
+    for source in unnamed:
+        name = Path(os.path.relpath(source.file, root)).as_posix()
+        source.name = name if source.key is None else f"{name}:{source.key}"
+    return sources
+
+
+def _expand(text: str, path: Path) -> list[Path]:
+    pattern = os.path.join(glob.escape(str(path)), "**", "*") if path.is_dir() else str(path)
+    # glob leaves out hidden files, such as the ._ twins that macOS writes.
+    matches = [Path(each) for each in glob.glob(pattern, recursive=True)]
+    files = [each for each in matches if each.suffix.lower() in array_files.SUFFIXES and not each.is_dir()]
+    if not files:
+        raise CommandError(
+            f"{text} has no .npy, .npz or .safetensors file" if matches or path.is_dir() else f"there is no {text}"
+        )
+    return sorted(files, key=lambda file: _in_natural_order(str(file)))
+
+
+def _in_natural_order(text: str) -> list[Any]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,30})", text))]
+
+
+def _from_file(direction: Direction, path: Path, key: str | None) -> Iterator[Source]:
+    """Its arrays are the arguments of one item if they are named so, and else an item each."""
+    names = ARGUMENTS[direction]
+    try:
+        keys = [key] if key else array_files.members(path) if path.suffix.lower() != ".npy" else [None]
+    except CommandError as error:
+        yield Source(path, failure=str(error))
+        return
+    if not keys:
+        yield Source(path, failure=f"{path} has no array")
+    elif len(keys) == 1:
+        yield Source(path, key, members={names[0]: (path, keys[0])})
+    elif names[0] not in keys:
+        ordered = sorted(map(str, keys), key=_in_natural_order)
+        yield from (Source(path, each, members={names[0]: (path, each)}) for each in ordered)
+    elif strays := sorted(map(str, set(keys) - set(names))):
+        failure = f"{path} has {names[0]}, but also {strays[0]}, which {direction} does not take"
+        yield Source(path, failure=f"{failure}; name the array to use, as in {path}:{names[0]}")
+    else:
+        yield Source(path, members={str(each): (path, each) for each in keys})
+
+
+def _from_manifest(direction: Direction, path: Path) -> list[Source]:
+    first = ARGUMENTS[direction][0]
+    columns = {first, *_FIRST_OPERAND_SYNONYMS}
+    rows = read_rows(path, lambda names: not columns.isdisjoint(names), f"a column {first}, or input")
+    sources, faults = [], []
+    for row in rows:
+        try:
+            sources.append(_from_row(direction, path.parent, row))
+        except InvalidArgumentError as error:
+            faults.append(f"{path}, line {row.line}: {error}")
+    report_faults(faults)
+    return sources
+
+
+def _from_row(direction: Direction, folder: Path, row: Row) -> Source:
+    if row.fault:
+        raise InvalidArgumentError(row.fault)
+    names = ARGUMENTS[direction]
+    cells = {name: cell for name, cell in row.cells.items() if str(cell).strip().lower() not in _BLANK}
+    if names[0] not in row.cells:
+        synonyms = [name for name in _FIRST_OPERAND_SYNONYMS if name in cells]
+        if len(synonyms) > 1:
+            raise InvalidArgumentError(f"it has both {' and '.join(synonyms)}; call the one that is meant {names[0]}")
+        cells = {names[0] if name in synonyms else name: cell for name, cell in cells.items()}
+    _check_columns(direction, cells)
+    if names[0] not in cells:
+        raise InvalidArgumentError(f"{names[0]} is missing")
+    shapes = {
+        name: parse_ints(name, parse_cell(name, cell))
+        for name, cell in cells.items()
+        if name in names[1:] and name.endswith("_shape")
+    }
+    members = {name: _member(name, cells[name], folder) for name in names if name in cells and name not in shapes}
+    name = row.cells.get("name")
+    return Source(*members[names[0]], "" if name is None else str(name).strip(), members, shapes)
+
+
+def _member(name: str, cell: Any, folder: Path) -> _Member:
+    if not isinstance(cell, str) or "\0" in cell:
+        raise InvalidArgumentError(f"{name} is {cell!r}; give the name of a file")
+    text = os.path.expanduser(cell.strip())
+    path, key = array_files.split_member(str(folder / text))
+    # A manifest from Windows, or a name in which reading has replaced a no-break space.
+    for other in (text.replace("\\", "/"), text.replace(" ", "\u00a0")):
+        if not os.path.exists(path) and os.path.exists((found := array_files.split_member(str(folder / other)))[0]):
+            return found
+    return path, key
+
+
+def _check_columns(direction: Direction, cells: Mapping[str, Any]) -> None:
+    """Other columns are ignored, but not one that would have changed the result."""
+    names = ARGUMENTS[direction]
+    for name in sorted(cells.keys() - {*names, "name"}):
+        if name in SETTINGS_KEYWORDS | POLICY_KEYWORDS | {"op"}:
+            raise InvalidArgumentError(f"{name} is the same for a whole job; give it on the command line")
+        if name in _ALL_ARGUMENTS:
+            raise InvalidArgumentError(f"{name} has no meaning for {direction}")
+        meant = ["w"] * (name in ("weight", "weights", "filter", "kernel") and "w" in names) + ["bias"] * (name == "b")
+        if meant := meant or difflib.get_close_matches(name, [*names, *SETTINGS_KEYWORDS], n=1, cutoff=0.75):
+            raise InvalidArgumentError(f"there is no column {name!r}; did you mean {meant[0]!r}?")

@@ -1,0 +1,155 @@
+"""The process that runs jobs. To the workers it is one more front end, whose tasks give way to all others."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import IO
+
+from convserve.core.errors import ConvError, JobNotFoundError
+from convserve.server import logs
+from convserve.server.arena import Arena
+from convserve.server.children import name_process
+from convserve.server.config import Config
+from convserve.server.frontend.crew import Crew
+from convserve.server.frontend.desk import Desk
+from convserve.server.frontend.tether import Tether
+from convserve.server.jobs.archive import Archive
+from convserve.server.jobs.shift import Shift
+from convserve.server.jobs.store import JobRow, State, storage_errors
+from convserve.server.lifecycle import Facts
+from convserve.server.metrics import Metrics
+
+_NICENESS = 10
+_NEWS_SECONDS, _LOOKING_SECONDS, _TIDYING_SECONDS = 0.02, 1.0, 60.0
+_TURN_SECONDS, _OBSTACLE_SECONDS = 1.0, 2.0
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    config: Config, metrics: Metrics, arena: Arena, facts: Mapping[int, Facts], row: int, control: socket.socket
+) -> None:
+    name_process("jobs")
+    os.nice(_NICENESS)
+    metrics.take_row(row)
+    crew = Crew(config, metrics, facts, for_batch=True)
+
+    async def serve() -> None:
+        tether = Tether(control, crew, arena, metrics)
+        await tether.may_start.wait()
+        # It admits nobody, and so reads no token.
+        clerk = _Clerk(Desk(replace(config, token_file=None), crew, arena, metrics))
+        async with tether.ready() as chores:
+            chores.create_task(clerk.keep_house())
+            chores.create_task(clerk.work())
+            # What it has not recorded is computed again after the restart.
+            await tether.must_drain.wait()
+
+    asyncio.run(serve())
+
+
+class _Clerk:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._archive = Archive(desk.config)
+        self._lock: IO[bytes] | None = None
+        # By owner, and by job, in time.monotonic().
+        self._last_turns: dict[str, float] = {}
+        self._blocked_until: dict[str, float] = {}
+        self._complaint = ""
+
+    async def work(self) -> None:
+        news = self._desk.metrics.job_news
+        while True:
+            heard, looked = news.total(), time.monotonic()
+            try:
+                with storage_errors():
+                    job = next(iter(self._runnable()), None) if self._holds_lock() else None
+            except ConvError as error:
+                job = None
+                self._complain(error)
+            if job:
+                await self._give_turn(job)
+                await asyncio.sleep(0)
+            while not job and news.total() == heard and time.monotonic() - looked < _LOOKING_SECONDS:
+                await asyncio.sleep(_NEWS_SECONDS if self._lock else 5 * _NEWS_SECONDS)
+
+    async def keep_house(self) -> None:
+        period, tidied = min(_TIDYING_SECONDS, self._archive.retention_seconds / 4), float("-inf")
+        while True:
+            try:
+                with storage_errors():
+                    self._count()
+                    if self._lock and time.monotonic() - tidied > period:
+                        tidied = time.monotonic()
+                        await asyncio.to_thread(self._archive.tidy)
+            except ConvError as error:
+                self._complain(error)
+            await asyncio.sleep(_LOOKING_SECONDS)
+
+    def _holds_lock(self) -> bool:
+        """Of the servers that share a job folder, one runs the jobs."""
+        if self._lock is None and self._archive.store.exists():
+            lock = open(self._archive.folder / "lock", "ab")  # noqa: SIM115
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._lock = lock
+            except BlockingIOError:
+                lock.close()
+        return self._lock is not None
+
+    def _runnable(self) -> list[JobRow]:
+        """Identities take turns, and each one's oldest job goes first."""
+        now, condition = time.monotonic(), "state = ? OR (state = ? AND finished < items)"
+        self._blocked_until = {job_id: until for job_id, until in self._blocked_until.items() if until > now}
+        jobs = self._archive.store.jobs(condition, State.RUNNING, State.UPLOADING)
+        self._last_turns = {job.owner: self._last_turns.get(job.owner, 0.0) for job in jobs}
+        free = (job for job in jobs if job.id not in self._blocked_until)
+        return sorted(free, key=lambda job: (self._last_turns[job.owner], job.created))
+
+    async def _give_turn(self, job: JobRow) -> None:
+        def must_yield() -> bool:
+            if time.monotonic() - self._last_turns.get(job.owner, 0.0) < _TURN_SECONDS:
+                return False
+            self._last_turns[job.owner] = time.monotonic()
+            return [each.id for each in self._runnable()[:1]] != [job.id]
+
+        self._last_turns[job.owner] = time.monotonic()
+        try:
+            with storage_errors():
+                await Shift(self._desk, self._archive, job).run(must_yield)
+        except JobNotFoundError:
+            pass
+        except ConvError as error:
+            self._block(job, error)
+
+    def _block(self, job: JobRow, error: ConvError) -> None:
+        """It is tried again shortly, from its last record."""
+        self._blocked_until[job.id], store = time.monotonic() + _OBSTACLE_SECONDS, self._archive.store
+        with suppress(ConvError), storage_errors():
+            if store.job(job.id).has_ended:
+                return
+            self._complain(error, job.id)
+            with store.changing(durably=False):
+                store.update(job, obstacle=str(error))
+
+    def _complain(self, error: ConvError, job_id: str = "") -> None:
+        self._desk.metrics.job_storage_failures.add(1)
+        if str(error) != self._complaint:
+            self._complaint = str(error)
+            log.error("jobs are held up: %s", error, extra=logs.fields(job=job_id))
+
+    def _count(self) -> None:
+        metrics = self._desk.metrics
+        query = "SELECT state, count(*), total(items - finished), total(charge) FROM jobs GROUP BY state"
+        by_state = {state: figures for state, *figures in self._archive.store.rows(query)}
+        for state, tally in metrics.jobs.items():
+            tally.set(by_state.get(state, [0])[0])
+        metrics.pending_items.set(sum(by_state.get(state, [0, 0])[1] for state in (State.UPLOADING, State.RUNNING)))
+        metrics.job_bytes.set(sum(figures[2] for figures in by_state.values()))

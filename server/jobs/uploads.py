@@ -1,0 +1,227 @@
+"""One segment of a job, from its header until the store has it. Every method blocks on the disk."""
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+
+from convserve.core.errors import ConvError, InvalidArgumentError, OverloadedError, TooLargeError
+from convserve.core.messages import DIRECTIONS, DTYPES, decode_policy, decode_settings
+from convserve.core.problem import Direction
+from convserve.core.units import format_bytes
+from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.jobs import items
+from convserve.server.jobs.archive import Archive
+from convserve.server.jobs.spool import INPUTS, RESULTS
+from convserve.server.jobs.store import ItemRow, JobRow, State, storage_errors
+from convserve.server.limits import DeviceLimits
+
+_MOST_ITEMS = 4096
+_LONGEST_KEY, _LONGEST_NAME, _LONGEST_MESSAGE = 256, 1024, 8192
+# For their rows, so that the quota bounds the numbers of jobs and items too.
+_JOB_CHARGE, _ITEM_CHARGE = 2**16, 2**9
+
+
+class Upload:
+    """It holds the job's lock until it is closed. Its methods may be called from different threads."""
+
+    def __init__(self, archive: Archive, limits: DeviceLimits, owner: str, request: pb.SubmitRequest) -> None:
+        _check(request)
+        self._archive, self._store, self._limits, self._request = archive, archive.store, limits, request
+        self._lock = threading.Lock()
+        self._rows: list[ItemRow] = []
+        self._reserved = 0
+        self._before = self._after = self._find_or_add(owner)
+        with ExitStack() as opened:
+            if self._before.state == State.UPLOADING:
+                self._open_files(opened)
+            self._compare()
+            self._plan()
+            self._files = opened.pop_all()
+
+    @property
+    def missing_bytes(self) -> int:
+        return self._after.input_bytes - self._position
+
+    def write(self, chunk: memoryview) -> None:
+        if chunk.nbytes > self.missing_bytes:
+            raise InvalidArgumentError(
+                f"a chunk has {chunk.nbytes} bytes, but the items lack only {self.missing_bytes}"
+            )
+        # A repeated segment starts with bytes that are stored already.
+        repeated = min(max(self._before.input_bytes - self._position, 0), chunk.nbytes)
+        with self._lock:
+            if repeated < chunk.nbytes:
+                self._inputs.write(self._position + repeated, chunk[repeated:])
+            self._position += chunk.nbytes
+
+    def commit(self) -> pb.Job:
+        if self.missing_bytes:
+            raise InvalidArgumentError(f"the stream ended {self.missing_bytes} bytes short of the items' tensors")
+        before, after, last = self._before, self._after, self._request.last
+        if before.state != State.UPLOADING:
+            return self._archive.describe(before)
+        with self._lock:
+            if last:
+                self._inputs.sync()
+                self._results.sync()
+                self._archive.spool.sync_names()
+            # The clerk may have changed the job meanwhile.
+            with self._store.changing(durably=last):
+                job = _require_not_cancelled(self._store.job(before.id))
+                self._store.put_items(self._rows)
+                job = self._store.update(
+                    job,
+                    **{name: getattr(after, name) for name in ("items", "input_bytes", "result_bytes", "sum")},
+                    failed=job.failed + after.failed - before.failed,
+                    first_failure=job.first_failure or after.first_failure,
+                    state=State.RUNNING if last else State.UPLOADING,
+                    changed=time.time(),
+                )
+            self._reserved = 0
+        return self._archive.describe(job)
+
+    def close(self) -> None:
+        with self._lock, self._files, suppress(ConvError), storage_errors():
+            if self._reserved:
+                self._give_back()
+
+    def _find_or_add(self, owner: str) -> JobRow:
+        request = self._request
+        with self._store.changing(durably=False):
+            for job in self._store.jobs("owner = ? AND key = ?", owner, request.key):
+                if pb.JobSpec.FromString(job.spec) != request.spec:
+                    raise _reused(job, "other options or shared arguments")
+                return _require_not_cancelled(job)
+            if request.first_item or request.known_items:
+                raise InvalidArgumentError("no job has this key: it was deleted or has expired; submit it again")
+            self._require_quota(owner, _JOB_CHARGE)
+            return self._store.add_job(owner, request.key, request.spec.SerializeToString(), _JOB_CHARGE)
+
+    def _open_files(self, opened: ExitStack) -> None:
+        spool, job = self._archive.spool, self._before
+        self._inputs, self._results = (
+            opened.enter_context(closing(spool.open(job.id, part, create=not job.items))) for part in (INPUTS, RESULTS)
+        )
+        if not self._inputs.try_lock():
+            raise OverloadedError("another upload to this job is in progress; try again")
+        self._before = self._after = _require_not_cancelled(self._store.job(job.id))
+
+    def _compare(self) -> None:
+        """With the items that the job has already."""
+        job, request = self._before, self._request
+        end = request.first_item + len(request.items)
+        if request.first_item + request.known_items > job.items:
+            raise InvalidArgumentError(f"the job has {job.items} items, so those from that number on must be sent")
+        stored = self._store.items(job, request.first_item, end, _MOST_ITEMS)
+        for row, item in zip(stored, request.items, strict=False):
+            if pb.JobItem.FromString(row.header) != item:
+                raise _reused(job, f"another item {row.number} than {item.name or 'this one'}")
+        if (end > job.items and job.state != State.UPLOADING) or (request.last and end < job.items):
+            raise _reused(job, f"{job.items} items")
+
+    def _plan(self) -> None:
+        """Gives each new item its places, and takes the room for them."""
+        before, request, repeated = self._before, self._request, 0
+        for number, item in enumerate(request.items[request.known_items :], request.first_item + request.known_items):
+            start = 0 if number else items.extents(request.spec.shared)[1]
+            if number < before.items:
+                repeated += items.extents(item, start)[1]
+            else:
+                self._add(number, item, self._after.input_bytes + start)
+        after, self._position = self._after, before.input_bytes - repeated
+        if self._rows:
+            inputs, results = after.input_bytes - before.input_bytes, after.result_bytes - before.result_bytes
+            with self._store.changing(durably=False):
+                job = _require_not_cancelled(self._store.job(before.id))
+                # An upload that was killed may have left its own reservation.
+                self._require_quota(job.owner, _charge(after) - job.charge)
+                self._archive.spool.require_room(inputs + results)
+                self._store.update(job, charge=_charge(after))
+            self._reserved = _charge(after) - _charge(before)
+            try:
+                self._inputs.reserve(before.input_bytes, inputs)
+                self._results.reserve(before.result_bytes, results)
+            except OSError:
+                self._give_back()
+                raise
+
+    def _add(self, number: int, item: pb.JobItem, input_at: int) -> None:
+        job = self._after._replace(items=number + 1, input_bytes=items.extents(item, input_at)[1])
+        result_at = job.result_bytes
+        try:
+            result = pb.JobResult(item=number, name=item.name, tensor=self._judge(item))
+            spec = items.spec_of(result.tensor)
+            if not self._request.spec.sum:
+                job = job._replace(result_bytes=result_at + spec.nbytes)
+            elif job.sum is None:
+                nbytes = spec.nbytes + 2 * items.running_sum(spec).nbytes
+                job = job._replace(sum=result.tensor.SerializeToString(), result_bytes=nbytes)
+            elif spec != (total := items.spec_of(pb.JobTensor.FromString(job.sum))):
+                raise InvalidArgumentError(
+                    f"its result is {spec.dtype} of shape {spec.shape}, but the sum is {total.dtype} of {total.shape}"
+                )
+        except (InvalidArgumentError, TooLargeError) as error:
+            result = items.failure(number, item, error)
+            job = job._replace(failed=job.failed + 1, first_failure=job.first_failure or items.describe_failure(result))
+        blobs = item.SerializeToString(), result.SerializeToString()
+        self._rows.append(ItemRow(job.id, number, *blobs, input_at, result_at, result.HasField("error")))
+        self._after = job
+
+    def _judge(self, item: pb.JobItem) -> pb.JobTensor:
+        """Returns what its result will be."""
+        if item.failure:
+            raise InvalidArgumentError(item.failure)
+        layout = items.layout_for(self._request.spec, item, {})
+        self._limits.judge(layout.largest_bytes, layout.form.operations)
+        (result,) = layout.form.results.values()
+        return pb.JobTensor(dtype=DTYPES.encode(result.dtype), shape=result.shape)
+
+    def _require_quota(self, owner: str, more: int) -> None:
+        ((held,),) = self._store.rows("SELECT total(charge) FROM jobs WHERE owner = ?", owner)
+        if held + more > self._archive.quota:
+            raise TooLargeError(
+                f"{format_bytes(more)} more would pass the server's job_bytes limit of "
+                f"{format_bytes(self._archive.quota)}, since your jobs hold {format_bytes(held)}; delete some"
+            )
+
+    def _give_back(self) -> None:
+        self._inputs.cut(self._before.input_bytes)
+        self._results.cut(self._before.result_bytes)
+        with self._store.changing(durably=False):
+            job = self._store.job(self._before.id)
+            self._store.update(job, charge=_charge(job))
+
+
+def _charge(job: JobRow) -> int:
+    return _JOB_CHARGE + job.items * _ITEM_CHARGE + job.input_bytes + job.result_bytes
+
+
+def _check(request: pb.SubmitRequest) -> None:
+    spec = request.spec
+    direction = DIRECTIONS.require("direction", spec.direction)
+    decode_settings(spec.convolution), decode_policy(spec.policy), items.operands(spec, spec.shared)
+    given: Sequence[pb.JobItem] = request.items
+    for wrong, message in (
+        (not 0 < len(request.key.encode()) <= _LONGEST_KEY, f"key must have 1 to {_LONGEST_KEY} bytes"),
+        (spec.sum and direction is not Direction.WGRAD, f"sum is for wgrad, not {direction}"),
+        (len(given) > _MOST_ITEMS, f"a segment may have {_MOST_ITEMS} items"),
+        (request.known_items > len(given), "known_items is more than the segment has"),
+        (not (given or request.first_item), "a job needs at least one item"),
+        (any(len(item.name.encode()) > _LONGEST_NAME for item in given), f"a name may have {_LONGEST_NAME} bytes"),
+        (any(each.ByteSize() > _LONGEST_MESSAGE for each in (spec, *given)), "an item or the spec is too long"),
+    ):
+        if wrong:
+            raise InvalidArgumentError(message)
+    for item in (spec.shared, *given):
+        items.extents(item)
+
+
+def _require_not_cancelled(job: JobRow) -> JobRow:
+    if job.state == State.CANCELLED:
+        raise InvalidArgumentError(f"job {job.id}, which has this key, was cancelled; delete it, or use another key")
+    return job
+
+
+def _reused(job: JobRow, difference: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"this key belongs to job {job.id}, which has {difference}; use another key")
