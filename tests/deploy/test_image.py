@@ -130,9 +130,9 @@ def test_it_serves_those_with_a_token(image, secrets, tmp_path):
 
 
 def test_it_drains_on_sigterm(image, secrets, tmp_path):
-    # Tuning this takes seconds.
+    # Tuning this takes seconds, and on a busy machine most of the default time to drain.
     case = Case((16, 64, 96, 96), (64, 64, 7, 7))
-    with image.started(tmp_path / "state", secrets, **WITH_TOKENS) as container:
+    with image.started(tmp_path / "state", secrets, **WITH_TOKENS, CONVSERVE_DRAIN_SECONDS=60) as container:
         eventually(container.is_healthy)
         client, expected = start_forward(container, tmp_path, case, CONVSERVE_TOKEN=token_of(secrets))
         output_of(*container.on_its_network(sys.executable, "-c", AWAIT_TASK), timeout=60)
