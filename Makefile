@@ -7,7 +7,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iconvserve/protos=protos convserve
 PACKAGES := cli client core protos server
 comma := ,
 
-.PHONY: demo serve test lint test-slow test-gpu soak fuzz bench protos clean
+.PHONY: demo serve test lint test-slow test-gpu test-image soak fuzz bench protos clean
 
 demo: $(VENV)/.base
 	$(BIN)/convserve demo
@@ -33,6 +33,10 @@ soak: $(VENV)/.dev
 fuzz: $(VENV)/.dev
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz.exchange -max_total_time=300 -artifact_prefix=build/ $(ARGS)
+
+# Needs root, on Debian with buildah and debootstrap.
+test-image: $(VENV)/.dev
+	TEST_IMAGE=1 $(PYTEST) tests/deploy/test_image.py $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
