@@ -25,7 +25,7 @@ test-slow: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	$(PYTEST) --engine cudnn --every-transport -m "(gpu or conformance) and not soak" $(ARGS)
-	$(PYTEST) --engine cudnn -m "not slow" tests/service $(ARGS)
+	$(PYTEST) --engine cudnn -m "not slow" tests/service tests/jobs $(ARGS)
 
 soak: $(VENV)/.dev
 	$(PYTEST) -s -m soak $(if $(HAS_GPU),--engine cudnn) $(ARGS)

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from importlib import import_module
 
-NAMES = ("wire", "scaling", "device", "cold", "cpu")
+NAMES = ("wire", "scaling", "device", "cold", "cpu", "jobs")
 _NEED_A_GPU = ("device", "cold")
 
 

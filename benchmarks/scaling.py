@@ -48,7 +48,7 @@ def _memory(server: servers.Running, w: Array) -> list[list[Any]]:
     """The server's growth is from its state at rest, with its pinned arena."""
     part, w, expected = wire.operands_of((7, *_SAMPLE), w)
     x = np.tile(part, (-(-(2**31) // part.nbytes), 1, 1, 1))
-    processes, size, rows = _family(server.pid), x.nbytes / _MIB, []
+    processes, size, rows = [Path(f"/proc/{pid}") for pid in server.processes()], x.nbytes / _MIB, []
 
     def watch(name: str, call: Callable[[], Any], for_client: float, for_server: float) -> Any:
         with _Peak(lambda: _held([Path("/proc/self")])) as client_peak, _Peak(lambda: _held(processes)) as server_peak:
@@ -88,13 +88,6 @@ class _Peak:
         while not finished:
             finished = self._done.wait(0.005)
             self.growth = max(self.growth, self._measure() - self._start)
-
-
-def _family(pid: int) -> list[Path]:
-    children = (
-        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
-    )
-    return [Path(f"/proc/{pid}"), *(each for child in children for each in _family(child))]
 
 
 def _held(processes: list[Path]) -> int:

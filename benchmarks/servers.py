@@ -6,12 +6,22 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 
 class Running(NamedTuple):
     address: str
     pid: int
+
+    def processes(self) -> dict[int, str]:
+        """The name of the supervisor and of each of its children, by process id."""
+        children = (
+            child
+            for task in Path(f"/proc/{self.pid}/task").iterdir()
+            for child in (task / "children").read_text().split()
+        )
+        return {pid: Path(f"/proc/{pid}/comm").read_text().strip() for pid in (self.pid, *map(int, children))}
 
 
 @contextmanager

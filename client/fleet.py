@@ -68,6 +68,8 @@ class Fleet:
         if len(self.servers) == 1:
             return self.servers[0]
         usable = self._usable(avoiding)
+        if self.settings.in_order:
+            return usable[0]
         # Short-lived processes must not all begin with the first.
         turn = (next(self._turns) + os.getpid()) % len(usable)
         return min(usable[turn:] + usable[:turn], key=lambda server: len(server.calls))

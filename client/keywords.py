@@ -51,6 +51,14 @@ class TuneKeywords(GeometryKeywords, _SearchKeywords, total=False):
     activation: str | None
 
 
+class DaskKeywords(TuneKeywords, total=False):
+    tuning: str | None
+    chunks: Any
+    # The arguments of `connect`, for each Dask worker.
+    servers: str | Sequence[str] | None
+    connect: Mapping[str, Any] | None
+
+
 class SubmitKeywords(TuneKeywords, total=False):
     tuning: str | None
     algo: Candidate | str | None

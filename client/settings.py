@@ -35,6 +35,8 @@ class Settings:
     retry_seconds: float = 30.0
     shared_memory: bool = True
     credentials: Credentials = field(default_factory=Credentials)
+    # The first server that is up takes every call.
+    in_order: bool = False
 
 
 def parse_connection(address: Any, keywords: ConnectKeywords) -> Settings:
@@ -45,7 +47,7 @@ def parse_connection(address: Any, keywords: ConnectKeywords) -> Settings:
     if isinstance(retry_seconds, bool) or not isinstance(retry_seconds, Real) or not retry_seconds >= 0:
         raise InvalidArgumentError(f"retry_seconds is {retry_seconds!r}; use a number of seconds, 0 or more")
     return Settings(
-        _parse_addresses(address),
+        parse_addresses(address),
         parse_timeout(keywords.get("timeout")),
         float(retry_seconds),
         shared_memory is None or parse_bool("shared_memory", shared_memory),
@@ -53,7 +55,7 @@ def parse_connection(address: Any, keywords: ConnectKeywords) -> Settings:
     )
 
 
-def _parse_addresses(given: Any) -> tuple[str, ...]:
+def parse_addresses(given: Any) -> tuple[str, ...]:
     if given is None:
         given = os.environ.get("CONVSERVE_ADDRESS") or DEFAULT_ADDRESS
     # A socket's path may hold a comma, but hardly one that an address follows.

@@ -130,6 +130,19 @@ tests:
             exp_annotations: { summary: ill is refusing requests that have no valid token }
       - { alertname: ConvserveAuthenticationFailures, eval_time: 26m }
 
+  - name: job folder
+    interval: 1m
+    input_series:
+      - { series: 'convserve_job_storage_failures_total{instance="ill"}', values: 0+30x20 }
+      - { series: 'convserve_job_storage_failures_total{instance="mended"}', values: 0 9x20 }
+    alert_rule_test:
+      - { alertname: ConvserveJobsHeldUp, eval_time: 4m }
+      - alertname: ConvserveJobsHeldUp
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: ill }
+            exp_annotations: { summary: Jobs on ill cannot use their folder }
+
   - name: state folder
     interval: 1m
     input_series:

@@ -65,6 +65,13 @@ groups:
           summary: "Requests to {{ $labels.instance }} have failed with INTERNAL"
 
       # Only a newly tuned problem is written, so failures may be far apart.
+      - alert: ConvserveJobsHeldUp
+        expr: increase(convserve_job_storage_failures_total[5m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Jobs on {{ $labels.instance }} cannot use their folder"
+
       - alert: ConvserveStateUnwritable
         expr: increase(convserve_state_write_failures_total[1h]) > 0
         labels: { severity: warning }

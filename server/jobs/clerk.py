@@ -25,7 +25,7 @@ from convserve.server.jobs.store import JobRow, State, storage_errors
 from convserve.server.lifecycle import Facts
 from convserve.server.metrics import Metrics
 
-_NICENESS = 10
+_NICENESS = 5
 _NEWS_SECONDS, _LOOKING_SECONDS, _TIDYING_SECONDS = 0.02, 1.0, 60.0
 _TURN_SECONDS, _OBSTACLE_SECONDS = 1.0, 2.0
 
@@ -36,7 +36,6 @@ def run(
     config: Config, metrics: Metrics, arena: Arena, facts: Mapping[int, Facts], row: int, control: socket.socket
 ) -> None:
     name_process("jobs")
-    os.nice(_NICENESS)
     metrics.take_row(row)
     crew = Crew(config, metrics, facts, for_batch=True)
 
@@ -46,6 +45,7 @@ def run(
         # It admits nobody, and so reads no token.
         clerk = _Clerk(Desk(replace(config, token_file=None), crew, arena, metrics))
         async with tether.ready() as chores:
+            os.nice(_NICENESS)
             chores.create_task(clerk.keep_house())
             chores.create_task(clerk.work())
             # What it has not recorded is computed again after the restart.

@@ -44,6 +44,20 @@ def test_command_line_examples(start_server, tmp_path):
     assert "imported 8 entries" in output
 
 
+@pytest.mark.slow
+def test_job_examples(server, tmp_path):
+    (tmp_path / "scans").mkdir()
+    for name, shape in (("scans/1", (1, 2, 9)), ("scans/2", (1, 2, 5)), ("w", (3, 2, 3))):
+        np.save(tmp_path / name, np.ones(shape, "f4"))
+    (tmp_path / "items.csv").write_text(*code_blocks("docs/jobs.md", "csv"))
+    environment = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "CONVSERVE_ADDRESS": server.address}
+    (script,) = code_blocks("docs/jobs.md", "sh")
+    script += script.replace("scans/", "items.csv")
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | environment, check=True)
+    shapes = {path.stem: np.load(path).shape for path in (tmp_path / "smooth").iterdir()}
+    assert shapes == {"1": (1, 3, 9), "left": (1, 3, 9), "2": (1, 3, 5), "right": (1, 3, 5)}
+
+
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
 def test_grpcurl_example(server):
     (script,) = code_blocks("docs/protocol.md", "sh")

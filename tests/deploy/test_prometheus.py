@@ -80,7 +80,7 @@ def scraping(server, folder):
 
 
 def put_under_load(server):
-    """New and known shapes over both transports, resident tensors, and two kinds of failure."""
+    """New and known shapes over both transports, resident tensors, a job, and two kinds of failure."""
     w = np.ones((8, 4, 3, 3), "f4")
     with connect(server.address, token=TOKEN, shared_memory=False) as remote, connect(server.address) as stranger:
         for number in range(LOAD_ROUNDS):
@@ -93,6 +93,8 @@ def put_under_load(server):
                 client.forward(x, w, algo="unknown")
             with pytest.raises(UnauthenticatedError):
                 stranger.info()
+    assert server.client.submit("forward", [x, x, w[0, 0]], w, padding=1).wait().failed == 1
+    eventually(lambda: server.metric("convserve_jobs", state="done"))
 
 
 @pytest.fixture(scope="module")

@@ -63,8 +63,8 @@ def assert_tensor_is_private(owner, twin, stranger, renew_as_stranger):
 def test_every_call_but_health_needs_a_token_and_none_is_logged(start_server, channel_for, tokens, tmp_path):
     flags = {"log": tmp_path / "log", "log_level": "debug", "log_format": "json"}
     server = start_server(token_file=tokens, credentials={"token": FIRST}, **flags)
-    channel, service = channel_for(server), pb.DESCRIPTOR.services_by_name["ConvService"]
-    paths = [f"/{service.full_name}/{method.name}" for method in service.methods]
+    channel, services = channel_for(server), pb.DESCRIPTOR.services_by_name.values()
+    paths = [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
     paths += ["/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", "/grpc.health.v1.HealthX/Check"]
     wrong = (None, "Bearer", "Bearer ", f"Basic {FIRST}", FIRST, f"Bearer {FIRST[:-1]}", f"Bearer {FIRST}0")
     for path, value in [*((path, None) for path in paths), *((paths[0], value) for value in wrong)]:

@@ -91,7 +91,7 @@ def test_dead_front_end_and_monitor_are_replaced_and_cost_no_tensor(start_server
         victims = [*server.frontend_pids, *server.pids("mon")]
         for pid in victims:
             os.kill(pid, signal.SIGKILL)
-        eventually(lambda: len(set(server.pids()) - set(victims)) == 4)
+        eventually(lambda: len(set(server.pids()) - set(victims)) == 5)
         wait_until_all_are_served_again(server, counts, 0, time.monotonic())
     assert (resident.numpy().tolist(), server.worker_pid) == ([0, 1, 2], worker)
     assert server.metric("convserve_frontend_restarts_total") == 2
@@ -109,7 +109,9 @@ def test_hang_turns_health_and_names_the_request(start_server, saboteur, channel
     with connect(server.address, retry_seconds=0) as hasty, pytest.raises(UnavailableError, match="no progress") as end:
         VICTIM.check(hasty, "forward", tuning="off")
     # Its replacement is held up, so that there is time to look.
-    (replacement,) = eventually(lambda: set(children_of(server.process.pid)) - {*server.pids("f"), *server.pids("m")})
+    (replacement,) = eventually(
+        lambda: set(children_of(server.process.pid)) - {*server.pids("f"), *server.pids("m"), *server.pids("j")}
+    )
     os.kill(replacement, signal.SIGSTOP)
     for address in (server.address, server.health_address):
         assert [health_of(address, name) for name in ("", "liveness")] == ["NOT_SERVING", "SERVING"]
@@ -306,5 +308,5 @@ def test_not_even_a_stopped_process_outlives_its_supervisor(start_server):
     for pid in family:
         os.kill(pid, signal.SIGSTOP)
     server.process.kill()
-    assert len(family) == 4
+    assert len(family) == 5
     eventually(lambda: not any(map(is_running, family)))

@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
 MIB, STAGES, CLIENTS = 2**20, 20, 4
 LARGE = Case((2, 3, 300, 200), (4, 3, 3, 3))
-ROLES = ("supervisor", "frontend", "worker", "monitor")
+ROLES = ("supervisor", "frontend", "worker", "clerk", "monitor")
 
 
 def nth_case(number):
@@ -56,6 +56,7 @@ class Load:
             self.cancelled: 5,
             self.dropped_connection: 10,
             self.brief_client: 5,
+            self.job: 2,
         }
 
     def run(self, turn, seed, until):
@@ -116,6 +117,13 @@ class Load:
         with connect(self._server.address) as other:
             other.empty(1000)
             self.usual(other, rng)
+
+    def job(self, client, rng):
+        case, _, (x, w, dy), _ = rng.choice(self._usual)
+        job = client.submit("forward", [x] * 5, w, **case.keywords)
+        for y in job.results():
+            assert_close(y, case.expected("forward", x, w, dy), case.dtype)
+        job.delete()
 
     def _prepared(self, case, op):
         operands = case.operands()
@@ -179,8 +187,9 @@ def test_host_memory_threads_and_descriptors_stay_flat(start_server):
     # Enough to fill every bounded cache before the middle.
     growth = soak(server, 100_000, new_shapes=90)
     print("growth", growth)
-    # A leak of 60 bytes a request would exceed this.
-    assert max(growth[f"{role} MiB"] for role in ROLES) < 2
+    # A leak of 60 bytes a request would exceed this. A front end's heap of chunk buffers varies by a few MiB.
+    assert all(growth[f"{role} MiB"] < (5 if role == "frontend" else 2) for role in ROLES)
+    assert growth["shared MiB"] <= 8
     assert max(growth["threads"], growth["descriptors"]) <= 4
 
 

@@ -1,0 +1,217 @@
+"""forward, dgrad and wgrad on dask arrays, a tile at a time. Dask schedules the tiles, and repeats lost ones."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Unpack, cast
+
+import dask.array as da
+import numpy as np
+from dask.array.core import normalize_chunks
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+
+from convserve.client.arrays import as_array
+from convserve.client.dask_workers import Convolve, Gather, Servers, cut, label
+from convserve.client.halos import Axis
+from convserve.client.keywords import DaskKeywords, parse_timeout, refuse_unknown
+from convserve.client.resident import RemoteTensor
+from convserve.client.settings import ConnectKeywords, parse_addresses
+from convserve.core import geometry
+from convserve.core.dtypes import Shape, TensorSpec, parse_dtype
+from convserve.core.errors import InvalidArgumentError
+from convserve.core.options import Layout, parse_ints, parse_policy, parse_settings
+from convserve.core.problem import Convolution, Role
+
+__all__ = ["dgrad", "forward", "wgrad"]
+
+_Box = list[range]
+
+
+def forward(x: Any, w: Any, bias: Any = None, **keywords: Unpack[DaskKeywords]) -> da.Array:
+    """As `Client.forward`. The result has a chunk for about each chunk of x, unless `chunks` says otherwise."""
+    given = _operands("forward", keywords, x=x, w=w, bias=bias)
+    tiling = _Tiling(geometry.forward(*_specs(given, "x", "w", "bias"), parse_settings(keywords)), given, keywords)
+    steps = [-(-size // axis.stride) for size, axis in zip(tiling.spatial_chunk(given["x"]), tiling.axes, strict=True)]
+    chunks = tiling.chunks(Role.Y, "x", steps)
+    for position, box in _tiles(chunks):
+        tiling.add(position, {}, tiling.gather("x", tiling.x_for(box), position), *tiling.filters())
+    return tiling.result(chunks)
+
+
+def dgrad(dy: Any, w: Any, x_shape: Sequence[int], bias: Any = None, **keywords: Unpack[DaskKeywords]) -> da.Array:
+    """As `Client.dgrad`. `chunks` are those of the result."""
+    given, shape = _operands("dgrad", keywords, dy=dy, w=w, bias=bias), parse_ints("x_shape", x_shape)
+    operation = geometry.dgrad(*_specs(given, "dy", "w", "bias"), shape, parse_settings(keywords))
+    tiling = _Tiling(operation, given, keywords)
+    steps = [size * axis.stride for size, axis in zip(tiling.spatial_chunk(given["dy"]), tiling.axes, strict=True)]
+    chunks = tiling.chunks(Role.X, "dy", steps)
+    for position, box in _tiles(chunks):
+        reach = [axis.y_for(part) for axis, part in zip(tiling.axes, box[tiling.spatial], strict=True)]
+        needed = tiling.box(box[0], tiling.problem.filters, [part for part, _ in reach])
+        own = {"x_shape": tuple(map(len, box)), "padding": [padding for _, padding in reach]}
+        tiling.add(position, own, tiling.gather("dy", needed, position), *tiling.filters())
+    return tiling.result(chunks)
+
+
+def wgrad(dy: Any, x: Any, w_shape: Sequence[int], **keywords: Unpack[DaskKeywords]) -> da.Array:
+    """As `Client.wgrad`. The tiles are the chunks of dy, or `chunks`, and their results are summed in float64."""
+    given, shape = _operands("wgrad", keywords, dy=dy, x=x), parse_ints("w_shape", w_shape)
+    tiling = _Tiling(geometry.wgrad(*_specs(given, "dy", "x"), shape, parse_settings(keywords)), given, keywords)
+    problem = tiling.problem
+    # A part of the sum may be far larger than the whole.
+    own = {
+        "w_shape": shape,
+        "out_dtype": problem.dtype.accumulator if problem.dtype.itemsize == 2 else problem.out_dtype,
+    }
+    tiles = list(_tiles(tiling.chunks(Role.Y, "dy", tiling.spatial_chunk(given["dy"]))))
+    for number, (position, box) in enumerate(tiles):
+        parts = tiling.gather("dy", box, position), tiling.gather("x", tiling.x_for(box), position)
+        tiling.add((number, *[0] * len(shape)), own, *parts)
+    if not tiles:
+        return cast(da.Array, da.zeros(shape, dtype=problem.out_dtype.numpy, chunks=-1))
+    wide = np.dtype(np.complex128 if problem.dtype.is_complex else np.float64)
+    stacked = tiling.array(((1,) * len(tiles), *((size,) for size in shape)), wide)
+    return cast(da.Array, stacked.sum(axis=0).astype(problem.out_dtype.numpy))
+
+
+class _Tiling:
+    """The graph of one call. Inside it, data always has its batch axis."""
+
+    def __init__(self, operation: geometry.Operation, given: dict[str, da.Array], keywords: Mapping[str, Any]) -> None:
+        self.problem = problem = cast(Convolution, operation.problem)
+        self.axes = list(map(Axis, problem.stride, problem.span, (before for before, _ in problem.padding)))
+        self._channels_last = parse_settings(keywords).layout is Layout.CHANNELS_LAST
+        self.spatial = slice(1, -1) if self._channels_last else slice(2, None)
+        self._has_batch = next(iter(given.values())).ndim == problem.rank + 2
+        # Whole filters, and data with a batch axis.
+        self._given = {
+            name: array.rechunk(-1) if name in ("w", "bias") else array if self._has_batch else array[None]
+            for name, array in given.items()
+        }
+        self._edges = {
+            name: [list(itertools.accumulate(sizes, initial=0)) for sizes in array.chunks]
+            for name, array in self._given.items()
+        }
+        self._chunks, self._servers = keywords.get("chunks"), _servers(keywords)
+        self._keywords = {
+            **{name: value for name, value in keywords.items() if name not in ("chunks", "servers", "connect")},
+            "stride": problem.stride,
+            "dilation": problem.dilation,
+            "padding": 0,
+        }
+        token = tokenize(*self._given.values(), repr(problem), sorted(keywords.items()))
+        self._name = f"convserve-{problem.direction}-{token}"
+        self._tasks: dict[Any, Any] = {}
+
+    def spatial_chunk(self, array: da.Array) -> list[int]:
+        return [max(sizes) for sizes in (array.chunks if self._has_batch else ((1,), *array.chunks))[self.spatial]]
+
+    def box(self, batch: Any, channels: Any, spatial: Sequence[Any]) -> list[Any]:
+        channels = range(channels) if isinstance(batch, range) else channels
+        return [batch, *spatial, channels] if self._channels_last else [batch, channels, *spatial]
+
+    def chunks(self, role: Role, operand: str, spatial: Sequence[int]) -> tuple[Shape, ...]:
+        """Even ones, as a Zarr store wants them. Every tile has all the channels."""
+        shape = tuple(self.box(*self.problem.extents(role)))
+        chunks: Any = tuple(self.box(max(*self._given[operand].chunks[0], 1), -1, spatial))
+        try:
+            if self._chunks is not None:
+                own = normalize_chunks(self._chunks, shape[not self._has_batch :], dtype=self.problem.out_dtype.numpy)
+                own = own if self._has_batch else ((1,), *own)
+                chunks = tuple(self.box(own[0], -1, own[self.spatial]))
+            chunks = normalize_chunks(chunks, shape)
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            raise InvalidArgumentError(
+                f"chunks is {self._chunks!r}, which does not fit shape {shape}: {error}"
+            ) from None
+        return tuple(tuple(filter(None, sizes)) for sizes in chunks)
+
+    def x_for(self, y: _Box) -> _Box:
+        spatial = [axis.x_for(part) for axis, part in zip(self.axes, y[self.spatial], strict=True)]
+        return self.box(y[0], self.problem.channels, spatial)
+
+    def gather(self, operand: str, box: _Box, position: Shape) -> Any:
+        """Each piece is cut by a task of its own, so that only the halo travels between workers."""
+        array, places, pieces = self._given[operand], [], []
+        overlaps = (_overlaps(part, edges) for part, edges in zip(box, self._edges[operand], strict=True))
+        for number, parts in enumerate(itertools.product(*overlaps)):
+            block, within, place, whole = zip(*parts, strict=True)
+            places.append(place)
+            pieces.append((array.name, *block))
+            if not all(whole):
+                key = (f"halo-{operand}-{self._name}", *position, number)
+                self._tasks[key], pieces[-1] = (partial(cut, within), pieces[-1]), key
+        return (Gather(tuple(map(len, box)), array.dtype, places), *pieces)
+
+    def filters(self) -> Iterator[Any]:
+        for name in ("w", "bias"):
+            if (array := self._given.get(name)) is not None:
+                key = f"{name}-{self._name}"
+                self._tasks[key] = (label, (array.name, *[0] * array.ndim))
+                yield key
+
+    def add(self, position: Shape, keywords: Mapping[str, Any], *operands: Any) -> None:
+        task = Convolve(str(self.problem.direction), self._servers, {**self._keywords, **keywords})
+        self._tasks[(self._name, *position)] = (task, *operands)
+
+    def array(self, chunks: tuple[Shape, ...], dtype: np.dtype[Any]) -> da.Array:
+        graph = HighLevelGraph.from_collections(self._name, self._tasks, cast(Any, list(self._given.values())))
+        return da.Array(graph, self._name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+
+    def result(self, chunks: tuple[Shape, ...]) -> da.Array:
+        dtype = self.problem.out_dtype.numpy
+        if self.problem.is_empty:
+            return cast(da.Array, da.empty(tuple(map(sum, chunks)), dtype=dtype, chunks=-1))
+        array = self.array(chunks, dtype)
+        return array if self._has_batch else cast(da.Array, array[0])
+
+
+def _operands(op: str, keywords: Mapping[str, Any], **given: Any) -> dict[str, da.Array]:
+    refuse_unknown(op, keywords, DaskKeywords)
+    parse_policy(keywords), parse_timeout(keywords.get("timeout"))
+    if parse_settings(keywords).layout is Layout.NCHW_VECT_C:
+        raise InvalidArgumentError("layout is NCHW_VECT_C, which is not tiled; use channels_first or channels_last")
+    arrays = {}
+    for name, value in given.items():
+        if value is None and name == "bias":
+            continue
+        if not isinstance(value, da.Array):
+            # An array on disk, such as Zarr's, is read a chunk at a time.
+            is_stored = hasattr(value, "chunks") and not isinstance(value, RemoteTensor)
+            value = da.from_array(value) if is_stored else da.from_array(as_array(name, value))
+        if np.isnan(value.shape).any():
+            raise InvalidArgumentError(f"{name} has chunks of unknown size; call {name}.compute_chunk_sizes() first")
+        arrays[name] = value
+    return arrays
+
+
+def _specs(given: Mapping[str, da.Array], *names: str) -> Any:
+    def spec(name: str) -> TensorSpec:
+        return TensorSpec(parse_dtype(f"the dtype of {name}", given[name].dtype), tuple(map(int, given[name].shape)))
+
+    return [spec(name) if name in given else None for name in names]
+
+
+def _servers(keywords: Mapping[str, Any]) -> Servers:
+    addresses, options = keywords.get("servers"), keywords.get("connect") or {}
+    refuse_unknown("connect", options, ConnectKeywords)
+    return Servers(None if addresses is None else parse_addresses(addresses), tuple(sorted(options.items())))
+
+
+def _tiles(chunks: tuple[Shape, ...]) -> Iterator[tuple[Shape, _Box]]:
+    edges = (itertools.pairwise(itertools.accumulate(sizes, initial=0)) for sizes in chunks)
+    for parts in itertools.product(*([(index, range(*ends)) for index, ends in enumerate(each)] for each in edges)):
+        yield tuple(index for index, _ in parts), [part for _, part in parts]
+
+
+def _overlaps(part: range, edges: list[int]) -> Iterator[tuple[int, slice, slice, bool]]:
+    """For each block that has some of it: its number, the piece in the block and in the part, and if it is whole."""
+    for block in range(max(bisect.bisect_right(edges, part.start) - 1, 0), len(edges) - 1):
+        low, high = edges[block : block + 2]
+        if low >= part.stop:
+            return
+        if (start := max(low, part.start)) < (stop := min(high, part.stop)):
+            within, place = slice(start - low, stop - low), slice(start - part.start, stop - part.start)
+            yield block, within, place, stop - start == high - low

@@ -1,0 +1,45 @@
+"""Smooths a volume that need not fit any one machine, from one Zarr store to another.
+
+    python examples/zarr_to_zarr.py volume.zarr smooth.zarr
+
+It needs `pip install ".[dask]" zarr`, and a running server. If the first store does not exist, a small one is made.
+"""
+
+import argparse
+from pathlib import Path
+
+import dask.array as da
+import numpy as np
+from distributed import Client
+
+from convserve.client.dask import forward
+
+
+def gaussian(sigma: float) -> np.ndarray:
+    radius = round(3 * sigma)
+    line = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    return np.einsum("i,j,k->ijk", line, line, line).astype(np.float32) / np.float32(line.sum() ** 3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source", type=Path)
+    parser.add_argument("target", type=Path)
+    parser.add_argument("--sigma", type=float, default=1.0, help="of the Gaussian, in voxels")
+    parser.add_argument("--scheduler", help="of a Dask cluster; without one, two workers start on this machine")
+    parser.add_argument("--servers", help="with commas; without them, each worker uses its own host's")
+    given = parser.parse_args()
+    if not given.source.exists():
+        da.random.default_rng(0).random((64, 96, 96), np.float32, chunks=(32, 48, 48)).to_zarr(given.source)
+
+    local = {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": None}
+    with Client(given.scheduler) if given.scheduler else Client(**local):
+        volume = da.from_zarr(given.source).astype(np.float32)
+        # One channel in, and one out.
+        smooth = forward(volume[None], gaussian(given.sigma)[None, None], padding="same", servers=given.servers)[0]
+        smooth.to_zarr(given.target)
+    print(f"{given.target}: {smooth.shape} in {smooth.npartitions} tiles")
+
+
+if __name__ == "__main__":
+    main()
