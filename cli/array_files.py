@@ -7,7 +7,7 @@ import zlib
 from functools import lru_cache
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -56,6 +56,12 @@ def load(path: Path, key: str | None = None) -> Array:
         raise CommandError(f"{path} cannot be read, or is cut short: {error}") from None
     # numpy.save has no name for bfloat16, and stores it as two plain bytes.
     return array.view(DType.BFLOAT16.numpy) if array.dtype == np.dtype("V2") else array
+
+
+def save(file: IO[bytes], array: Array) -> None:
+    """Of a dense array. numpy.save would not notice a full disk at its last write."""
+    np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+    file.write(array.reshape(-1).view(np.uint8).data)
 
 
 def _read(path: Path, key: str | None, entry: Any) -> Array:

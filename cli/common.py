@@ -74,7 +74,7 @@ WorkspaceLimit = Annotated[int | None, size_option("The most scratch memory to u
 def print_table(headings: list[str], rows: list[list[str]]) -> None:
     table = Table(box=None, pad_edge=False, show_header=any(headings))
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(heading, overflow="fold", no_wrap=heading == "id")
     for row in rows:
         table.add_row(*row)
     # Only a terminal has a width to fit.

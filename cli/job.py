@@ -3,7 +3,6 @@
 import dataclasses
 import errno
 import json
-import secrets
 import sys
 import time
 from collections.abc import Iterator
@@ -20,7 +19,8 @@ from convserve.cli.job_inputs import find_sources
 from convserve.cli.job_outputs import OutputFolder
 from convserve.client import ConvError, Job, JobStatus, UnavailableError, connect
 from convserve.client.job_items import ARGUMENTS
-from convserve.client.jobs import Outcome
+from convserve.client.job_upload import FreshKey
+from convserve.client.jobs import Outcome, unfinished
 from convserve.client.settings import DEFAULT_ADDRESS
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS, parse_choice
 from convserve.core.problem import Direction
@@ -70,7 +70,7 @@ def submit(
     keywords = {name: parse_cell(name, value) for name, value in given.items() if name in parsed and value is not None}
     files = {name: array_files.split_member(given[name]) for name in ("w", "x", "bias") if given[name] is not None}
     keywords |= {name: array_files.load(*member) for name, member in files.items()}
-    sources = find_sources(direction, inputs, [path for path, _ in files.values()])
+    sources = find_sources(direction, inputs, list(files.values()))
     readable = [source for source in sources if not source.failure]
     for name in ARGUMENTS[direction][1:]:
         if (
@@ -79,7 +79,7 @@ def submit(
             and not any(name in {*each.members, *each.shapes} for each in readable)
         ):
             raise CommandError(f"no item has {name}; give --{name.replace('_', '-')}, or a manifest with that column")
-    key, statuses = secrets.token_hex(8) if key is None else key, list[JobStatus]()
+    key, statuses = FreshKey.make() if key is None else key, list[JobStatus]()
     with connect(address, timeout=timeout) as client, rate_bar("uploading", len(sources), as_json) as show:
 
         def on_progress(status: JobStatus) -> None:
@@ -90,11 +90,13 @@ def submit(
             items = (source.load() for source in sources)
             client.submit(op, items, sum=total, key=key, label=label, on_progress=on_progress, **keywords)
         except (ConvError, KeyboardInterrupt) as error:
-            if statuses or isinstance(error, KeyboardInterrupt):
+            if not isinstance(error, ValueError) and (statuses or isinstance(error, KeyboardInterrupt | OSError)):
                 print(f"convserve: to resume this upload, repeat the command with --key {key}", file=sys.stderr)
             raise
     (status,) = statuses
     print(_as_json(status) if as_json else status.id)
+    if status.failed == status.items:
+        raise CommandError(f"every item fails; first {_printable(status.first_failure or '')}")
     if status.failed:
         print(f"convserve: {status.failed} of {status.items} items fail; first {status.first_failure}", file=sys.stderr)
 
@@ -118,14 +120,14 @@ def list_jobs(address: Address = DEFAULT_ADDRESS, timeout: Timeout = None, as_js
 @app.command()
 def watch(job_id: JobId, address: Address = DEFAULT_ADDRESS, timeout: Timeout = None, as_json: AsJson = False) -> None:
     """Wait for a job to end. It fails unless every item has succeeded."""
-    with _opened(job_id, address, timeout) as job:
+    with _opened(job_id, address, timeout, waits=True) as job:
         status, obstacles = job.status(), set[str]()
 
         with rate_bar("running", status.items, as_json, status.finished) as show:
 
             def on_progress(status: JobStatus) -> None:
                 show(status.finished, status.items)
-                if status.obstacle and status.obstacle not in obstacles:
+                if status.obstacle and status.state != "failed" and status.obstacle not in obstacles:
                     obstacles.add(status.obstacle)
                     print(f"convserve: the job is held up, and keeps trying: {status.obstacle}", file=sys.stderr)
 
@@ -145,7 +147,7 @@ def fetch(
 ) -> None:
     """Download results as they become ready. A repeat skips those that are there. It fails if any item does."""
     failures, counts = [], {"written": 0, "already_there": 0}
-    with _opened(job_id, address, timeout) as job:
+    with _opened(job_id, address, timeout, waits=True) as job:
         status, folder = job.status(), OutputFolder(output, force)
         with rate_bar("fetching", status.items, as_json) as show:
             for outcome, path, is_there in _to_fetch(job, folder, status.sum):
@@ -187,9 +189,12 @@ def delete(job_id: JobId, address: Address = DEFAULT_ADDRESS, timeout: Timeout =
 
 
 @contextmanager
-def _opened(job_id: str, address: str, timeout: float | None) -> Iterator[Job]:
+def _opened(job_id: str, address: str, timeout: float | None, waits: bool = False) -> Iterator[Job]:
     with connect(address, timeout=timeout) as client:
         job = client.job(job_id.strip())
+        if waits and (status := job.status()).state == "uploading":
+            cure = f"If that has stopped, repeat its command with --key {status.key}"
+            print(f"convserve: waiting for the rest of the job's upload. {cure}", file=sys.stderr)
         try:
             yield job
         except UnavailableError as error:
@@ -225,8 +230,8 @@ def _conclude(
     lines += [f"and {len(failures) - len(lines)} more; --json lists all"] * (len(failures) > len(lines))
     if failures:
         raise CommandError("\n".join([f"{len(failures)} of {status.items} items failed:", *lines]))
-    if status.state == "cancelled":
-        raise CommandError(f"the job was cancelled after {status.finished} of {status.items} items")
+    if error := unfinished(status):
+        raise CommandError(str(error))
 
 
 def _as_json(status: JobStatus, **more: Any) -> str:
@@ -237,7 +242,7 @@ def _row(job: JobStatus) -> list[str]:
     times = [
         time.strftime("%Y-%m-%d %H:%M", time.localtime(each)) if each else "" for each in (job.created, job.expires)
     ]
-    state, progress = "held up" if job.obstacle else job.state, f"{job.finished}/{job.items}"
+    state, progress = "held up" if job.obstacle and job.state != "failed" else job.state, f"{job.finished}/{job.items}"
     label = _printable(job.label or f"key {job.key}" * (job.state == "uploading"))
     return [
         job.id,

@@ -4,7 +4,7 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from convserve.core.problem import Direction
 _MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
 _FIRST_OPERAND_SYNONYMS = ("input", "file", "path")
 _ALL_ARGUMENTS = {name for names in ARGUMENTS.values() for name in names}
+_OTHER_WORDS = {**dict.fromkeys(("weight", "weights", "filter", "filters", "kernel", "psf"), "w"), "b": "bias"}
 _BLANK = ("", "-", "none", "null", "n/a")
 
 # A file, and the key of an array in it.
@@ -46,19 +47,22 @@ class Source:
         return Named(self.name, {**arrays, **self.shapes}, self.failure)
 
 
-def find_sources(direction: Direction, inputs: Sequence[str], shared_files: Sequence[Path]) -> list[Source]:
-    sources: list[Source] = []
+def find_sources(direction: Direction, inputs: Sequence[str], shared: Sequence[_Member]) -> list[Source]:
+    """`shared` are the arrays that options name, which often lie among the inputs."""
+    sources, unwanted = list[Source](), {(path.resolve(), key) for path, key in shared}
     for text in inputs:
         path, key = array_files.split_member(os.path.expanduser(text))
         if path.is_file() and path.suffix.lower() in _MANIFEST_SUFFIXES:
             sources += _from_manifest(direction, path)
         elif path.is_file():
-            sources += _from_file(direction, path, key)
+            sources += _from_file(direction, path, key, unwanted)
         else:
-            # The filter often lies among the inputs.
-            unwanted = {each.resolve() for each in shared_files}
+            # A link may lead to a file that is there under its own name too.
+            seen = {file for file, member in unwanted if member is None}
             for file in _expand(text, path):
-                sources += [] if file.resolve() in unwanted else _from_file(direction, file, key)
+                if (real := file.resolve()) not in seen:
+                    seen.add(real)
+                    sources += _from_file(direction, file, key, unwanted)
     if not sources:
         raise CommandError(f"there is no item in {', '.join(inputs)}")
     unnamed = [source for source in sources if not source.name]
@@ -85,7 +89,7 @@ def _in_natural_order(text: str) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,30})", text))]
 
 
-def _from_file(direction: Direction, path: Path, key: str | None) -> Iterator[Source]:
+def _from_file(direction: Direction, path: Path, key: str | None, unwanted: set[_Member]) -> Iterator[Source]:
     """Its arrays are the arguments of one item if they are named so, and else an item each."""
     names = ARGUMENTS[direction]
     try:
@@ -93,9 +97,13 @@ def _from_file(direction: Direction, path: Path, key: str | None) -> Iterator[So
     except CommandError as error:
         yield Source(path, failure=str(error))
         return
+    is_one_of_several = len(keys) > 1
     if not keys:
         yield Source(path, failure=f"{path} has no array")
-    elif len(keys) == 1:
+    elif not key and None not in keys:
+        real = path.resolve()
+        keys = [each for each in keys if (real, each) not in unwanted]
+    if len(keys) == 1 and (names[0] in keys or not is_one_of_several):
         yield Source(path, key, members={names[0]: (path, keys[0])})
     elif names[0] not in keys:
         ordered = sorted(map(str, keys), key=_in_natural_order)
@@ -110,7 +118,7 @@ def _from_file(direction: Direction, path: Path, key: str | None) -> Iterator[So
 def _from_manifest(direction: Direction, path: Path) -> list[Source]:
     first = ARGUMENTS[direction][0]
     columns = {first, *_FIRST_OPERAND_SYNONYMS}
-    rows = read_rows(path, lambda names: not columns.isdisjoint(names), f"a column {first}, or input")
+    rows = read_rows(path, lambda names: not columns.isdisjoint(names), f"a column {first}, or input", _names_a_file)
     sources, faults = [], []
     for row in rows:
         try:
@@ -119,6 +127,10 @@ def _from_manifest(direction: Direction, path: Path) -> list[Source]:
             faults.append(f"{path}, line {row.line}: {error}")
     report_faults(faults)
     return sources
+
+
+def _names_a_file(cells: Iterable[Any]) -> bool:
+    return any(suffix in str(cell).lower() for cell in cells for suffix in array_files.SUFFIXES)
 
 
 def _from_row(direction: Direction, folder: Path, row: Row) -> Source:
@@ -164,6 +176,9 @@ def _check_columns(direction: Direction, cells: Mapping[str, Any]) -> None:
             raise InvalidArgumentError(f"{name} is the same for a whole job; give it on the command line")
         if name in _ALL_ARGUMENTS:
             raise InvalidArgumentError(f"{name} has no meaning for {direction}")
-        meant = ["w"] * (name in ("weight", "weights", "filter", "kernel") and "w" in names) + ["bias"] * (name == "b")
-        if meant := meant or difflib.get_close_matches(name, [*names, *SETTINGS_KEYWORDS], n=1, cutoff=0.75):
+        # As in w_path, or filter_file.
+        words = [_OTHER_WORDS.get(word, word) for word in name.split("_")] if _names_a_file([cells[name]]) else []
+        if meant := [word for word in words if word in names] or difflib.get_close_matches(
+            name, [*names, *SETTINGS_KEYWORDS], n=1, cutoff=0.75
+        ):
             raise InvalidArgumentError(f"there is no column {name!r}; did you mean {meant[0]!r}?")

@@ -7,8 +7,6 @@ import unicodedata
 import zlib
 from pathlib import Path
 
-import numpy as np
-
 from convserve.cli import array_files
 from convserve.cli.common import CommandError
 from convserve.client.arrays import chunks_of
@@ -63,7 +61,7 @@ class OutputFolder:
         partial = path.with_name(f".{secrets.token_hex(8)}.partial")
         try:
             with open(partial, "xb") as file:
-                np.save(file, array, allow_pickle=False)
+                array_files.save(file, array)
             os.replace(partial, path)
         except BaseException:
             partial.unlink(missing_ok=True)

@@ -17,6 +17,8 @@ from convserve.cli.common import CommandError
 
 _DELIMITERS = ",;\t|"
 
+_Test = Callable[[list[str]], bool]
+
 
 @dataclass(frozen=True)
 class Row:
@@ -26,7 +28,8 @@ class Row:
     fault: str | None = None
 
 
-def read_rows(path: Path, is_header: Callable[[list[str]], bool], header_hint: str) -> list[Row]:
+def read_rows(path: Path, is_header: _Test, header_hint: str, has_data: _Test = lambda names: False) -> list[Row]:
+    """Both tests take a row's cells as column names. A row that `has_data` is neither a header nor a comment."""
     text = _decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
     uncommented = re.sub(r"(?m)^[ \t]*(#|//).*$", "", text)
     if re.match(r"\s*(\{|\[\s*[\[{\]])", uncommented):
@@ -37,7 +40,7 @@ def read_rows(path: Path, is_header: Callable[[list[str]], bool], header_hint: s
     # A spreadsheet's header may itself start with a #, as in "#,x,w".
     for delimiter in _DELIMITERS:
         try:
-            rows = _csv_rows(text, delimiter, is_header)
+            rows = _csv_rows(text, delimiter, is_header, has_data)
         except csv.Error as error:
             raise CommandError(f"{path} is not JSON, JSON Lines or CSV: {error}") from None
         if rows is not None:
@@ -66,17 +69,21 @@ def _row(line: int, pairs: list[tuple[str, Any]]) -> Row:
     return Row(line, cells, f"{repeated[0]} is given twice" if repeated else None)
 
 
-def _csv_rows(text: str, delimiter: str, is_header: Callable[[list[str]], bool]) -> list[Row] | None:
+def _csv_rows(text: str, delimiter: str, is_header: _Test, has_data: _Test) -> list[Row] | None:
     """None if no header is found with this delimiter."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     header: list[str] | None = None
     rows, line, last_line = [], 1, 1
     for cells in reader:
         names = [_column_name(cell) for cell in cells]
-        if is_header(names):
+        marked = bool(names) and names[0].startswith(("#", "//"))
+        is_comment = marked and (names[0].startswith(("#_", "//_")) or not has_data(names))
+        if is_header(names) and not has_data(names):
             header = names
-        elif header is not None and any(names) and not names[0].startswith(("#", "//")):
-            if any(names[len(header) :]):
+        elif header is not None and any(names) and not is_comment:
+            if names[0].startswith("#"):
+                rows.append(Row(line, {}, "it starts with #. For a comment, add a space after that; else rename it"))
+            elif any(names[len(header) :]):
                 rows.append(Row(line, {}, f"it has more cells than the header; quote a value that holds {delimiter!r}"))
             else:
                 rows.append(_row(line, list(zip(header, cells, strict=False))))

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from convserve.cli import array_files, common
@@ -63,7 +62,7 @@ def run(
     reports: list[Stats] = []
     with common.replacing(output) as file, connect(address, timeout=timeout) as client:
         result = getattr(client, op)(*operands, **keywords, on_stats=reports.append)
-        np.save(file, result)
+        array_files.save(file, result)
     print(f"{output}: {result.dtype} {result.shape}")
     if reports[0].algorithm:
         source = "cached" if reports[0].cache_hit else f"chosen in {format_seconds(reports[0].tuning_seconds)}"

@@ -128,11 +128,13 @@ class AsyncJob:
     async def status(self) -> JobStatus:
         return await self._run(self._job.status)
 
-    async def wait(self, *, timeout: float | None = None) -> JobStatus:
-        return await self._run(functools.partial(self._job.wait, timeout=timeout))
+    async def wait(
+        self, *, timeout: float | None = None, on_progress: Callable[[JobStatus], object] | None = None
+    ) -> JobStatus:
+        return await self._run(functools.partial(self._job.wait, timeout=timeout, on_progress=on_progress))
 
-    async def results(self, *, start: int = 0, errors: str = "raise") -> AsyncIterator[Any]:
-        results = self._job.results(start=start, errors=errors)
+    async def results(self, *, start: int = 0, errors: str = "raise", named: bool = False) -> AsyncIterator[Any]:
+        results = await self._run(functools.partial(self._job.results, start=start, errors=errors, named=named))
         while (result := await self._run(functools.partial(next, results, None))) is not None:
             yield result
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from convserve.client.api import Client
-from convserve.client.arrays import chunks_of
+from convserve.client.arrays import as_array, chunks_of
 from convserve.client.resident import RemoteTensor
 from convserve.client.settings import parse_connection
 from convserve.core.dtypes import Array, Shape
@@ -52,7 +52,7 @@ class Gather:
             return pieces[0]
         tile = np.zeros(self.shape, self.dtype)
         for place, piece in zip(self.places, pieces, strict=True):
-            tile[place] = piece
+            tile[place] = as_array("an operand", piece)
         return tile
 
 
@@ -75,12 +75,12 @@ class Convolve:
 
 def cut(index: Index, block: Array) -> Array:
     """A copy, so that a halo does not keep its whole block in memory."""
-    return np.array(block[index])
+    return np.array(as_array("an operand", block[index]))
 
 
 def label(array: Array) -> Labelled:
     """By content, since a filter's name in the graph may outlast a change to its file."""
-    array = np.asarray(array)
+    array = as_array("the filter or bias", array)
     digest = hashlib.sha256(f"{array.dtype.name} {array.shape}".encode())
     for chunk in chunks_of(array):
         digest.update(chunk)

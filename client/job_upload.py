@@ -23,6 +23,14 @@ _SEGMENT_ITEMS, _SEGMENT_BYTES = 256, 16 * 2**20
 _LONGEST_KEY = 256
 
 
+class FreshKey(str):
+    """One that no server can know yet."""
+
+    @classmethod
+    def make(cls) -> "FreshKey":
+        return cls(secrets.token_hex(12))
+
+
 def find(fleet: Fleet, request: pb.GetJobRequest, timeout: float | None) -> tuple[Server, pb.Job]:
     """Raises JobNotFoundError only if every server says so."""
     failures: list[Exception] = []
@@ -56,13 +64,15 @@ def submit(
     )
     items, timeout = pack_items(direction, given), parse_timeout(keywords.get("timeout"))
     server, known = None, 0
-    if key is not None:
+    if key is None:
+        key = FreshKey.make()
+    if not isinstance(key, FreshKey):
         with suppress(JobNotFoundError):
             server, job = find(fleet, pb.GetJobRequest(key=key), timeout)
             known = job.items
     # Chosen before anything is sent, since a repeat must reach the same server.
     server = server or fleet.persist(fleet.pick, lambda chosen, deadline: chosen.answers(deadline), timeout)
-    key, first = secrets.token_hex(16) if key is None else key, 0
+    first = 0
     sending: Background[pb.Job] | None = None
     for segment, last in _segments(items):
         request = pb.SubmitRequest(key=key, spec=spec, first_item=first, last=last)

@@ -28,11 +28,12 @@ from convserve.core.errors import (
     error_for,
 )
 from convserve.core.messages import DIRECTIONS, DTYPES, JOB_SERVICE
-from convserve.core.options import parse_int
+from convserve.core.options import parse_bool, parse_int
 from convserve.protos.v1 import convserve_pb2 as pb
 
 # A pause is this share of the time waited so far.
 _POLLING_SHARE, _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 0.01, 0.5
+_STATES = {number: name.removeprefix("JOB_STATE_").lower() for name, number in pb.JobState.items()}
 _ERROR_CHOICES = ("raise", "return", "skip")
 
 
@@ -61,10 +62,18 @@ def status_of(job: pb.Job) -> JobStatus:
         label=job.spec.shared.name,
         op=str(DIRECTIONS.require("direction", job.spec.direction)),
         sum=job.spec.sum,
-        state=pb.JobState.Name(job.state).removeprefix("JOB_STATE_").lower(),
+        state=_STATES.get(job.state, "unknown"),
         first_failure=job.first_failure or None,
         obstacle=job.obstacle or None,
     )
+
+
+def unfinished(status: JobStatus) -> ConvError | None:
+    """Why a job that has ended did not get through its items."""
+    reached = f"after {status.finished} of its {status.items} items"
+    if status.state == "cancelled":
+        return CancelledError(f"job {status.id} was cancelled {reached}")
+    return None if status.state == "done" else StorageError(f"job {status.id} failed {reached}: {status.obstacle}")
 
 
 class Job:
@@ -85,13 +94,13 @@ class Job:
     def wait(
         self, *, timeout: float | None = None, on_progress: Callable[[JobStatus], object] | None = None
     ) -> JobStatus:
-        """Until it is done or cancelled. Items that failed raise nothing here; the status counts them."""
+        """Until it has ended. Items that failed raise nothing here; the status counts them."""
         deadline, started = Deadline.after(parse_timeout(timeout)), time.monotonic()
         while True:
             status = status_of(self._ask("GetJob", pb.GetJobRequest(id=self._id), pb.Job, deadline.left()))
             if on_progress:
                 on_progress(status)
-            if status.state in ("done", "cancelled"):
+            if status.state not in ("uploading", "running"):
                 return status
             if not _pause(started, deadline):
                 raise DeadlineExceededError(
@@ -99,8 +108,8 @@ class Job:
                     f"{timeout:g} s, and goes on"
                 )
 
-    def results(self, *, start: int = 0, errors: str = "raise") -> Iterator[Any]:
-        """Each item's array in order, as it becomes ready; or the one sum.
+    def results(self, *, start: int = 0, errors: str = "raise", named: bool = False) -> Iterator[Any]:
+        """Each item's array in order, as it becomes ready; or the one sum. With `named`, each after its name.
 
         A failed item raises its error. With errors="return" that takes its place, and with "skip" nothing does.
         """
@@ -108,7 +117,10 @@ class Job:
             raise InvalidArgumentError(f"errors is {errors!r}; use one of {', '.join(_ERROR_CHOICES)}")
         if parse_int("start", start) < 0:
             raise InvalidArgumentError(f"start is {start}; use the position of an item, from 0")
-        return self._results(pb.FetchResultsRequest(id=self._id, first_item=start), errors)
+        if start and self.status().sum:
+            raise InvalidArgumentError(f"start is {start}, but a job that sums has one result")
+        pairs = self._results(pb.FetchResultsRequest(id=self._id, first_item=start), errors)
+        return pairs if parse_bool("named", named) else (result for _, result in pairs)
 
     def failures(self) -> list[JobFailure]:
         """Of the items that have finished so far."""
@@ -129,16 +141,16 @@ class Job:
     def _ask(self, method: str, request: Any, reply_type: Any, timeout: float | None = None) -> Any:
         return self._fleet.ask_one(self._server, f"/{JOB_SERVICE}/{method}", request, reply_type, timeout)
 
-    def _results(self, request: pb.FetchResultsRequest, errors: str) -> Iterator[Any]:
+    def _results(self, request: pb.FetchResultsRequest, errors: str) -> Iterator[tuple[str, Any]]:
         for outcome in self._outcomes(request):
             if outcome.error is None:
-                yield outcome.array
+                yield outcome.name, outcome.array
             elif errors == "raise":
                 raise outcome.error
             elif errors == "return":
-                yield outcome.error
-        if errors == "raise" and (status := self.status()).state == "cancelled":
-            raise CancelledError(f"job {self._id} was cancelled after {status.finished} of its {status.items} items")
+                yield outcome.name, outcome.error
+        if errors == "raise" and (error := unfinished(self.status())):
+            raise error
 
     def _outcomes(self, request: pb.FetchResultsRequest, waits: bool = True) -> Iterator[Outcome]:
         fetching, idle_since = Background(partial(self._fetch, request)), time.monotonic()

@@ -71,7 +71,7 @@ class JobStatus:
     # "forward", "dgrad" or "wgrad".
     op: str
     sum: bool
-    # "uploading", "running", "done" or "cancelled".
+    # "uploading", "running", "done", "cancelled" or "failed". Any but the first two has ended.
     state: str
     items: int
     # Succeeded or failed, counted from the first item.
@@ -79,7 +79,7 @@ class JobStatus:
     # It includes later items that were refused as they arrived.
     failed: int
     first_failure: str | None
-    # What holds the job up for now, such as a full disk.
+    # What holds the job up for now, such as a full disk; or why it has failed.
     obstacle: str | None
     stored_bytes: int
     # In seconds since 1970. A running job does not expire.

@@ -20,6 +20,10 @@ SLOWEST_BYTES = 1e8
 BARRED = "it has crashed or hung a worker"
 
 
+class SuspendedError(NoAlgorithmError):
+    """A problem is refused for now, but may not have been at fault."""
+
+
 class Dossiers:
     def __init__(self, engine: Engine, state_dir: Path, most_operations: float, recorder: Recorder) -> None:
         self.fingerprint = engine.identity.fingerprint
@@ -49,7 +53,7 @@ class Dossier:
     def require_harmless(self) -> None:
         verdict = self._dossiers.verdicts.get(self._key)
         if verdict and (seconds := verdict.refused_until - time.monotonic()) > 0:
-            raise NoAlgorithmError(
+            raise (NoAlgorithmError if verdict.is_hopeless else SuspendedError)(
                 f"{self._summary} has crashed or hung the server's worker {MOST_ENDINGS} times or more, and is "
                 f"refused for the next {seconds:.0f} s"
             )

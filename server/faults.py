@@ -30,6 +30,8 @@ class Verdict(NamedTuple):
     refused_until: float = 0.0
     # A worker was killed from outside while it ran. A success clears it of that.
     suspected: bool = False
+    # It has crashed new algorithms too, or has ended a worker again after its refusal.
+    is_hopeless: bool = False
 
 
 class BarredFolder:
@@ -66,6 +68,7 @@ class _Record:
     # The algorithm that was running at each crash or hang.
     crashes: list[str] = field(default_factory=list)
     kills: int = 0
+    crashed_a_trial: bool = False
     latest: float = 0.0
 
 
@@ -84,7 +87,7 @@ class Faults:
         if len(self._records) > _MOST_PROBLEMS:
             self._records.popitem(last=False)
         if self._clock() - record.latest > _FORGETTING_SECONDS:
-            record.crashes, record.kills = [], 0
+            record.crashes, record.kills, record.crashed_a_trial = [], 0, False
         record.latest = self._clock()
         if killed:
             record.kills += 1
@@ -94,6 +97,7 @@ class Faults:
                 log.error("algorithm %s is barred from %s", activity.algorithm_id, activity.problem)
                 record.barred.add(activity.algorithm_id)
                 self._folder.add(activity)
+            record.crashed_a_trial |= activity.on_trial
             record.crashes = [*record.crashes[-MOST_ENDINGS:], activity.algorithm_id]
         verdict = self._verdict(activity.key)
         if verdict.refused_until:
@@ -108,6 +112,7 @@ class Faults:
 
     def _verdict(self, key: str) -> Verdict:
         record = self._records[key]
-        refused = len(record.crashes) + record.kills >= MOST_ENDINGS
-        until = record.latest + _REFUSAL_SECONDS if refused else 0.0
-        return Verdict(key, frozenset(record.barred), until, record.kills > 0)
+        endings = len(record.crashes) + record.kills
+        until = record.latest + _REFUSAL_SECONDS if endings >= MOST_ENDINGS else 0.0
+        is_hopeless = endings > MOST_ENDINGS or (record.crashed_a_trial and len(record.crashes) >= MOST_ENDINGS)
+        return Verdict(key, frozenset(record.barred), until, record.kills > 0, is_hopeless)

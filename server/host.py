@@ -67,6 +67,13 @@ def cpu_count() -> int:
     return count
 
 
+def boot_id() -> str:
+    """Empty where the system does not tell one boot from another."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
 def cpu_model() -> str:
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():

@@ -53,7 +53,7 @@ class Metrics:
         self.received_bytes, self.sent_bytes, self.inflight_bytes, self.shared_bytes = ledger.tallies(4)
         self.queued = {device: ledger.tally() for device in devices}
         self.batch_queued = {device: ledger.tally() for device in devices}
-        self.jobs = {state: ledger.tally() for state in ("uploading", "running", "done", "cancelled")}
+        self.jobs = {state: ledger.tally() for state in ("uploading", "running", "done", "cancelled", "failed")}
         self.job_items = {outcome: ledger.tally() for outcome in ("succeeded", "failed")}
         self.pending_items, self.job_bytes, self.job_storage_failures = ledger.tallies(3)
         # It changes when a job gains items, which wakes the clerk.

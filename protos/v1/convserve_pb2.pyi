@@ -66,6 +66,7 @@ class JobState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     JOB_STATE_RUNNING: _ClassVar[JobState]
     JOB_STATE_DONE: _ClassVar[JobState]
     JOB_STATE_CANCELLED: _ClassVar[JobState]
+    JOB_STATE_FAILED: _ClassVar[JobState]
 DTYPE_UNSPECIFIED: DType
 DTYPE_FLOAT16: DType
 DTYPE_BFLOAT16: DType
@@ -102,6 +103,7 @@ JOB_STATE_UPLOADING: JobState
 JOB_STATE_RUNNING: JobState
 JOB_STATE_DONE: JobState
 JOB_STATE_CANCELLED: JobState
+JOB_STATE_FAILED: JobState
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "values", "id", "chunked", "lease_seconds", "device")

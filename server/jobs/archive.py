@@ -1,11 +1,11 @@
 """What can be done with a stored job, apart from adding to it and running it. Every method blocks on the disk."""
 
-import sqlite3
 import time
 from contextlib import suppress
 
 from convserve.core.errors import InvalidArgumentError, JobNotFoundError
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server import host
 from convserve.server.config import Config
 from convserve.server.jobs.items import spec_of
 from convserve.server.jobs.spool import INPUTS, Spool
@@ -36,9 +36,16 @@ class Archive:
     def get(self, owner: str, request: pb.GetJobRequest) -> pb.Job:
         if not request.key:
             return self.describe(self.store.job(request.id, owner))
-        for job in self.store.jobs("owner = ? AND key = ?", owner, request.key):
+        if job := self.by_key(owner, request.key):
             return self.describe(job)
         raise JobNotFoundError("no job of yours has this key")
+
+    def by_key(self, owner: str, key: str) -> JobRow | None:
+        for job in self.store.jobs("owner = ? AND key = ?", owner, key):
+            if job.state != State.UPLOADING or job.boot == host.boot_id():
+                return job
+            self.remove(job)
+        return None
 
     def list_page(self, owner: str, request: pb.ListJobsRequest) -> pb.ListJobsReply:
         created, _, job_id = (request.page_token or "0").partition(" ")
@@ -85,7 +92,7 @@ class Archive:
 
     def delete(self, owner: str, request: pb.DeleteJobRequest) -> pb.DeleteJobReply:
         with suppress(JobNotFoundError):
-            self._remove(self.store.job(request.id, owner))
+            self.remove(self.store.job(request.id, owner))
         return pb.DeleteJobReply()
 
     def drop_inputs(self, job: JobRow) -> JobRow:
@@ -97,24 +104,20 @@ class Archive:
 
     def tidy(self) -> None:
         """Removes the jobs that have expired, and what a killed process had not yet removed."""
-        for job in self.store.jobs("state != ? AND changed < ?", State.RUNNING, time.time() - self.retention_seconds):
-            self._remove(job)
-        for job in self.store.jobs("state IN (?, ?) AND input_bytes", State.DONE, State.CANCELLED):
+        expired = ("state != ? AND changed < ?", State.RUNNING, time.time() - self.retention_seconds)
+        if self.store.jobs(*expired):
+            # Looked at again, since an upload may just have been resumed.
+            with self.store.changing():
+                for job in self.store.jobs(*expired):
+                    self.store.remove(job)
+        for job in self.store.jobs("state NOT IN (?, ?) AND input_bytes", State.UPLOADING, State.RUNNING):
             with suppress(JobNotFoundError):
                 self.drop_inputs(job)
         # A job's row is older than its files, so the files are listed first.
         for job_id in self.spool.job_ids() - {row[0] for row in self.store.rows("SELECT id FROM jobs")}:
             self.spool.remove(job_id)
 
-    def _remove(self, job: JobRow) -> None:
-        try:
-            with self.store.changing():
-                self.store.remove(job)
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
-                raise
-            # Even forgetting it takes room, which only its files can give.
-            self.spool.remove(job.id)
-            with self.store.changing():
-                self.store.remove(job)
+    def remove(self, job: JobRow) -> None:
+        with self.store.changing():
+            self.store.remove(job)
         self.spool.remove(job.id)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import IO
 
-from convserve.core.errors import ConvError, JobNotFoundError
+from convserve.core.errors import ConvError, JobNotFoundError, StorageError
 from convserve.server import logs
 from convserve.server.arena import Arena
 from convserve.server.children import name_process
@@ -21,6 +21,7 @@ from convserve.server.frontend.desk import Desk
 from convserve.server.frontend.tether import Tether
 from convserve.server.jobs.archive import Archive
 from convserve.server.jobs.shift import Shift
+from convserve.server.jobs.spool import DamageError
 from convserve.server.jobs.store import JobRow, State, storage_errors
 from convserve.server.lifecycle import Facts
 from convserve.server.metrics import Metrics
@@ -70,7 +71,9 @@ class _Clerk:
             heard, looked = news.total(), time.monotonic()
             try:
                 with storage_errors():
-                    job = next(iter(self._runnable()), None) if self._holds_lock() else None
+                    job = (
+                        next(iter(self._archive.store.with_room(self._runnable)), None) if self._holds_lock() else None
+                    )
             except ConvError as error:
                 job = None
                 self._complain(error)
@@ -130,17 +133,22 @@ class _Clerk:
             self._block(job, error)
 
     def _block(self, job: JobRow, error: ConvError) -> None:
-        """It is tried again shortly, from its last record."""
+        """It is tried again shortly, from its last record, unless it is damaged."""
         self._blocked_until[job.id], store = time.monotonic() + _OBSTACLE_SECONDS, self._archive.store
-        with suppress(ConvError), storage_errors():
-            if store.job(job.id).has_ended:
-                return
-            self._complain(error, job.id)
+        ending = {"state": State.FAILED, "changed": time.time()} if isinstance(error, DamageError) else {}
+
+        def note() -> None:
             with store.changing(durably=False):
-                store.update(job, obstacle=str(error))
+                if not store.job(job.id).has_ended:
+                    store.update(job, obstacle=str(error), **ending)
+
+        with suppress(ConvError), storage_errors():
+            if not store.job(job.id).has_ended:
+                self._complain(error, job.id)
+                store.with_room(note)
 
     def _complain(self, error: ConvError, job_id: str = "") -> None:
-        self._desk.metrics.job_storage_failures.add(1)
+        self._desk.metrics.job_storage_failures.add(isinstance(error, StorageError))
         if str(error) != self._complaint:
             self._complaint = str(error)
             log.error("jobs are held up: %s", error, extra=logs.fields(job=job_id))

@@ -7,6 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
+from convserve.core.dtypes import Array
 from convserve.core.errors import (
     ConvError,
     OverloadedError,
@@ -16,6 +19,7 @@ from convserve.core.errors import (
     UnavailableError,
 )
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.dossiers import SuspendedError
 from convserve.server.frontend.access import Caller
 from convserve.server.frontend.calls import Call
 from convserve.server.frontend.desk import Desk, Visit
@@ -41,7 +45,7 @@ _MOST_BYTES_WITHOUT_A_THREAD = 4 * 2**20
 class Finished(NamedTuple):
     row: ItemRow
     # Of an item that is to be summed.
-    addend: bytes | None = None
+    addend: Array | None = None
     # If it has failed only now.
     failure: str = ""
 
@@ -61,7 +65,7 @@ class Computer:
         self.stopped = False
 
     async def compute(self, row: ItemRow) -> Finished | None:
-        """None once it has been stopped. Raises OSError for the disk."""
+        """None once it has been stopped. Raises what holds the whole job up."""
         if row.failed:
             return Finished(row)
         item = pb.JobItem.FromString(row.header)
@@ -69,6 +73,10 @@ class Computer:
             try:
                 finished, self._short_since = await self._attempt(row, item), None
                 return finished
+            except SuspendedError:
+                raise SuspendedError(
+                    "workers have ended while they ran its next item, so it waits ten minutes"
+                ) from None
             except ConvError as error:
                 if not self._may_pass(error):
                     result = items.failure(row.number, item, error)
@@ -104,7 +112,8 @@ class Computer:
                 raise
             (output,) = call.intake.outgoing
             if self._spec.sum:
-                return Finished(row, addend=bytes(output))
+                (spec,) = call.intake.layout.form.results.values()
+                return Finished(row, addend=np.frombuffer(bytes(output), spec.dtype.numpy))
             result = pb.JobResult.FromString(row.result)
             result.tensor.checksum = await _on_disk(output.nbytes, lambda: self._write(row.result_at, output))
         return Finished(row._replace(result=result.SerializeToString()))

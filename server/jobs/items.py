@@ -1,5 +1,6 @@
 """An item of a job as the request that computes it."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +47,17 @@ def layout_for(spec: pb.JobSpec, item: pb.JobItem, shared_ids: Mapping[str, str]
         fields[shape] = getattr(item, shape) or getattr(spec.shared, shape)
         if not fields[shape]:
             raise InvalidArgumentError(f"{shape} is missing")
-    return _layout(kind, {**fields, "convolution": spec.convolution, "policy": spec.policy})
+    convolution = spec.convolution
+    if is_widened(spec, item):
+        convolution = copy.deepcopy(convolution)
+        convolution.out_dtype = pb.DTYPE_FLOAT32
+    return _layout(kind, {**fields, "convolution": convolution, "policy": spec.policy})
+
+
+def is_widened(spec: pb.JobSpec, item: pb.JobItem) -> bool:
+    """A part of a sum may be far larger than the whole, so it is not rounded to 16 bits."""
+    dtype = (item if item.HasField("dy") else spec.shared).dy.dtype
+    return spec.sum and dtype in (pb.DTYPE_FLOAT16, pb.DTYPE_BFLOAT16) and spec.convolution.out_dtype in (0, dtype)
 
 
 def layout_for_put(tensor: pb.JobTensor) -> Layout:

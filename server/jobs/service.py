@@ -50,7 +50,7 @@ class JobService:
         return grpc.method_handlers_generic_handler(JOB_SERVICE, handlers)
 
     async def _for_caller(self, work: Callable[[str, Any], Any], visit: Visit, request: Any) -> Any:
-        return await self._on_disk(work, visit.caller.identity, request)
+        return await self._on_disk(self._archive.store.with_room, partial(work, visit.caller.identity, request))
 
     async def _submit(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
         with answering(self._desk, "submit_job", context) as visit:
@@ -60,7 +60,7 @@ class JobService:
             if not first.HasField("request"):
                 raise InvalidArgumentError("the first frame must have the request")
             limits = max((each.limits for each in self._desk.crew.facts.values()), key=lambda each: each.tensor_bytes)
-            upload = await self._on_disk(Upload, self._archive, limits, visit.caller.identity, first.request)
+            upload = await self._open(partial(Upload, self._archive, limits, visit.caller.identity, first.request))
             try:
                 await self._receive(frames, upload)
                 job = await self._on_disk(upload.commit)
@@ -72,6 +72,14 @@ class JobService:
                 self._flushing = self._on_disk(self._flush, job.id)
             return job.SerializeToString()
         return b""
+
+    async def _open(self, make: Callable[[], Upload]) -> Upload:
+        opening = self._on_disk(make)
+        try:
+            return await asyncio.shield(opening)
+        except asyncio.CancelledError:
+            opening.add_done_callback(lambda done: done.exception() or self._on_disk(done.result().close))
+            raise
 
     async def _receive(self, frames: AsyncIterator[bytes], upload: Upload) -> None:
         """Each chunk is written while the next arrives."""

@@ -17,6 +17,10 @@ _HEADROOM_BYTES = 64 * 2**20
 INPUTS, RESULTS = "inputs", "results"
 
 
+class DamageError(StorageError):
+    """It will not pass, so the job cannot go on."""
+
+
 class SpoolFile:
     def __init__(self, path: Path, create: bool) -> None:
         self._file = open(os.open(path, os.O_RDWR | os.O_CREAT * create, 0o600), "r+b", buffering=0)  # noqa: SIM115
@@ -25,7 +29,7 @@ class SpoolFile:
             self.write(-len(_FORMAT), memoryview(_FORMAT))
         elif header != _FORMAT:
             self.close()
-            raise StorageError("a file of the job is damaged, or from a later version of convserve")
+            raise DamageError("a file of the job is damaged on the server's disk")
 
     def try_lock(self) -> bool:
         """Until it is closed."""
@@ -72,11 +76,14 @@ class Spool:
     def open(self, job_id: str, part: str, create: bool = False) -> SpoolFile:
         if create:
             files.make_folder(self._path)
-        return SpoolFile(self._path / f"{job_id}.{part}", create)
+        try:
+            return SpoolFile(self._path / f"{job_id}.{part}", create)
+        except FileNotFoundError:
+            raise DamageError("a file of the job is missing on the server's disk") from None
 
     def require_room(self, nbytes: int) -> None:
         free = shutil.disk_usage(self._path).free
-        if nbytes and nbytes + _HEADROOM_BYTES > free:
+        if nbytes + _HEADROOM_BYTES > free:
             raise StorageError(
                 f"the server's disk is full: these items and their results take {format_bytes(nbytes)}, and it has "
                 f"{format_bytes(max(free - _HEADROOM_BYTES, 0))} to spare"

@@ -1,29 +1,35 @@
 """The jobs and their items, in SQLite. Items arrive and end in order, so two counts say how far a job has come."""
 
+import os
 import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from convserve.core.errors import ConvError, JobNotFoundError, OverloadedError, StorageError
-from convserve.server import files
+from convserve.server import files, host
 
 FORMAT_VERSION = 1
 
+_Outcome = TypeVar("_Outcome")
+
 _BUSY_SECONDS = 20
+_BALLAST_BYTES = 4 * 2**20
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 # The blobs are messages of the contract, which only ever gains fields.
 _SCHEMA = (
     """CREATE TABLE jobs (
         id TEXT PRIMARY KEY, owner TEXT NOT NULL, key TEXT NOT NULL, spec BLOB NOT NULL,
-        created REAL NOT NULL, changed REAL NOT NULL, state TEXT NOT NULL,
+        created REAL NOT NULL, changed REAL NOT NULL, boot TEXT NOT NULL, state TEXT NOT NULL,
         items INTEGER NOT NULL, finished INTEGER NOT NULL, failed INTEGER NOT NULL,
         first_failure TEXT NOT NULL, obstacle TEXT NOT NULL,
-        input_bytes INTEGER NOT NULL, result_bytes INTEGER NOT NULL, charge INTEGER NOT NULL,
+        input_bytes INTEGER NOT NULL, result_bytes INTEGER NOT NULL, row_bytes INTEGER NOT NULL,
+        charge INTEGER NOT NULL,
         sum BLOB, sum_slot INTEGER, slot_checksum INTEGER,
         UNIQUE (owner, key))""",
     "CREATE INDEX jobs_by_state ON jobs (state, changed)",
@@ -40,6 +46,7 @@ class State(StrEnum):
     RUNNING = "running"
     DONE = "done"
     CANCELLED = "cancelled"
+    FAILED = "failed"
 
 
 class JobRow(NamedTuple):
@@ -51,6 +58,8 @@ class JobRow(NamedTuple):
     created: float
     # When it last gained items, or ended.
     changed: float
+    # Of the machine, when the upload began. Its bytes are synced only at its end, so it cannot outlast that boot.
+    boot: str
     state: str = State.UPLOADING
     items: int = 0
     finished: int = 0
@@ -60,6 +69,8 @@ class JobRow(NamedTuple):
     # The lengths of its spool files. That of the inputs is 0 once they have been removed.
     input_bytes: int = 0
     result_bytes: int = 0
+    # About what its items take in the database.
+    row_bytes: int = 0
     # Against its owner's quota.
     charge: int = 0
     # For a job that sums: the JobTensor of its result, and which of two slots has the sum of the finished items.
@@ -69,7 +80,7 @@ class JobRow(NamedTuple):
 
     @property
     def has_ended(self) -> bool:
-        return self.state in (State.DONE, State.CANCELLED)
+        return self.state not in (State.UPLOADING, State.RUNNING)
 
 
 class ItemRow(NamedTuple):
@@ -102,6 +113,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "jobs.sqlite"
+        self._ballast = folder / "ballast"
         self._local = threading.local()
 
     def exists(self) -> bool:
@@ -118,6 +130,22 @@ class Store:
             database.commit()
         finally:
             database.rollback()
+
+    def has_ballast(self) -> bool:
+        return self._ballast.exists()
+
+    def lay_ballast(self) -> None:
+        files.write_whole(self._ballast, os.urandom(_BALLAST_BYTES))
+
+    def with_room(self, work: Callable[[], _Outcome]) -> _Outcome:
+        """On a full disk even deleting a job would fail, so a file is kept for giving up then."""
+        try:
+            return work()
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF not in _NO_ROOM or not self.has_ballast():
+                raise
+        self._ballast.unlink(missing_ok=True)
+        return work()
 
     def jobs(self, condition: str, *values: object) -> list[JobRow]:
         return [JobRow(*row) for row in self.rows(f"SELECT * FROM jobs WHERE {condition}", *values)]
@@ -138,7 +166,7 @@ class Store:
         return self._database().execute(query, values).fetchall() if self.exists() else []
 
     def add_job(self, owner: str, key: str, spec: bytes, charge: int) -> JobRow:
-        job = JobRow(secrets.token_hex(8), owner, key, spec, time.time(), time.time(), charge=charge)
+        job = JobRow(secrets.token_hex(8), owner, key, spec, time.time(), time.time(), host.boot_id(), charge=charge)
         self._database().execute(f"INSERT INTO jobs VALUES ({', '.join('?' * len(job))})", job)
         return job
 

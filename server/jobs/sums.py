@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from convserve.core.dtypes import Array
-from convserve.core.errors import StorageError
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.jobs.items import running_sum, spec_of
-from convserve.server.jobs.spool import SpoolFile
+from convserve.server.jobs.spool import DamageError, SpoolFile
 from convserve.server.jobs.store import JobRow
 
 
@@ -27,11 +26,11 @@ class Sum:
         if self._slot is not None:
             file.read(self._offset(self._slot), _bytes(self.total))
             if zlib.crc32(_bytes(self.total)) != job.slot_checksum:
-                raise StorageError("the job's running sum is damaged on the server's disk; submit the job again")
+                raise DamageError("the job's running sum is damaged on the server's disk")
 
-    def add(self, result: bytes) -> None:
+    def add(self, part: Array) -> None:
         with np.errstate(all="ignore"):
-            self.total += np.frombuffer(result, self._spec.dtype.numpy).astype(self.total.dtype)
+            self.total += part
 
     def save(self, total: Array, is_final: bool) -> dict[str, Any]:
         """Returns the changes to the job's row, which must be stored before the next call."""

@@ -5,7 +5,14 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
-from convserve.core.errors import ConvError, InvalidArgumentError, OverloadedError, TooLargeError
+from convserve.core.errors import (
+    CancelledError,
+    ConvError,
+    InvalidArgumentError,
+    JobNotFoundError,
+    OverloadedError,
+    TooLargeError,
+)
 from convserve.core.messages import DIRECTIONS, DTYPES, decode_policy, decode_settings
 from convserve.core.problem import Direction
 from convserve.core.units import format_bytes
@@ -30,13 +37,20 @@ class Upload:
         self._archive, self._store, self._limits, self._request = archive, archive.store, limits, request
         self._lock = threading.Lock()
         self._rows: list[ItemRow] = []
-        self._reserved = 0
-        self._before = self._after = self._find_or_add(owner)
+        self._reserved = self._closed = False
+        self._before = self._after = archive.by_key(owner, request.key) or self._add_job(owner)
+        if pb.JobSpec.FromString(_require_usable(self._before).spec) != request.spec:
+            raise _reused(self._before, "other options or shared arguments")
         with ExitStack() as opened:
             if self._before.state == State.UPLOADING:
                 self._open_files(opened)
-            self._compare()
-            self._plan()
+            try:
+                self._compare()
+                self._plan()
+            except (ConvError, OSError):
+                if not self._before.items:
+                    archive.remove(self._before)
+                raise
             self._files = opened.pop_all()
 
     @property
@@ -62,39 +76,46 @@ class Upload:
         if before.state != State.UPLOADING:
             return self._archive.describe(before)
         with self._lock:
+            if self._closed:
+                raise CancelledError("the upload was abandoned")
             if last:
                 self._inputs.sync()
                 self._results.sync()
                 self._archive.spool.sync_names()
             # The clerk may have changed the job meanwhile.
             with self._store.changing(durably=last):
-                job = _require_not_cancelled(self._store.job(before.id))
+                job = _require_usable(self._store.job(before.id))
                 self._store.put_items(self._rows)
                 job = self._store.update(
                     job,
-                    **{name: getattr(after, name) for name in ("items", "input_bytes", "result_bytes", "sum")},
+                    **{
+                        name: getattr(after, name)
+                        for name in ("items", "input_bytes", "result_bytes", "row_bytes", "sum")
+                    },
                     failed=job.failed + after.failed - before.failed,
                     first_failure=job.first_failure or after.first_failure,
                     state=State.RUNNING if last else State.UPLOADING,
                     changed=time.time(),
                 )
-            self._reserved = 0
+            self._reserved = False
         return self._archive.describe(job)
 
     def close(self) -> None:
         with self._lock, self._files, suppress(ConvError), storage_errors():
+            self._closed = True
             if self._reserved:
                 self._give_back()
 
-    def _find_or_add(self, owner: str) -> JobRow:
+    def _add_job(self, owner: str) -> JobRow:
         request = self._request
+        if request.first_item or request.known_items:
+            raise InvalidArgumentError(
+                "no job has this key: it was deleted, has expired, or its server's machine restarted; submit it again"
+            )
         with self._store.changing(durably=False):
+            # Another upload may have been quicker.
             for job in self._store.jobs("owner = ? AND key = ?", owner, request.key):
-                if pb.JobSpec.FromString(job.spec) != request.spec:
-                    raise _reused(job, "other options or shared arguments")
-                return _require_not_cancelled(job)
-            if request.first_item or request.known_items:
-                raise InvalidArgumentError("no job has this key: it was deleted or has expired; submit it again")
+                return job
             self._require_quota(owner, _JOB_CHARGE)
             return self._store.add_job(owner, request.key, request.spec.SerializeToString(), _JOB_CHARGE)
 
@@ -105,7 +126,10 @@ class Upload:
         )
         if not self._inputs.try_lock():
             raise OverloadedError("another upload to this job is in progress; try again")
-        self._before = self._after = _require_not_cancelled(self._store.job(job.id))
+        try:
+            self._before = self._after = _require_usable(self._store.job(job.id))
+        except JobNotFoundError:
+            raise OverloadedError("the job has just been removed; try again") from None
 
     def _compare(self) -> None:
         """With the items that the job has already."""
@@ -115,7 +139,9 @@ class Upload:
             raise InvalidArgumentError(f"the job has {job.items} items, so those from that number on must be sent")
         stored = self._store.items(job, request.first_item, end, _MOST_ITEMS)
         for row, item in zip(stored, request.items, strict=False):
-            if pb.JobItem.FromString(row.header) != item:
+            earlier = pb.JobItem.FromString(row.header)
+            # Why it could not be read may be told in other words.
+            if earlier != item and not (earlier.failure and item.failure and earlier.name == item.name):
                 raise _reused(job, f"another item {row.number} than {item.name or 'this one'}")
         if (end > job.items and job.state != State.UPLOADING) or (request.last and end < job.items):
             raise _reused(job, f"{job.items} items")
@@ -132,13 +158,16 @@ class Upload:
         after, self._position = self._after, before.input_bytes - repeated
         if self._rows:
             inputs, results = after.input_bytes - before.input_bytes, after.result_bytes - before.result_bytes
+            # An upload that was killed may have left its own reservation.
+            self._cut_files()
+            self._archive.spool.require_room(_charge(after) - _charge(before))
+            if not self._store.has_ballast():
+                self._store.lay_ballast()
             with self._store.changing(durably=False):
-                job = _require_not_cancelled(self._store.job(before.id))
-                # An upload that was killed may have left its own reservation.
+                job = _require_usable(self._store.job(before.id))
                 self._require_quota(job.owner, _charge(after) - job.charge)
-                self._archive.spool.require_room(inputs + results)
                 self._store.update(job, charge=_charge(after))
-            self._reserved = _charge(after) - _charge(before)
+            self._reserved = True
             try:
                 self._inputs.reserve(before.input_bytes, inputs)
                 self._results.reserve(before.result_bytes, results)
@@ -166,7 +195,8 @@ class Upload:
             job = job._replace(failed=job.failed + 1, first_failure=job.first_failure or items.describe_failure(result))
         blobs = item.SerializeToString(), result.SerializeToString()
         self._rows.append(ItemRow(job.id, number, *blobs, input_at, result_at, result.HasField("error")))
-        self._after = job
+        # Twice their length, since long rows leave pages half empty.
+        self._after = job._replace(row_bytes=job.row_bytes + _ITEM_CHARGE + 2 * sum(map(len, blobs)))
 
     def _judge(self, item: pb.JobItem) -> pb.JobTensor:
         """Returns what its result will be."""
@@ -175,7 +205,8 @@ class Upload:
         layout = items.layout_for(self._request.spec, item, {})
         self._limits.judge(layout.largest_bytes, layout.form.operations)
         (result,) = layout.form.results.values()
-        return pb.JobTensor(dtype=DTYPES.encode(result.dtype), shape=result.shape)
+        dtype = layout.form.specs["dy"].dtype if items.is_widened(self._request.spec, item) else result.dtype
+        return pb.JobTensor(dtype=DTYPES.encode(dtype), shape=result.shape)
 
     def _require_quota(self, owner: str, more: int) -> None:
         ((held,),) = self._store.rows("SELECT total(charge) FROM jobs WHERE owner = ?", owner)
@@ -185,26 +216,34 @@ class Upload:
                 f"{format_bytes(self._archive.quota)}, since your jobs hold {format_bytes(held)}; delete some"
             )
 
-    def _give_back(self) -> None:
+    def _cut_files(self) -> None:
         self._inputs.cut(self._before.input_bytes)
         self._results.cut(self._before.result_bytes)
+
+    def _give_back(self) -> None:
+        self._cut_files()
         with self._store.changing(durably=False):
             job = self._store.job(self._before.id)
             self._store.update(job, charge=_charge(job))
 
 
 def _charge(job: JobRow) -> int:
-    return _JOB_CHARGE + job.items * _ITEM_CHARGE + job.input_bytes + job.result_bytes
+    return _JOB_CHARGE + job.row_bytes + job.input_bytes + job.result_bytes
 
 
 def _check(request: pb.SubmitRequest) -> None:
     spec = request.spec
     direction = DIRECTIONS.require("direction", spec.direction)
-    decode_settings(spec.convolution), decode_policy(spec.policy), items.operands(spec, spec.shared)
+    settings, _, _ = decode_settings(spec.convolution), decode_policy(spec.policy), items.operands(spec, spec.shared)
     given: Sequence[pb.JobItem] = request.items
     for wrong, message in (
         (not 0 < len(request.key.encode()) <= _LONGEST_KEY, f"key must have 1 to {_LONGEST_KEY} bytes"),
         (spec.sum and direction is not Direction.WGRAD, f"sum is for wgrad, not {direction}"),
+        (
+            min(*settings.stride, *settings.dilation, settings.groups) < 1,
+            "stride, dilation and groups must be 1 or more",
+        ),
+        (min(spec.convolution.padding, default=0) < 0, "padding must be 0 or more"),
         (len(given) > _MOST_ITEMS, f"a segment may have {_MOST_ITEMS} items"),
         (request.known_items > len(given), "known_items is more than the segment has"),
         (not (given or request.first_item), "a job needs at least one item"),
@@ -217,9 +256,9 @@ def _check(request: pb.SubmitRequest) -> None:
         items.extents(item)
 
 
-def _require_not_cancelled(job: JobRow) -> JobRow:
-    if job.state == State.CANCELLED:
-        raise InvalidArgumentError(f"job {job.id}, which has this key, was cancelled; delete it, or use another key")
+def _require_usable(job: JobRow) -> JobRow:
+    if job.state in (State.CANCELLED, State.FAILED):
+        raise InvalidArgumentError(f"job {job.id}, which has this key, is {job.state}; delete it, or use another key")
     return job
 
 

@@ -126,6 +126,12 @@ def test_refusal_comes_before_any_task_runs(keywords, message):
         tiled.forward(da.ones((1, 2, 9)), np.ones((2, 2, 3)), **keywords)
 
 
+def test_masked_elements_are_refused(server):
+    with pytest.raises(InvalidArgumentError, match="masked"):
+        x = da.ma.masked_equal(da.ones((1, 1, 9), chunks=3), 1)
+        tiled.forward(x, np.ones((1, 1, 3)), servers=server.address).compute(scheduler="sync")
+
+
 def test_worker_prefers_the_servers_of_its_own_host():
     # The first and third are reserved for documentation. Nothing is sent to any.
     order = _nearest_first(("192.0.2.1:1", "127.0.0.1:1", "[2001:db8::1]:1", "unix:/absent"))

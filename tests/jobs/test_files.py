@@ -23,9 +23,9 @@ A, W, DY = CASE.operands()
 B, C = A + 1, A + 2
 
 
-def read(*inputs, op="forward"):
+def read(*inputs, op="forward", shared=()):
     """By name: the arguments, or the failure."""
-    items = [source.load() for source in find_sources(Direction(op), list(map(str, inputs)), [])]
+    items = [source.load() for source in find_sources(Direction(op), list(map(str, inputs)), shared)]
     return {
         item.name: item.failure or {name: np.asarray(value).tolist() for name, value in item.arguments.items()}
         for item in items
@@ -78,6 +78,16 @@ def test_every_kind_of_file(folder):
     for absent, message in (("in/*.tif", "there is no"), ("in/*.txt", "has no .npy")):
         with pytest.raises(CommandError, match=message):
             read(absent)
+
+
+def test_no_item_is_doubled_or_dropped(folder):
+    (folder / "in/latest").symlink_to("deep")
+    np.savez("in/pack", a=A, w=W)
+    shared = [(folder / "in/w.npy", None), (folder / "in/pack.npz", "w")]
+    assert list(read("in", shared=shared)) == ["deep/scan 2.npy", "pack.npz:a", "scan 2.npy", "scan 10.npy"]
+    assert list(read("in/pack.npz", shared=shared)) == ["pack.npz:a"]
+    (folder / "items.csv").write_text(f"path,name\nin/w.npy,X\n# in/w.npy,no\n/{folder}/in/w.npy,input\n")
+    assert read("items.csv") == {name: {"x": W.tolist()} for name in ("X", "input")}
 
 
 class Explosive:
@@ -152,6 +162,8 @@ def test_manifests_as_people_save_them(folder, form):
     [
         ("x,stride\na.npy,2", "line 2: stride is the same for a whole job"),
         ("x,weights\na.npy,w.npy", "did you mean 'w'"),
+        ("x,bias_path\na.npy,b.npy", "did you mean 'bias'"),
+        ("name,x\n#1,a.npy", "line 2: it starts with #"),
         ("x,bais\na.npy,b.npy", "did you mean 'bias'"),
         ("x,dy\na.npy,b.npy", "dy has no meaning for forward"),
         ("x,w\na.npy,w.npy\n,w.npy", "line 3: x is missing"),

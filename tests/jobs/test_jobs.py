@@ -6,8 +6,10 @@ import os
 import resource
 import signal
 import sqlite3
+import subprocess
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import grpc
 import numpy as np
@@ -29,7 +31,7 @@ from convserve.client import (
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.protos.v1.convserve_pb2_grpc import JobServiceStub
 from tests.support.oracle import Case, assert_close
-from tests.support.servers import eventually
+from tests.support.servers import eventually, run_command
 
 CASE = Case((2, 3, 9, 8), (4, 3, 3, 3), stride=2, padding=1)
 GEOMETRY = {"stride": 2, "padding": 1, "tuning": "off"}
@@ -110,6 +112,7 @@ def test_bad_items_fail_alone_with_their_name_and_cause(client):
     for failure, number, cause in zip(job.failures(), range(1, 6), causes, strict=True):
         assert (failure.item, failure.name) == (number, list(items)[number])
         assert str(failure.error).startswith(f"{failure.name}: ") and cause in str(failure.error)
+    assert [name for name, _ in job.results(errors="skip", named=True)] == ["first", "empty", "last"]
     first, empty, last = job.results(errors="skip")
     assert_forward((first, last), good)
     assert empty.shape == (0, 4, 5, 4)
@@ -125,6 +128,8 @@ def test_sum_with_a_failed_item_is_given_only_on_request(client):
     )
     with pytest.raises(InvalidArgumentError, match="item 0: dy has shape"):
         next(job.results())
+    with pytest.raises(InvalidArgumentError, match="one result"):
+        job.results(start=1)
     (partial,) = job.results(errors="skip")
     assert_close(partial, 2 * CASE.expected("wgrad", *operands), "float32")
     assert "but the sum is float32" in str(job.failures()[1].error)
@@ -140,6 +145,7 @@ def test_sum_with_a_failed_item_is_given_only_on_request(client):
         (lambda c: c.submit("forward", [W], W, w=W), "each at most once"),
         (lambda c: c.submit("forward", [W], W, x_shape=(1, 2)), "cannot share x_shape"),
         (lambda c: c.submit("forward", [W], W, sum=True), "sum is for wgrad"),
+        (lambda c: c.submit("forward", [W], W, stride=0), "must be 1 or more"),
         (lambda c: c.submit("forward", [W], W, keep=True), "no keyword 'keep'"),
         (lambda c: c.submit("forward", [W], W, key=""), "key is ''"),
         (lambda c: c.submit("forward", [W], W.astype(int)), "the dtype of w is int64"),
@@ -217,7 +223,7 @@ def test_cancel_delete_and_requests_going_first(start_server, saboteur):
 
 def test_jobs_belong_to_an_identity_with_a_quota_and_expire(start_server, tmp_path, small_segments):
     (tmp_path / "tokens").write_text("first first-secret-0123456789\nsecond second-secret-0123456789")
-    flags = {"token_file": tmp_path / "tokens", "job_bytes": 90_000, "job_days": 3 / 86_400}
+    flags = {"token_file": tmp_path / "tokens", "job_bytes": 95_000, "job_days": 3 / 86_400}
     server = start_server(credentials={"token": "first-secret-0123456789"}, **flags)
     owner, xs = server.client, inputs(12)
     job = owner.submit("forward", xs[:4], W, key="same", **GEOMETRY)
@@ -255,7 +261,7 @@ def test_full_disk_is_a_clear_error_and_loses_nothing(start_server):
         client.submit("forward", xs, W, padding=1, tuning="off", key="later")
     assert "File too large" in eventually(lambda: acknowledged.status().obstacle)
     assert server.metric("convserve_job_storage_failures_total") > 0
-    assert client.jobs()[1].stored_bytes < 100_000
+    assert [each.id for each in client.jobs()] == [acknowledged.id]
     CASE.check(client, "forward", tuning="off")
     for pid in (frontend, clerk):
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
@@ -273,6 +279,66 @@ def test_job_outlasts_its_worker_and_clerk_and_a_crashing_item_fails_alone(start
     assert_forward(job.results(errors="skip"), xs)
     assert [(each.item, type(each.error)) for each in job.failures()] == [(150, NoAlgorithmError)]
     assert all(server.metric("convserve_flops_total", device=device) for device in "01")
+
+
+@pytest.mark.slow
+def test_kills_in_a_row_hold_a_job_up_and_fail_no_item(start_server, saboteur):
+    server, case = start_server(environment=saboteur.environment), Case((7, 3, 9, 8), CASE.w, stride=2, padding=1)
+    saboteur.order(fault="slow", batch=7)
+    job = server.client.submit("forward", inputs(9, case), W, **GEOMETRY)
+    for number in (1, 2, 3):
+        eventually(lambda number=number: len(saboteur.victims()) >= number)
+        os.kill(server.worker_pid, signal.SIGKILL)
+    assert "waits ten minutes" in eventually(lambda: job.status().obstacle)
+    assert_forward(server.client.submit("forward", inputs(2), W, **GEOMETRY).results(), inputs(2))
+    server.stop()
+    assert_forward(start_server().client.job(job.id).results(), inputs(9, case), case)
+
+
+def test_float16_parts_may_pass_its_range_when_their_sum_does_not(client):
+    x = np.full((1, 1, 400), 200, "f2")
+    job = client.submit("wgrad", [np.ones_like(x), np.full_like(x, -0.75)], x, (1, 1, 1), sum=True, precision="direct")
+    np.testing.assert_array_equal(*job.results(), np.array([[[20_000]]], "f2"), strict=True)
+
+
+def test_long_names_count_and_an_upload_starts_again_after_a_reboot(start_server, small_segments):
+    server = start_server(job_bytes=200_000)
+    with pytest.raises(TooLargeError, match="job_bytes limit"):
+        server.client.submit("forward", {f"{n:1000}": None for n in range(100)}, W, key="long")
+    (before,) = server.client.jobs()
+    assert before.items < 40
+    with closing(sqlite3.connect(server.state_dir / "jobs/jobs.sqlite")) as database, database:
+        database.execute("UPDATE jobs SET boot = 'an earlier one'")
+    job = server.client.submit("forward", inputs(2), W, key="long", **GEOMETRY)
+    assert [each.id for each in server.client.jobs()] == [job.id] != [before.id]
+
+
+@pytest.mark.slow
+def test_disk_that_another_program_fills(start_server, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=80m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("a small file system cannot be mounted here")
+    try:
+        with start_server(job_dir=disk / "jobs") as server:
+            client, (clerk,) = server.client, server.pids("jobs")
+            with pytest.raises(StorageError, match="disk is full"):
+                client.submit("forward", [np.ones((1, 3, 2000, 1000), "f4")], W)
+            os.kill(clerk, signal.SIGSTOP)
+            jobs = [client.submit("forward", inputs(3), W, **GEOMETRY) for _ in range(2)]
+            with suppress(OSError), open(disk / "filler", "wb", buffering=0) as filler:
+                while filler.write(bytes(4096)):
+                    pass
+            os.kill(clerk, signal.SIGCONT)
+            assert_forward(jobs[0].results(), inputs(3))
+            jobs[1].delete()
+            with suppress(OSError), open(disk / "filler", "ab", buffering=0) as filler:
+                while filler.write(bytes(4096)):
+                    pass
+            fetched = run_command("job", "fetch", jobs[0].id, "-o", disk / "out", "--address", server.address)
+            assert (fetched.returncode, "is full" in fetched.stderr) == (1, True)
+            assert list((disk / "out").iterdir()) == []
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def test_damage_on_disk_is_never_a_wrong_result_and_later_formats_are_left_alone(start_server):
@@ -293,6 +359,13 @@ def test_damage_on_disk_is_never_a_wrong_result_and_later_formats_are_left_alone
         first, *others = job.results(errors="return")
         assert_forward([first], xs[:1])
         assert [type(each) for each in others] == [StorageError] * 2
+        os.kill(server.pids("jobs")[0], signal.SIGSTOP)
+        lost = server.client.submit("forward", xs, W, **GEOMETRY)
+        os.remove(server.state_dir / f"jobs/spool/{lost.id}.inputs")
+        os.kill(server.pids("jobs")[0], signal.SIGCONT)
+        assert lost.wait().state == "failed"
+        with pytest.raises(StorageError, match="is missing"):
+            list(lost.results())
     with sqlite3.connect(server.state_dir / "jobs/jobs.sqlite") as database:
         assert database.execute("PRAGMA user_version").fetchone() == (1,)
         database.execute("PRAGMA user_version = 2")
@@ -332,7 +405,7 @@ def test_contract_with_the_stock_codec(server, channel_for):
         (lambda: submit(payload + b"x"), "lack only"),
         (lambda: submit(payload, numbers=[1, 2, 4]), "frame 3 must"),
         (lambda: submit(b"", first_item=2**64 - 1), "the job has 0 items"),
-        (lambda: submit(b"", known_items=1), "the job has 0 items"),
+        (lambda: submit(b"", known_items=1), "no job has this key"),
         (lambda: submit(b"", items=[{"x": {"dtype": 3, "shape": [-1]}}]), "negative"),
         (lambda: submit(b"", items=[{"x": {"dtype": 3, "shape": [2**57]}}] * 99), "job_bytes"),
         (lambda: stub.ListJobs(pb.ListJobsRequest(page_token="?")), "page_token"),

@@ -3,7 +3,6 @@
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -35,20 +34,18 @@ def test_thousand_items_through_kill_after_kill(start_server, monkeypatch):
         return job, list(job.results())
 
     def progress():
-        return sorted((each.op, each.items, each.finished) for each in server.client.jobs())
+        return sum(each.items + each.finished for each in server.client.jobs())
 
     with client, ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(forward), pool.submit(summed)]
         while not all(run.done() for run in runs):
-            # Each life does a little, so that kills land in uploads, computing, records and fetches.
-            before = progress()
-            with suppress(AssertionError):
-                eventually(lambda before=before, now=progress: now() != before or all(run.done() for run in runs), 5)
-            time.sleep(rng.uniform(0, 0.04))
+            # Kills land in uploads, computing, records and fetches.
+            goal = progress() + rng.randint(0, 160)
+            eventually(lambda goal=goal: progress() >= goal or all(run.done() for run in runs), 120)
+            time.sleep(rng.uniform(0, 0.02))
             moments.append(progress())
             server.kill()
             server = start_server(listen=server.address)
-            assert len(moments) < 200
         (job, results), (sum_job, (total,)) = (run.result() for run in runs)
         print(f"{len(moments)} kills, at", moments)
         assert len(moments) >= 8
