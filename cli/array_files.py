@@ -83,9 +83,17 @@ def _read(path: Path, key: str | None, entry: Any) -> Array:
     return np.fromfile(path, dtype, math.prod(shape), offset=entry["base"] + start).reshape(shape)
 
 
+def _index(path: Path) -> dict[str | None, Any]:
+    try:
+        status = path.stat()
+        return _read_index(path, (status.st_dev, status.st_ino, status.st_ctime_ns, status.st_size))
+    except OSError as error:
+        raise CommandError(f"{path} cannot be read: {error.strerror}") from None
+
+
 # One file may hold every item, and its table is then long.
 @lru_cache(maxsize=4)
-def _index(path: Path) -> dict[str | None, Any]:
+def _read_index(path: Path, version: object) -> dict[str | None, Any]:
     """The content decides which kind of file it is."""
     try:
         with open(path, "rb") as file:
@@ -98,8 +106,6 @@ def _index(path: Path) -> dict[str | None, Any]:
             if start[8:] == b"{" and (length := int.from_bytes(start[:8], "little")) <= _LONGEST_HEADER:
                 table = json.loads(b"{" + file.read(length - 1))
                 return {key: {**entry, "base": 8 + length} for key, entry in table.items() if key != "__metadata__"}
-    except OSError as error:
-        raise CommandError(f"{path} cannot be read: {error.strerror}") from None
     except (*_DAMAGE, RecursionError) as error:
         raise CommandError(f"{path} cannot be read, or is cut short: {error}") from None
     raise CommandError(f"{path} is not a .npy file, nor .npz or safetensors; save one array with numpy.save")

@@ -253,7 +253,7 @@ class Client:
         return self._dispatcher.run(call, self)
 
     def _release(self, lease: Lease) -> None:
-        self._dispatcher.release(lease)
+        self._dispatcher.holder(lease).leases.free([lease.id])
 
 
 def connect(address: str | Sequence[str] | None = None, **keywords: Unpack[ConnectKeywords]) -> Client:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from convserve.client.calls import Call
 from convserve.client.deadlines import Deadline
-from convserve.client.fleet import Fleet, Server
+from convserve.client.fleet import ElsewhereError, Fleet, Server
 from convserve.client.resident import Lease, RemoteTensor
-from convserve.core.errors import TensorNotFoundError
+from convserve.core.errors import TensorNotFoundError, UnavailableError
 from convserve.protos.v1 import convserve_pb2 as pb
 
 if TYPE_CHECKING:
@@ -31,8 +31,8 @@ class Dispatcher:
         server, made = self._fleet.persist(partial(self._choose, call), partial(self._attempt, call), call.timeout)
         return made.finish(lambda message, spec: RemoteTensor(client, _hold(server, message), spec))
 
-    def release(self, lease: Lease) -> None:
-        self._by_address.get(lease.address, self._fleet.servers[0]).leases.free([lease.id])
+    def holder(self, lease: Lease) -> Server:
+        return self._by_address.get(lease.address, self._fleet.servers[0])
 
     def _choose(self, call: Call, failed: Sequence[Server]) -> Server:
         fleet = self._fleet
@@ -67,7 +67,7 @@ class Dispatcher:
                     continue
                 holder = self._by_address.get(lease.address)
                 if tensor._copy is None:
-                    arrays[name] = tensor.numpy(timeout=deadline.left())
+                    arrays[name] = _fetch_once(tensor, holder or tensor._client._dispatcher.holder(lease), deadline)
                 elif holder and holder.is_down:
                     self._restore(tensor, lease, server, deadline)
                 else:
@@ -102,6 +102,16 @@ class Dispatcher:
         finally:
             if has_lock:
                 lock.release()
+
+
+def _fetch_once(tensor: RemoteTensor, holder: Server, deadline: Deadline) -> Any:
+    call = Call("fetch", {"tensor": tensor}, None, {})
+    try:
+        holder.connection.run(call, deadline)
+    except UnavailableError as error:
+        holder.mark_down()
+        raise ElsewhereError(f"an operand's own server does not answer: {error}") from None
+    return call.finish(lambda message, spec: None)["fetch"]
 
 
 def _hold(server: Server, message: pb.Tensor) -> Lease:

@@ -24,6 +24,10 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 _PROBE_INTERVAL_SECONDS, _PROBE_SECONDS = 1.0, 2.0
 
 
+class ElsewhereError(UnavailableError):
+    """It says nothing of the server that the call was for."""
+
+
 class Server:
     def __init__(self, address: str, settings: Settings) -> None:
         self.address = address
@@ -102,7 +106,7 @@ class Fleet:
                     server.mark_down()
                 raise
             except (OverloadedError, UnavailableError) as error:
-                if isinstance(error, UnavailableError):
+                if isinstance(error, UnavailableError) and not isinstance(error, ElsewhereError):
                     server.mark_down()
                 if isinstance(error, UnrepeatableError):
                     raise

@@ -1,17 +1,19 @@
 """The files of tokens and certificates. No message here quotes what they hold."""
 
 import codecs
-import hashlib
 import logging
 import re
 import ssl
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from convserve.server.config import Config, StartupError
 
 _SHORTEST_TOKEN = 16
-_LINE = re.compile(r"(?:(?P<name>[\w.@-]{1,64})\s+)?(?P<token>[!-~]+)(?:\s+#.*)?")
+_LOOKING_SECONDS = 0.2
+_LINE = re.compile(r"(?P<name>[\w.@-]{1,64})\s+(?P<token>[!-~]+)(?:\s+#.*)?")
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,57 @@ class Certificates(NamedTuple):
     key: bytes
     chain: bytes
     client_ca: bytes | None
+
+
+class Credentials:
+    """The latest that could be read. The supervisor follows the files too, so that a new front end inherits them."""
+
+    def __init__(self, config: Config) -> None:
+        self.tokens: dict[str, str] = {}
+        self.certificates: Certificates | None = None
+        self._watches: list[_Watch] = []
+        self._looked = 0.0
+        if token_file := config.token_file:
+            self._watches.append(_Watch([token_file], lambda: setattr(self, "tokens", read_tokens(token_file))))
+        if config.tls_cert:
+            paths = list(filter(None, (config.tls_cert, config.tls_key, config.tls_client_ca)))
+            self._watches.append(_Watch(paths, lambda: setattr(self, "certificates", read_certificates(config))))
+
+    def refresh(self, tells: bool) -> None:
+        if time.monotonic() - self._looked >= _LOOKING_SECONDS:
+            self._looked = time.monotonic()
+            for watch in self._watches:
+                watch.look(tells)
+
+
+class _Watch:
+    def __init__(self, paths: Sequence[Path], read: Callable[[], object]) -> None:
+        self._paths = paths
+        self._read = read
+        self._seen = self._taken = self._refused = self._state()
+        read()
+
+    def look(self, tells: bool) -> None:
+        """A change is taken once it has stood from one look to the next, since it may be half written."""
+        state, before = self._state(), self._seen
+        self._seen = state
+        if state == before != self._taken:
+            try:
+                self._read()
+            except StartupError as error:
+                if tells and state != self._refused:
+                    log.error("the earlier credentials stay in force: %s", error)
+                self._refused = state
+            else:
+                self._taken = state
+                if tells:
+                    log.info("%s has been read again", self._paths[0])
+
+    def _state(self) -> list[tuple[int, ...]]:
+        try:
+            return [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(Path.stat, self._paths)]
+        except OSError:
+            return []
 
 
 def check(config: Config, is_private: bool) -> None:
@@ -47,7 +100,7 @@ def check(config: Config, is_private: bool) -> None:
 
 
 def read_tokens(path: Path) -> dict[str, str]:
-    """The name of each token. One with no name is named after its digest."""
+    """The name of each token."""
     content = _read("--token-file", path)
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     names: dict[str, str] = {}
@@ -60,8 +113,7 @@ def read_tokens(path: Path) -> dict[str, str]:
                 f"line {number} of {path} is not NAME TOKEN. A name has letters, digits and . _ @ -, and a token "
                 f"{_SHORTEST_TOKEN} or more ASCII characters with no space; `openssl rand -hex 32` makes one"
             )
-        name = match["name"] or hashlib.sha256(match["token"].encode()).hexdigest()[:12]
-        if names.setdefault(match["token"], name) != name:
+        if names.setdefault(match["token"], match["name"]) != match["name"]:
             raise StartupError(f"line {number} of {path} gives another name to the token of an earlier line")
     return names
 

@@ -1,13 +1,15 @@
 """What a worker knows of a problem before it runs it: how long it may take, and the harm that it has done."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 
+from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import NoAlgorithmError
-from convserve.core.problem import Problem
+from convserve.core.problem import Convolution, Problem
 from convserve.server.engines.base import Candidate, Engine, Note
 from convserve.server.faults import MOST_ENDINGS, BarredFolder, Verdict
 from convserve.server.limits import too_many_operations
@@ -16,8 +18,10 @@ from convserve.server.signature import digest
 
 # Rates that a working device beats many times over, even while the tuner checks a poor algorithm.
 _SLOWEST_CPU_OPERATIONS, _SLOWEST_GPU_OPERATIONS = 1e9, 5e10
-SLOWEST_BYTES = 1e8
-BARRED = "it has crashed or hung a worker"
+_SLOWEST_BYTES = 1e8
+# The CPU engine may take a step of Python for each tap of a filter.
+_CPU_TAP_SECONDS = 2e-4
+BARRED = "it has crashed or hung a worker (`convserve cache clear` and a restart lift the bar)"
 
 
 class SuspendedError(NoAlgorithmError):
@@ -28,6 +32,7 @@ class Dossiers:
     def __init__(self, engine: Engine, state_dir: Path, most_operations: float, recorder: Recorder) -> None:
         self.fingerprint = engine.identity.fingerprint
         self.slowest = _SLOWEST_CPU_OPERATIONS if engine.traits.shares_host_memory else _SLOWEST_GPU_OPERATIONS
+        self.tap_seconds = _CPU_TAP_SECONDS * engine.traits.shares_host_memory
         self.folder = BarredFolder(state_dir)
         self.most_operations = most_operations
         self.recorder = recorder
@@ -41,14 +46,24 @@ class Dossiers:
 
 
 class Dossier:
-    def __init__(self, dossiers: Dossiers, problem: Problem) -> None:
+    def __init__(self, dossiers: Dossiers, problem: Problem | TensorSpec) -> None:
+        """A spec stands for putting or fetching such a tensor."""
         self._dossiers = dossiers
         self._key = digest([dossiers.fingerprint, asdict(problem)])
-        self._summary = str(problem)
         self._barred_earlier = dossiers.folder.read(self._key)
-        self.operations = problem.operations
-        nbytes = sum(spec.nbytes for spec in (*problem.inputs, problem.output))
-        self._allowance = min(self.operations, dossiers.most_operations) / dossiers.slowest + nbytes / SLOWEST_BYTES
+        # Elsewhere one fault of the device would bar the only algorithm, and so the problem, for good.
+        self._has_rivals = isinstance(problem, Convolution)
+        if isinstance(problem, TensorSpec):
+            self._summary, self.operations = f"a transfer of {problem.dtype} {problem.shape}", 0
+            self._allowance = problem.nbytes / _SLOWEST_BYTES
+            return
+        self._summary, self.operations = str(problem), problem.operations
+        taps = math.prod(problem.w_size) if isinstance(problem, Convolution) else 0
+        self._allowance = (
+            min(self.operations, dossiers.most_operations) / dossiers.slowest
+            + sum(spec.nbytes for spec in (*problem.inputs, problem.output)) / _SLOWEST_BYTES
+            + taps * dossiers.tap_seconds
+        )
 
     def require_harmless(self) -> None:
         verdict = self._dossiers.verdicts.get(self._key)
@@ -59,6 +74,8 @@ class Dossier:
             )
 
     def bars(self, algorithm_id: str) -> bool:
+        if not self._has_rivals:
+            return False
         verdict = self._dossiers.verdicts.get(self._key)
         return algorithm_id in self._barred_earlier or (verdict is not None and algorithm_id in verdict.barred)
 

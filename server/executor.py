@@ -89,7 +89,7 @@ class Executor:
         tuner = Tuner(engine, memory, dossiers, config.tuning_seconds, clock)
         cache = AlgoCache(config.state_dir, config.cache_entries, metrics)
         self._planner = Planner(engine, kernels, tuner, cache, dossiers, metrics, limits.workspace_limit)
-        self._runner = Runner(engine, memory, self._planner, self.tensors, metrics)
+        self._runner = Runner(engine, memory, self._planner, self.tensors, dossiers, metrics)
         self._queue: deque[Ticket] = deque()
         self._batch: deque[Ticket] = deque()
         self._pace = Pace()

@@ -11,7 +11,7 @@ from typing import Any, cast
 from convserve.core.errors import NoAlgorithmError
 from convserve.core.options import Tuning
 from convserve.core.problem import Convolution, Role
-from convserve.server.dossiers import SLOWEST_BYTES
+from convserve.server.dossiers import Dossiers
 from convserve.server.engines.base import Engine, EngineError, OutOfMemoryError, TwoStagePlan
 from convserve.server.memory import DeviceFullError, DeviceMemory
 from convserve.server.metrics import DeviceMetrics
@@ -28,12 +28,19 @@ _NOT_HELD_BACK = nullcontext()
 
 class Runner:
     def __init__(
-        self, engine: Engine, memory: DeviceMemory, planner: Planner, tensors: ResidentTensors, metrics: DeviceMetrics
+        self,
+        engine: Engine,
+        memory: DeviceMemory,
+        planner: Planner,
+        tensors: ResidentTensors,
+        dossiers: Dossiers,
+        metrics: DeviceMetrics,
     ) -> None:
         self._engine = engine
         self._memory = memory
         self._planner = planner
         self._tensors = tensors
+        self._dossiers = dossiers
         self._metrics = metrics
         self.stopwatch = Stopwatch(engine, metrics)
         self._transposer = lru_cache(maxsize=1024)(lambda form: engine.copier(form.copy))
@@ -110,7 +117,9 @@ class Runner:
     def _transfer(self, task: Transfer, job: Job, placement: Placement) -> list[Result]:
         engine, nbytes, tensor_id = self._engine, task.spec.nbytes, None
         queued, part = time.monotonic() - job.submitted, job.samples or (0, nbytes)
-        self._metrics.recorder.rest(allowance=nbytes / SLOWEST_BYTES)
+        dossier = self._dossiers.of(task.spec)
+        dossier.require_harmless()
+        dossier.begin()
         with placement:
             start = engine.mark()
             if tensor := placement.resident(0):
@@ -123,6 +132,7 @@ class Runner:
             seconds = engine.seconds_between(start, engine.mark())
         self._metrics.queue.observe(queued)
         self._metrics.transfer.observe(seconds)
+        dossier.succeeded()
         return [Result(tensor_id, queue_seconds=queued, transfer_seconds=seconds)]
 
     def _compute(self, task: Compute, job: Job, placement: Placement, choices: list[Choice | None]) -> list[Result]:

@@ -16,8 +16,10 @@ from convserve.server import listeners, logs, monitor, startup
 from convserve.server.arena import Arena
 from convserve.server.children import Child, become_worker
 from convserve.server.config import Config, StartupError
+from convserve.server.credentials import Credentials
 from convserve.server.faults import Faults, Verdict
 from convserve.server.frontend import process as frontend
+from convserve.server.frontend.estate import Estate
 from convserve.server.jobs import clerk
 from convserve.server.lifecycle import Cleared, Drain, Facts, Failed, Gone, Join, Listen, Orders, Ready, Shapes, Warmed
 from convserve.server.metrics import Metrics
@@ -46,6 +48,8 @@ def supervise(
 ) -> None:
     """Returns once `must_stop` has held and every child has ended. `on_news` hears the first worker's warming."""
     os.umask(0o077)
+    # Otherwise gRPC logs every failed handshake, in a format of its own.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     with ExitStack() as held:
         config = startup.reserve(config.fitted_to_host(), held)
         metrics_socket, metrics_listen = listeners.listen_for_metrics(config.metrics_listen, held)
@@ -81,6 +85,7 @@ class _Supervisor:
         rows = (config.frontends or 1) + 1
         self._metrics = Metrics(rows, config.devices)
         self._arena = Arena(config.staging_bytes)
+        self._credentials = Credentials(config)
         self._faults = Faults(config.state_dir)
         # Of each device's latest worker.
         self._facts: dict[int, Facts] = {}
@@ -99,6 +104,7 @@ class _Supervisor:
         self._looked = time.monotonic()
 
     def fill_posts(self) -> None:
+        self._credentials.refresh(tells=True)
         for post in self._posts:
             if post.child is None and post.due <= time.monotonic():
                 try:
@@ -161,7 +167,9 @@ class _Supervisor:
             child = post.fill(partial(monitor.run, config, metrics, self._metrics_socket))
         else:
             run = clerk.run if post is self._clerk else frontend.run
-            child = post.fill(partial(run, config, metrics, self._arena, self._facts, post.index))
+            child = post.fill(
+                partial(run, Estate(config, metrics, self._arena, self._credentials, self._facts), post.index)
+            )
             for worker in self._workers:
                 self._join(post, worker)
             child.send(Listen())

@@ -1,22 +1,18 @@
-"""Who is calling. The files of tokens and certificates are read again when they change."""
+"""Who is calling."""
 
 import hmac
-import logging
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
 
 from convserve.core.errors import UnauthenticatedError
-from convserve.server.config import Config, StartupError
-from convserve.server.credentials import read_certificates, read_tokens
+from convserve.server.config import Config
+from convserve.server.credentials import Certificates, Credentials
 
 _CERTIFICATE_NAMES = ("x509_common_name", "x509_subject_alternative_name", "x509_subject")
-
-log = logging.getLogger(__name__)
 
 
 class Caller(NamedTuple):
@@ -30,28 +26,26 @@ _NOBODY = Caller("", b"\0")
 
 
 class Access:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, credentials: Credentials) -> None:
         self._config = config
+        self._credentials = credentials
         self._key = secrets.token_bytes(32)
         self._identities: dict[bytes, str] = {}
-        self._new_certificates: grpc.ServerCertificateConfiguration | None = None
-        self._watches: list[_Watch] = []
-        if config.token_file:
-            self._watches.append(_Watch([config.token_file], self._read_tokens))
-            self._read_tokens()
+        # Those of the credentials that are in use.
+        self._tokens: dict[str, str] | None = None
+        self._certificates: Certificates | None = None
+        self.refresh()
 
     def server_credentials(self) -> grpc.ServerCredentials | None:
-        config = self._config
-        if not config.tls_cert:
-            return None
-        paths = filter(None, (config.tls_cert, config.tls_key, config.tls_client_ca))
-        self._watches.append(_Watch(list(paths), self._read_certificates))
-        first = self._read_certificates()
-        return grpc.dynamic_ssl_server_credentials(first, self._take_certificates, bool(config.tls_client_ca))
+        if first := self._new_certificates():
+            return grpc.dynamic_ssl_server_credentials(first, self._new_certificates, bool(self._config.tls_client_ca))
+        return None
 
     def refresh(self) -> None:
-        for watch in self._watches:
-            watch.look()
+        self._credentials.refresh(tells=False)
+        if (tokens := self._credentials.tokens) is not self._tokens:
+            self._tokens = tokens
+            self._identities = {self._digest(token): f"token:{name}" for token, name in tokens.items()}
 
     def identify(self, context: Any) -> Caller:
         """One who cannot be identified is refused by `confirm`."""
@@ -88,41 +82,10 @@ class Access:
     def _digest(self, token: str) -> bytes:
         return hmac.digest(self._key, token.encode(errors="replace"), "sha256")
 
-    def _read_tokens(self) -> None:
-        names = read_tokens(self._config.token_file or Path())
-        self._identities = {self._digest(token): f"token:{name}" for token, name in names.items()}
-
-    def _read_certificates(self) -> grpc.ServerCertificateConfiguration:
-        key, chain, client_ca = read_certificates(self._config)
-        self._new_certificates = grpc.ssl_server_certificate_configuration([(key, chain)], client_ca)
-        return self._new_certificates
-
-    def _take_certificates(self) -> Any:
+    def _new_certificates(self) -> Any:
         """gRPC asks before each handshake, on a thread of its own. None keeps what it has."""
-        found, self._new_certificates = self._new_certificates, None
-        return found
-
-
-class _Watch:
-    def __init__(self, paths: Sequence[Path], read: Callable[[], object]) -> None:
-        self._paths = paths
-        self._read = read
-        self._seen = self._taken = self._state()
-
-    def look(self) -> None:
-        """A change is taken once it has stood from one look to the next, since it may be half written."""
-        state, before = self._state(), self._seen
-        self._seen = state
-        if state == before != self._taken:
-            self._taken = state
-            try:
-                self._read()
-                log.info("%s has been read again", self._paths[0])
-            except StartupError as error:
-                log.error("the earlier credentials stay in force: %s", error)
-
-    def _state(self) -> list[tuple[int, ...]]:
-        try:
-            return [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(Path.stat, self._paths)]
-        except OSError:
-            return []
+        latest = self._credentials.certificates
+        if latest is None or latest is self._certificates:
+            return None
+        self._certificates = latest
+        return grpc.ssl_server_certificate_configuration([(latest.key, latest.chain)], latest.client_ca)

@@ -5,6 +5,7 @@ import itertools
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterable, Mapping
 
 from convserve.core.errors import TensorLostError, UnavailableError
@@ -13,6 +14,8 @@ from convserve.server.frontend.link import Link, Mappable
 from convserve.server.lifecycle import Facts
 from convserve.server.metrics import Metrics
 from convserve.server.tasks import ARENA, Ask, epoch_in
+
+_AWAITED_SECONDS = 8.0
 
 
 class Crew:
@@ -24,6 +27,7 @@ class Crew:
         # Of each device's latest worker, even while it has none.
         self.facts = dict(sorted(facts.items()))
         self._by_epoch: dict[str, Link] = {}
+        self._awaited_until: dict[int, float] = {}
         self._regions: dict[int, Mappable] = {}
         self._region_numbers = itertools.count(ARENA + 1)
         self._turns = itertools.count(metrics.row)
@@ -35,6 +39,7 @@ class Crew:
     def leave(self, device: int, why: str) -> None:
         for epoch in [epoch for epoch, link in self._by_epoch.items() if link.facts.device == device]:
             self._by_epoch.pop(epoch).end(why)
+            self._awaited_until[device] = time.monotonic() + _AWAITED_SECONDS
 
     def links(self) -> list[Link]:
         return [link for link in self._by_epoch.values() if link.is_up]
@@ -51,9 +56,11 @@ class Crew:
     def pick(self, kept_bytes: int | None = None, preferred_device: int | None = None) -> Link:
         """The shortest queue, or for a result that is kept the most room. Equals take turns."""
         links = self.links()
-        if len(links) == 1:
+        if len(links) == len(self.facts) == 1:
             return links[0]
-        if not links:
+        # Otherwise each fault would move clients onto the other devices for good.
+        is_away = preferred_device is not None and all(link.facts.device != preferred_device for link in links)
+        if not links or (is_away and self._is_awaited(preferred_device or 0)):
             raise UnavailableError("the worker has ended, and is being replaced; try again")
         turn = next(self._turns) % len(links)
         links = links[turn:] + links[:turn]
@@ -63,6 +70,10 @@ class Crew:
             if link.facts.device == preferred_device and self.room(link) >= kept_bytes:
                 return link
         return max(links, key=self.room)
+
+    def _is_awaited(self, device: int) -> bool:
+        is_ending = any(link.facts.device == device for link in self._by_epoch.values())
+        return is_ending or time.monotonic() < self._awaited_until.get(device, 0.0)
 
     def room(self, link: Link) -> int:
         """For resident tensors."""

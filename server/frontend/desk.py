@@ -24,6 +24,7 @@ from convserve.core.messages import REQUEST_ID_KEY
 from convserve.server import logs
 from convserve.server.arena import Arena
 from convserve.server.config import Config
+from convserve.server.credentials import Credentials
 from convserve.server.frontend.access import Access, Caller
 from convserve.server.frontend.crew import Crew
 from convserve.server.frontend.spinner import Spinner
@@ -65,11 +66,11 @@ class Stream(Protocol):
 
 
 class Desk:
-    def __init__(self, config: Config, crew: Crew, arena: Arena, metrics: Metrics) -> None:
+    def __init__(self, config: Config, crew: Crew, arena: Arena, metrics: Metrics, credentials: Credentials) -> None:
         self.config = config
         self.crew = crew
         self.metrics = metrics
-        self.access = Access(config)
+        self.access = Access(config, credentials)
         self.staging = Staging(arena, crew, metrics.inflight_bytes, config.inflight_bytes or 0)
         self.streams: set[Stream] = set()
         self._spinner = Spinner(config.spin_seconds or 0)

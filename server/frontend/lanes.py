@@ -8,7 +8,7 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from convserve.core.errors import ConvError, OverloadedError
+from convserve.core.errors import ConvError, InvalidArgumentError, OverloadedError
 from convserve.core.messages import LANE_SOCKET_PREFIX
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.access import Caller
@@ -107,9 +107,12 @@ class _Lane(Exchange):
         self._session, self._caller = session, caller
         try:
             await self.run(self._frames())
-        except ConvError as error:
+        except InvalidArgumentError as error:
             with suppress(asyncio.CancelledError):
                 await self._send_error(0, error)
+        except ConvError:
+            # An answer would tell the client that the worker has finished with its memory.
+            pass
 
     async def _frames(self) -> AsyncIterator[bytes]:
         while True:

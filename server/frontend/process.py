@@ -5,27 +5,23 @@ import ctypes
 import gc
 import socket
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 
 import grpc
 from grpc_reflection.v1alpha import reflection
 
 from convserve.core.messages import JOB_SERVICE, MAX_MESSAGE_BYTES, SERVICE
-from convserve.server.arena import Arena
 from convserve.server.children import name_process
-from convserve.server.config import Config, StartupError
-from convserve.server.frontend.crew import Crew
+from convserve.server.config import StartupError
 from convserve.server.frontend.desk import Desk
 from convserve.server.frontend.doorman import Doorman
+from convserve.server.frontend.estate import Estate
 from convserve.server.frontend.lanes import Lanes
 from convserve.server.frontend.service import Service
 from convserve.server.frontend.tether import Tether
 from convserve.server.health import HEALTH_SERVICE, Health
 from convserve.server.jobs.service import JobService
-from convserve.server.lifecycle import Facts
 from convserve.server.listeners import cannot_listen
-from convserve.server.metrics import Metrics
 
 _GRPC_OPTIONS = (
     # The front ends share one port. The supervisor has made sure that no other server has it.
@@ -44,20 +40,17 @@ _LAST_REPLIES_SECONDS = 0.5
 _ROUND_SECONDS = 0.25
 
 
-def run(
-    config: Config, metrics: Metrics, arena: Arena, facts: Mapping[int, Facts], row: int, control: socket.socket
-) -> None:
+def run(estate: Estate, row: int, control: socket.socket) -> None:
     name_process(f"f{row}")
     _keep_freed_memory()
-    metrics.take_row(row)
-    asyncio.run(_serve(config, metrics, arena, Crew(config, metrics, facts), control))
+    asyncio.run(_serve(estate, row, control))
 
 
-async def _serve(config: Config, metrics: Metrics, arena: Arena, crew: Crew, control: socket.socket) -> None:
-    tether = Tether(control, crew, arena, metrics)
+async def _serve(estate: Estate, row: int, control: socket.socket) -> None:
+    desk = estate.open_desk(row)
+    tether = Tether(control, desk.crew, estate.arena, estate.metrics)
     await tether.may_start.wait()
     try:
-        desk = Desk(config, crew, arena, metrics)
         server = await _listen(desk)
     except StartupError as error:
         tether.fail(str(error))

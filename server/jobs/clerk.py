@@ -6,25 +6,19 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import IO
 
 from convserve.core.errors import ConvError, JobNotFoundError, StorageError
 from convserve.server import logs
-from convserve.server.arena import Arena
 from convserve.server.children import name_process
-from convserve.server.config import Config
-from convserve.server.frontend.crew import Crew
 from convserve.server.frontend.desk import Desk
+from convserve.server.frontend.estate import Estate
 from convserve.server.frontend.tether import Tether
 from convserve.server.jobs.archive import Archive
 from convserve.server.jobs.shift import Shift
 from convserve.server.jobs.spool import DamageError
 from convserve.server.jobs.store import JobRow, State, storage_errors
-from convserve.server.lifecycle import Facts
-from convserve.server.metrics import Metrics
 
 _NICENESS = 5
 _NEWS_SECONDS, _LOOKING_SECONDS, _TIDYING_SECONDS = 0.02, 1.0, 60.0
@@ -33,18 +27,13 @@ _TURN_SECONDS, _OBSTACLE_SECONDS = 1.0, 2.0
 log = logging.getLogger(__name__)
 
 
-def run(
-    config: Config, metrics: Metrics, arena: Arena, facts: Mapping[int, Facts], row: int, control: socket.socket
-) -> None:
+def run(estate: Estate, row: int, control: socket.socket) -> None:
     name_process("jobs")
-    metrics.take_row(row)
-    crew = Crew(config, metrics, facts, for_batch=True)
 
     async def serve() -> None:
-        tether = Tether(control, crew, arena, metrics)
+        desk = estate.open_desk(row, for_batch=True)
+        tether, clerk = Tether(control, desk.crew, estate.arena, estate.metrics), _Clerk(desk)
         await tether.may_start.wait()
-        # It admits nobody, and so reads no token.
-        clerk = _Clerk(Desk(replace(config, token_file=None), crew, arena, metrics))
         async with tether.ready() as chores:
             os.nice(_NICENESS)
             chores.create_task(clerk.keep_house())

@@ -160,11 +160,13 @@ class Upload:
             inputs, results = after.input_bytes - before.input_bytes, after.result_bytes - before.result_bytes
             # An upload that was killed may have left its own reservation.
             self._cut_files()
+            self._require_quota(before.owner, _charge(after) - before.charge)
             self._archive.spool.require_room(_charge(after) - _charge(before))
             if not self._store.has_ballast():
                 self._store.lay_ballast()
             with self._store.changing(durably=False):
                 job = _require_usable(self._store.job(before.id))
+                # Again, since another job of the owner's may have grown meanwhile.
                 self._require_quota(job.owner, _charge(after) - job.charge)
                 self._store.update(job, charge=_charge(after))
             self._reserved = True

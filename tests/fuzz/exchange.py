@@ -26,6 +26,7 @@ with atheris.instrument_imports(include=["convserve"], exclude=["convserve.proto
 
 from convserve.server.arena import Arena
 from convserve.server.config import Config
+from convserve.server.credentials import Credentials
 from convserve.server.dispatch import Dispatcher, Superior
 from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.registry import open_engine
@@ -46,7 +47,7 @@ async def open_desk(folder):
     threading.Thread(target=lambda: (dispatcher.serve(0), control), daemon=True).start()
     crew = Crew(config, metrics, {})
     crew.join(facts, front)
-    return Desk(config, crew, arena, metrics)
+    return Desk(config, crew, arena, metrics, Credentials(config))
 
 
 def frames_in(data):

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import signal
 import stat
 from pathlib import Path
 
@@ -107,6 +108,9 @@ def test_tensors_belong_to_a_tokens_name_and_a_token_can_be_withdrawn(start_serv
             eventually(lambda stranger=stranger: not succeeds(lambda: CASE.check(stranger, "forward")))
         with connect(server.address, token="another-secret-0123456789") as third:
             assert third.info().identity == "token:third"
+        # Not even a new front end is put off by a file that has been spoilt.
+        tokens.write_text("spoilt")
+        os.kill(*server.frontend_pids, signal.SIGKILL)
         CASE.check(owner, "forward")
 
 
@@ -179,11 +183,17 @@ def test_which_settings_count_as_authentication(authority, tokens, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_token_files_as_people_save_them(tmp_path, encoding):
     path = tmp_path / "tokens"
-    path.write_bytes(f"# clients\r\n\r\n  first\t {FIRST}  # until June\r\n{SECOND}==".encode(encoding))
+    path.write_bytes(f"# clients\r\n\r\n  first\t {FIRST}  # until June\r\nsecond.2 {SECOND}==".encode(encoding))
     names = read_tokens(path)
-    assert (list(names), names[FIRST]) == ([FIRST, f"{SECOND}=="], "first")
-    assert "secret" not in names[f"{SECOND}=="]
-    for line in ("second short", f"two words {SECOND}", f"second {SECOND}é", f"second {FIRST}"):
+    assert names == {FIRST: "first", f"{SECOND}==": "second.2"}
+    for line in (
+        "second short",
+        "a.long.name@example.com ",
+        "a.long.name@example.com # withdrawn",
+        f"two words {SECOND}",
+        f"second {SECOND}é",
+        f"second {FIRST}",
+    ):
         path.write_bytes(f"first {FIRST}\n{line}\n".encode(encoding))
         with pytest.raises(StartupError, match="line 2 of") as refusal:
             read_tokens(path)

@@ -146,9 +146,7 @@ def test_candidate_that_crashes_the_tuner_is_never_tried_again(start_server, sab
         assert restarts(server, "crash") == 1
     server = start_server(environment=saboteur.environment)
     ranking = VICTIM.tune(server.client, "forward")
-    assert [each.rejection for each in ranking if each.algorithm_id == first.algorithm_id] == [
-        "it has crashed or hung a worker"
-    ]
+    assert [each.algorithm_id for each in ranking if "crashed or hung" in str(each.rejection)] == [first.algorithm_id]
     with pytest.raises(InvalidArgumentError, match="crashed or hung"):
         VICTIM.check(server.client, "forward", algo=first)
     assert saboteur.victims() == [first.algorithm_id]
@@ -199,18 +197,19 @@ def test_lost_tensor_has_its_own_error_or_is_restored(start_server, connect_to):
     assert server.metric("convserve_resident_bytes") == 0
 
 
-def test_call_with_a_shared_out_is_not_repeated_when_its_front_end_dies(start_server, saboteur):
-    server, (x, w, dy) = start_server(environment=saboteur.environment, frontends=1), VICTIM.operands()
+@pytest.mark.parametrize("ending", ["its front end dies", "the drain runs out"])
+def test_call_with_a_shared_out_is_not_repeated_while_its_worker_may_write(start_server, saboteur, ending):
+    server = start_server(environment=saboteur.environment, frontends=1, drain_seconds=0)
+    x, w, dy = VICTIM.operands()
     out = server.client.empty(dy.shape)
     server.client.forward(x, w, padding=1, out=out, tuning="off")
     saboteur.order(fault="slow", batch=7, once=True)
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(server.client.forward, x, w, padding=1, out=out, tuning="off")
         eventually(saboteur.victims)
-        os.kill(*server.frontend_pids, signal.SIGKILL)
+        os.kill(*server.frontend_pids, signal.SIGKILL) if "dies" in ending else server.process.terminate()
         with pytest.raises(UnavailableError, match="may still write"):
             call.result()
-    VICTIM.check(server.client, "forward", tuning="off")
 
 
 def test_short_of_memory_it_releases_then_takes_a_leaner_algorithm_then_refuses(start_server, saboteur):

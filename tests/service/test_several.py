@@ -46,7 +46,8 @@ def test_workers_share_the_calls_and_tensors_stay_together(start_on_cpu, connect
         # Past the room on its own device, a client's tensors go to another.
         assert [device_of(first, each, W) == home for each in [first.put(X), first.put(X)]] == [True, False]
 
-        (victim,) = server.pids(f"w{home}")
+        (victim,), restored = server.pids(f"w{home}"), first.put(W, restore=True)
+        away = device_of(first, X, restored)
         os.kill(victim, signal.SIGKILL)
         eventually(lambda: first.info().restarts == 1)
         assert health_of(server.address) == "SERVING"
@@ -54,7 +55,9 @@ def test_workers_share_the_calls_and_tensors_stay_together(start_on_cpu, connect
         with pytest.raises(TensorLostError):
             device_of(first, X, w)
         eventually(lambda: device_of(first) == home)
-    assert server.metric("convserve_worker_restarts_total", device=str(home)) == 1
+        os.kill(*server.pids(f"w{away}"), signal.SIGKILL)
+        assert device_of(first, X, restored) == away
+    assert server.metric("convserve_worker_restarts_total", device=str(home)) >= 1
 
 
 def test_all_means_every_device_that_the_engine_has(start_server):
@@ -73,7 +76,7 @@ def test_client_of_several_servers(start_on_cpu, transport):
     addresses = [server.address for server in servers]
     for server in servers:
         device_of(server.client)
-    with connect(addresses, shared_memory=transport == "shared", retry_seconds=2) as client:
+    with connect(addresses, shared_memory=transport == "shared", retry_seconds=1) as client:
         for _ in range(10):
             device_of(client)
         eventually(lambda: list(map(served, servers)) == [6, 6])
@@ -100,6 +103,12 @@ def test_client_of_several_servers(start_on_cpu, transport):
             device_of(client, X, restored)
             device_of(copy, X, borrowed)
         assert client.info().engine == "cpu"
+        with pytest.raises(UnavailableError, match="operand's own server"):
+            device_of(client, away.client.put(X), plain)
+        assert {server.address: server.is_down for server in client._fleet.servers} == {
+            home.address: True,
+            away.address: False,
+        }
         with pytest.raises(UnavailableError, match=home.address):
             device_of(client, X, plain)
 
