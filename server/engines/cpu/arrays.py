@@ -75,7 +75,8 @@ def copier(copy: Copy) -> Copier:
                 addend = strided_array(addend_address, copy.addend)
                 combine(addend, source, out=target, dtype=working, casting="unsafe")
             elif copy.negate:
-                np.negative(source, out=target, dtype=working, casting="unsafe")
+                # np.negative reads the wrong elements at some strides (NumPy 2.4).
+                np.multiply(source, -1, out=target, dtype=working, casting="unsafe")
             elif rounds:
                 np.rint(source, out=target, casting="unsafe")
             elif target_address != source_address:
