@@ -2,8 +2,8 @@
 
 import ctypes
 import math
-from typing import NamedTuple
 
+from convserve.server.engines.axes import Axis, merged_axes
 from convserve.server.engines.base import Copier, Copy
 from convserve.server.engines.cudnn.kernels import THREADS, Kernels, Variant
 
@@ -14,16 +14,9 @@ _WIDEST_ACCESS_BYTES = 16
 _SHORTEST_TRANSPOSED_AXIS = 8
 
 
-class _Axis(NamedTuple):
-    size: int
-    target: int
-    source: int
-    addend: int
-
-
 class _KernelAxis(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in _Axis._fields),
+        *((name, ctypes.c_int64) for name in Axis._fields),
         *((name, ctypes.c_uint32) for name in ("magic", "shift")),
     )
 
@@ -37,7 +30,7 @@ class _Arguments(ctypes.Structure):
 
 
 def copier(kernels: Kernels, copy: Copy) -> Copier:
-    axes = _merged_axes(copy)
+    axes = merged_axes(copy)
     read_along = min(range(len(axes)), key=lambda index: abs(axes[index].source) or math.inf)
     if read_along and min(axes[0].size, axes[read_along].size) >= _SHORTEST_TRANSPOSED_AXIS:
         axes.insert(1, axes.pop(read_along))
@@ -45,7 +38,7 @@ def copier(kernels: Kernels, copy: Copy) -> Copier:
         name, lanes, blocks = "transposing", 1, math.prod(steps)
     else:
         lanes = _lanes(copy, axes)
-        axes[0] = _Axis(axes[0].size // lanes, *(stride * lanes for stride in axes[0][1:]))
+        axes[0] = Axis(axes[0].size // lanes, *(stride * lanes for stride in axes[0][1:]))
         steps = [axis.size for axis in axes]
         name, blocks = "elementwise", -(-math.prod(steps) // THREADS)
     described = tuple((*axis, *_divider(count)) for axis, count in zip(axes, steps, strict=True))
@@ -61,21 +54,7 @@ def copier(kernels: Kernels, copy: Copy) -> Copier:
     return run
 
 
-def _merged_axes(copy: Copy) -> list[_Axis]:
-    """From the target's innermost axis outwards, with neighbours joined where every view allows it."""
-    views = (copy.target, copy.source, copy.addend or copy.target)
-    strides = ([stride // view.dtype.itemsize for stride in view.strides] for view in views)
-    axes = (_Axis(*axis) for axis in zip(copy.target.shape, *strides, strict=True) if axis[0] > 1)
-    merged: list[_Axis] = []
-    for axis in sorted(axes, key=lambda axis: abs(axis.target)):
-        if merged and axis[1:] == tuple(stride * merged[-1].size for stride in merged[-1][1:]):
-            merged[-1] = merged[-1]._replace(size=merged[-1].size * axis.size)
-        else:
-            merged.append(axis)
-    return merged or [_Axis(1, 0, 0, 0)]
-
-
-def _lanes(copy: Copy, axes: list[_Axis]) -> int:
+def _lanes(copy: Copy, axes: list[Axis]) -> int:
     """How many neighbouring elements one aligned access can take, in every view."""
     first, *outer = axes
     if (first.target, first.source) != (1, 1) or first.addend not in (0, 1):

@@ -1,0 +1,28 @@
+"""A strided copy in its fewest axes."""
+
+from typing import NamedTuple
+
+from convserve.server.engines.base import Copy
+
+
+class Axis(NamedTuple):
+    """Its size, and each view's stride in elements."""
+
+    size: int
+    target: int
+    source: int
+    addend: int
+
+
+def merged_axes(copy: Copy) -> list[Axis]:
+    """From the target's innermost axis outwards, with neighbours joined where every view allows it."""
+    views = (copy.target, copy.source, copy.addend or copy.target)
+    strides = ([stride // view.dtype.itemsize for stride in view.strides] for view in views)
+    axes = (Axis(*axis) for axis in zip(copy.target.shape, *strides, strict=True) if axis[0] > 1)
+    merged: list[Axis] = []
+    for axis in sorted(axes, key=lambda axis: abs(axis.target)):
+        if merged and axis[1:] == tuple(stride * merged[-1].size for stride in merged[-1][1:]):
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * axis.size)
+        else:
+            merged.append(axis)
+    return merged or [Axis(1, 0, 0, 0)]
