@@ -106,6 +106,7 @@ class Traits:
     max_batch: int = 2**62
     # Plans can work on host memory in place.
     shares_host_memory: bool = False
+    computes_float64: bool = True
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,10 @@ class Engine(Protocol):
     traits: Traits
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
-        """The likeliest first, in an order that never varies. Empty if the problem needs a rewrite."""
+        """The likeliest first. Empty if the problem needs a rewrite.
+
+        Only those noted as nondeterministic may vary from call to call, or come in another order.
+        """
 
     def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
         """Near neighbours of a candidate that did well, which `candidates` has no room for."""

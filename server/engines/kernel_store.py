@@ -61,6 +61,16 @@ class KernelStore:
             except OSError as error:
                 log.warning("a compiled kernel will not outlast this worker: %s", error)
 
+    def folder_for(self, library: str) -> Path | None:
+        """A private folder for a library that keeps kernels itself. None if it cannot be made."""
+        if self._folder is None:
+            return None
+        try:
+            _make_private(self._folder / library)
+        except OSError:
+            return None
+        return self._folder / library
+
     @property
     def _keeps(self) -> bool:
         return self._keeper == threading.get_ident()
@@ -90,8 +100,14 @@ def _header(key: str, kernel: bytes) -> bytes:
     return _FORMAT + hashlib.sha256(key.encode() + kernel).digest()
 
 
+def _make_private(folder: Path) -> None:
+    if not folder.parent.exists():
+        _make_private(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+
+
 def _write(folder: Path, key: str, kernel: bytes) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    _make_private(folder)
     descriptor, temporary = tempfile.mkstemp(".tmp", dir=folder)
     try:
         with open(descriptor, "wb") as file:
@@ -107,7 +123,8 @@ def _trim(folder: Path) -> None:
     files = []
     for entry in os.scandir(folder):
         with suppress(FileNotFoundError):
-            files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+            if entry.is_file():
+                files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
     room = _DISK_BYTES
     for _, size, path in sorted(files, reverse=True):
         room -= size

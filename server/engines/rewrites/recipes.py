@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from dataclasses import asdict, replace
 from typing import Any
 
+from convserve.core.dtypes import DType
+from convserve.core.errors import NoAlgorithmError
 from convserve.core.problem import Convolution, Direction, Problem, Storage
 from convserve.server.engines.base import Candidate, Engine, EngineError, Note, OutOfMemoryError, Plan, Recipe
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
@@ -36,6 +38,11 @@ log = logging.getLogger(__name__)
 
 def candidate_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> Iterator[list[Candidate]]:
     """Within a tier, every route's first kernel comes before any route's second."""
+    if problem.output.dtype.real is DType.FLOAT64 and not engine.traits.computes_float64:
+        raise NoAlgorithmError(
+            f"the {engine.identity.name} engine cannot solve {problem}: it does not compute in float64 or "
+            "complex128. Use float32 or complex64, or a server with another engine"
+        )
     for routes in tiers(problem, engine.traits, workspace_limit):
         ranked = [
             ranked_candidate
