@@ -17,6 +17,17 @@ def _open_cudnn(device: int, store: KernelStore) -> Engine:
     return CudnnEngine(device, store)
 
 
+def _open_miopen(device: int, store: KernelStore) -> Engine:
+    try:
+        from convserve.server.engines.miopen.engine import MiopenEngine
+    except ImportError as error:
+        raise EngineUnavailableError(
+            f"the Python package {error.name!r} is missing. On a machine with an AMD GPU, install ROCm with "
+            'MIOpen, and convserve with its rocm extra: pip install ".[rocm]"'
+        ) from error
+    return MiopenEngine(device, store, host=_open_cpu(device, store))
+
+
 def _open_cpu(device: int, store: KernelStore) -> Engine:
     from convserve.server.engines.cpu.engine import CpuEngine
 
@@ -24,7 +35,11 @@ def _open_cpu(device: int, store: KernelStore) -> Engine:
 
 
 # In the order that "auto" tries them.
-_OPENERS: dict[str, Callable[[int, KernelStore], Engine]] = {"cudnn": _open_cudnn, "cpu": _open_cpu}
+_OPENERS: dict[str, Callable[[int, KernelStore], Engine]] = {
+    "cudnn": _open_cudnn,
+    "miopen": _open_miopen,
+    "cpu": _open_cpu,
+}
 
 ENGINE_CHOICES = ("auto", *_OPENERS)
 

@@ -1,0 +1,206 @@
+"""MIOpen as an engine.
+
+A recipe names a solver. Its saved solution, which may hold GPU code, stays in the kernel store under the
+architecture, the versions and the problem, so none comes from a client, an imported cache or another kind of GPU.
+"""
+
+import logging
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import replace
+from functools import lru_cache
+
+from convserve.core import geometry, options
+from convserve.core.dtypes import DType
+from convserve.core.errors import TooLargeError
+from convserve.core.problem import Convolution, Direction, Problem, Softmax
+from convserve.server.engines.base import (
+    ALIGNMENT,
+    Candidate,
+    Copier,
+    Copy,
+    DeviceLostError,
+    Engine,
+    EngineError,
+    EngineUnavailableError,
+    Identity,
+    Note,
+    OutOfMemoryError,
+    Plan,
+    Recipe,
+    Traits,
+)
+from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.miopen import copies, plans, solvers
+from convserve.server.engines.miopen.constants import Family
+from convserve.server.engines.miopen.descriptors import MAX_ELEMENTS, Described, is_native, survives_saving
+from convserve.server.engines.miopen.detours import HostPlan
+from convserve.server.engines.miopen.device import HipDevice
+from convserve.server.engines.miopen.library import Library, Objects
+from convserve.server.engines.miopen.settings import Settings
+
+_FAMILIES: dict[int, tuple[str, set[Note]]] = {
+    Family.GEMM: ("GEMM", set()),
+    Family.DIRECT: ("direct", set()),
+    Family.IMPLICIT_GEMM: ("implicit GEMM", set()),
+    Family.WINOGRAD: ("Winograd", {Note.WINOGRAD}),
+    Family.FFT: ("FFT", {Note.FFT}),
+}
+_SOFTMAX = Candidate("miopenSoftmaxForward", {}, cost=1)
+# So high that the host takes a softmax only if MIOpen cannot.
+_HOST_COST = 1e9
+_HOST_SCRATCH_BYTES = 2**26
+# The routes of one search often lead to the same convolution.
+_REMEMBERED_FINDS = 16
+# Of the memory, for a search that no request has given a limit.
+_SHARE_FOR_WORKSPACE = 4
+
+log = logging.getLogger(__name__)
+
+
+class MiopenEngine(HipDevice):
+    # No layout is preferred and no channels are padded: such a copy goes through the host, and could not pay.
+    traits = Traits(
+        min_rank=2, takes_uneven_padding=False, max_elements=MAX_ELEMENTS, max_batch=2**16 - 1, computes_float64=False
+    )
+
+    def __init__(self, ordinal: int, store: KernelStore, host: Engine) -> None:
+        """`host` is an engine on host memory, for what MIOpen lacks."""
+        super().__init__(ordinal)
+        self._store = store
+        self._host = host
+        self._find = lru_cache(maxsize=_REMEMBERED_FINDS)(self._find_afresh)
+        with ExitStack() as cleanup:
+            cleanup.callback(super().close)
+            cleanup.callback(host.close)
+            self._library = library = Library(cleanup.enter_context(closing(Settings(store))).require_room)
+            versions = {"architecture": self.architecture, "hip": self.runtime_version, "miopen": library.version}
+            self.identity = Identity(
+                "miopen", self.name, versions, self.processors, self.memory_bytes, self.device_count
+            )
+            try:
+                made = cleanup.enter_context(Objects(library))
+                # A handle remembers kernels by problem and solver, whether or not they were to be deterministic.
+                self._handle, self._deterministic_handle = (
+                    made.make(library.miopenCreateWithStream, library.miopenDestroy, int(self.stream)) for _ in range(2)
+                )
+                self._zero = self.allocate(ALIGNMENT)
+                cleanup.callback(self.free, self._zero)
+                self.fill(self._zero, 0, ALIGNMENT)
+                self._compile_one_kernel()
+            except (EngineError, DeviceLostError) as error:
+                raise EngineUnavailableError(
+                    f"MIOpen {library.version} cannot start on {self.name}, a {self.architecture} ({error}). "
+                    "It needs a GPU that this release of ROCm supports, and free GPU memory"
+                ) from error
+            self._cleanup = cleanup.pop_all()
+
+    def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
+        if isinstance(problem, Softmax):
+            on_host = self._host.candidates(problem, _HOST_SCRATCH_BYTES)[0]
+            fallback = Candidate("on the host", {"host": on_host.recipe}, cost=_HOST_COST)
+            return [_SOFTMAX, fallback] if plans.has_native_softmax(problem) else [fallback]
+        if not is_native(problem) or (problem.has_epilogue and not plans.has_native_epilogue(problem)):
+            return []
+        bare = _without_epilogue(problem)
+        try:
+            found = self._find(bare, workspace_limit)
+        except OutOfMemoryError as error:
+            raise TooLargeError(f"the device has too little free memory for MIOpen to search {bare}") from error
+        except EngineError as error:
+            # One solver that does not compile fails the whole search.
+            log.warning("only deterministic solvers compete for %s: %s", bare, error)
+            found = []
+        return [
+            *(_candidate(problem, each.solver, each.family, deterministic=False) for each in found),
+            *self._deterministic_candidates(problem),
+        ]
+
+    def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
+        return []
+
+    def precompile(self, problem: Problem, recipe: Recipe) -> Future[None]:
+        """Find has compiled its solutions already."""
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def build(self, problem: Problem, recipe: Recipe) -> Plan:
+        if "host" in recipe:
+            return HostPlan(self, self._host, problem, self._host.build(problem, recipe["host"]))
+        made, steps = Objects(self._library), list[plans.Step]()
+        with ExitStack() as cleanup:
+            cleanup.enter_context(made)
+            if isinstance(problem, Softmax):
+                steps.append(plans.Normalisation(made, self._handle, problem))
+            else:
+                steps.append(self._solver(made, _without_epilogue(problem), recipe["solver"], recipe["deterministic"]))
+                if problem.bias:
+                    steps.append(plans.Bias(made, self._handle, problem))
+                if problem.relu:
+                    steps.append(plans.Relu(made, self._handle, problem, self._zero))
+            cleanup.pop_all()
+        return plans.MiopenPlan(made, steps)
+
+    def copier(self, copy: Copy) -> Copier:
+        return copies.copier(self, self._host, copy)
+
+    def held_back(self) -> AbstractContextManager[None]:
+        """Nothing can be held back, since a plan that visits the host waits for the stream."""
+        return nullcontext()
+
+    def close(self) -> None:
+        self.synchronize()
+        self._cleanup.close()
+
+    def _deterministic_candidates(self, problem: Convolution) -> list[Candidate]:
+        with Objects(self._library) as made:
+            suggested = solvers.suggest(Described(made, problem, deterministic=True), self._deterministic_handle)
+        return [_candidate(problem, each.solution_id, each.algorithm, deterministic=True) for each in suggested]
+
+    def _find_afresh(self, problem: Convolution, workspace_limit: int) -> list[solvers.Found]:
+        found = solvers.find(self, self._library, self._handle, problem, workspace_limit)
+        for each in found:
+            self._store.put(self._key(problem, each.solver), each.saved_solution)
+        return found
+
+    def _solver(self, made: Objects, problem: Convolution, solver: int, deterministic: bool) -> plans.Step:
+        if deterministic:
+            return plans.NamedSolver(made, self._deterministic_handle, problem, solver, deterministic)
+        if survives_saving(problem) and (saved := self._saved_solution(problem, solver)):
+            return plans.SavedSolution(made, self._handle, problem, saved)
+        return plans.NamedSolver(made, self._handle, problem, solver, deterministic)
+
+    def _saved_solution(self, problem: Convolution, solver: int) -> bytes | None:
+        """None if Find now prefers another of the solver's family, which the tuner has not checked."""
+        key = self._key(problem, solver)
+        if saved := self._store.get(key):
+            return saved
+        # The smaller tiles of a split problem have none yet, nor has a recipe that was tuned elsewhere.
+        self._find(problem, self.memory_bytes // _SHARE_FOR_WORKSPACE)
+        return self._store.get(key)
+
+    def _key(self, problem: Convolution, solver: int) -> str:
+        return f"{self.identity.fingerprint} {problem!r} solver {solver}"
+
+    def _compile_one_kernel(self) -> None:
+        """Shows that MIOpen supports this GPU, while `auto` can still choose another engine."""
+        shapes = (1, 1, 4, 4), (1, 1, 3, 3)
+        problem = geometry.describe(Direction.FORWARD, DType.FLOAT32, *shapes, options.Settings(), False)
+        candidates = self._deterministic_candidates(problem)
+        if not candidates:
+            raise EngineError("it has no solver for a plain convolution")
+        self.build(problem, candidates[-1].recipe).close()
+
+
+def _without_epilogue(problem: Convolution) -> Convolution:
+    return replace(problem, bias=False, relu=False)
+
+
+def _candidate(problem: Convolution, solver: int, family: int, deterministic: bool) -> Candidate:
+    # A family from a later release may be of either kind.
+    label, notes = _FAMILIES.get(family, (f"family {family}", {Note.WINOGRAD, Note.FFT}))
+    name = "deterministic " * deterministic + f"{label} solver {solver}"
+    name += " + bias" * problem.bias + " + ReLU" * problem.relu
+    recipe = {"solver": solver, "deterministic": deterministic}
+    return Candidate(name, recipe, frozenset(notes if deterministic else {*notes, Note.NONDETERMINISTIC}))

@@ -1,0 +1,84 @@
+"""Lists MIOpen's solvers for a convolution, in two ways.
+
+Find 2.0 times the solvers and keeps the fastest of each family, so what it returns may vary, and a saved solution
+forgets that it was to be deterministic. Deterministic solvers therefore come from the heuristics of immediate mode,
+which time nothing.
+"""
+
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p, create_string_buffer
+from typing import NamedTuple
+
+from convserve.core.problem import Convolution, Direction
+from convserve.server.engines.miopen.constants import ProblemDirection
+from convserve.server.engines.miopen.descriptors import ARGUMENTS, Described
+from convserve.server.engines.miopen.device import HipDevice
+from convserve.server.engines.miopen.library import ConvSolution, Library, Objects
+
+_MOST_SOLVERS = 64
+_DIRECTIONS = {
+    Direction.FORWARD: ProblemDirection.FORWARD,
+    Direction.DGRAD: ProblemDirection.BACKWARD,
+    Direction.WGRAD: ProblemDirection.BACKWARD_WEIGHTS,
+}
+
+
+class Found(NamedTuple):
+    solver: int
+    family: int
+    saved_solution: bytes
+
+
+def find(device: HipDevice, library: Library, handle: int, problem: Convolution, workspace_limit: int) -> list[Found]:
+    """The fastest first. For a problem that it cannot solve, Find succeeds and returns nothing."""
+    with Objects(library) as made:
+        described = Described(made, problem, deterministic=False)
+        question = made.make(
+            library.miopenCreateConvProblem,
+            library.miopenDestroyProblem,
+            described.convolution,
+            _DIRECTIONS[problem.direction],
+        )
+        # Left to allocate for itself, Find would report a shortage like any other failure, or use host memory.
+        options = made.make(library.miopenCreateFindOptions, library.miopenDestroyFindOptions)
+        for role, argument in ARGUMENTS.items():
+            library.miopenSetProblemTensorDescriptor(question, argument, described.tensors[role])
+            zeros = _zeros(device, made, problem.spec(role).nbytes)
+            library.miopenSetFindOptionPreallocatedTensor(options, argument, zeros)
+        wanted, count = c_size_t(), c_size_t()
+        described.ask("GetWorkSpaceSize", handle, byref(wanted))
+        nbytes = min(wanted.value, workspace_limit)
+        library.miopenSetFindOptionPreallocatedWorkspace(options, _zeros(device, made, nbytes), nbytes)
+
+        made.callback(device.synchronize)
+        solutions = (c_void_p * _MOST_SOLVERS)()
+        library.miopenFindSolutions(handle, question, options, solutions, byref(count), len(solutions))
+        found = [solution or 0 for solution in solutions[: count.value]]
+        for solution in found:
+            made.callback(library.miopenDestroySolution, solution)
+        return [_saved(library, solution) for solution in found]
+
+
+def suggest(described: Described, handle: int) -> list[ConvSolution]:
+    """The likeliest first, in an order that depends only on the problem, the GPU and the library."""
+    solutions, count = (ConvSolution * _MOST_SOLVERS)(), c_size_t()
+    described.ask("GetSolution", handle, len(solutions), byref(count), solutions)
+    return list(solutions[: count.value])
+
+
+def _saved(library: Library, solution: int) -> Found:
+    solver, family, size = c_uint64(), c_int(), c_size_t()
+    library.miopenGetSolutionSolverId(solution, byref(solver))
+    library.miopenGetSolverIdConvAlgorithm(solver, byref(family))
+    library.miopenGetSolutionSize(solution, byref(size))
+    saved = create_string_buffer(size.value)
+    library.miopenSaveSolution(solution, saved)
+    return Found(solver.value, family.value, saved.raw)
+
+
+def _zeros(device: HipDevice, made: Objects, nbytes: int) -> int | None:
+    if not nbytes:
+        return None
+    address = device.allocate(nbytes)
+    made.callback(device.free, address)
+    device.fill(address, 0, nbytes)
+    return address
