@@ -1,0 +1,160 @@
+"""convserve selftest"""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import typer
+
+from convserve.cli.common import CommandError, print_table, progress_bar
+from convserve.cli.definitions import Geometry, log_softmax, relative_error, widened
+from convserve.client import Client, ConvError, NoAlgorithmError, Stats, local
+from convserve.core.dtypes import Array, DType, Shape
+from convserve.core.units import format_bytes
+
+_ALLOWED = {
+    DType.FLOAT16: 2e-3,
+    DType.BFLOAT16: 1e-2,
+    DType.FLOAT32: 1e-4,
+    DType.FLOAT64: 1e-12,
+    DType.COMPLEX64: 1e-4,
+    DType.INT8: 0.0,
+}
+_DIRECTIONS = ("forward", "dgrad", "wgrad")
+_TUNING_SECONDS = 1
+_TIMEOUT_SECONDS = 600
+
+_LAYER = Geometry((2, 16, 10, 9), (16, 16, 3, 3), padding=(1, 1))
+_GROUPED = Geometry((2, 8, 11, 10), (6, 4, 3, 2), stride=2, padding=(2, 2), dilation=2, groups=2)
+_UNEVEN = Geometry((2, 3, 19), (4, 3, 4), stride=2, padding=(1, 2))
+_VOLUME = Geometry((1, 4, 5, 6, 7), (4, 4, 3, 2, 3), padding=(1, 1))
+
+
+@dataclass(frozen=True)
+class Check:
+    what: str
+    dtype: DType
+    # Takes the client, and keywords for its call.
+    call: Callable[..., Array]
+    expected: Array
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    error: float | None
+    # The algorithm, or why there is no result.
+    detail: str
+
+
+def selftest(
+    engine: Annotated[str, typer.Option(envvar="CONVSERVE_ENGINE", help="As for `serve`.")] = "auto",
+    device: Annotated[int, typer.Option(envvar="CONVSERVE_DEVICE", min=0, help="As for `serve`.")] = 0,
+) -> None:
+    """Start a private server, and check every kind of operation on its engine against float64."""
+    checks = list(_checks())
+    with tempfile.TemporaryDirectory() as state_dir:
+        start = partial(
+            local, timeout=_TIMEOUT_SECONDS, device=device, state_dir=state_dir, tuning_seconds=_TUNING_SECONDS
+        )
+        with start(engine=engine) as client:
+            info = client.info()
+            heading = [
+                ["engine", f"{info.engine}, because {info.engine_reason}"],
+                ["device", f"{info.device}, with {format_bytes(info.device_memory_bytes)}"],
+                ["versions", ", ".join(f"{name} {version}" for name, version in sorted(info.versions.items()))],
+            ]
+            print_table(["", ""], [*heading, ["", ""]])
+            with progress_bar() as progress:
+                outcomes = [run(client, check) for check in progress.track(checks, description="checking")]
+        with start(engine=info.engine) as client:
+            checks.append(replace(checks[0], what="forward from the cache, after a restart"))
+            outcomes.append(run(client, checks[-1], from_cache=True))
+    report(info.engine, checks, outcomes)
+
+
+def run(client: Client, check: Check, from_cache: bool = False) -> Outcome:
+    reports: list[Stats] = []
+    try:
+        error = relative_error(check.call(client, on_stats=reports.append), check.expected)
+    except ConvError as failure:
+        # An engine may lack float64, if it says so.
+        lacks = isinstance(failure, NoAlgorithmError) and "does not compute in float64" in str(failure)
+        return Outcome("refused", None, "this engine lacks it") if lacks else Outcome("FAILED", None, str(failure))
+    if from_cache and not reports[0].cache_hit:
+        return Outcome("FAILED", error, "it was tuned again")
+    return Outcome("ok" if error <= _ALLOWED[check.dtype] else "FAILED", error, reports[0].algorithm)
+
+
+def report(engine: str, checks: list[Check], outcomes: list[Outcome]) -> None:
+    rows = [
+        [
+            verdict,
+            check.what,
+            check.dtype,
+            "" if error is None else f"{error:.1e}",
+            f"{_ALLOWED[check.dtype]:g}",
+            detail,
+        ]
+        for check, (verdict, error, detail) in zip(checks, outcomes, strict=True)
+    ]
+    print_table(["", "check", "dtype", "error", "allowed", "algorithm"], rows)
+    verdicts = [outcome.verdict for outcome in outcomes]
+    if failed := verdicts.count("FAILED"):
+        raise CommandError(f"{failed} of {len(checks)} checks failed on the {engine} engine")
+    print(f"\nThe {engine} engine passed all {verdicts.count('ok')} checks that it supports.")
+
+
+def _checks() -> Iterator[Check]:
+    for op in _DIRECTIONS:
+        yield _convolution(op, op, DType.FLOAT32, _LAYER)
+        yield _convolution(f"{op}, channels-last", op, DType.FLOAT16, _LAYER, last=True)
+        yield _convolution(f"{op}, strided, dilated, grouped", op, DType.BFLOAT16, _GROUPED)
+    yield _convolution("wgrad, deterministic", "wgrad", DType.FLOAT32, _LAYER, deterministic=True)
+    yield _convolution("forward, bias, ReLU", "forward", DType.FLOAT16, _LAYER, last=True, epilogue=True)
+    yield _convolution("transposed, bias, ReLU", "conv_transpose", DType.FLOAT32, _LAYER, epilogue=True)
+    yield _convolution("forward, 1-D, uneven padding", "forward", DType.FLOAT32, _UNEVEN)
+    yield _convolution("forward, 3-D", "forward", DType.FLOAT32, _VOLUME)
+    yield _convolution("forward, channels-last", "forward", DType.INT8, _LAYER, last=True)
+    yield _convolution("dgrad, 1-D, uneven padding", "dgrad", DType.COMPLEX64, _UNEVEN)
+    yield _convolution("forward", "forward", DType.FLOAT64, _LAYER)
+    x, half = (_random((4, 300, 3), dtype, 0) for dtype in (DType.FLOAT32, DType.FLOAT16))
+    yield Check("softmax", DType.FLOAT32, partial(Client.softmax, x=x, axis=1), np.exp(log_softmax(x, 1)))
+    yield Check("log_softmax", DType.FLOAT16, partial(Client.log_softmax, x=half, axis=1), log_softmax(half, 1))
+
+
+def _convolution(
+    what: str, op: str, dtype: DType, geometry: Geometry, last: bool = False, epilogue: bool = False, **keywords: Any
+) -> Check:
+    def laid_out(array: Array) -> Array:
+        return np.moveaxis(array, 1, -1) if last else array
+
+    x, w, dy = (_random(shape, dtype, seed) for seed, shape in enumerate((geometry.x, geometry.w, geometry.y)))
+    expected = geometry.results(x, w, dy)["dgrad" if op == "conv_transpose" else op]
+    if epilogue:
+        bias = _random((expected.shape[1],), dtype, 3)
+        expected = np.maximum(expected + widened(bias).reshape(-1, *[1] * (x.ndim - 2)), 0)
+        keywords.update(bias=bias, activation="relu")
+    keywords.update(
+        stride=geometry.stride,
+        padding=[geometry.padding] * (x.ndim - 2),
+        dilation=geometry.dilation,
+        groups=geometry.groups,
+        layout="channels_last" if last else "channels_first",
+    )
+    x, w, dy = map(laid_out, (x, w, dy))
+    given = {"forward": (x, w), "dgrad": (dy, w, x.shape), "wgrad": (dy, x, w.shape), "conv_transpose": (dy, w)}[op]
+    return Check(
+        what, dtype, lambda client, **more: getattr(client, op)(*given, **keywords, **more), laid_out(expected)
+    )
+
+
+def _random(shape: Shape, dtype: DType, seed: int) -> Array:
+    random = np.random.default_rng(seed)
+    if dtype.is_integer:
+        return random.integers(-128, 128, shape).astype(dtype.numpy)
+    real, imaginary = random.standard_normal((2, *shape))
+    values: Array = real + 1j * imaginary if dtype.is_complex else real
+    return values.astype(dtype.numpy)
