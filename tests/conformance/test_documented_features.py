@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import scipy.special
 
-from convserve.client import output_shape
+from convserve.client import NoAlgorithmError, output_shape
 from tests.support.docs import table
-from tests.support.oracle import FLOATS, OPS, Case, assert_close, to_layout, wide
+from tests.support.oracle import OPS, Case, assert_close, random_array, to_layout, wide
 
 pytestmark = pytest.mark.conformance
 
@@ -24,8 +24,8 @@ FEATURES = {
         (op, case) for op in OPS for case in (BASE, Case((1, 4, 5, 5, 5), (4, 4, 3, 3, 3)))
     ],
     "1-D": forward(x=(2, 16, 10), w=(16, 16, 3)),
-    "float16, bfloat16, float32, float64": [("forward", replace(BASE, dtype=dtype)) for dtype in FLOATS],
-    "complex64, complex128": forward(dtype="complex64") + forward(dtype="complex128"),
+    "float16, bfloat16, float32": forward() + forward(dtype="float16") + forward(dtype="bfloat16"),
+    **{dtype: forward(dtype=dtype) for dtype in ("float64", "complex64", "complex128")},
     "int8": forward(dtype="int8", layout="channels_last"),
     "Wider `out_dtype`": forward(dtype="float16", out_dtype="float32"),
     "Stride, dilation, groups": forward(w=(16, 8, 3, 3), stride=2, dilation=2, groups=2),
@@ -38,21 +38,35 @@ FEATURES = {
     "Bias and ReLU on dgrad": [("dgrad", replace(BASE, dtype="float16", layout="channels_last", bias=True, relu=True))],
     "Batch past 65,535": forward(x=(65536, 1, 2, 2), w=(1, 1, 2, 2)),
 }
+SOFTMAXES = {
+    "softmax in float32": [("softmax", "float32")],
+    "softmax in float16 and bfloat16, log_softmax": [
+        ("softmax", "float16"),
+        ("softmax", "bfloat16"),
+        ("log_softmax", "float32"),
+    ],
+}
 ENGINES, *SUPPORT = table("docs/engines.md", "Feature")
+
+
+def convolution_support(client, op, case):
+    try:
+        case.check(client, op)
+    except NoAlgorithmError:
+        return "refused"
+    return "rewrite" if all(" > " in candidate.algorithm for candidate in case.tune(client, op)) else "native"
+
+
+def softmax_support(client, op, dtype):
+    x, reports = random_array(np.random.default_rng(0), (2, 3), dtype), []
+    assert_close(getattr(client, op)(x, on_stats=reports.append), getattr(scipy.special, op)(wide(x), -1), dtype)
+    return "host" if reports[0].algorithm == "on the host" else "native"
 
 
 @pytest.mark.parametrize("row", SUPPORT, ids=lambda row: row[0])
 def test_engine_support(client, engine, row):
-    names = []
-    if row[0] == "softmax, log_softmax":
-        for call in (client.softmax, client.log_softmax):
-            call(np.ones((2, 3), "f4"), on_stats=lambda stats: names.append([stats.algorithm]))
-    else:
-        for op, case in FEATURES[row[0]]:
-            case.check(client, op)
-            names.append([candidate.algorithm for candidate in case.tune(client, op)])
-    found = {"rewrite" if all(" > " in name for name in listed) else "native" for listed in names}
-    assert found == {row[ENGINES.index(engine)]}
+    support, trials = (softmax_support, SOFTMAXES) if row[0] in SOFTMAXES else (convolution_support, FEATURES)
+    assert {support(client, *trial) for trial in trials[row[0]]} == {row[ENGINES.index(engine)]}
 
 
 PLAIN = Case((2, 4, 8, 8), (4, 4, 3, 3))

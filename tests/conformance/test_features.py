@@ -29,11 +29,11 @@ def test_padding_forms(client, padding, pairs):
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_flip_is_scipys_convolution(client, rank):
-    rng = np.random.default_rng(rank)
-    x, w = random_array(rng, (7, 6, 5)[:rank], "complex128"), random_array(rng, (2, 3, 4)[:rank], "complex128")
+def test_flip_is_scipys_convolution(client, widest, rank):
+    rng, dtype = np.random.default_rng(rank), widest[1]
+    x, w = random_array(rng, (7, 6, 5)[:rank], dtype), random_array(rng, (2, 3, 4)[:rank], dtype)
     y = client.forward(x[None], w[None, None], flip=True, padding="full")
-    assert_close(y[0], scipy.signal.convolve(x, w, method="direct"), "complex128")
+    assert_close(y[0], scipy.signal.convolve(wide(x), wide(w), method="direct"), dtype)
 
 
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
@@ -49,7 +49,7 @@ def test_input_with_no_batch_axis(client, layout):
 
 
 @pytest.mark.parametrize("seed", range(500, 530))
-def test_conv_transpose_agrees_with_pytorch(client, seed):
+def test_conv_transpose_agrees_with_pytorch(client, served_or_refused, seed):
     case = random_case(seed, (*FLOATS, "complex64"))
     rng, rank = np.random.default_rng(seed), len(case.stride)
     x = random_array(rng, (case.x[0], case.w[0], *rng.integers(4, 8, rank)), case.dtype)
@@ -63,7 +63,8 @@ def test_conv_transpose_agrees_with_pytorch(client, seed):
     }
     expected = getattr(F, f"conv_transpose{rank}d")(*(torch.from_numpy(wide(a)) for a in (x, w, bias)), **keywords)
     x, w, expected = (to_layout(array, case.layout) for array in (x, w, expected.numpy()))
-    assert_close(client.conv_transpose(x, w, bias, layout=case.layout, **keywords), expected, case.dtype)
+    with served_or_refused(case.dtype):
+        assert_close(client.conv_transpose(x, w, bias, layout=case.layout, **keywords), expected, case.dtype)
     assert output_shape(x.shape, w.shape, transposed=True, layout=case.layout, **keywords) == expected.shape
 
 
@@ -100,8 +101,9 @@ def test_int8_sums_past_float32s_integers_are_exact(client, channels):
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(("dtype", "wider"), [("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64")])
-def test_out_dtype_gives_the_wider_accuracy(client, op, dtype, wider):
-    Case((2, 8, 9, 9), (8, 8, 3, 3), dtype, bias=True, out_dtype=wider).check(client, op)
+def test_out_dtype_gives_the_wider_accuracy(client, served_or_refused, op, dtype, wider):
+    with served_or_refused(wider):
+        Case((2, 8, 9, 9), (8, 8, 3, 3), dtype, bias=True, out_dtype=wider).check(client, op)
 
 
 def test_bias_gradient_of_a_constant_does_not_drift(client):
@@ -131,11 +133,12 @@ def test_direct_keeps_a_nan_local(client, op, dtype, groups, stride):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
-def test_relu_does_not_hide_a_nan(client, dtype, layout):
+def test_relu_does_not_hide_a_nan(client, served_or_refused, dtype, layout):
     case = Case((2, 16, 8, 8), (16, 16, 3, 3), dtype, padding=1, layout=layout, bias=True, relu=True)
     x, w, dy = case.operands()
     x[0, 0, 0, 0] = np.nan
-    assert np.isnan(wide(case.call(client, "forward", x, w, dy, case.bias_for("forward"))[0, 0, 0, 0]))
+    with served_or_refused(dtype):
+        assert np.isnan(wide(case.call(client, "forward", x, w, dy, case.bias_for("forward"))[0, 0, 0, 0]))
 
 
 def test_no_usable_candidate_turns_a_nan_into_an_infinity(client):
@@ -162,11 +165,12 @@ def test_huge_stride_and_padding_wider_than_the_filter(client):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("axis", [0, 1, -2, -1])
-def test_softmax_is_stable_on_any_axis(client, dtype, axis):
+def test_softmax_is_stable_on_any_axis(client, served_or_refused, dtype, axis):
     x = random_array(np.random.default_rng(0), (3, 70, 1, 5), dtype, scale=3)
     x[1] += x.dtype.type(10_000)
-    assert_close(client.softmax(x, axis), scipy.special.softmax(wide(x), axis), dtype)
-    assert_close(client.log_softmax(x, axis), scipy.special.log_softmax(wide(x), axis), dtype)
+    with served_or_refused(dtype):
+        assert_close(client.softmax(x, axis), scipy.special.softmax(wide(x), axis), dtype)
+        assert_close(client.log_softmax(x, axis), scipy.special.log_softmax(wide(x), axis), dtype)
 
 
 @pytest.mark.parametrize("shape", [(2, 300_000), (70_000, 3), (1,)])
@@ -179,13 +183,14 @@ def test_softmax_of_long_rows_and_many_rows(client, shape, dtype):
 
 @pytest.mark.parametrize(("dtype", "gap"), [("float16", 10), ("bfloat16", 30), ("float32", 30), ("float64", 60)])
 @pytest.mark.parametrize("axis", [0, 1, 2])
-def test_log_probability_near_zero_keeps_its_digits(client, dtype, gap, axis):
+def test_log_probability_near_zero_keeps_its_digits(client, served_or_refused, dtype, gap, axis):
     rng = np.random.default_rng(0)
     x = random_array(rng, (3, 40, 75), dtype, scale=0.3)
     peaks = np.expand_dims(rng.integers(x.shape[axis], size=np.delete(x.shape, axis)), axis)
     np.put_along_axis(x, peaks, gap, axis)
     others = np.where(wide(x) == gap, 0, np.exp(wide(x) - gap)).sum(axis, keepdims=True)
-    assert_close(np.take_along_axis(client.log_softmax(x, axis), peaks, axis), -np.log1p(others), dtype)
+    with served_or_refused(dtype):
+        assert_close(np.take_along_axis(client.log_softmax(x, axis), peaks, axis), -np.log1p(others), dtype)
 
 
 def test_softmax_of_masked_and_empty_input(client):

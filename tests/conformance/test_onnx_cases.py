@@ -20,16 +20,17 @@ def cases():
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_every_case_of(client, cases, operator):
+def test_every_case_of(client, served_or_refused, cases, operator):
     chosen = [case for case in cases if case.model.graph.node[0].op_type == operator]
     assert len(chosen) >= 2
     for case in chosen:
         node = case.model.graph.node[0]
         attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
         for inputs, (expected,) in case.data_sets:
-            actual = run_node(client, operator, attributes, *inputs)
-            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
-            np.testing.assert_allclose(actual, expected, case.rtol, case.atol, err_msg=case.name)
+            with served_or_refused(expected.dtype):
+                actual = run_node(client, operator, attributes, *inputs)
+                assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
+                np.testing.assert_allclose(actual, expected, case.rtol, case.atol, err_msg=case.name)
 
 
 def run_node(client, operator, attributes, x, w=None, *rest):

@@ -3,21 +3,25 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.oracle import OPS, Case, assert_close, random_case, to_layout, wide
+from tests.support.oracle import OPS, TOLERANCES, Case, assert_close, random_case, to_layout, wide
 
 pytestmark = pytest.mark.conformance
 
 
 @pytest.mark.parametrize("seed", range(96))
-def test_real_problem_agrees_with_float64(client, seed):
+def test_real_problem_agrees_with_float64(client, served_or_refused, seed):
+    case = random_case(seed)
     for op in OPS:
-        random_case(seed).check(client, op)
+        with served_or_refused(case.dtype):
+            case.check(client, op)
 
 
 @pytest.mark.parametrize("seed", range(100, 124))
-def test_complex_problem_agrees_with_float64(client, seed):
+def test_complex_problem_agrees_with_float64(client, served_or_refused, seed):
+    case = random_case(seed, ("complex64", "complex128"))
     for op in OPS:
-        random_case(seed, ("complex64", "complex128")).check(client, op)
+        with served_or_refused(case.dtype):
+            case.check(client, op)
 
 
 @pytest.mark.parametrize("seed", range(200, 224))
@@ -26,27 +30,30 @@ def test_int8_problem_is_exact(client, seed):
 
 
 @pytest.mark.parametrize("seed", range(300, 312))
-def test_three_directions_are_adjoint(client, seed):
-    case = random_case(seed, ("float64", "complex128"))
+def test_three_directions_are_adjoint(client, widest, seed):
+    case = random_case(seed, widest)
     case = replace(case, bias=False, relu=False)
     x, w, dy = case.operands()
     y, dx, dw = (case.call(client, op, x, w, dy) for op in OPS)
     product = np.vdot(to_layout(dy, case.layout), y)
-    scale = np.linalg.norm(dy) * np.linalg.norm(y)
-    assert abs(np.vdot(dx, to_layout(x, case.layout)) - product) <= 1e-12 * scale
-    assert abs(np.vdot(dw, case.w_form(w)) - product) <= 1e-12 * scale
+    allowed = TOLERANCES[case.dtype] * np.linalg.norm(dy) * np.linalg.norm(y)
+    assert abs(np.vdot(dx, to_layout(x, case.layout)) - product) <= allowed
+    assert abs(np.vdot(dw, case.w_form(w)) - product) <= allowed
 
 
 @pytest.mark.parametrize("seed", range(400, 415))
-def test_backward_gives_all_three_gradients(client, seed):
+def test_backward_gives_all_three_gradients(client, served_or_refused, seed):
     case = random_case(seed, ("float16", "bfloat16", "float32", "float64", "complex64"))
     case = replace(case, bias=False, relu=False)
     x, w, dy = case.operands()
-    dx, dw, db = client.backward(to_layout(dy, case.layout), to_layout(x, case.layout), case.w_form(w), **case.keywords)
-    precision = case.policy["precision"]
-    assert_close(dx, case.expected("dgrad", x, w, dy), case.dtype, precision)
-    assert_close(dw, case.expected("wgrad", x, w, dy), case.dtype, precision)
-    assert_close(db, wide(dy).sum((0, *range(2, dy.ndim))), case.dtype, precision)
+    with served_or_refused(case.dtype):
+        dx, dw, db = client.backward(
+            to_layout(dy, case.layout), to_layout(x, case.layout), case.w_form(w), **case.keywords
+        )
+        precision = case.policy["precision"]
+        assert_close(dx, case.expected("dgrad", x, w, dy), case.dtype, precision)
+        assert_close(dw, case.expected("wgrad", x, w, dy), case.dtype, precision)
+        assert_close(db, wide(dy).sum((0, *range(2, dy.ndim))), case.dtype, precision)
 
 
 @pytest.mark.parametrize("op", OPS)

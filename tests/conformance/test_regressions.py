@@ -32,9 +32,10 @@ ON_RANDOM_DATA = {
 
 
 @pytest.mark.parametrize("name", ON_RANDOM_DATA)
-def test_agrees_with_float64(client, name):
+def test_agrees_with_float64(client, served_or_refused, name):
     op, case = ON_RANDOM_DATA[name]
-    case.check(client, op)
+    with served_or_refused(case.dtype):
+        case.check(client, op)
 
 
 @pytest.mark.parametrize("op", ["forward", "dgrad", "wgrad"])
@@ -60,14 +61,15 @@ def test_pytorch_105941_strided_pointwise_half(client):
     assert client.forward(x, w, stride=2, **DIRECT).tolist() == [[[[11]]]]
 
 
-def test_cupy_10303_reversed_view(client):
-    case = Case((1, 1, 31), (1, 1, 31), "float64", padding=30)
+def test_cupy_10303_reversed_view(client, widest):
+    case = Case((1, 1, 31), (1, 1, 31), widest[0], padding=30)
     x, w, dy = case.operands()
     case.check(client, "forward", (x[..., ::-1], w, dy))
 
 
-def test_pytorch_4500_broadcast_filter(client):
-    assert client.forward(np.ones((1, 1, 3)), np.broadcast_to(1.0, (1, 1, 2)), **DIRECT).tolist() == [[[2, 2]]]
+def test_pytorch_4500_broadcast_filter(client, widest):
+    x = np.ones((1, 1, 3), widest[0])
+    assert client.forward(x, np.broadcast_to(x[0, 0, 0], (1, 1, 2)), **DIRECT).tolist() == [[[2, 2]]]
 
 
 def test_tvm_10177_half_sum_passes_2048(client):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.conformance
     ("dtype", "strided", "batch"),
     [("float32", False, ()), ("float64", True, (2,)), ("complex64", True, (2, 3)), ("complex128", False, (2,))],
 )
-def test_matches_sigpy(client, dtype, strided, batch, rank, mode, multi_channel):
+def test_matches_sigpy(client, served_or_refused, dtype, strided, batch, rank, mode, multi_channel):
     rng = np.random.default_rng(rank)
     data = random_array(rng, (*batch, *[3] * multi_channel, *(9, 6, 7)[:rank]), dtype)
     filt = random_array(rng, (*[2, 3] * multi_channel, *(4, 3, 2)[:rank]), dtype)
@@ -25,17 +25,18 @@ def test_matches_sigpy(client, dtype, strided, batch, rank, mode, multi_channel)
     expected = sigpy.convolve(wide(data), wide(filt), *options)
     output = random_array(rng, expected.shape, dtype)
 
-    assert_close(signal.convolve(data, filt, *options, client=client), expected, dtype)
-    assert_close(
-        signal.convolve_data_adjoint(output, filt, data.shape, *options, client=client),
-        sigpy.convolve_data_adjoint(wide(output), wide(filt), data.shape, *options),
-        dtype,
-    )
-    assert_close(
-        signal.convolve_filter_adjoint(output, data, filt.shape, *options, client=client),
-        sigpy.convolve_filter_adjoint(wide(output), wide(data), filt.shape, *options),
-        dtype,
-    )
+    with served_or_refused(dtype):
+        assert_close(signal.convolve(data, filt, *options, client=client), expected, dtype)
+        assert_close(
+            signal.convolve_data_adjoint(output, filt, data.shape, *options, client=client),
+            sigpy.convolve_data_adjoint(wide(output), wide(filt), data.shape, *options),
+            dtype,
+        )
+        assert_close(
+            signal.convolve_filter_adjoint(output, data, filt.shape, *options, client=client),
+            sigpy.convolve_filter_adjoint(wide(output), wide(data), filt.shape, *options),
+            dtype,
+        )
 
 
 @pytest.mark.parametrize("name", signal.__all__)
@@ -48,27 +49,31 @@ def test_signature_is_sigpys_plus_client(name):
 
 
 @pytest.mark.parametrize(("first", "second"), [("complex64", "float64"), ("float32", "float64"), ("int32", "int32")])
-def test_mixed_dtypes_give_sigpys_dtype(client, first, second):
+def test_mixed_dtypes_give_sigpys_dtype(client, served_or_refused, first, second):
     rng = np.random.default_rng(0)
     data, filt = random_array(rng, 20, first), random_array(rng, 5, second)
-    assert_close(signal.convolve(data, filt, client=client), sigpy.convolve(data, filt), first)
+    with served_or_refused("float64"):
+        assert_close(signal.convolve(data, filt, client=client), sigpy.convolve(data, filt), first)
 
 
-def test_integers_are_exact_or_refused(client):
+def test_integers_are_exact_or_refused(client, served_or_refused):
     rng = np.random.default_rng(0)
     data, filt = rng.integers(2**22, size=20_000), rng.integers(2**21, size=1000)
-    np.testing.assert_array_equal(signal.convolve(data, filt, client=client), np.convolve(data, filt), strict=True)
-    assert signal.convolve(np.ones(200, bool), np.ones(200, bool), client=client).max() == 200
+    with served_or_refused("float64"):
+        np.testing.assert_array_equal(signal.convolve(data, filt, client=client), np.convolve(data, filt), strict=True)
+        assert signal.convolve(np.ones(200, bool), np.ones(200, bool), client=client).max() == 200
     with pytest.raises(InvalidArgumentError, match="past 2"):
         signal.convolve([2**53 + 1], [1], client=client)
 
 
-def test_wider_filter_is_not_narrowed_first(client):
-    assert signal.convolve(np.array([2**-10], "f2"), [102400.0], client=client).tolist() == [100]
+def test_wider_filter_is_not_narrowed_first(client, served_or_refused):
+    with served_or_refused("float64"):
+        assert signal.convolve(np.array([2**-10], "f2"), [102400.0], client=client).tolist() == [100]
 
 
-def test_real_data_keeps_a_complex_filters_imaginary_part(client):
-    assert_close(signal.convolve([1.0, 2.0], [1j, 1], client=client), np.array([1j, 1 + 2j, 2]), "complex128")
+def test_real_data_keeps_a_complex_filters_imaginary_part(client, served_or_refused):
+    with served_or_refused("complex128"):
+        assert_close(signal.convolve([1.0, 2.0], [1j, 1], client=client), np.array([1j, 1 + 2j, 2]), "complex128")
 
 
 @pytest.mark.parametrize(

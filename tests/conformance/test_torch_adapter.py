@@ -25,7 +25,7 @@ CALLS = [
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call[0])
-def test_matches_pytorch_and_passes_gradcheck(client, call, dtype):
+def test_matches_pytorch_and_passes_gradcheck(client, served_or_refused, call, dtype):
     name, *shapes, arguments = call
     torch.manual_seed(0)
     tensors = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
@@ -33,8 +33,9 @@ def test_matches_pytorch_and_passes_gradcheck(client, call, dtype):
     def convolve(*tensors):
         return getattr(remote, name)(*tensors, *arguments, client=client)
 
-    torch.testing.assert_close(convolve(*tensors), getattr(F, name)(*tensors, *arguments), rtol=1e-11, atol=1e-11)
-    assert torch.autograd.gradcheck(convolve, tensors, nondet_tol=1e-12)
+    with served_or_refused(dtype):
+        torch.testing.assert_close(convolve(*tensors), getattr(F, name)(*tensors, *arguments), rtol=1e-11, atol=1e-11)
+        assert torch.autograd.gradcheck(convolve, tensors, nondet_tol=1e-12)
 
 
 def test_cnn_follows_the_local_loss_curve(client):

@@ -26,7 +26,7 @@ def with_operands(client, convert, finish):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_resident_operands_and_results(client, seed):
+def test_resident_operands_and_results(client, served_or_refused, seed):
     case, held = random_case(seed, (*FLOATS, "float16", "complex64")), []
 
     def put(array):
@@ -34,8 +34,9 @@ def test_resident_operands_and_results(client, seed):
         return held[-1][0]
 
     resident = with_operands(client, put, lambda call, given, more: call(*given, keep=True, **more).numpy())
-    for op in OPS:
-        case.check(resident, op)
+    with served_or_refused(case.dtype):
+        for op in OPS:
+            case.check(resident, op)
     for tensor, array in held:
         assert tensor.numpy().tobytes() == array.tobytes()
 
@@ -66,7 +67,7 @@ def test_training_step_on_resident_tensors(client, dtype):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_shared_arrays_in_and_out(clients, seed):
+def test_shared_arrays_in_and_out(clients, served_or_refused, seed):
     client, case = clients["shared"], random_case(seed, (*FLOATS, "float16", "complex64"))
 
     def share(array):
@@ -74,15 +75,17 @@ def test_shared_arrays_in_and_out(clients, seed):
         shared[...] = array
         return shared
 
-    for op in OPS:
-        out = share(np.full_like(case.check(client, op), np.nan))
-        assert (
-            case.check(with_operands(client, share, lambda call, given, more: call(*given, **more)), op, out=out) is out
-        )
+    with served_or_refused(case.dtype):
+        for op in OPS:
+            out = share(np.full_like(case.check(client, op), np.nan))
+            assert (
+                case.check(with_operands(client, share, lambda call, given, more: call(*given, **more)), op, out=out)
+                is out
+            )
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_asyncio_client(server, transport, seed):
+def test_asyncio_client(server, served_or_refused, transport, seed):
     case = random_case(seed, (*FLOATS, "float16", "complex64"))
     operands = case.operands()
 
@@ -90,8 +93,9 @@ def test_asyncio_client(server, transport, seed):
         async with connect_async(server.address, shared_memory=transport == "shared") as client:
             return await asyncio.gather(*(case.call(client, op, *operands, case.bias_for(op)) for op in OPS))
 
-    for op, actual in zip(OPS, asyncio.run(all_at_once()), strict=True):
-        assert_close(actual, case.expected(op, *operands, case.bias_for(op)), case.dtype, case.policy["precision"])
+    with served_or_refused(case.dtype):
+        for op, actual in zip(OPS, asyncio.run(all_at_once()), strict=True):
+            assert_close(actual, case.expected(op, *operands, case.bias_for(op)), case.dtype, case.policy["precision"])
 
 
 # It reads so little of x that even a CPU can afford to run it again for each part.
