@@ -25,7 +25,8 @@ _ALLOWED = {
 }
 _DIRECTIONS = ("forward", "dgrad", "wgrad")
 _TUNING_SECONDS = 1
-_TIMEOUT_SECONDS = 600
+# A library may have to compile every kernel that it tries.
+_LONGEST_SECONDS = 600
 
 _LAYER = Geometry((2, 16, 10, 9), (16, 16, 3, 3), padding=(1, 1))
 _GROUPED = Geometry((2, 8, 11, 10), (6, 4, 3, 2), stride=2, padding=(2, 2), dilation=2, groups=2)
@@ -51,14 +52,13 @@ class Outcome(NamedTuple):
 
 def selftest(
     engine: Annotated[str, typer.Option(envvar="CONVSERVE_ENGINE", help="As for `serve`.")] = "auto",
-    device: Annotated[int, typer.Option(envvar="CONVSERVE_DEVICE", min=0, help="As for `serve`.")] = 0,
+    device: Annotated[int, typer.Option(min=0, help="Which GPU to check.")] = 0,
 ) -> None:
     """Start a private server, and check every kind of operation on its engine against float64."""
     checks = list(_checks())
     with tempfile.TemporaryDirectory() as state_dir:
-        start = partial(
-            local, timeout=_TIMEOUT_SECONDS, device=device, state_dir=state_dir, tuning_seconds=_TUNING_SECONDS
-        )
+        seconds = {"timeout": _LONGEST_SECONDS, "hang_seconds": _LONGEST_SECONDS, "tuning_seconds": _TUNING_SECONDS}
+        start = partial(local, device=device, state_dir=state_dir, **seconds)
         with start(engine=engine) as client:
             info = client.info()
             heading = [

@@ -63,7 +63,6 @@ def start_with(start_server):
     """Starts a server with these variables in its environment, and time to try every candidate."""
 
     def start(engine="miopen", **environment):
-        with mock.patch.dict(os.environ, environment):
-            return start_server(engine=engine, tuning_seconds=60)
+        return start_server(engine=engine, tuning_seconds=60, environment=environment)
 
     return start

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from convserve.client import ConvError, TooLargeError, UnavailableError
+from convserve.client import TooLargeError
 from tests.miopen import experiments, reports
 from tests.support.oracle import OPS, Case, assert_close
-from tests.support.servers import eventually, run_command
+from tests.support.servers import run_command
 
 LAYER = Case((2, 4, 8, 8), (6, 4, 3, 3), padding=1, bias=True, relu=True)
 LOGGING = {"MIOPEN_ENABLE_LOGGING": "1"}
@@ -21,14 +21,6 @@ def every_way(client):
     # The limit keeps the first from using what the last has tuned.
     stats, policies = [], ({"tuning": "off", "workspace_limit": 2**20}, {"deterministic": True}, {})
     return [LAYER.check(client, op, on_stats=stats.append, **more).tobytes() for more in policies for op in OPS], stats
-
-
-def succeeds(call):
-    try:
-        call()
-    except ConvError:
-        return False
-    return True
 
 
 def test_auto_picks_it_only_when_it_works(start_with):
@@ -103,18 +95,16 @@ def test_state_folder_that_fails_later_costs_one_worker(own_reports, start_with)
     server = start_with()
     shutil.rmtree(server.state_dir / "kernels")
     (server.state_dir / "kernels").touch()
-    eventually(lambda: succeeds(lambda: Case(LAYER.x, LAYER.w, "float16").check(server.client, "forward")))
+    Case(LAYER.x, LAYER.w, "float16").check(server.client, "forward")
     assert server.client.info().restarts == 1
 
 
-def test_kernel_that_crashes_costs_one_worker(own_reports, start_with, tmp_path):
+def test_kernel_that_crashes_costs_one_worker(own_reports, start_with, tmp_path, capfd):
     client = start_with(HIP_DOUBLE_CRASH=str(tmp_path / "crash")).client
     LAYER.check(client, "wgrad")
     (tmp_path / "crash").touch()
-    with pytest.raises(UnavailableError, match="hipErrorLaunchFailure"):
-        LAYER.check(client, "wgrad")
-    eventually(lambda: succeeds(lambda: LAYER.check(client, "wgrad")))
-    assert client.info().restarts == 1
+    LAYER.check(client, "wgrad")
+    assert client.info().restarts == 1 and "the GPU reported hipErrorLaunchFailure" in capfd.readouterr().err
 
 
 def test_too_little_memory_to_search_is_an_error_that_passes(start_with):

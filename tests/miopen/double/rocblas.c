@@ -69,9 +69,9 @@ static void multiply(void *payload) {
 rocblas_status (rocblas_gemm_ex)(rocblas_handle handle, rocblas_operation a_operation, rocblas_operation b_operation,
                                  int m, int n, int k, const void *alpha, const void *a, rocblas_datatype a_type,
                                  int lda, const void *b, rocblas_datatype b_type, int ldb, const void *beta,
-                                 const void *c, rocblas_datatype c_type, int ldc, void *d, rocblas_datatype d_type, int ldd,
-                                 rocblas_datatype compute_type, rocblas_gemm_algo algorithm, int32_t solution,
-                                 uint32_t flags) {
+                                 const void *c, rocblas_datatype c_type, int ldc, void *d, rocblas_datatype d_type,
+                                 int ldd, rocblas_datatype compute_type, rocblas_gemm_algo algorithm,
+                                 int32_t solution, uint32_t flags) {
     LOCKED;
     struct product product = {
         locate(a, a_operation, m, k, lda),
