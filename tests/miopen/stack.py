@@ -92,6 +92,8 @@ def _interpreter(rocm):
     (loader,) = LIBRARIES.glob("ld-linux*")
     path = Path(sys.executable).with_name("python-on-hip-double")
     options = ["--library-path", f"{rocm / 'lib'}:{LIBRARIES}", "--preload", rocm / "lib/popen.so", "--argv0", path]
-    path.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, [loader, *options, sys.executable]))} "$@"\n')
+    command = shlex.join(map(str, [loader, *options, sys.executable]))
+    # A server reckons with a GPU's speed, and would take a long kernel for a hang.
+    path.write_text(f'#!/bin/sh\nCONVSERVE_HANG_SECONDS=3600 exec {command} "$@"\n')
     path.chmod(0o755)
     return path

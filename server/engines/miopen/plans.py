@@ -134,7 +134,7 @@ class Normalisation:
 
 
 def has_native_epilogue(problem: Convolution) -> bool:
-    """Its tensor operations would add bfloat16's bits as integers, and its maximum of one element drops a NaN."""
+    """Its tensor operations lack bfloat16, and its maximum of one element drops a NaN."""
     return problem.dtype in (DType.FLOAT16, DType.FLOAT32) and problem.output.size > 1
 
 
