@@ -7,7 +7,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iconvserve/protos=protos convserve
 PACKAGES := cli client core protos server
 comma := ,
 
-.PHONY: demo serve test lint test-slow test-gpu test-image soak fuzz bench protos clean
+.PHONY: demo serve test lint test-slow test-gpu test-miopen test-image soak fuzz bench protos clean
 
 demo: $(VENV)/.base
 	$(BIN)/convserve demo
@@ -26,6 +26,9 @@ test-slow: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	$(PYTEST) --engine cudnn --every-transport -m "(gpu or conformance) and not soak" $(ARGS)
 	$(PYTEST) --engine cudnn -m "not slow" tests/service tests/jobs $(ARGS)
+
+test-miopen: $(VENV)/.rocm
+	$(BIN)/python -m tests.miopen $(ARGS)
 
 soak: $(VENV)/.dev
 	$(PYTEST) -s -m soak $(if $(HAS_GPU),--engine cudnn) $(ARGS)
@@ -70,3 +73,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet -e ".[dev$(if $(filter Linux,$(shell uname)),$(comma)cuda)]"
 	touch $@ $(VENV)/.base
+
+$(VENV)/.rocm: $(VENV)/.dev
+	$(BIN)/pip install --quiet -e ".[rocm]"
+	touch $@

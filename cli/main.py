@@ -6,18 +6,18 @@ from typing import Annotated
 
 import typer
 
-from convserve.cli import cache, demo, health, info, job, run, serve, tune
+from convserve.cli import cache, demo, health, info, job, run, selftest, serve, tune
 from convserve.cli.common import CommandError
 from convserve.client import ConvError
 
 app = typer.Typer(
     name="convserve",
-    help="A convolution server: cuDNN over gRPC, with a tuned and lasting algorithm cache.",
+    help="A convolution server: cuDNN or MIOpen over gRPC, with a tuned and lasting algorithm cache.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for verb in (serve.serve, demo.demo, info.info, health.health, run.run, tune.tune):
+for verb in (serve.serve, demo.demo, info.info, health.health, run.run, tune.tune, selftest.selftest):
     app.command()(verb)
 app.add_typer(job.app, name="job")
 app.add_typer(cache.app, name="cache")

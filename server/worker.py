@@ -48,6 +48,7 @@ def serve(orders: Orders, superior: Superior) -> None:
     gc.freeze()
     superior.tell(Ready())
     dispatcher.serve(config.spin_seconds or 0)
+    executor.close()
 
 
 def _warm(executor: Executor, orders: Orders, superior: Superior) -> None:

@@ -7,8 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import scipy.special
+import torch
 
-from convserve.core.dtypes import DType
+from convserve.core import geometry
+from convserve.core.dtypes import DType, TensorSpec
+from convserve.core.options import Settings
 from convserve.core.problem import Softmax
 from convserve.server.engines.base import Note, Traits
 from convserve.server.engines.rewrites import recipes
@@ -173,3 +176,16 @@ def test_cpu_algorithms_keep_to_their_workspace(op, dtype):
         assert plan.workspace_bytes <= limit
         # NumPy casts through a few fixed buffers of its own.
         assert peak - problem.output.nbytes - plan.workspace_bytes < 2**18, candidate.name
+
+
+def test_every_route_gives_the_bias_to_rows_that_only_output_padding_adds():
+    engine, rng = cpu_engine(), np.random.default_rng(0)
+    engine.traits = GPU_TRAITS
+    operands = [rng.standard_normal(shape).astype(np.float32) for shape in ((2, 4, 5, 6), (4, 3, 2, 2), (3,))]
+    specs = (TensorSpec(DType.FLOAT32, each.shape) for each in operands)
+    problem = geometry.conv_transpose(*specs, (1,), Settings(stride=(2,))).problem
+    expected = torch.conv_transpose2d(*(torch.from_numpy(each).double() for each in operands), 2, 0, 1).numpy()
+    candidates = [each for tier in recipes.candidate_tiers(engine, problem, 2**30) for each in tier]
+    assert candidates
+    for candidate in candidates:
+        assert_close(run_plan(recipes.build(engine, problem, candidate.recipe), problem, operands), expected, "float32")

@@ -68,8 +68,9 @@ def _within_limits(problem: Convolution, traits: Traits) -> bool:
 
 
 def _routes(problem: Convolution, traits: Traits, fallback: bool) -> list[Route]:
-    # An integer bias must be added in integers, whatever the convolution is widened to.
-    starts: list[Route] = [] if problem.has_epilogue and problem.dtype.is_integer else [()]
+    # An integer bias must be added in integers, and any bias also to the rows that a negative padding crops.
+    must_part = problem.dtype.is_integer or any(after < 0 for _, after in problem.padding)
+    starts: list[Route] = [] if problem.has_epilogue and must_part else [()]
     if problem.has_epilogue:
         starts.append((Epilogue(),))
     last = (AddAxis(),) if problem.rank < traits.min_rank else ()
