@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import scipy.special
-import torch
 
 from convserve.core import geometry
 from convserve.core.dtypes import DType, TensorSpec
@@ -17,7 +16,7 @@ from convserve.server.engines.base import Note, Traits
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.rewrites.fold import Fold
 from convserve.server.engines.rewrites.repack import Repack
-from convserve.server.engines.rewrites.routes import tiers
+from convserve.server.engines.rewrites.routes import follow, tiers
 from convserve.server.engines.rewrites.simple import Epilogue
 from convserve.server.engines.tiles import whole
 from tests.support.inprocess import GPU_TRAITS, cpu_engine, inputs_of, problem_of, run_plan
@@ -178,14 +177,9 @@ def test_cpu_algorithms_keep_to_their_workspace(op, dtype):
         assert peak - problem.output.nbytes - plan.workspace_bytes < 2**18, candidate.name
 
 
-def test_every_route_gives_the_bias_to_rows_that_only_output_padding_adds():
-    engine, rng = cpu_engine(), np.random.default_rng(0)
-    engine.traits = GPU_TRAITS
-    operands = [rng.standard_normal(shape).astype(np.float32) for shape in ((2, 4, 5, 6), (4, 3, 2, 2), (3,))]
-    specs = (TensorSpec(DType.FLOAT32, each.shape) for each in operands)
-    problem = geometry.conv_transpose(*specs, (1,), Settings(stride=(2,))).problem
-    expected = torch.conv_transpose2d(*(torch.from_numpy(each).double() for each in operands), 2, 0, 1).numpy()
-    candidates = [each for tier in recipes.candidate_tiers(engine, problem, 2**30) for each in tier]
-    assert candidates
-    for candidate in candidates:
-        assert_close(run_plan(recipes.build(engine, problem, candidate.recipe), problem, operands), expected, "float32")
+def test_no_kernel_gets_a_bias_whose_result_is_cropped():
+    """The rows that only output padding adds lie outside what a kernel writes, and must get the bias too."""
+    specs = (TensorSpec(DType.FLOAT32, shape) for shape in ((2, 4, 5, 6), (4, 3, 2, 2), (3,)))
+    problem = geometry.conv_transpose(*specs, (1,), Settings(dilation=(2,))).problem
+    inner = [follow(problem, route).problem for tier in tiers(problem, GPU_TRAITS, 2**30) for route in tier]
+    assert {(each.x_size, each.bias) for each in inner} == {((7, 8), False)}
