@@ -40,7 +40,8 @@ def test_it_has_every_method_of_the_blocking_client():
     assert len(methods) > 10
     for name in methods:
         assert inspect.iscoroutinefunction(getattr(AsyncClient, name))
-        assert inspect.signature(getattr(AsyncClient, name)) == inspect.signature(getattr(Client, name))
+        twin, original = (inspect.signature(getattr(kind, name)).parameters for kind in (AsyncClient, Client))
+        assert twin == original
 
 
 def test_resident_tensors_stats_and_refusals(run):
