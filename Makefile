@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 PYTEST := $(BIN)/python -P -m pytest
-PROTOC := $(BIN)/python -m grpc_tools.protoc -Iconvserve/protos=protos convserve/protos/v1/convserve.proto
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Iconvserve/protos=protos --python_out=build/stubs --pyi_out=build/stubs
 PACKAGES := cli client core protos server
 comma := ,
 
@@ -55,7 +55,8 @@ lint: $(VENV)/.dev
 
 protos: $(VENV)/.dev
 	mkdir -p build/stubs
-	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
+	$(PROTOC) --grpc_python_out=build/stubs convserve/protos/v1/convserve.proto
+	$(PROTOC) convserve/protos/v1/inference.proto
 	cp build/stubs/convserve/protos/v1/* protos/v1/
 
 clean:

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from importlib import import_module
 
-NAMES = ("wire", "scaling", "device", "cold", "cpu", "jobs")
+NAMES = ("wire", "scaling", "device", "cold", "cpu", "network", "jobs")
 _NEED_A_GPU = ("device", "cold")
 
 

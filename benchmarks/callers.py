@@ -3,10 +3,12 @@
 Load generators import this, so it must not import PyTorch.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import grpc
@@ -42,6 +44,17 @@ class Convserve:
 
 
 @dataclass(frozen=True)
+class ConvserveProgram:
+    address: str
+    name: str
+
+    @contextmanager
+    def open(self, x: Array, w: Array, transport: str) -> Iterator[Call]:
+        with connect(self.address, shared_memory=transport != TCP) as client:
+            yield partial(client.program(self.name), x)
+
+
+@dataclass(frozen=True)
 class Plain:
     address: str
 
@@ -59,6 +72,8 @@ class Plain:
 class Triton:
     address: str
     model: str
+    # By default that of x. It is never larger.
+    y_shape: tuple[int, ...] | None = None
 
     @contextmanager
     def open(self, x: Array, w: Array, transport: str) -> Iterator[Call]:
@@ -79,6 +94,7 @@ class Triton:
                 target.set_shared_memory(name, x.nbytes, offset=x.nbytes)
                 shared_x, shared_y = shared_memory.get_contents_as_numpy(region, x.dtype, (2, *x.shape))
                 shared_x[...] = x
+                shared_y = shared_y.ravel()[: math.prod(self.y_shape or x.shape)].reshape(self.y_shape or x.shape)
 
                 def call() -> Array:
                     if transport == SHARED:

@@ -22,20 +22,22 @@ _PATIENCE_SECONDS = 120
 _barrier: Any = None
 
 
-def check(label: object, y: Array, expected: Array) -> None:
+def check(label: object, y: Array, expected: Array, tolerance: float = _TOLERANCE) -> None:
     error = np.linalg.norm(y - expected) / np.linalg.norm(expected)
-    if not error <= _TOLERANCE:
+    if not error <= tolerance:
         raise RuntimeError(f"{label} has a relative error of {error:.1e}")
 
 
-def check_afresh(label: object, call: Call, expected: Array) -> None:
+def check_afresh(label: object, call: Call, expected: Array, tolerance: float = _TOLERANCE) -> None:
     """A shared result is the same memory on every call, and would still be right if this one wrote nothing."""
     if (earlier := call()).flags.writeable:
         earlier.fill(np.nan)
-    check(label, call(), expected)
+    check(label, call(), expected, tolerance)
 
 
-def median_milliseconds(calls: Mapping[_Key, Call], expected: Array, seconds: float) -> dict[_Key, float]:
+def median_milliseconds(
+    calls: Mapping[_Key, Call], expected: Array, seconds: float, tolerance: float = _TOLERANCE
+) -> dict[_Key, float]:
     """In turns, so that a drifting machine favours none. The first turn is the warm-up."""
     times: dict[_Key, list[float]] = {key: [] for key in calls}
     for turn in range(1 + _ROUNDS):
@@ -47,7 +49,7 @@ def median_milliseconds(calls: Mapping[_Key, Call], expected: Array, seconds: fl
                 spent.append(time.perf_counter())
             times[key] += np.diff(spent[1:]).tolist() if turn else []
     for key, call in calls.items():
-        check_afresh(key, call, expected)
+        check_afresh(key, call, expected, tolerance)
     return {key: 1e3 * statistics.median(each) for key, each in times.items()}
 
 

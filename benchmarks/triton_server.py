@@ -1,4 +1,4 @@
-"""Triton Inference Server on loopback, with the convolution on its Python backend in several configurations."""
+"""Triton Inference Server on loopback, with the convolution or ResNet-50 on its Python backend in several configurations."""
 
 import json
 import os
@@ -22,10 +22,12 @@ class Model(NamedTuple):
     # Triton itself then brings the result back from the GPU.
     on_gpu: bool = False
     max_batch: int = 0
+    is_network: bool = False
 
 
 FOR_LATENCY = {"single": Model(), "single_gpu": Model(on_gpu=True)}
 FOR_THROUGHPUT = {"four": Model(4), "four_gpu": Model(4, on_gpu=True), "batching": Model(2, max_batch=16)}
+FOR_NETWORK = dict.fromkeys(("channels_first", "channels_last"), Model(is_network=True))
 
 
 @contextmanager
@@ -68,11 +70,15 @@ def version(address: str) -> str:
 
 def _write_model(folder: Path, model: Model, dtype: str) -> None:
     (folder / "1").mkdir(parents=True)
-    shutil.copy(Path(__file__).with_name("triton_model.py"), folder / "1" / "model.py")
-    tensor = f"data_type: TYPE_{dtype.replace('float', 'FP')} dims: [{'' if model.max_batch else '-1, '}64, -1, -1]"
+    source = "triton_network.py" if model.is_network else "triton_model.py"
+    shutil.copy(Path(__file__).with_name(source), folder / "1" / "model.py")
+    x, y = (
+        f"data_type: TYPE_{dtype.replace('float', 'FP')} dims: [{'' if model.max_batch else '-1, '}{dims}]"
+        for dims in (("3, -1, -1", "1000") if model.is_network else ("64, -1, -1",) * 2)
+    )
     lines = (
         f'backend: "python" max_batch_size: {model.max_batch}',
-        f'input {{ name: "x" {tensor} }} output {{ name: "y" {tensor} }}',
+        f'input {{ name: "x" {x} }} output {{ name: "y" {y} }}',
         f"instance_group {{ count: {model.instances} kind: {'KIND_GPU' if model.on_gpu else 'KIND_CPU'} }}",
         "dynamic_batching {}" if model.max_batch else "",
     )
@@ -88,11 +94,12 @@ def _pool_bytes(models: dict[str, Model]) -> int:
 def _environment(weights: Path) -> dict[str, str]:
     """The backend needs this Python's shared library, and finds the standard library through PATH."""
     libraries = (sysconfig.get_config_var("LIBDIR"), f"{sys.base_prefix}/lib", os.environ.get("LD_LIBRARY_PATH"))
+    packages = [entry for entry in sys.path if entry.endswith("-packages")]
     return {
         **os.environ,
         "PATH": os.pathsep.join((str(Path(sys.executable).parent), os.environ.get("PATH", ""))),
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
-        "BENCHMARK_PACKAGES": json.dumps([entry for entry in sys.path if entry.endswith("-packages")]),
+        "BENCHMARK_PACKAGES": json.dumps([*packages, str(Path(__file__).parents[1])]),
         "BENCHMARK_WEIGHTS": str(weights),
     }
 

@@ -18,7 +18,7 @@ from convserve.cli.common import Address, AsJson, CommandError, Timeout, print_t
 from convserve.cli.job_inputs import find_sources
 from convserve.cli.job_outputs import OutputFolder
 from convserve.client import ConvError, Job, JobStatus, UnavailableError, connect
-from convserve.client.job_items import ARGUMENTS
+from convserve.client.job_items import ARGUMENTS, PROGRAM
 from convserve.client.job_upload import FreshKey
 from convserve.client.jobs import Outcome, unfinished
 from convserve.client.settings import DEFAULT_ADDRESS
@@ -37,7 +37,7 @@ JobId = Annotated[str, typer.Argument(metavar="ID", help="From `submit` or `list
 @app.command()
 def submit(
     context: typer.Context,
-    op: Annotated[str, typer.Argument(help="forward, dgrad or wgrad.")],
+    op: Annotated[str, typer.Argument(help="forward, dgrad, wgrad, or program:NAME.")],
     inputs: Annotated[list[str], typer.Argument(help="Files, folders, quoted globs, or manifests.")],
     w: Annotated[str | None, typer.Option(help="For forward and dgrad: the filter's file, or FILE:KEY.")] = None,
     x: Annotated[str | None, typer.Option(help="For wgrad: one x for every item.")] = None,
@@ -65,14 +65,17 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Upload a job and print its id. It then runs without this machine."""
-    direction, given = parse_choice("op", op, Direction), context.params
+    word, _, program = op.partition(":")
+    if word == PROGRAM and not program:
+        raise CommandError("name the program, as in program:resnet50")
+    kind, given = PROGRAM if word == PROGRAM else parse_choice("op", op, Direction), context.params
     parsed = SETTINGS_KEYWORDS | POLICY_KEYWORDS | {"x_shape", "w_shape"}
     keywords = {name: parse_cell(name, value) for name, value in given.items() if name in parsed and value is not None}
     files = {name: array_files.split_member(given[name]) for name in ("w", "x", "bias") if given[name] is not None}
     keywords |= {name: array_files.load(*member) for name, member in files.items()}
-    sources = find_sources(direction, inputs, list(files.values()))
+    sources = find_sources(kind, inputs, list(files.values()))
     readable = [source for source in sources if not source.failure]
-    for name in ARGUMENTS[direction][1:]:
+    for name in ARGUMENTS[kind][1:]:
         if (
             readable
             and name not in ("bias", *keywords)
@@ -88,9 +91,12 @@ def submit(
 
         try:
             items = (source.load() for source in sources)
-            client.submit(op, items, sum=total, key=key, label=label, on_progress=on_progress, **keywords)
+            work = client.program(program) if program else op
+            client.submit(work, items, sum=total, key=key, label=label, on_progress=on_progress, **keywords)
         except (ConvError, KeyboardInterrupt) as error:
-            if not isinstance(error, ValueError) and (statuses or isinstance(error, KeyboardInterrupt | OSError)):
+            if not isinstance(error, ValueError | LookupError) and (
+                statuses or isinstance(error, KeyboardInterrupt | OSError)
+            ):
                 print(f"convserve: to resume this upload, repeat the command with --key {key}", file=sys.stderr)
             raise
     (status,) = statuses
@@ -246,7 +252,7 @@ def _row(job: JobStatus) -> list[str]:
     label = _printable(job.label or f"key {job.key}" * (job.state == "uploading"))
     return [
         job.id,
-        job.op + " sum" * job.sum,
+        f"{job.op}:{job.program}" if job.program else job.op + " sum" * job.sum,
         state,
         progress,
         str(job.failed),

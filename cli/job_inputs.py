@@ -16,7 +16,6 @@ from convserve.cli.rows import Row, read_rows
 from convserve.client.job_items import ARGUMENTS, Named
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS, parse_ints
-from convserve.core.problem import Direction
 
 _MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
 _FIRST_OPERAND_SYNONYMS = ("input", "file", "path")
@@ -47,22 +46,22 @@ class Source:
         return Named(self.name, {**arrays, **self.shapes}, self.failure)
 
 
-def find_sources(direction: Direction, inputs: Sequence[str], shared: Sequence[_Member]) -> list[Source]:
+def find_sources(kind: str, inputs: Sequence[str], shared: Sequence[_Member]) -> list[Source]:
     """`shared` are the arrays that options name, which often lie among the inputs."""
     sources, unwanted = list[Source](), {(path.resolve(), key) for path, key in shared}
     for text in inputs:
         path, key = array_files.split_member(os.path.expanduser(text))
         if path.is_file() and path.suffix.lower() in _MANIFEST_SUFFIXES:
-            sources += _from_manifest(direction, path)
+            sources += _from_manifest(kind, path)
         elif path.is_file():
-            sources += _from_file(direction, path, key, unwanted)
+            sources += _from_file(kind, path, key, unwanted)
         else:
             # A link may lead to a file that is there under its own name too.
             seen = {file for file, member in unwanted if member is None}
             for file in _expand(text, path):
                 if (real := file.resolve()) not in seen:
                     seen.add(real)
-                    sources += _from_file(direction, file, key, unwanted)
+                    sources += _from_file(kind, file, key, unwanted)
     if not sources:
         raise CommandError(f"there is no item in {', '.join(inputs)}")
     unnamed = [source for source in sources if not source.name]
@@ -89,9 +88,9 @@ def _in_natural_order(text: str) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,30})", text))]
 
 
-def _from_file(direction: Direction, path: Path, key: str | None, unwanted: set[_Member]) -> Iterator[Source]:
+def _from_file(kind: str, path: Path, key: str | None, unwanted: set[_Member]) -> Iterator[Source]:
     """Its arrays are the arguments of one item if they are named so, and else an item each."""
-    names = ARGUMENTS[direction]
+    names = ARGUMENTS[kind]
     try:
         keys = [key] if key else array_files.members(path) if path.suffix.lower() != ".npy" else [None]
     except CommandError as error:
@@ -109,20 +108,20 @@ def _from_file(direction: Direction, path: Path, key: str | None, unwanted: set[
         ordered = sorted(map(str, keys), key=_in_natural_order)
         yield from (Source(path, each, members={names[0]: (path, each)}) for each in ordered)
     elif strays := sorted(map(str, set(keys) - set(names))):
-        failure = f"{path} has {names[0]}, but also {strays[0]}, which {direction} does not take"
+        failure = f"{path} has {names[0]}, but also {strays[0]}, which {kind} does not take"
         yield Source(path, failure=f"{failure}; name the array to use, as in {path}:{names[0]}")
     else:
         yield Source(path, members={str(each): (path, each) for each in keys})
 
 
-def _from_manifest(direction: Direction, path: Path) -> list[Source]:
-    first = ARGUMENTS[direction][0]
+def _from_manifest(kind: str, path: Path) -> list[Source]:
+    first = ARGUMENTS[kind][0]
     columns = {first, *_FIRST_OPERAND_SYNONYMS}
     rows = read_rows(path, lambda names: not columns.isdisjoint(names), f"a column {first}, or input", _names_a_file)
     sources, faults = [], []
     for row in rows:
         try:
-            sources.append(_from_row(direction, path.parent, row))
+            sources.append(_from_row(kind, path.parent, row))
         except InvalidArgumentError as error:
             faults.append(f"{path}, line {row.line}: {error}")
     report_faults(faults)
@@ -133,17 +132,17 @@ def _names_a_file(cells: Iterable[Any]) -> bool:
     return any(suffix in str(cell).lower() for cell in cells for suffix in array_files.SUFFIXES)
 
 
-def _from_row(direction: Direction, folder: Path, row: Row) -> Source:
+def _from_row(kind: str, folder: Path, row: Row) -> Source:
     if row.fault:
         raise InvalidArgumentError(row.fault)
-    names = ARGUMENTS[direction]
+    names = ARGUMENTS[kind]
     cells = {name: cell for name, cell in row.cells.items() if str(cell).strip().lower() not in _BLANK}
     if names[0] not in row.cells:
         synonyms = [name for name in _FIRST_OPERAND_SYNONYMS if name in cells]
         if len(synonyms) > 1:
             raise InvalidArgumentError(f"it has both {' and '.join(synonyms)}; call the one that is meant {names[0]}")
         cells = {names[0] if name in synonyms else name: cell for name, cell in cells.items()}
-    _check_columns(direction, cells)
+    _check_columns(kind, cells)
     if names[0] not in cells:
         raise InvalidArgumentError(f"{names[0]} is missing")
     shapes = {
@@ -168,14 +167,14 @@ def _member(name: str, cell: Any, folder: Path) -> _Member:
     return path, key
 
 
-def _check_columns(direction: Direction, cells: Mapping[str, Any]) -> None:
+def _check_columns(kind: str, cells: Mapping[str, Any]) -> None:
     """Other columns are ignored, but not one that would have changed the result."""
-    names = ARGUMENTS[direction]
+    names = ARGUMENTS[kind]
     for name in sorted(cells.keys() - {*names, "name"}):
         if name in SETTINGS_KEYWORDS | POLICY_KEYWORDS | {"op"}:
             raise InvalidArgumentError(f"{name} is the same for a whole job; give it on the command line")
         if name in _ALL_ARGUMENTS:
-            raise InvalidArgumentError(f"{name} has no meaning for {direction}")
+            raise InvalidArgumentError(f"{name} has no meaning for {kind}")
         # As in w_path, or filter_file.
         words = [_OTHER_WORDS.get(word, word) for word in name.split("_")] if _names_a_file([cells[name]]) else []
         if meant := [word for word in words if word in names] or difflib.get_close_matches(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from convserve.cli import cache, demo, health, info, job, run, selftest, serve, tune
+from convserve.cli import cache, demo, health, info, job, program, run, selftest, serve, tune
 from convserve.cli.common import CommandError
 from convserve.client import ConvError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 for verb in (serve.serve, demo.demo, info.info, health.health, run.run, tune.tune, selftest.selftest):
     app.command()(verb)
 app.add_typer(job.app, name="job")
+app.add_typer(program.app, name="program")
 app.add_typer(cache.app, name="cache")
 
 

@@ -168,6 +168,12 @@ def serve(
     job_days: Annotated[
         float, _seconds("JOB_DAYS", "How long a job is kept after it ends, or its upload stops.", 1e-5)
     ] = Config.job_days,
+    program_bytes: Annotated[
+        int, _size("PROGRAM_BYTES", "Disk for one identity's programs.", "16GiB")
+    ] = Config.program_bytes,
+    program_shapes: Annotated[
+        int, _option("PROGRAM_SHAPES", "How many input shapes of programs a device keeps ready.", min=1)
+    ] = Config.program_shapes,
     log_format: Annotated[
         str, _option("LOG_FORMAT", f"{', '.join(logs.FORMATS)}.", callback=_one_of(logs.FORMATS))
     ] = Config.log_format,

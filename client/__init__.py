@@ -1,11 +1,13 @@
 """The convserve SDK."""
 
-from convserve.client.aio import AsyncClient, AsyncJob, connect_async
+from convserve.client.aio import AsyncClient, AsyncJob, AsyncProgram, connect_async
 from convserve.client.api import Client, connect, output_shape
+from convserve.client.graph import Graph, GraphTensor
 from convserve.client.jobs import Job, JobFailure
 from convserve.client.launch import local
+from convserve.client.programs import Program
 from convserve.client.resident import RemoteTensor
-from convserve.client.results import Candidate, Info, JobStatus, Stats
+from convserve.client.results import Candidate, Info, JobStatus, ProgramInfo, Stats
 from convserve.core.errors import (
     CancelledError,
     ConvError,
@@ -14,6 +16,8 @@ from convserve.core.errors import (
     JobNotFoundError,
     NoAlgorithmError,
     OverloadedError,
+    PermissionDeniedError,
+    ProgramNotFoundError,
     StorageError,
     TensorLostError,
     TensorNotFoundError,
@@ -25,11 +29,14 @@ from convserve.core.errors import (
 __all__ = [
     "AsyncClient",
     "AsyncJob",
+    "AsyncProgram",
     "CancelledError",
     "Candidate",
     "Client",
     "ConvError",
     "DeadlineExceededError",
+    "Graph",
+    "GraphTensor",
     "Info",
     "InvalidArgumentError",
     "Job",
@@ -38,6 +45,10 @@ __all__ = [
     "JobStatus",
     "NoAlgorithmError",
     "OverloadedError",
+    "PermissionDeniedError",
+    "Program",
+    "ProgramInfo",
+    "ProgramNotFoundError",
     "RemoteTensor",
     "Stats",
     "StorageError",

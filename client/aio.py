@@ -10,9 +10,11 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from convserve.client.api import Client, connect
 from convserve.client.cancellation import Scope
+from convserve.client.graph import Graph
 from convserve.client.jobs import Job, JobFailure
-from convserve.client.keywords import SubmitKeywords, parse_timeout
-from convserve.client.results import JobStatus
+from convserve.client.keywords import LoadKeywords, ProgramKeywords, SubmitKeywords, parse_timeout
+from convserve.client.programs import Program
+from convserve.client.results import JobStatus, ProgramInfo
 from convserve.client.settings import ConnectKeywords
 from convserve.core.errors import DeadlineExceededError
 
@@ -59,11 +61,28 @@ class AsyncClient:
     tune = _awaitable(Client.tune)
     info = _awaitable(Client.info)
     jobs = _awaitable(Client.jobs)
+    programs = _awaitable(Client.programs)
+    remove_program = _awaitable(Client.remove_program)
+
+    async def load_program(self, graph: Graph, *, name: str, **keywords: Unpack[LoadKeywords]) -> "AsyncProgram":
+        work = functools.partial(self._client.load_program, graph, name=name)
+        return AsyncProgram(self, await self._call(work, dict(keywords)))
+
+    async def load_onnx(
+        self, model: Any, *, name: str | None = None, dtype: Any = None, **keywords: Unpack[LoadKeywords]
+    ) -> "AsyncProgram":
+        work = functools.partial(self._client.load_onnx, model, name=name, dtype=dtype)
+        return AsyncProgram(self, await self._call(work, dict(keywords)))
+
+    async def program(self, name: str, *, version: int | None = None, timeout: float | None = None) -> "AsyncProgram":
+        work = functools.partial(self._client.program, name, version=version)
+        return AsyncProgram(self, await self._call(work, {"timeout": timeout}))
 
     async def submit(
-        self, op: str, items: Iterable[Any], *shared: Any, **keywords: Unpack[SubmitKeywords]
+        self, op: "str | AsyncProgram", items: Iterable[Any], *shared: Any, **keywords: Unpack[SubmitKeywords]
     ) -> "AsyncJob":
-        return AsyncJob(self, await self._run(functools.partial(self._client.submit, op, items, *shared, **keywords)))
+        work = op._program if isinstance(op, AsyncProgram) else op
+        return AsyncJob(self, await self._run(functools.partial(self._client.submit, work, items, *shared, **keywords)))
 
     async def job(self, job_id: str) -> "AsyncJob":
         return AsyncJob(self, await self._run(functools.partial(self._client.job, job_id)))
@@ -112,6 +131,28 @@ class AsyncClient:
                 ) from None
             raise
         return result
+
+
+class AsyncProgram:
+    """`Program`, whose calls are awaited."""
+
+    def __init__(self, client: AsyncClient, program: Program) -> None:
+        self._client = client
+        self._program = program
+
+    @property
+    def name(self) -> str:
+        return self._program.name
+
+    @property
+    def info(self) -> ProgramInfo:
+        return self._program.info
+
+    async def __call__(self, *inputs: Any, **keywords: Unpack[ProgramKeywords]) -> Any:
+        return await self._client._call(functools.partial(self._program, *inputs), dict(keywords))
+
+    def __repr__(self) -> str:
+        return f"Async{self._program!r}"
 
 
 class AsyncJob:

@@ -1,15 +1,18 @@
 """The client."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 import numpy as np
 
-from convserve.client import job_upload
+from convserve.client import job_upload, programs
 from convserve.client.arrays import as_array
 from convserve.client.calls import Call
 from convserve.client.dispatch import Dispatcher
 from convserve.client.fleet import Fleet
+from convserve.client.graph import Graph
 from convserve.client.jobs import Job, status_of
 from convserve.client.keywords import (
     CallKeywords,
@@ -17,17 +20,19 @@ from convserve.client.keywords import (
     GeometryKeywords,
     GradientKeywords,
     Ints,
+    LoadKeywords,
     SubmitKeywords,
     TuneKeywords,
     parse_timeout,
     refuse_unknown,
 )
+from convserve.client.programs import Program
 from convserve.client.resident import Lease, RemoteTensor, require_remote
-from convserve.client.results import Candidate, Info, JobStatus, from_message
+from convserve.client.results import Candidate, Info, JobStatus, ProgramInfo, from_message
 from convserve.client.settings import ConnectKeywords, Settings, parse_connection
 from convserve.core import geometry
 from convserve.core.dtypes import Array, DType, Shape, TensorSpec, parse_dtype
-from convserve.core.errors import InvalidArgumentError
+from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError
 from convserve.core.messages import (
     DIRECTIONS,
     DTYPES,
@@ -36,7 +41,7 @@ from convserve.core.messages import (
     encode_policy,
     encode_settings,
 )
-from convserve.core.options import Layout, parse_bool, parse_choice, parse_ints, parse_policy, parse_settings
+from convserve.core.options import Layout, parse_bool, parse_choice, parse_int, parse_ints, parse_policy, parse_settings
 from convserve.core.problem import Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 
@@ -196,8 +201,42 @@ class Client:
             for each in reply.candidates
         ]
 
-    def submit(self, op: str, items: Iterable[Any], *shared: Any, **keywords: Unpack[SubmitKeywords]) -> Job:
-        """Uploads a batch job of "forward", "dgrad" or "wgrad". Once this returns, the job survives any restart.
+    def load_program(self, graph: Graph, *, name: str, **keywords: Unpack[LoadKeywords]) -> Program:
+        """Stores a graph on every server, in place of this identity's own program of that name."""
+        refuse_unknown("load_program", keywords, LoadKeywords)
+        return Program(self, programs.load(self._fleet, graph, name, keywords))
+
+    def load_onnx(
+        self, model: Any, *, name: str | None = None, dtype: Any = None, **keywords: Unpack[LoadKeywords]
+    ) -> Program:
+        """The same for an ONNX file, which by default gives the name. `dtype` casts its weights, inputs and outputs."""
+        refuse_unknown("load_onnx", keywords, LoadKeywords)
+        try:
+            from convserve.client.onnx.operators import read_graph
+        except ModuleNotFoundError as error:
+            raise ImportError('reading ONNX needs the onnx extra: pip install ".[onnx]"', name=error.name) from error
+        graph = read_graph(model, dtype)
+        if name is None and not isinstance(model, str | os.PathLike):
+            raise InvalidArgumentError("name is missing, and the model is no file to take it from")
+        return self.load_program(graph, name=Path(model).stem if name is None else name, **keywords)
+
+    def program(self, name: str, *, version: int | None = None, timeout: float | None = None) -> Program:
+        """One that any client has loaded. With `version`, its calls fail once another version has replaced that."""
+        found = programs.find(self._fleet, name, timeout)
+        if version is not None and parse_int("version", version) != found.version:
+            raise ProgramNotFoundError(f"program {name!r} has version {found.version}, not {version}")
+        return Program(self, found, is_pinned=version is not None)
+
+    def programs(self, *, timeout: float | None = None) -> list[ProgramInfo]:
+        """Of the first server that is up, by name."""
+        return programs.list_all(self._fleet, timeout)
+
+    def remove_program(self, name: str, *, timeout: float | None = None) -> bool:
+        """From every server. Returns whether any had it."""
+        return programs.remove(self._fleet, name, timeout)
+
+    def submit(self, op: str | Program, items: Iterable[Any], *shared: Any, **keywords: Unpack[SubmitKeywords]) -> Job:
+        """Uploads a batch job of "forward", "dgrad", "wgrad" or a program. Once this returns, it survives any restart.
 
         An item is the call's first array, or a tuple of its positional arguments; a mapping gives the items names.
         `shared` are the remaining arguments, for the items that lack their own.

@@ -3,13 +3,13 @@
 import ctypes
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from convserve.core.chunks import CHUNK_BYTES
+from convserve.core.chunks import CHUNK_BYTES, encode_chunk
 from convserve.core.dtypes import Array, DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError
 
@@ -121,3 +121,16 @@ class _BfloatAsBits:
             raise TypeError("its DLPack export is not bfloat16")
         code.value = _DLPACK_UNSIGNED
         return capsule
+
+
+def numbered_chunks(arrays: Iterable[Array]) -> Iterator[bytes]:
+    """The frames that follow a call's first, with these arrays end to end."""
+    number, pieces, nbytes = 2, list[memoryview](), 0
+    for piece in (chunk for array in arrays for chunk in chunks_of(array)):
+        if nbytes + piece.nbytes > CHUNK_BYTES:
+            yield encode_chunk(number, *pieces)
+            number, pieces, nbytes = number + 1, [], 0
+        pieces.append(piece)
+        nbytes += piece.nbytes
+    if pieces:
+        yield encode_chunk(number, *pieces)

@@ -10,7 +10,7 @@ from convserve.client import templates
 from convserve.client.arrays import as_array, bytes_of, check_out, chunks_of, landing_for
 from convserve.client.resident import Lease, RemoteTensor
 from convserve.client.results import Stats, from_message
-from convserve.client.templates import WRT, Keywords, Template
+from convserve.client.templates import WRT, Callee, Keywords, Template
 from convserve.core.dtypes import Array, TensorSpec, parse_dtype
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import DTYPES
@@ -18,7 +18,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 
 _MOST_TEMPLATES = 1024
 # Two values of these types that are equal, and of one type, mean the same.
-_PLAIN = frozenset((int, float, str, bool, type(None)))
+_PLAIN = frozenset((int, float, str, bool, type(None), Callee))
 _UNUSUAL = object()
 
 _templates: dict[Any, Template] = {}
@@ -47,7 +47,7 @@ class Call:
                 self.resident[name], self.leases[name] = given, given._lease
             elif type(given) is not np.ndarray:
                 operands[name] = as_array(name, given)
-        self._arguments = (kind, operands, extra, keywords)
+        self._kind, self._arguments = kind, (kind, operands, extra, keywords)
         self._on_stats = keywords.get("on_stats")
         if not (self._on_stats is None or callable(self._on_stats)):
             raise InvalidArgumentError(f"on_stats is {self._on_stats!r}; give a function that takes a Stats")
@@ -93,16 +93,19 @@ class Call:
         if head == template.checked_reply:
             return
         reply = pb.Reply.FromString(head)
+        if self._kind == "run_program":
+            self._replies = dict(zip(template.results, reply.program.outputs, strict=False))
+        else:
+            self._replies = {op: getattr(reply.backward, op) if op in WRT else reply.tensor for op in template.results}
         for op, spec in template.results.items():
-            self._replies[op] = getattr(reply.backward, op) if op in WRT else reply.tensor
-            tensor = self._replies[op].result
+            tensor = self._replies[op].result if op in self._replies else pb.Tensor()
             if (tensor.dtype, tuple(tensor.shape)) != (DTYPES.encode(spec.dtype), spec.shape):
                 raise ConvError(f"the server's result is not {spec.dtype} of shape {spec.shape}")
         if not (template.keep or self._on_stats):
             template.checked_reply = head
 
     def finish(self, adopt: Callable[[pb.Tensor, TensorSpec], Any]) -> dict[str, Any]:
-        """Each result, by its `Stats.op`."""
+        """Each result, by its name in the template."""
         results, values = self._template.results, dict[str, Any]()
         if self._template.keep:
             values = {op: adopt(self._replies[op].result, spec) for op, spec in results.items()}
@@ -112,7 +115,10 @@ class Call:
                 out[...] = landing
             values[op] = landing if out is None else out
         if self._on_stats:
-            for op, reply in self._replies.items():
+            reports = self._replies
+            if self._kind == "run_program":
+                reports = {"program": next(iter(reports.values()))}
+            for op, reply in reports.items():
                 self._on_stats(from_message(Stats, reply.stats, op=op))
         return values
 
@@ -121,6 +127,11 @@ class Call:
         if kind == "backward":
             given = templates.per_gradient("out", out, [WRT[op] for op in results])
             outs = {op: given[WRT[op]] for op in results if given.get(WRT[op]) is not None}
+        elif kind == "run_program":
+            arrays = out if isinstance(out, list | tuple) else [out]
+            if len(arrays) != len(results):
+                raise InvalidArgumentError(f"out needs an array, or None, for each of {', '.join(results)}")
+            outs = {name: array for name, array in zip(results, arrays, strict=True) if array is not None}
         for op, each in outs.items():
             if self._template.keep:
                 raise InvalidArgumentError("out and keep are both given; a kept result stays on the server")

@@ -15,7 +15,13 @@ from convserve.client.deadlines import Deadline
 from convserve.client.resident import Leases
 from convserve.client.settings import Settings
 from convserve.client.sharing import UnrepeatableError
-from convserve.core.errors import ConvError, DeadlineExceededError, OverloadedError, UnavailableError
+from convserve.core.errors import (
+    ConvError,
+    DeadlineExceededError,
+    OverloadedError,
+    ProgramNotFoundError,
+    UnavailableError,
+)
 from convserve.protos.v1 import convserve_pb2 as pb
 
 _Outcome = TypeVar("_Outcome")
@@ -105,6 +111,11 @@ class Fleet:
                 if error.request_id is None:
                     server.mark_down()
                 raise
+            except ProgramNotFoundError:
+                # While a program is being loaded, some servers have it and some do not.
+                failed.append(server)
+                if (following := choose(failed)) in failed or following.is_down:
+                    raise
             except (OverloadedError, UnavailableError) as error:
                 if isinstance(error, UnavailableError) and not isinstance(error, ElsewhereError):
                     server.mark_down()
@@ -152,6 +163,18 @@ class Fleet:
             lambda _, deadline: server.connection.unary(method, request, reply_type, deadline),
             timeout,
         )
+
+    def on_each(self, work: Callable[[Server, Deadline], _Outcome], timeout: float | None) -> list[_Outcome]:
+        """A server that fails keeps none of the others from their turn."""
+        outcomes, failures = [], []
+        for server in self.servers:
+            try:
+                outcomes.append(self.persist(lambda failed: server, work, timeout))  # noqa: B023
+            except ConvError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        return outcomes
 
     def usable_first(self) -> list[Server]:
         return sorted(self.servers, key=lambda server: server.is_down)

@@ -19,8 +19,10 @@ from convserve.core.options import parse_ints
 from convserve.core.problem import Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 
-# Of each call, in order.
-ARGUMENTS = {
+PROGRAM = "program"
+# Of each kind of job, in order.
+ARGUMENTS: dict[str, tuple[str, ...]] = {
+    PROGRAM: ("x",),
     Direction.FORWARD: ("x", "w", "bias"),
     Direction.DGRAD: ("dy", "w", "x_shape", "bias"),
     Direction.WGRAD: ("dy", "x", "w_shape"),
@@ -43,24 +45,28 @@ class Packed(NamedTuple):
     arrays: list[Array]
 
 
-def shared_arguments(direction: Direction, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+def shared_arguments(kind: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Those after the first, of which the items may have some. So a shape is told by its type, not its place."""
-    names = ARGUMENTS[direction][1:]
+    names = ARGUMENTS[kind][1:]
     tensors, shapes = ([name for name in names if name.endswith("_shape") == is_shape] for is_shape in (False, True))
     given = {name: keywords[name] for name in (*JOB_TENSORS, "x_shape", "w_shape") if keywords.get(name) is not None}
     for value in positional:
         is_shape = isinstance(value, tuple | list) and all(isinstance(each, Integral) for each in value)
         free = shapes if is_shape and shapes else tensors
         if not free or (value is not None and free[0] in given):
-            raise InvalidArgumentError(f"after the items, {direction} takes {', '.join(names)}, each at most once")
+            raise InvalidArgumentError(
+                f"after the items, {kind} takes {', '.join(names) or 'nothing'}, each at most once"
+            )
         if (name := free.pop(0)) and value is not None:
             given[name] = value
     if misplaced := given.keys() - set(names):
-        raise InvalidArgumentError(f"{direction} cannot share {min(misplaced)}; it can share {', '.join(names)}")
+        raise InvalidArgumentError(
+            f"{kind} cannot share {min(misplaced)}; it can share {', '.join(names) or 'nothing'}"
+        )
     return given
 
 
-def pack_items(direction: Direction, items: Any) -> Iterator[Packed]:
+def pack_items(kind: str, items: Any) -> Iterator[Packed]:
     """An item that cannot be sent becomes one that fails alone."""
     if isinstance(items, str | bytes | PathLike | RemoteTensor) or not isinstance(items, Iterable):
         raise InvalidArgumentError(
@@ -70,7 +76,7 @@ def pack_items(direction: Direction, items: Any) -> Iterator[Packed]:
     pairs = items.items() if isinstance(items, Mapping) else enumerate(items)
     # An iterator may fill one buffer again and again.
     must_copy = not isinstance(items, list | tuple | dict | np.ndarray)
-    return (_pack_item(direction, str(name), item, must_copy) for name, item in pairs)
+    return (_pack_item(kind, str(name), item, must_copy) for name, item in pairs)
 
 
 def pack(name: str, arguments: Mapping[str, Any], must_copy: bool = False) -> Packed:
@@ -93,8 +99,8 @@ def pack(name: str, arguments: Mapping[str, Any], must_copy: bool = False) -> Pa
     return Packed(header, arrays)
 
 
-def _pack_item(direction: Direction, name: str, item: Any, must_copy: bool) -> Packed:
-    names = ARGUMENTS[direction]
+def _pack_item(kind: str, name: str, item: Any, must_copy: bool) -> Packed:
+    names = ARGUMENTS[kind]
     try:
         if isinstance(item, Named):
             name = item.name
@@ -103,7 +109,7 @@ def _pack_item(direction: Direction, name: str, item: Any, must_copy: bool) -> P
             return pack(name, item.arguments)
         given = item if isinstance(item, tuple) else (item,)
         if not 0 < len(given) <= len(names):
-            raise InvalidArgumentError(f"the item is a tuple of {len(given)}, and {direction} takes {', '.join(names)}")
+            raise InvalidArgumentError(f"the item is a tuple of {len(given)}, and {kind} takes {', '.join(names)}")
         return pack(name, dict(zip(names, given, strict=False)), must_copy)
     except InvalidArgumentError as error:
         failure = _shortened(str(error), _LONGEST_FAILURE)

@@ -6,13 +6,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from convserve.client.arrays import chunks_of
+from convserve.client.arrays import numbered_chunks
 from convserve.client.cancellation import pause
 from convserve.client.fleet import Fleet, Server
 from convserve.client.interrupts import Background
-from convserve.client.job_items import Packed, pack, pack_items, shared_arguments
+from convserve.client.job_items import PROGRAM, Packed, pack, pack_items, shared_arguments
 from convserve.client.keywords import parse_timeout
-from convserve.core.chunks import CHUNK_BYTES, encode_chunk
+from convserve.client.programs import Program
 from convserve.core.errors import InvalidArgumentError, JobNotFoundError
 from convserve.core.messages import DIRECTIONS, JOB_SERVICE, encode_policy, encode_settings
 from convserve.core.options import parse_bool, parse_choice, parse_policy, parse_settings
@@ -21,6 +21,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 
 _SEGMENT_ITEMS, _SEGMENT_BYTES = 256, 16 * 2**20
 _LONGEST_KEY = 256
+_FOR_ANY_JOB = ("key", "label", "timeout", "on_progress")
 
 
 class FreshKey(str):
@@ -44,25 +45,21 @@ def find(fleet: Fleet, request: pb.GetJobRequest, timeout: float | None) -> tupl
 
 def submit(
     fleet: Fleet,
-    op: str,
+    op: str | Program,
     given: Any,
     positional: Sequence[Any],
     keywords: Mapping[str, Any],
     on_progress: Callable[[pb.Job], object],
 ) -> tuple[Server, pb.Job]:
-    direction, key, label = parse_choice("op", op, Direction), keywords.get("key"), keywords.get("label") or ""
+    kind = PROGRAM if isinstance(op, Program) else parse_choice("op", op, Direction)
+    key, label = keywords.get("key"), keywords.get("label") or ""
     for name, text in (("key", "-" if key is None else key), ("label", label or "-")):
         if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= _LONGEST_KEY):
             raise InvalidArgumentError(f"{name} is {text!r}; give a line of text, of 1 to {_LONGEST_KEY} bytes")
-    shared = pack(label, shared_arguments(direction, positional, keywords))
-    spec = pb.JobSpec(
-        direction=DIRECTIONS.encode(direction),
-        convolution=encode_settings(parse_settings(keywords)),
-        policy=encode_policy(parse_policy(keywords)),
-        shared=shared.header,
-        sum=parse_bool("sum", keywords.get("sum") or False),
-    )
-    items, timeout = pack_items(direction, given), parse_timeout(keywords.get("timeout"))
+    shared = pack(label, shared_arguments(kind, positional, keywords))
+    spec = _spec(op, shared.header, keywords)
+    digest = op.info.digest if isinstance(op, Program) and op._is_pinned else ""
+    items, timeout = pack_items(kind, given), parse_timeout(keywords.get("timeout"))
     server, known = None, 0
     if key is None:
         key = FreshKey.make()
@@ -75,7 +72,7 @@ def submit(
     first = 0
     sending: Background[pb.Job] | None = None
     for segment, last in _segments(items):
-        request = pb.SubmitRequest(key=key, spec=spec, first_item=first, last=last)
+        request = pb.SubmitRequest(key=key, spec=spec, first_item=first, last=last, program_digest=digest)
         request.items.extend(item.header for item in segment)
         request.known_items = skipped = min(max(known - first, 0), len(segment))
         payload = [shared] * (not first and not skipped) + segment[skipped:]
@@ -89,6 +86,20 @@ def submit(
         raise InvalidArgumentError("there are no items; a job needs at least one")
     on_progress(job := sending.result())
     return server, job
+
+
+def _spec(op: str | Program, shared: pb.JobItem, keywords: Mapping[str, Any]) -> pb.JobSpec:
+    if isinstance(op, Program):
+        if misplaced := [name for name, value in keywords.items() if name not in _FOR_ANY_JOB and value]:
+            raise InvalidArgumentError(f"{misplaced[0]} has no meaning for a program's job")
+        return pb.JobSpec(program=op.name, shared=shared)
+    return pb.JobSpec(
+        direction=DIRECTIONS.encode(parse_choice("op", op, Direction)),
+        convolution=encode_settings(parse_settings(keywords)),
+        policy=encode_policy(parse_policy(keywords)),
+        shared=shared,
+        sum=parse_bool("sum", keywords.get("sum") or False),
+    )
 
 
 def _segments(items: Iterator[Packed]) -> Iterator[tuple[list[Packed], bool]]:
@@ -118,12 +129,4 @@ def _send(
 
 def _frames(request: pb.SubmitRequest, payload: list[Packed]) -> Iterator[bytes]:
     yield pb.SubmitFrame(number=1, request=request).SerializeToString()
-    number, pieces, nbytes = 2, list[memoryview](), 0
-    for piece in (chunk for item in payload for array in item.arrays for chunk in chunks_of(array)):
-        if nbytes + piece.nbytes > CHUNK_BYTES:
-            yield encode_chunk(number, *pieces)
-            number, pieces, nbytes = number + 1, [], 0
-        pieces.append(piece)
-        nbytes += piece.nbytes
-    if pieces:
-        yield encode_chunk(number, *pieces)
+    yield from numbered_chunks(array for item in payload for array in item.arrays)

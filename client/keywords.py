@@ -12,10 +12,13 @@ from convserve.core.errors import InvalidArgumentError
 Ints = int | Sequence[int]
 
 
-class GeometryKeywords(TypedDict, total=False):
+class WindowKeywords(TypedDict, total=False):
     stride: Ints | None
     padding: Ints | Sequence[Sequence[int]] | str | None
     dilation: Ints | None
+
+
+class GeometryKeywords(WindowKeywords, total=False):
     groups: int | None
     layout: str | None
     filter_layout: str | None
@@ -49,6 +52,18 @@ class ConvolutionKeywords(GradientKeywords, total=False):
 class TuneKeywords(GeometryKeywords, _SearchKeywords, total=False):
     out_dtype: Any
     activation: str | None
+
+
+class LoadKeywords(_SearchKeywords, total=False):
+    tuning: str | None
+
+
+class ProgramKeywords(TypedDict, total=False):
+    keep: bool | None
+    # An array, or with several outputs a sequence of them.
+    out: Any
+    on_stats: Callable[[Stats], object] | None
+    timeout: float | None
 
 
 class DaskKeywords(TuneKeywords, total=False):

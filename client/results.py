@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-_Report = TypeVar("_Report", "Stats", "Candidate", "Info", "JobStatus")
+_Report = TypeVar("_Report", "Stats", "Candidate", "Info", "JobStatus", "ProgramInfo")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
     """How one result was computed."""
 
-    # "forward", "dgrad", "wgrad", "conv_transpose" or "softmax"; from `backward`, "dx", "dw" or "db".
+    # "forward", "dgrad", "wgrad", "conv_transpose", "softmax" or "program"; from `backward`, "dx", "dw" or "db".
     op: str
     algorithm: str
     algorithm_id: str
@@ -68,8 +68,10 @@ class JobStatus:
     id: str
     key: str
     label: str
-    # "forward", "dgrad" or "wgrad".
+    # "forward", "dgrad", "wgrad" or "program".
     op: str
+    # The name of that program.
+    program: str | None
     sum: bool
     # "uploading", "running", "done", "cancelled" or "failed". Any but the first two has ended.
     state: str
@@ -85,6 +87,27 @@ class JobStatus:
     # In seconds since 1970. A running job does not expire.
     created: float
     expires: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramInfo:
+    name: str
+    version: int
+    # Equal for programs with the same graph, weights and policy.
+    digest: str
+    # The identity that may replace or remove it.
+    owner: str
+    # Of this version, in seconds since 1970.
+    created: float
+    dtype: str
+    # Shapes by name, in order. -1 stands for a size that depends on the call.
+    inputs: Mapping[str, tuple[int, ...]]
+    outputs: Mapping[str, tuple[int, ...]]
+    weight_bytes: int
+    precision: str
+    deterministic: bool
+    tuning: str
+    workspace_limit: int | None
 
 
 def from_message(kind: type[_Report], message: Any, **overrides: Any) -> _Report:

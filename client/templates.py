@@ -8,6 +8,8 @@ from convserve.client.keywords import parse_timeout
 from convserve.core import geometry
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError
+from convserve.core.graph import Graph
+from convserve.core.graph_rules import resolve_call
 from convserve.core.messages import DTYPES, GRADIENTS, OPERANDS, encode_policy, encode_settings
 from convserve.core.options import parse_bool, parse_int, parse_ints, parse_policy, parse_settings
 from convserve.protos.v1 import convserve_pb2 as pb
@@ -19,10 +21,19 @@ Specs = Mapping[str, TensorSpec]
 WRT = dict(zip(GRADIENTS, ("x", "w", "bias"), strict=True))
 
 
+@dataclass(frozen=True, eq=False)
+class Callee:
+    """One version of a program."""
+
+    name: str
+    digest: str
+    graph: Graph
+
+
 class Described(NamedTuple):
     # Without its tensors.
     arguments: Any
-    # By `Stats.op`.
+    # By `Stats.op`, or by their names in a program.
     results: dict[str, TensorSpec]
     # Operands that travel as their shape alone.
     unneeded: tuple[str, ...] = ()
@@ -49,9 +60,9 @@ def write(kind: str, specs: Specs, ids: Mapping[str, str], extra: Any, keywords:
     """`extra` is the call's one argument that is neither a tensor nor a keyword."""
     arguments, results, unneeded, bias_room = _DESCRIBERS[kind](specs, extra, keywords)
     keep, uploads = parse_bool("keep", keywords.get("keep") or False), {}
-    for name in OPERANDS[kind]:
+    for name in OPERANDS.get(kind, specs):
         if name in specs and kind != "fetch":
-            tensor = getattr(arguments, name)
+            tensor = arguments.inputs.add() if kind == "run_program" else getattr(arguments, name)
             tensor.dtype = DTYPES.encode(specs[name].dtype)
             tensor.shape.extend(specs[name].shape)
             if name in ids and name not in unneeded:
@@ -124,6 +135,12 @@ def _softmax(specs: Specs, axis_and_log: tuple[Any, bool], keywords: Keywords) -
     return Described(arguments, {"softmax": geometry.softmax(specs["x"], axis, log).result})
 
 
+def _program(specs: Specs, callee: Callee, keywords: Keywords) -> Described:
+    graph, resolved = callee.graph, resolve_call(callee.graph, tuple(specs.values()))
+    results = {each.name: TensorSpec(graph.dtype, resolved[each.source].shape) for each in graph.outputs}
+    return Described(pb.RunProgramRequest(name=callee.name, digest=callee.digest), results)
+
+
 def _options(keywords: Keywords) -> dict[str, Any]:
     return {"convolution": encode_settings(parse_settings(keywords)), "policy": encode_policy(parse_policy(keywords))}
 
@@ -135,6 +152,7 @@ _DESCRIBERS: dict[str, Callable[[Specs, Any, Keywords], Described]] = {
     "conv_transpose": _conv_transpose,
     "backward": _backward,
     "softmax": _softmax,
+    "run_program": _program,
     "put": lambda specs, *_: Described(pb.PutRequest(), {"put": specs["tensor"]}),
     "fetch": lambda specs, *_: Described(pb.FetchRequest(), {"fetch": specs["tensor"]}),
 }

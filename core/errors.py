@@ -81,8 +81,21 @@ class JobNotFoundError(ConvError, LookupError):
     code = "NOT_FOUND"
 
 
+class ProgramNotFoundError(ConvError, LookupError):
+    """No program has this name, or it has been replaced by another than the one asked for."""
+
+    reason = "PROGRAM_NOT_FOUND"
+    code = "NOT_FOUND"
+
+
+class PermissionDeniedError(ConvError, PermissionError):
+    """A program belongs to another identity, which alone may replace or remove it."""
+
+    reason = code = "PERMISSION_DENIED"
+
+
 class StorageError(ConvError):
-    """The server's job folder is full, cannot be written, or is damaged."""
+    """The server's folder of jobs or of programs is full, cannot be written, or is damaged."""
 
     reason = "STORAGE"
     code = "FAILED_PRECONDITION"

@@ -8,7 +8,8 @@ from typing import cast
 from convserve.core.dtypes import DType, Shape, TensorSpec
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import Layout, PaddingMode, Settings
-from convserve.core.problem import Convolution, Direction, Problem, Role, Softmax, Storage
+from convserve.core.pooling import PoolAxis
+from convserve.core.problem import RELU, Convolution, Direction, Problem, Role, Softmax, Storage
 
 # Vendor libraries hold strides, dilations and padding in 32 bits.
 MAX_STEP = 2**31 - 1
@@ -113,6 +114,23 @@ def softmax(x: TensorSpec, axis: int, log: bool) -> Operation:
     return Operation(Softmax(x.dtype, outer, x.shape[axis], inner, log), x)
 
 
+def pool_axes(x_size: Shape, window: Shape, settings: Settings, ceil_mode: bool) -> tuple[PoolAxis, ...]:
+    window, axes = _per_axis("window", window, len(x_size), 1), []
+    given = zip(x_size, window, *_steps(settings, len(x_size)), _padding(settings, x_size, window), strict=True)
+    for size, taps, stride, dilation, (before, after) in given:
+        span = dilation * (taps - 1) + 1
+        if max(before, after) >= span:
+            raise InvalidArgumentError(f"padding is {(before, after)}; it must be less than the window's span, {span}")
+        # A rule's padding fits the windows already.
+        rounds_up = ceil_mode and not isinstance(settings.padding, PaddingMode)
+        count = (size + before + after - span + (stride - 1) * rounds_up) // stride + 1
+        count -= (count - 1) * stride >= size + before
+        if count < 1:
+            raise InvalidArgumentError(f"the window spans {span}, but an axis of x has only {size} and its padding")
+        axes.append(PoolAxis(size, count, taps, stride, dilation, before, after))
+    return tuple(axes)
+
+
 def describe(
     direction: Direction, dtype: DType, x_shape: Shape, w_shape: Shape, settings: Settings, bias: bool
 ) -> Convolution:
@@ -178,7 +196,7 @@ def _describe(
         filter_storage=filter_storage,
         flip=settings.flip,
         bias=bias,
-        relu=settings.activation is not None,
+        activation=RELU if settings.activation else None,
     )
     _check_sizes(problem)
     return _without_idle_steps(_with_even_padding(problem))

@@ -8,12 +8,15 @@ import grpc
 
 from convserve.core.dtypes import DType
 from convserve.core.errors import ConvError, InvalidArgumentError
-from convserve.core.options import Activation, Layout, PaddingMode, Policy, Precision, Settings, Tuning
+from convserve.core.graph import Operator
+from convserve.core.options import Activation, Layout, PaddingMode, Policy, Precision, Settings, Tuning, flat_padding
 from convserve.core.problem import Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 
 SERVICE = "convserve.v1.ConvService"
 JOB_SERVICE = "convserve.v1.JobService"
+PROGRAM_SERVICE = "convserve.v1.ProgramService"
+INFERENCE_SERVICE = "inference.GRPCInferenceService"
 REASON_KEY = "convserve-reason"
 REQUEST_ID_KEY = "x-request-id"
 MAX_MESSAGE_BYTES = 256 * 2**20
@@ -71,8 +74,9 @@ class _EnumCodec(Generic[_Member]):
 
 DTYPES = _EnumCodec(DType, "DTYPE")
 DIRECTIONS = _EnumCodec(Direction, "DIRECTION")
+OPERATORS = _EnumCodec(Operator, "OPERATOR")
 _LAYOUTS = _EnumCodec(Layout, "LAYOUT")
-_PADDING_MODES = _EnumCodec(PaddingMode, "PADDING_MODE")
+PADDING_MODES = _EnumCodec(PaddingMode, "PADDING_MODE")
 _ACTIVATIONS = _EnumCodec(Activation, "ACTIVATION")
 _PRECISIONS = _EnumCodec(Precision, "PRECISION")
 _TUNINGS = _EnumCodec(Tuning, "TUNING")
@@ -91,18 +95,16 @@ def encode_settings(settings: Settings) -> pb.Convolution:
         activation=_ACTIVATIONS.encode(settings.activation),
         out_dtype=DTYPES.encode(settings.out_dtype),
     )
-    padding: Any = settings.padding
+    padding = flat_padding(settings)
     if isinstance(padding, PaddingMode):
-        message.padding_mode = _PADDING_MODES.encode(padding)
-    elif isinstance(padding[0], tuple):
-        message.padding.extend(pair[side] for side in (0, 1) for pair in padding)
+        message.padding_mode = PADDING_MODES.encode(padding)
     else:
         message.padding.extend(padding)
     return message
 
 
 def decode_settings(message: pb.Convolution) -> Settings:
-    mode = _PADDING_MODES.decode("padding_mode", message.padding_mode)
+    mode = PADDING_MODES.decode("padding_mode", message.padding_mode)
     if mode and message.padding:
         raise InvalidArgumentError("padding and padding_mode are both set; give one of them")
     return Settings(

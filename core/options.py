@@ -173,5 +173,13 @@ def parse_settings(keywords: Mapping[str, Any]) -> Settings:
     return Settings(**_parse_known(keywords, SETTINGS_KEYWORDS))
 
 
+def flat_padding(settings: Settings) -> PaddingMode | Shape:
+    """Pairs become all starts, then all ends."""
+    padding: Any = settings.padding
+    if isinstance(padding, PaddingMode) or not (padding and isinstance(padding[0], tuple)):
+        return padding  # type: ignore[no-any-return]
+    return tuple(pair[side] for side in (0, 1) for pair in padding)
+
+
 def parse_policy(keywords: Mapping[str, Any]) -> Policy:
     return Policy(**_parse_known(keywords, POLICY_KEYWORDS))

@@ -21,6 +21,7 @@ class Role(StrEnum):
     W = "w"
     Y = "y"
     BIAS = "bias"
+    RESIDUAL = "residual"
 
 
 class Storage(StrEnum):
@@ -52,6 +53,32 @@ class Storage(StrEnum):
         return shape[0], shape[1] * self.vector, shape[2:-1]
 
 
+@dataclass(frozen=True)
+class Curve:
+    """An activation: the sigmoid, or else negative values times the slope, and then a clip. A NaN stays a NaN."""
+
+    slope: float = 1.0
+    low: float | None = None
+    high: float | None = None
+    sigmoid: bool = False
+
+    @property
+    def suits_a_kernel(self) -> bool:
+        """Whether a convolution may take it. Any other could hide a wrong sum from the tuner's check."""
+        if self.low is None:
+            return self.high is None and abs(self.slope) <= 1
+        return self.low == 0 and self.slope == 1 and (self.high is None or 1 / 16 <= self.high <= 256)
+
+    def __str__(self) -> str:
+        if self == RELU:
+            return "relu"
+        if self.sigmoid:
+            return "sigmoid"
+        return f"leaky_relu({self.slope:g})" if self.slope != 1 else f"clip({self.low},{self.high})"
+
+
+RELU = Curve(low=0.0)
+
 _ROLES = {
     Direction.FORWARD: (Role.X, Role.W, Role.Y),
     Direction.DGRAD: (Role.Y, Role.W, Role.X),
@@ -80,7 +107,9 @@ class Convolution:
     filter_storage: Storage = Storage.CHANNELS_FIRST
     flip: bool = False
     bias: bool = False
-    relu: bool = False
+    # Forward only: a tensor like y, which is added before the activation.
+    residual: bool = False
+    activation: Curve | None = None
     # A complex dgrad that leaves the filter unconjugated: a transposed convolution, not the adjoint.
     plain_transpose: bool = False
 
@@ -98,7 +127,7 @@ class Convolution:
 
     @property
     def has_epilogue(self) -> bool:
-        return self.bias or self.relu
+        return self.bias or self.residual or self.activation is not None
 
     @cached_property
     def span(self) -> Shape:
@@ -130,7 +159,7 @@ class Convolution:
 
     @property
     def input_roles(self) -> tuple[Role, ...]:
-        return _ROLES[self.direction][:2] + ((Role.BIAS,) if self.bias else ())
+        return _ROLES[self.direction][:2] + (Role.BIAS,) * self.bias + (Role.RESIDUAL,) * self.residual
 
     @property
     def output_role(self) -> Role:
@@ -177,7 +206,8 @@ class Convolution:
             f"to={self.out_dtype}": self.out_dtype is not self.dtype,
             "flip": self.flip,
             "bias": self.bias,
-            "relu": self.relu,
+            "residual": self.residual,
+            f"{self.activation}": self.activation is not None,
         }
         shown = (text.replace(" ", "") for text, applies in details.items() if applies)
         return " ".join([self.direction, self.dtype, f"x={x}", f"w={w}", *shown])

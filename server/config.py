@@ -62,6 +62,9 @@ class Config:
     job_bytes: int = 100 * 2**30
     job_days: float = 7.0
 
+    program_bytes: int = 16 * 2**30
+    program_shapes: int = 64
+
     log_level: str = "info"
     log_format: str = "text"
 
@@ -82,4 +85,5 @@ class Config:
     def limits(self) -> dict[str, float]:
         """Those that do not depend on the device."""
         names = ("inflight_bytes", "shared_bytes", "queue_length", "cache_entries", "tuning_seconds", "lease_seconds")
-        return {name: getattr(self, name) for name in (*names, "stall_seconds", "job_bytes", "job_days")}
+        stored = ("job_bytes", "job_days", "program_bytes", "program_shapes")
+        return {name: getattr(self, name) for name in (*names, "stall_seconds", *stored)}

@@ -3,11 +3,10 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import NoAlgorithmError
 from convserve.core.problem import Convolution, Problem
 from convserve.server.engines.base import Candidate, Engine, Note
@@ -28,6 +27,22 @@ class SuspendedError(NoAlgorithmError):
     """A problem is refused for now, but may not have been at fault."""
 
 
+@dataclass(frozen=True)
+class Errand:
+    """Work that is no one problem, such as a transfer or a program. Its summary tells it from all others."""
+
+    summary: str
+    operations: int
+    nbytes: int
+    taps: int = 0
+
+    @staticmethod
+    def of(problem: Problem) -> "Errand":
+        nbytes = sum(spec.nbytes for spec in (*problem.inputs, problem.output))
+        taps = math.prod(problem.w_size) if isinstance(problem, Convolution) else 0
+        return Errand(str(problem), problem.operations, nbytes, taps)
+
+
 class Dossiers:
     def __init__(self, engine: Engine, state_dir: Path, most_operations: float, recorder: Recorder) -> None:
         self.fingerprint = engine.identity.fingerprint
@@ -46,23 +61,18 @@ class Dossiers:
 
 
 class Dossier:
-    def __init__(self, dossiers: Dossiers, problem: Problem | TensorSpec) -> None:
-        """A spec stands for putting or fetching such a tensor."""
+    def __init__(self, dossiers: Dossiers, problem: Problem | Errand) -> None:
         self._dossiers = dossiers
         self._key = digest([dossiers.fingerprint, asdict(problem)])
         self._barred_earlier = dossiers.folder.read(self._key)
         # Elsewhere one fault of the device would bar the only algorithm, and so the problem, for good.
         self._has_rivals = isinstance(problem, Convolution)
-        if isinstance(problem, TensorSpec):
-            self._summary, self.operations = f"a transfer of {problem.dtype} {problem.shape}", 0
-            self._allowance = problem.nbytes / _SLOWEST_BYTES
-            return
-        self._summary, self.operations = str(problem), problem.operations
-        taps = math.prod(problem.w_size) if isinstance(problem, Convolution) else 0
+        errand = problem if isinstance(problem, Errand) else Errand.of(problem)
+        self._summary, self.operations = errand.summary, errand.operations
         self._allowance = (
             min(self.operations, dossiers.most_operations) / dossiers.slowest
-            + sum(spec.nbytes for spec in (*problem.inputs, problem.output)) / _SLOWEST_BYTES
-            + taps * dossiers.tap_seconds
+            + errand.nbytes / _SLOWEST_BYTES
+            + errand.taps * dossiers.tap_seconds
         )
 
     def require_harmless(self) -> None:

@@ -21,6 +21,7 @@ from convserve.server.pace import Pace
 from convserve.server.placement import Location
 from convserve.server.planner import Planner
 from convserve.server.preload import preload
+from convserve.server.programs.shelf import Shelf
 from convserve.server.runner import Runner
 from convserve.server.searches import Search, Urgency
 from convserve.server.tasks import Job, Task
@@ -30,6 +31,7 @@ from convserve.server.tuner import Tuner
 # Background tuning waits for this long a pause in the requests.
 _IDLE_SECONDS = 0.05
 _HOUSEKEEPING_SECONDS = 0.25
+_SHELF_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +91,8 @@ class Executor:
         tuner = Tuner(engine, memory, dossiers, config.tuning_seconds, clock)
         cache = AlgoCache(config.state_dir, config.cache_entries, metrics)
         self._planner = Planner(engine, kernels, tuner, cache, dossiers, metrics, limits.workspace_limit)
-        self._runner = Runner(engine, memory, self._planner, self.tensors, dossiers, metrics)
+        self._shelf = Shelf(engine, memory, metrics, config.program_shapes, limits.resident_bytes // 2)
+        self._runner = Runner(engine, memory, self._planner, self.tensors, self._shelf, dossiers, metrics)
         self._queue: deque[Ticket] = deque()
         self._batch: deque[Ticket] = deque()
         self._pace = Pace()
@@ -98,6 +101,7 @@ class Executor:
         self._last_task = 0.0
         self._searching = False
         self._release_seconds, self._released = config.release_seconds, 0.0
+        self._shelf_seen = 0.0
 
     def preload(self, most: int, seconds: float) -> int:
         count = preload(self.engine, self._memory, self._planner, most, seconds)
@@ -154,12 +158,16 @@ class Executor:
         """Between tasks, once their replies have left. Leases that ended by `moment` are freed."""
         self._runner.stopwatch.read_all()
         self.tensors.expire(moment)
+        if moment - self._shelf_seen >= _SHELF_SECONDS:
+            self._shelf_seen = moment
+            self._shelf.drop_removed()
         if moment - self._released >= self._release_seconds:
             self._released = moment
             self._memory.release_unneeded()
 
     def close(self) -> None:
         self._planner.close()
+        self._shelf.drop_all()
         self.tensors.expire(math.inf)
         self._memory.release_all()
         self.engine.close()

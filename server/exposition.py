@@ -28,6 +28,7 @@ _DEVICE_COUNTERS = (
     ("cache_misses", "algo_cache_misses", "Problems that waited for an algorithm to be chosen"),
     ("tunings", "tunings", "Finished searches for the fastest algorithm"),
     ("plans_built", "plans_built", "Plans built for serving"),
+    ("program_builds", "program_builds", "Times that a program was made ready for a set of input shapes"),
     ("operations", "flops", "Arithmetic operations served, counted as sums of products"),
     ("allocations", "device_allocations", "Blocks of memory taken from the driver"),
     ("shortages", "device_memory_shortages", "Times that a task found the device out of memory"),
@@ -39,6 +40,7 @@ _DEVICE_GAUGES = (
     ("allocated_bytes", "device_allocated_bytes", "Device memory held for tensors, pools and workspace"),
     ("resident_bytes", "resident_bytes", "What resident tensors count against their budget"),
     ("resident_tensors", "resident_tensors", "Resident tensors"),
+    ("program_bytes", "program_allocated_bytes", "Device memory held for programs: weights and buffers"),
     ("utilisation", "device_utilization_ratio", "The share of time that the device is busy, for any program"),
     ("used_bytes", "device_used_bytes", "Device memory in use, by any program"),
 )

@@ -13,6 +13,15 @@ def make_folder(path: Path) -> None:
         path.mkdir(0o700, exist_ok=True)
 
 
+def sync_folder(path: Path) -> None:
+    """So that the names in it outlast a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def write_whole(path: Path, content: bytes) -> None:
     """A crash never leaves half a file, and processes can share the folder with no lock."""
     make_folder(path.parent)

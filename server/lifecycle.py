@@ -38,6 +38,7 @@ class Facts:
     limits: DeviceLimits
     # Starts the id of each of its tensors, and of no other worker's.
     epoch: str
+    computes_float64: bool = True
 
 
 @dataclass(frozen=True)

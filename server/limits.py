@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from convserve.core.errors import TooLargeError
 from convserve.core.options import Policy, Precision
+from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Problem
 from convserve.core.units import format_bytes
 from convserve.server.config import Config
@@ -51,12 +52,12 @@ def too_many_operations(subject: str, operations: float, limit: float) -> str:
     return f"{subject} takes {operations:.3g} operations, and the server's request_operations limit is {limit:.3g}"
 
 
-def fewest_operations(problems: Iterable[Problem], policy: Policy) -> float:
+def fewest_operations(problems: Iterable[Problem | Pooling], policy: Policy) -> float:
     """By sums of products, or by FFT where the policy admits one and it takes fewer."""
     return sum(min(each.operations, _by_fft(each, policy)) for each in problems)
 
 
-def _by_fft(problem: Problem, policy: Policy) -> float:
+def _by_fft(problem: Problem | Pooling, policy: Policy) -> float:
     if not isinstance(problem, Convolution) or problem.dtype.is_integer or policy.precision is Precision.DIRECT:
         return math.inf
     size, filters = math.prod(problem.padded_size), problem.filters * problem.group_channels

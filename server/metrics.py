@@ -11,6 +11,7 @@ OPS = (
     *("forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch"),
     *("free", "renew", "tune", "info", "attach", "unknown"),
     *("submit_job", "get_job", "list_jobs", "fetch_results", "cancel_job", "delete_job"),
+    *("put_program", "get_program", "list_programs", "remove_program", "run_program", "model_infer", "model_metadata"),
 )
 _CODES = sorted({"OK", *(kind.code for kind in ERRORS)})
 ENDINGS = ("device_fault", "crash", "hang", "killed", "failed_start")
@@ -23,10 +24,11 @@ class DeviceMetrics:
         self.ledger = ledger = Ledger(1, descriptor)
         self.recorder = Recorder(ledger)
         self.cache_hits, self.cache_misses, self.tunings, self.plans_built, self.operations = ledger.tallies(5)
-        self.allocations, self.shortages, self.state_failures = ledger.tallies(3)
+        self.allocations, self.shortages, self.state_failures, self.program_builds = ledger.tallies(4)
         self.queue, self.transfer, self.compute, self.tuning = (Histogram(ledger) for _ in range(4))
-        self._levels = ledger.tallies(5)
-        self.allocated_bytes, self.resident_bytes, self.resident_tensors, self.cache_entries, self.up = self._levels
+        self._levels = ledger.tallies(6)
+        self.allocated_bytes, self.resident_bytes, self.resident_tensors, self.program_bytes = self._levels[:4]
+        self.cache_entries, self.up = self._levels[4:]
         # NaN while they are unknown.
         self.utilisation, self.used_bytes = ledger.tallies(2)
         # The supervisor writes these, and `up`.

@@ -114,12 +114,17 @@ class Planner:
         key = (problem, trial.algorithm_id)
         plan = self._plans.get(key)
         if plan is None:
-            with self._kernels.keeping():
-                plan = self._plans[key] = recipes.build(self._engine, problem, trial.recipe)
-            self._metrics.plans_built.add(1)
+            plan = self._plans[key] = self.build(problem, trial)
             if len(self._plans) > _MOST_PLANS:
                 self._plans.popitem(last=False)[1].close()
         self._plans.move_to_end(key)
+        return plan
+
+    def build(self, problem: Problem, trial: Trial) -> Plan:
+        """One that the caller owns."""
+        with self._kernels.keeping():
+            plan = recipes.build(self._engine, problem, trial.recipe)
+        self._metrics.plans_built.add(1)
         return plan
 
     def forget(self, choice: Choice) -> None:

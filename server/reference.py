@@ -13,9 +13,9 @@ import numpy as np
 
 from convserve.core.dtypes import Array, DType, Shape
 from convserve.core.options import Precision
-from convserve.core.problem import Convolution, Direction, Problem, Role, Softmax, Storage
+from convserve.core.problem import Convolution, Curve, Direction, Problem, Role, Softmax, Storage
 
-_PERIODS = (32749, 32719, 32717)
+_PERIODS = (32749, 32719, 32717, 32713)
 _MOST_SAMPLES, _FEWEST_SAMPLES = 192, 2
 _TERMS_FOR_ALL_SAMPLES = 2**24
 _TERMS_AT_ONCE = 2**18
@@ -87,8 +87,10 @@ class Reference:
         if isinstance(problem, Softmax):
             # An unshifted exponential of these overflows float32.
             values = 2 * values + 100
-        elif position < 2:
-            values *= problem.reduction_length**-0.25
+        else:
+            # So that some results reach an activation's upper bound, and some do not.
+            values *= (position != 1 and problem.activation and problem.activation.high) or 1
+            values *= problem.reduction_length**-0.25 if position < 2 else 1
         return values.astype(dtype.numpy)
 
     def _points(self, extents: Shape, terms_each: int) -> Iterator[Shape]:
@@ -119,13 +121,12 @@ class Reference:
 
     def _convolution_sample(self, problem: Convolution, point: Shape) -> Sample:
         value, energy = self._sum(problem, _terms(problem, point))
-        if problem.bias:
-            bias = self._values[2][point[1] % len(self.patterns[2])]
-            value, energy = value + bias, energy + abs(bias) ** 2
+        index = element_index(problem, problem.output_role, point)
+        for position, role in enumerate(problem.input_roles[2:], 2):
+            addend = self._values[position][(point[1] if role is Role.BIAS else index) % len(self.patterns[position])]
+            value, energy = value + addend, energy + abs(addend) ** 2
         scale = max(math.sqrt(energy), abs(value))
-        if problem.relu:
-            value = max(value.real, 0)
-        return Sample(element_index(problem, problem.output_role, point), value, scale)
+        return Sample(index, _activated(problem.activation, value.real) if problem.activation else value, scale)
 
     def _sum(self, problem: Convolution, axes: list[_Terms]) -> tuple[complex, float]:
         """The sum of the products, and of their squares."""
@@ -152,6 +153,14 @@ class Reference:
             steps = np.arange(axis.start, axis.stop, axis.step) if isinstance(axis, range) else axis
             offsets = ((offsets % period)[:, None] + steps % period).ravel()
         return self._values[operand].take(offsets)
+
+
+def _activated(curve: Curve, value: float) -> float:
+    if curve.sigmoid:
+        return (1 + math.tanh(value / 2)) / 2
+    value = value * curve.slope if value < 0 else value
+    value = value if curve.low is None else max(value, curve.low)
+    return value if curve.high is None else min(value, curve.high)
 
 
 def nan_probe(problem: Convolution) -> tuple[int, int, int]:

@@ -11,15 +11,17 @@ from typing import Any, cast
 from convserve.core.errors import NoAlgorithmError
 from convserve.core.options import Tuning
 from convserve.core.problem import Convolution, Role
-from convserve.server.dossiers import Dossiers
+from convserve.server.dossiers import Dossiers, Errand
 from convserve.server.engines.base import Engine, EngineError, OutOfMemoryError, TwoStagePlan
 from convserve.server.memory import DeviceFullError, DeviceMemory
 from convserve.server.metrics import DeviceMetrics
 from convserve.server.placement import Location, Part, Placement
 from convserve.server.planner import Choice, Planner
+from convserve.server.programs.running import ProgramRunner
+from convserve.server.programs.shelf import Shelf
 from convserve.server.searches import Search
 from convserve.server.stopwatch import Stopwatch
-from convserve.server.tasks import Compute, Job, Ranking, Result, Step, Task, Transfer, Tune
+from convserve.server.tasks import Compute, Job, Ranking, Result, Run, Step, Task, Transfer, Tune
 from convserve.server.tensors import Resident, ResidentTensors
 from convserve.server.transposition import transpositions
 
@@ -33,6 +35,7 @@ class Runner:
         memory: DeviceMemory,
         planner: Planner,
         tensors: ResidentTensors,
+        shelf: Shelf,
         dossiers: Dossiers,
         metrics: DeviceMetrics,
     ) -> None:
@@ -43,6 +46,7 @@ class Runner:
         self._dossiers = dossiers
         self._metrics = metrics
         self.stopwatch = Stopwatch(engine, metrics)
+        self._programs = ProgramRunner(engine, memory, planner, shelf, dossiers, self.stopwatch, metrics)
         self._transposer = lru_cache(maxsize=1024)(lambda form: engine.copier(form.copy))
 
     def carry_out(self, task: Task, job: Job, locations: Sequence[Location]) -> Generator[Search, None, Any]:
@@ -64,6 +68,7 @@ class Runner:
             self._metrics.shortages.add(1)
             self._planner.searches.rewind_unawaited()
             self._tensors.drop_all_transformed()
+            self._programs.shelf.drop_all()
             self._memory.release_all()
             if attempt:
                 if not (leaner := _with_less_workspace(task, choices)):
@@ -79,6 +84,8 @@ class Runner:
         placement = Placement(self._engine, self._memory, self._tensors, self._transposer, locations, job.owner)
         if isinstance(task, Transfer):
             return self._transfer(task, job, placement)
+        if isinstance(task, Run):
+            return (yield from self._programs.run(task, job, placement, choices))
         # A missing tensor is refused before any tuning.
         resident = [placement.resident(index) is not None for index in range(len(locations))]
         for step in task.steps:
@@ -117,7 +124,7 @@ class Runner:
     def _transfer(self, task: Transfer, job: Job, placement: Placement) -> list[Result]:
         engine, nbytes, tensor_id = self._engine, task.spec.nbytes, None
         queued, part = time.monotonic() - job.submitted, job.samples or (0, nbytes)
-        dossier = self._dossiers.of(task.spec)
+        dossier = self._dossiers.of(Errand(f"a transfer of {task.spec.dtype} {task.spec.shape}", 0, nbytes))
         dossier.require_harmless()
         dossier.begin()
         with placement:
@@ -201,13 +208,15 @@ class Runner:
         return Result(*named, trial.seconds, queued, choice.tuning_seconds, transfer, compute)
 
 
-def _with_less_workspace(task: Task, choices: list[Choice | None]) -> Compute | None:
+def _with_less_workspace(task: Task, choices: list[Choice | None]) -> Compute | Run | None:
     """None if no step may take another algorithm, or it was not an algorithm that ran short."""
-    if not isinstance(task, Compute) or len(choices) < len(task.steps):
-        return None
     most = max((choice.trial.workspace_bytes or 0 for choice in choices if choice), default=0)
     # A power of two, so that the cache gains few signatures.
     limit = 1 << most.bit_length() >> 3
+    if isinstance(task, Run) and most and not task.policy.deterministic:
+        return replace(task, policy=replace(task.policy, workspace_limit=limit, tuning=Tuning.OFF))
+    if not isinstance(task, Compute) or len(choices) < len(task.steps):
+        return None
     steps = tuple(
         replace(step, policy=replace(step.policy, workspace_limit=limit, tuning=Tuning.OFF))
         if choice

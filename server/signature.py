@@ -8,13 +8,14 @@ from typing import Any
 
 from convserve.core.dtypes import DType
 from convserve.core.options import Precision
-from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
+from convserve.core.problem import Convolution, Curve, Direction, Problem, Softmax, Storage
 
 # Raise this when a change to the tuner, a rewrite or an engine should make old results be tuned again.
-TUNER_VERSION = 2
+TUNER_VERSION = 3
 
-_ENUMS: dict[str, Any] = {
+_READERS: dict[str, Any] = {
     "direction": Direction,
+    "activation": lambda fields: fields and Curve(**fields),
     **dict.fromkeys(("dtype", "out_dtype"), DType),
     **dict.fromkeys(("data_storage", "filter_storage"), Storage),
 }
@@ -38,7 +39,7 @@ class Signature:
     def from_json(data: Mapping[str, Any]) -> "Signature":
         """Raises ValueError for anything that this version's `to_json` did not make."""
         try:
-            given = {name: _ENUMS.get(name, _frozen)(value) for name, value in data["problem"].items()}
+            given = {name: _READERS.get(name, _frozen)(value) for name, value in data["problem"].items()}
             problem = Convolution(**given) if "direction" in given else Softmax(**given)
             rest = (data[name] for name in ("deterministic", "workspace_limit", "fingerprint", "timed", "pin"))
             signature = Signature(problem, Precision(data["precision"]), *rest)

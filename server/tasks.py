@@ -59,7 +59,18 @@ class Tune:
     chosen_only: bool
 
 
-Task = Compute | Transfer | Tune
+@dataclass(frozen=True)
+class Run:
+    """A program's call. Its places are the inputs, then the outputs unless they are kept. Gives a `Result` for each."""
+
+    path: str
+    digest: str
+    inputs: tuple[TensorSpec, ...]
+    policy: Policy
+    keep: bool
+
+
+Task = Compute | Transfer | Tune | Run
 
 
 class Job(NamedTuple):

@@ -34,7 +34,8 @@ def serve(orders: Orders, superior: Superior) -> None:
     identity, reason = engine.identity, orders.engine_reason or reason
     metrics = DeviceMetrics(*orders.descriptors[:1])
     executor = Executor(engine, kernels, config, metrics)
-    superior.tell(Facts(orders.device, identity, reason, executor.limits, executor.tensors.epoch))
+    epoch, has_float64 = executor.tensors.epoch, engine.traits.computes_float64
+    superior.tell(Facts(orders.device, identity, reason, executor.limits, epoch, has_float64))
     if not orders.descriptors:
         return
     log.info("using the %s engine on %s, because %s", identity.name, identity.device, reason)

@@ -1,4 +1,5 @@
 import os
+import secrets
 import zlib
 from contextlib import ExitStack
 
@@ -6,7 +7,7 @@ import grpc
 import pytest
 from hypothesis import HealthCheck, settings
 
-from convserve.client import connect
+from convserve.client import Graph, connect
 from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
 from tests.support.faults import Saboteur
 from tests.support.servers import Server
@@ -79,6 +80,20 @@ def transport(request):
 @pytest.fixture
 def client(clients, transport):
     return clients[transport]
+
+
+@pytest.fixture
+def load():
+    """Loads a graph or an ONNX model under a name of its own, until the test ends."""
+    with ExitStack() as loaded:
+
+        def load(client, source, **keywords):
+            method = client.load_program if isinstance(source, Graph) else client.load_onnx
+            program = method(source, name=secrets.token_hex(8), **keywords)
+            loaded.callback(client.remove_program, program.name)
+            return program
+
+        yield load
 
 
 @pytest.fixture

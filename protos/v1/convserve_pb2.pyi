@@ -67,6 +67,25 @@ class JobState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     JOB_STATE_DONE: _ClassVar[JobState]
     JOB_STATE_CANCELLED: _ClassVar[JobState]
     JOB_STATE_FAILED: _ClassVar[JobState]
+
+class Operator(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OPERATOR_UNSPECIFIED: _ClassVar[Operator]
+    OPERATOR_CONV: _ClassVar[Operator]
+    OPERATOR_CONV_TRANSPOSE: _ClassVar[Operator]
+    OPERATOR_DENSE: _ClassVar[Operator]
+    OPERATOR_ADD: _ClassVar[Operator]
+    OPERATOR_CONCAT: _ClassVar[Operator]
+    OPERATOR_MAX_POOL: _ClassVar[Operator]
+    OPERATOR_AVERAGE_POOL: _ClassVar[Operator]
+    OPERATOR_GLOBAL_MAX_POOL: _ClassVar[Operator]
+    OPERATOR_GLOBAL_AVERAGE_POOL: _ClassVar[Operator]
+    OPERATOR_FLATTEN: _ClassVar[Operator]
+    OPERATOR_RELU: _ClassVar[Operator]
+    OPERATOR_LEAKY_RELU: _ClassVar[Operator]
+    OPERATOR_CLIP: _ClassVar[Operator]
+    OPERATOR_SIGMOID: _ClassVar[Operator]
+    OPERATOR_SOFTMAX: _ClassVar[Operator]
 DTYPE_UNSPECIFIED: DType
 DTYPE_FLOAT16: DType
 DTYPE_BFLOAT16: DType
@@ -104,6 +123,22 @@ JOB_STATE_RUNNING: JobState
 JOB_STATE_DONE: JobState
 JOB_STATE_CANCELLED: JobState
 JOB_STATE_FAILED: JobState
+OPERATOR_UNSPECIFIED: Operator
+OPERATOR_CONV: Operator
+OPERATOR_CONV_TRANSPOSE: Operator
+OPERATOR_DENSE: Operator
+OPERATOR_ADD: Operator
+OPERATOR_CONCAT: Operator
+OPERATOR_MAX_POOL: Operator
+OPERATOR_AVERAGE_POOL: Operator
+OPERATOR_GLOBAL_MAX_POOL: Operator
+OPERATOR_GLOBAL_AVERAGE_POOL: Operator
+OPERATOR_FLATTEN: Operator
+OPERATOR_RELU: Operator
+OPERATOR_LEAKY_RELU: Operator
+OPERATOR_CLIP: Operator
+OPERATOR_SIGMOID: Operator
+OPERATOR_SOFTMAX: Operator
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "values", "id", "chunked", "lease_seconds", "device")
@@ -454,7 +489,7 @@ class InfoReply(_message.Message):
     def __init__(self, engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., device: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Mapping[str, float]] = ..., device_memory_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., restarts: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., serving_devices: _Optional[_Iterable[int]] = ..., identity: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("timeout_seconds", "forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch", "omit_stats", "early_chunks", "operands", "results", "preferred_device")
+    __slots__ = ("timeout_seconds", "forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch", "run_program", "omit_stats", "early_chunks", "operands", "results", "preferred_device")
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     DGRAD_FIELD_NUMBER: _ClassVar[int]
@@ -464,6 +499,7 @@ class Request(_message.Message):
     SOFTMAX_FIELD_NUMBER: _ClassVar[int]
     PUT_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
+    RUN_PROGRAM_FIELD_NUMBER: _ClassVar[int]
     OMIT_STATS_FIELD_NUMBER: _ClassVar[int]
     EARLY_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     OPERANDS_FIELD_NUMBER: _ClassVar[int]
@@ -478,12 +514,13 @@ class Request(_message.Message):
     softmax: SoftmaxRequest
     put: PutRequest
     fetch: FetchRequest
+    run_program: RunProgramRequest
     omit_stats: bool
     early_chunks: bool
     operands: _containers.RepeatedCompositeFieldContainer[Span]
     results: _containers.RepeatedCompositeFieldContainer[Span]
     preferred_device: int
-    def __init__(self, timeout_seconds: _Optional[float] = ..., forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., dgrad: _Optional[_Union[DgradRequest, _Mapping]] = ..., wgrad: _Optional[_Union[WgradRequest, _Mapping]] = ..., backward: _Optional[_Union[BackwardRequest, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeRequest, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxRequest, _Mapping]] = ..., put: _Optional[_Union[PutRequest, _Mapping]] = ..., fetch: _Optional[_Union[FetchRequest, _Mapping]] = ..., omit_stats: _Optional[bool] = ..., early_chunks: _Optional[bool] = ..., operands: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., preferred_device: _Optional[int] = ...) -> None: ...
+    def __init__(self, timeout_seconds: _Optional[float] = ..., forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., dgrad: _Optional[_Union[DgradRequest, _Mapping]] = ..., wgrad: _Optional[_Union[WgradRequest, _Mapping]] = ..., backward: _Optional[_Union[BackwardRequest, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeRequest, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxRequest, _Mapping]] = ..., put: _Optional[_Union[PutRequest, _Mapping]] = ..., fetch: _Optional[_Union[FetchRequest, _Mapping]] = ..., run_program: _Optional[_Union[RunProgramRequest, _Mapping]] = ..., omit_stats: _Optional[bool] = ..., early_chunks: _Optional[bool] = ..., operands: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., preferred_device: _Optional[int] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("region", "offset")
@@ -508,12 +545,14 @@ class AttachReply(_message.Message):
     def __init__(self, socket: _Optional[str] = ..., ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("tensor", "backward")
+    __slots__ = ("tensor", "backward", "program")
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     BACKWARD_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
     tensor: TensorReply
     backward: BackwardReply
-    def __init__(self, tensor: _Optional[_Union[TensorReply, _Mapping]] = ..., backward: _Optional[_Union[BackwardReply, _Mapping]] = ...) -> None: ...
+    program: RunProgramReply
+    def __init__(self, tensor: _Optional[_Union[TensorReply, _Mapping]] = ..., backward: _Optional[_Union[BackwardReply, _Mapping]] = ..., program: _Optional[_Union[RunProgramReply, _Mapping]] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ()
@@ -596,34 +635,38 @@ class JobItem(_message.Message):
     def __init__(self, name: _Optional[str] = ..., x: _Optional[_Union[JobTensor, _Mapping]] = ..., w: _Optional[_Union[JobTensor, _Mapping]] = ..., dy: _Optional[_Union[JobTensor, _Mapping]] = ..., bias: _Optional[_Union[JobTensor, _Mapping]] = ..., x_shape: _Optional[_Iterable[int]] = ..., w_shape: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("direction", "convolution", "policy", "shared", "sum")
+    __slots__ = ("direction", "convolution", "policy", "shared", "sum", "program")
     DIRECTION_FIELD_NUMBER: _ClassVar[int]
     CONVOLUTION_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
     SUM_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
     direction: Direction
     convolution: Convolution
     policy: Policy
     shared: JobItem
     sum: bool
-    def __init__(self, direction: _Optional[_Union[Direction, str]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., shared: _Optional[_Union[JobItem, _Mapping]] = ..., sum: _Optional[bool] = ...) -> None: ...
+    program: str
+    def __init__(self, direction: _Optional[_Union[Direction, str]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., shared: _Optional[_Union[JobItem, _Mapping]] = ..., sum: _Optional[bool] = ..., program: _Optional[str] = ...) -> None: ...
 
 class SubmitRequest(_message.Message):
-    __slots__ = ("key", "spec", "first_item", "items", "known_items", "last")
+    __slots__ = ("key", "spec", "first_item", "items", "known_items", "last", "program_digest")
     KEY_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     FIRST_ITEM_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     KNOWN_ITEMS_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_DIGEST_FIELD_NUMBER: _ClassVar[int]
     key: str
     spec: JobSpec
     first_item: int
     items: _containers.RepeatedCompositeFieldContainer[JobItem]
     known_items: int
     last: bool
-    def __init__(self, key: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., first_item: _Optional[int] = ..., items: _Optional[_Iterable[_Union[JobItem, _Mapping]]] = ..., known_items: _Optional[int] = ..., last: _Optional[bool] = ...) -> None: ...
+    program_digest: str
+    def __init__(self, key: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., first_item: _Optional[int] = ..., items: _Optional[_Iterable[_Union[JobItem, _Mapping]]] = ..., known_items: _Optional[int] = ..., last: _Optional[bool] = ..., program_digest: _Optional[str] = ...) -> None: ...
 
 class SubmitFrame(_message.Message):
     __slots__ = ("number", "request", "chunk")
@@ -746,3 +789,175 @@ class DeleteJobRequest(_message.Message):
 class DeleteJobReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Node(_message.Message):
+    __slots__ = ("name", "operator", "inputs", "w_shape", "bias", "stride", "padding", "padding_mode", "dilation", "groups", "flip", "output_padding", "window", "ceil_mode", "count_padding", "axis", "slope", "low", "high")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OPERATOR_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    W_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    STRIDE_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    PADDING_MODE_FIELD_NUMBER: _ClassVar[int]
+    DILATION_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    FLIP_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_PADDING_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    CEIL_MODE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_PADDING_FIELD_NUMBER: _ClassVar[int]
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    SLOPE_FIELD_NUMBER: _ClassVar[int]
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    operator: Operator
+    inputs: _containers.RepeatedScalarFieldContainer[str]
+    w_shape: _containers.RepeatedScalarFieldContainer[int]
+    bias: bool
+    stride: _containers.RepeatedScalarFieldContainer[int]
+    padding: _containers.RepeatedScalarFieldContainer[int]
+    padding_mode: PaddingMode
+    dilation: _containers.RepeatedScalarFieldContainer[int]
+    groups: int
+    flip: bool
+    output_padding: _containers.RepeatedScalarFieldContainer[int]
+    window: _containers.RepeatedScalarFieldContainer[int]
+    ceil_mode: bool
+    count_padding: bool
+    axis: int
+    slope: float
+    low: float
+    high: float
+    def __init__(self, name: _Optional[str] = ..., operator: _Optional[_Union[Operator, str]] = ..., inputs: _Optional[_Iterable[str]] = ..., w_shape: _Optional[_Iterable[int]] = ..., bias: _Optional[bool] = ..., stride: _Optional[_Iterable[int]] = ..., padding: _Optional[_Iterable[int]] = ..., padding_mode: _Optional[_Union[PaddingMode, str]] = ..., dilation: _Optional[_Iterable[int]] = ..., groups: _Optional[int] = ..., flip: _Optional[bool] = ..., output_padding: _Optional[_Iterable[int]] = ..., window: _Optional[_Iterable[int]] = ..., ceil_mode: _Optional[bool] = ..., count_padding: _Optional[bool] = ..., axis: _Optional[int] = ..., slope: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
+
+class GraphInput(_message.Message):
+    __slots__ = ("name", "channels", "spatial_axes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    SPATIAL_AXES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    channels: int
+    spatial_axes: int
+    def __init__(self, name: _Optional[str] = ..., channels: _Optional[int] = ..., spatial_axes: _Optional[int] = ...) -> None: ...
+
+class GraphOutput(_message.Message):
+    __slots__ = ("name", "source")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    source: str
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
+
+class Graph(_message.Message):
+    __slots__ = ("dtype", "inputs", "nodes", "outputs")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    dtype: DType
+    inputs: _containers.RepeatedCompositeFieldContainer[GraphInput]
+    nodes: _containers.RepeatedCompositeFieldContainer[Node]
+    outputs: _containers.RepeatedCompositeFieldContainer[GraphOutput]
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., inputs: _Optional[_Iterable[_Union[GraphInput, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[GraphOutput, _Mapping]]] = ...) -> None: ...
+
+class PutProgramRequest(_message.Message):
+    __slots__ = ("name", "graph", "policy")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    graph: Graph
+    policy: Policy
+    def __init__(self, name: _Optional[str] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ...) -> None: ...
+
+class ProgramFrame(_message.Message):
+    __slots__ = ("number", "request", "chunk")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    request: PutProgramRequest
+    chunk: bytes
+    def __init__(self, number: _Optional[int] = ..., request: _Optional[_Union[PutProgramRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class ProgramTensor(_message.Message):
+    __slots__ = ("name", "shape")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Program(_message.Message):
+    __slots__ = ("name", "version", "digest", "owner", "created", "dtype", "inputs", "outputs", "weight_bytes", "policy", "graph")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    version: int
+    digest: str
+    owner: str
+    created: float
+    dtype: DType
+    inputs: _containers.RepeatedCompositeFieldContainer[ProgramTensor]
+    outputs: _containers.RepeatedCompositeFieldContainer[ProgramTensor]
+    weight_bytes: int
+    policy: Policy
+    graph: Graph
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., digest: _Optional[str] = ..., owner: _Optional[str] = ..., created: _Optional[float] = ..., dtype: _Optional[_Union[DType, str]] = ..., inputs: _Optional[_Iterable[_Union[ProgramTensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ProgramTensor, _Mapping]]] = ..., weight_bytes: _Optional[int] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ...) -> None: ...
+
+class GetProgramRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class ListProgramsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListProgramsReply(_message.Message):
+    __slots__ = ("programs",)
+    PROGRAMS_FIELD_NUMBER: _ClassVar[int]
+    programs: _containers.RepeatedCompositeFieldContainer[Program]
+    def __init__(self, programs: _Optional[_Iterable[_Union[Program, _Mapping]]] = ...) -> None: ...
+
+class RemoveProgramRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class RemoveProgramReply(_message.Message):
+    __slots__ = ("removed",)
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    removed: bool
+    def __init__(self, removed: _Optional[bool] = ...) -> None: ...
+
+class RunProgramRequest(_message.Message):
+    __slots__ = ("name", "digest", "inputs", "delivery")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    digest: str
+    inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
+    delivery: Delivery
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ...) -> None: ...
+
+class RunProgramReply(_message.Message):
+    __slots__ = ("outputs",)
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[TensorReply]
+    def __init__(self, outputs: _Optional[_Iterable[_Union[TensorReply, _Mapping]]] = ...) -> None: ...

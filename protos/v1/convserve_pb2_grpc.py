@@ -675,7 +675,7 @@ class ConvService:
 
 
 class JobServiceStub:
-    """Batch jobs: one direction over many inputs, which the server keeps on disk with their results.
+    """Batch jobs: one direction, or one program, over many inputs, which the server keeps on disk with their results.
     A job can be seen and used only by the identity that submitted it.
     """
 
@@ -718,7 +718,7 @@ class JobServiceStub:
 
 
 class JobServiceServicer:
-    """Batch jobs: one direction over many inputs, which the server keeps on disk with their results.
+    """Batch jobs: one direction, or one program, over many inputs, which the server keeps on disk with their results.
     A job can be seen and used only by the identity that submitted it.
     """
 
@@ -807,7 +807,7 @@ def add_JobServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class JobService:
-    """Batch jobs: one direction over many inputs, which the server keeps on disk with their results.
+    """Batch jobs: one direction, or one program, over many inputs, which the server keeps on disk with their results.
     A job can be seen and used only by the identity that submitted it.
     """
 
@@ -963,6 +963,261 @@ class JobService:
             '/convserve.v1.JobService/DeleteJob',
             convserve_dot_protos_dot_v1_dot_convserve__pb2.DeleteJobRequest.SerializeToString,
             convserve_dot_protos_dot_v1_dot_convserve__pb2.DeleteJobReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class ProgramServiceStub:
+    """Programs: named graphs of convolutions with their weights, which the server stores and runs in one call.
+    Any caller can see and run a program. Only the identity that registered it can replace or remove it.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.PutProgram = channel.stream_unary(
+                '/convserve.v1.ProgramService/PutProgram',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ProgramFrame.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.Program.FromString,
+                _registered_method=True)
+        self.GetProgram = channel.unary_unary(
+                '/convserve.v1.ProgramService/GetProgram',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.GetProgramRequest.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.Program.FromString,
+                _registered_method=True)
+        self.ListPrograms = channel.unary_unary(
+                '/convserve.v1.ProgramService/ListPrograms',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListProgramsRequest.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListProgramsReply.FromString,
+                _registered_method=True)
+        self.RemoveProgram = channel.unary_unary(
+                '/convserve.v1.ProgramService/RemoveProgram',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.RemoveProgramRequest.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.RemoveProgramReply.FromString,
+                _registered_method=True)
+        self.RunProgram = channel.unary_unary(
+                '/convserve.v1.ProgramService/RunProgram',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.RunProgramRequest.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.RunProgramReply.FromString,
+                _registered_method=True)
+
+
+class ProgramServiceServicer:
+    """Programs: named graphs of convolutions with their weights, which the server stores and runs in one call.
+    Any caller can see and run a program. Only the identity that registered it can replace or remove it.
+    """
+
+    def PutProgram(self, request_iterator, context):
+        """Stores a program, in place of the caller's own of that name. Repeating it is safe.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetProgram(self, request, context):
+        """Describes one program, with its graph.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPrograms(self, request, context):
+        """Describes every program, without their graphs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveProgram(self, request, context):
+        """Removes a program. An unknown name is ignored, so that a repeat is safe.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RunProgram(self, request, context):
+        """Runs a program. Exchange and lanes carry this call too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ProgramServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'PutProgram': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutProgram,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ProgramFrame.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.Program.SerializeToString,
+            ),
+            'GetProgram': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetProgram,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.GetProgramRequest.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.Program.SerializeToString,
+            ),
+            'ListPrograms': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPrograms,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListProgramsRequest.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListProgramsReply.SerializeToString,
+            ),
+            'RemoveProgram': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveProgram,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.RemoveProgramRequest.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.RemoveProgramReply.SerializeToString,
+            ),
+            'RunProgram': grpc.unary_unary_rpc_method_handler(
+                    servicer.RunProgram,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.RunProgramRequest.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.RunProgramReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'convserve.v1.ProgramService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('convserve.v1.ProgramService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class ProgramService:
+    """Programs: named graphs of convolutions with their weights, which the server stores and runs in one call.
+    Any caller can see and run a program. Only the identity that registered it can replace or remove it.
+    """
+
+    @staticmethod
+    def PutProgram(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/convserve.v1.ProgramService/PutProgram',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.ProgramFrame.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.Program.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetProgram(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/convserve.v1.ProgramService/GetProgram',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.GetProgramRequest.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.Program.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPrograms(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/convserve.v1.ProgramService/ListPrograms',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.ListProgramsRequest.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.ListProgramsReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveProgram(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/convserve.v1.ProgramService/RemoveProgram',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.RemoveProgramRequest.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.RemoveProgramReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunProgram(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/convserve.v1.ProgramService/RunProgram',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.RunProgramRequest.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.RunProgramReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol
 
-from convserve.core.problem import Problem, Storage
+from convserve.core.pooling import Pooling
+from convserve.core.problem import Curve, Problem, Storage
 from convserve.server.engines.views import View
 
 # Of every address that an engine hands out, and of every operand given to a plan.
@@ -111,7 +112,7 @@ class Traits:
 
 @dataclass(frozen=True)
 class Copy:
-    """target = relu(addend - source if negate else addend + source), each part optional.
+    """target = activation(addend - source if negate else addend + source), each part optional.
 
     All views have one shape, and their dtypes are real. The addend has the target's dtype. The source is
     converted to it, to the nearest value. A view may be the target itself, but may not otherwise overlap it.
@@ -121,7 +122,7 @@ class Copy:
     source: View
     addend: View | None = None
     negate: bool = False
-    relu: bool = False
+    activation: Curve | None = None
 
 
 # Takes the addresses of the first elements of a copy's target, source and addend: each an aligned address plus
@@ -135,6 +136,12 @@ class Plan(Protocol):
 
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
         """Enqueues the work. The output and the workspace may hold anything."""
+
+    def close(self) -> None: ...
+
+
+class Recording(Protocol):
+    def replay(self) -> None: ...
 
     def close(self) -> None: ...
 
@@ -184,6 +191,14 @@ class Engine(Protocol):
     def build(self, problem: Problem, recipe: Recipe) -> Plan: ...
 
     def copier(self, copy: Copy) -> Copier: ...
+
+    def pooler(self, pooling: Pooling) -> Plan: ...
+
+    def record(self, work: Callable[[], None]) -> Recording | None:
+        """What `work` enqueues, to be enqueued again at less cost; None if the engine cannot. Nothing runs.
+
+        `work` must have run before, and its plans and buffers must outlast the recording.
+        """
 
     def allocate(self, nbytes: int) -> int: ...
 

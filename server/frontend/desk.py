@@ -30,6 +30,7 @@ from convserve.server.frontend.crew import Crew
 from convserve.server.frontend.spinner import Spinner
 from convserve.server.frontend.staging import Staging
 from convserve.server.metrics import Metrics
+from convserve.server.programs.store import ProgramStore
 
 _Message = TypeVar("_Message", bound=Message)
 
@@ -72,6 +73,7 @@ class Desk:
         self.metrics = metrics
         self.access = Access(config, credentials)
         self.staging = Staging(arena, crew, metrics.inflight_bytes, config.inflight_bytes or 0)
+        self.programs = ProgramStore(config)
         self.streams: set[Stream] = set()
         self._spinner = Spinner(config.spin_seconds or 0)
         self._stopping = False

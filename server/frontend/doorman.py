@@ -5,10 +5,13 @@ from typing import Any
 import grpc
 
 from convserve.core.errors import UnauthenticatedError
+from convserve.core.messages import INFERENCE_SERVICE
 from convserve.server.frontend.access import Caller
 from convserve.server.frontend.desk import Desk, Visit
 from convserve.server.frontend.handlers import set_failure
 from convserve.server.health import HEALTH_SERVICE
+
+_PROBES = (f"/{HEALTH_SERVICE}/", f"/{INFERENCE_SERVICE}/ServerLive", f"/{INFERENCE_SERVICE}/ServerReady")
 
 
 class Doorman(grpc.aio.ServerInterceptor):
@@ -18,7 +21,7 @@ class Doorman(grpc.aio.ServerInterceptor):
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         metadata = handler_call_details.invocation_metadata
         try:
-            if not handler_call_details.method.startswith(f"/{HEALTH_SERVICE}/"):
+            if not handler_call_details.method.startswith(_PROBES):
                 self._desk.access.by_token(metadata)
         except UnauthenticatedError as error:
             refusal, visit = error, Visit("unknown", Caller(), self._desk.new_request_id(metadata))

@@ -22,7 +22,7 @@ from convserve.server.frontend.access import Caller
 from convserve.server.frontend.calls import Call
 from convserve.server.frontend.desk import Desk, Visit, parse
 from convserve.server.frontend.intake import Intake
-from convserve.server.frontend.layouts import Envelope, envelope_of
+from convserve.server.frontend.layouts import Envelope, ProgramRequest, envelope_of
 from convserve.server.frontend.sharing import Session
 
 MOST_OPEN_REQUESTS = 1024
@@ -144,11 +144,14 @@ class Exchange:
             del self._answers[request_id]
 
     def _open(self, visit: Visit, envelope: Envelope) -> Call:
-        if isinstance(envelope.layout, Exception):
-            raise envelope.layout
+        layout = envelope.layout
+        if isinstance(layout, Exception):
+            raise layout
+        if isinstance(layout, ProgramRequest):
+            layout = layout.layout(self._desk.programs)
         if envelope.spans and not self._session:
             raise InvalidArgumentError("the request has spans, which only a lane allows")
-        return Call(Intake(self._desk, visit, envelope.layout, envelope, self._session), timed=envelope.wants_stats)
+        return Call(Intake(self._desk, visit, layout, envelope, self._session), timed=envelope.wants_stats)
 
     async def _see_through(self, request_id: int, call: Call, envelope: Envelope, first_chunk: memoryview) -> None:
         if first_chunk:

@@ -9,12 +9,14 @@ from convserve.core import geometry
 from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.geometry import Operation
+from convserve.core.graph_rules import resolve_call
 from convserve.core.messages import DTYPES, GRADIENTS, TENSOR_METHODS, decode_policy, decode_settings
 from convserve.core.options import Policy
 from convserve.core.problem import Convolution, Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.limits import fewest_operations
-from convserve.server.tasks import Compute, Step, Transfer
+from convserve.server.programs.store import Stored
+from convserve.server.tasks import Compute, Run, Step, Transfer
 
 # The tensor of ones that the gradient of the bias takes, which the server makes itself.
 ONES = "ones"
@@ -29,12 +31,15 @@ class Form:
     task: bytes
     specs: dict[str, TensorSpec]
     used: tuple[str, ...]
-    # By their field in a BackwardReply, or "".
+    # By their field in a BackwardReply, their name in a program, or "".
     results: dict[str, TensorSpec]
     keep: bool
     as_values: bool
     is_transfer: bool = False
+    is_program: bool = False
     operations: float = 0.0
+    # Of the tensors that a program makes on its way.
+    largest_inner_bytes: int = 0
     # The size of the batch, if each sample of the result follows from that of the first operand alone.
     separable_samples: int = 0
     # The algorithm's time on the device, once a request has told it.
@@ -47,6 +52,31 @@ def form_of(kind: str, request: Any) -> Form:
     return _remembered(kind, header) if len(header) <= LONGEST_REMEMBERED else _read(kind, request)
 
 
+@lru_cache(maxsize=1024)
+def program_form(stored: Stored, inputs: tuple[TensorSpec, ...], keep: bool, as_values: bool) -> Form:
+    header, graph = stored.header, stored.header.graph
+    resolved = resolve_call(graph, inputs)
+    specs = {f"inputs[{position}]": spec for position, spec in enumerate(inputs)}
+    results = {each.name: TensorSpec(graph.dtype, resolved[each.source].shape) for each in graph.outputs}
+    task = pickle.dumps(Run(str(stored.path), header.digest, inputs, header.policy, keep))
+    form = Form(task, specs, tuple(specs), results, keep, as_values, is_program=True)
+    sizes = [TensorSpec(graph.dtype, each.shape).nbytes for each in resolved.values()]
+    form.operations = fewest_operations((each.work for each in resolved.values() if each.work), header.policy)
+    form.largest_inner_bytes = max(sizes)
+    return form
+
+
+def read_delivery(delivery: pb.Delivery) -> tuple[bool, bool]:
+    if delivery.keep and delivery.as_values:
+        raise InvalidArgumentError("delivery sets both keep and as_values; give one of them")
+    return delivery.keep, delivery.as_values
+
+
+def spec_of(name: str, message: pb.Tensor) -> TensorSpec:
+    geometry.check_shape(name, tuple(message.shape))
+    return TensorSpec(DTYPES.require(f"{name}.dtype", message.dtype), tuple(message.shape))
+
+
 @lru_cache(maxsize=4096)
 def _remembered(kind: str, header: bytes) -> Form:
     return _read(kind, getattr(pb, f"{TENSOR_METHODS['put' if kind == 'fetch' else kind]}Request").FromString(header))
@@ -57,9 +87,7 @@ def _read(kind: str, request: Any) -> Form:
         spec = _spec("tensor", request)
         task, keep = pickle.dumps(Transfer(spec)), kind == "put"
         return Form(task, {"tensor": spec}, ("tensor",), {"": spec}, keep, as_values=False, is_transfer=True)
-    keep, as_values = request.delivery.keep, request.delivery.as_values
-    if keep and as_values:
-        raise InvalidArgumentError("delivery sets both keep and as_values; give one of them")
+    keep, as_values = read_delivery(request.delivery)
     policy = decode_policy(request.policy)
     specs, wanted = _read_backward(request, policy) if kind == "backward" else _read_single(kind, request, policy)
     used = tuple(dict.fromkeys(name for _, _, names in wanted.values() for name in names))
@@ -122,6 +150,4 @@ def _read_backward(request: pb.BackwardRequest, policy: Policy) -> tuple[dict[st
 def _spec(name: str, request: Any) -> TensorSpec:
     if not request.HasField(name):
         raise InvalidArgumentError(f"{name} is missing")
-    message: pb.Tensor = getattr(request, name)
-    geometry.check_shape(name, tuple(message.shape))
-    return TensorSpec(DTYPES.require(f"{name}.dtype", message.dtype), tuple(message.shape))
+    return spec_of(name, getattr(request, name))

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import grpc
@@ -33,8 +34,10 @@ def answering(desk: Desk, op: str, context: Context) -> Iterator[Visit]:
         set_failure(context, error, request_id)
 
 
-def unary(desk: Desk, op: str, method: str, answer: Answerer) -> "grpc.RpcMethodHandler[Any, Any]":
-    request_type = getattr(pb, f"{method}Request")
+def unary(
+    desk: Desk, op: str, method: str, answer: Answerer, stubs: ModuleType = pb
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    request_type = getattr(stubs, f"{method}Request")
 
     async def handle(data: bytes, context: Context) -> bytes:
         with answering(desk, op, context) as visit:

@@ -67,7 +67,11 @@ class Intake:
         """Each result is the fields of a `Result`."""
         layout, whole = self.layout, pb.Reply()
         for position, ((field, spec), fields) in enumerate(zip(layout.form.results.items(), results, strict=True)):
-            reply, result = getattr(whole.backward, field) if field else whole.tensor, Result(*fields)
+            if layout.form.is_program:
+                reply, with_stats = whole.program.outputs.add(), with_stats and not position
+            else:
+                reply = getattr(whole.backward, field) if field else whole.tensor
+            result = Result(*fields)
             if with_stats:
                 reply.stats.CopyFrom(pb.Stats(**{name: getattr(result, name) for name in _STATS}))
                 reply.stats.request_id, reply.stats.device = self.visit.request_id, self.link.facts.device

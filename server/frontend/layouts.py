@@ -1,15 +1,26 @@
 """Which of a request's tensors need a place in host memory. It follows from the message alone."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from convserve.core.errors import InvalidArgumentError, TooLargeError
+from convserve.core.graph_rules import MOST_ENDS
 from convserve.core.messages import MAX_MESSAGE_BYTES
 from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.desk import parse
-from convserve.server.frontend.forms import LONGEST_REMEMBERED, ONES, form_of
-from convserve.server.frontend.sources import Source, check_inline, take_sources
+from convserve.server.frontend.forms import (
+    LONGEST_REMEMBERED,
+    ONES,
+    Form,
+    form_of,
+    program_form,
+    read_delivery,
+    spec_of,
+)
+from convserve.server.frontend.sources import Source, check_inline, take_source, take_sources
+from convserve.server.programs.store import ProgramStore, Stored
 
 # Leaves room in a reply for what is not a tensor's elements.
 _MAX_INLINE_BYTES = MAX_MESSAGE_BYTES - 2**16
@@ -18,19 +29,12 @@ _MAX_INLINE_BYTES = MAX_MESSAGE_BYTES - 2**16
 class Layout:
     """Its buffers are the inline operands, the chunked ones, and the results that are not kept."""
 
-    def __init__(self, kind: str, request: Any, streaming: bool) -> None:
-        self.streaming = streaming
-        as_values = kind == "fetch" and request.as_values
-        if kind == "fetch":
-            request = pb.PutRequest(tensor=pb.Tensor(id=request.id))
-        sources = take_sources(kind, request)
-        if "tensor" in sources and bool(sources["tensor"].tensor_id) == (kind == "put"):
-            raise InvalidArgumentError("Put takes a tensor's elements, and Fetch the id of a resident tensor")
+    def __init__(self, form: Form, sources: Mapping[str, Source], streaming: bool, as_values: bool = False) -> None:
+        """The sources are in the order of their chunks."""
+        self.form, self.streaming, self.as_values = form, streaming, as_values or form.as_values
         chunked = [name for name, source in sources.items() if source.chunked]
         if chunked and not streaming:
             raise InvalidArgumentError(f"{chunked[0]} is chunked, which only Exchange allows")
-        self.form = form = form_of(kind, request)
-        self.as_values: bool = as_values or form.as_values
         self._check_reply_fits()
 
         used = {name: sources.get(name, Source()) for name in form.used}
@@ -48,7 +52,8 @@ class Layout:
         # The position and size of each resident operand, the largest first.
         resident = ((position, form.specs[name].nbytes) for position, name in enumerate(used) if used[name].tensor_id)
         self.resident = sorted(resident, key=lambda each: -each[1])
-        self.largest_bytes = max(spec.nbytes for spec in (*map(form.specs.__getitem__, used), *form.results.values()))
+        tensors = (*map(form.specs.__getitem__, used), *form.results.values())
+        self.largest_bytes = max(form.largest_inner_bytes, *(spec.nbytes for spec in tensors))
         self.received_bytes = sum(form.specs[name].nbytes for name in operands if name != ONES)
         self.sent_bytes = sum(results)
         self.largest_kept = max(form.results.values(), key=lambda spec: spec.nbytes) if form.keep else None
@@ -74,12 +79,44 @@ class Layout:
             )
 
 
+def layout_of(kind: str, request: Any, streaming: bool) -> Layout:
+    as_values = kind == "fetch" and request.as_values
+    if kind == "fetch":
+        request = pb.PutRequest(tensor=pb.Tensor(id=request.id))
+    sources = take_sources(kind, request)
+    if "tensor" in sources and bool(sources["tensor"].tensor_id) == (kind == "put"):
+        raise InvalidArgumentError("Put takes a tensor's elements, and Fetch the id of a resident tensor")
+    return Layout(form_of(kind, request), sources, streaming, as_values)
+
+
+class ProgramRequest:
+    """Its layout also follows from the program, which may be replaced between two equal requests."""
+
+    def __init__(self, request: pb.RunProgramRequest, streaming: bool) -> None:
+        if len(request.inputs) > MOST_ENDS:
+            raise InvalidArgumentError(f"the request has {len(request.inputs)} inputs, more than any program takes")
+        self._name, self._digest, self._streaming = request.name, request.digest, streaming
+        named = {f"inputs[{position}]": tensor for position, tensor in enumerate(request.inputs)}
+        self._sources = {name: take_source(name, tensor) for name, tensor in named.items()}
+        self._specs = tuple(spec_of(name, tensor) for name, tensor in named.items())
+        self._delivery = read_delivery(request.delivery)
+        self._latest: tuple[Stored, Layout] | None = None
+
+    def layout(self, programs: ProgramStore) -> Layout:
+        stored = programs.get(self._name)
+        if self._latest is None or self._latest[0] is not stored:
+            stored.require_digest(self._digest)
+            form = program_form(stored, self._specs, *self._delivery)
+            self._latest = stored, Layout(form, self._sources, self._streaming)
+        return self._latest[1]
+
+
 class Envelope(NamedTuple):
     """A Request of Exchange."""
 
     kind: str
     # Or why the request is refused.
-    layout: Layout | Exception
+    layout: Layout | ProgramRequest | Exception
     timeout_seconds: float
     wants_stats: bool
     early_chunks: bool
@@ -108,7 +145,10 @@ def _read(head: bytes) -> Envelope:
             raise InvalidArgumentError("the request names no call that this server knows")
         if not request.timeout_seconds >= 0:
             raise InvalidArgumentError(f"timeout_seconds is {request.timeout_seconds}; use 0 or more")
-        layout = Layout(kind, getattr(request, kind), streaming=True)
+        call = getattr(request, kind)
+        layout = (
+            ProgramRequest(call, streaming=True) if kind == "run_program" else layout_of(kind, call, streaming=True)
+        )
     except Exception as error:
         raise _RefusedError(kind or "unknown", error) from None
     spans = [(span.region, span.offset) for span in (*request.operands, *request.results)]

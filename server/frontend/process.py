@@ -10,7 +10,7 @@ from contextlib import suppress
 import grpc
 from grpc_reflection.v1alpha import reflection
 
-from convserve.core.messages import JOB_SERVICE, MAX_MESSAGE_BYTES, SERVICE
+from convserve.core.messages import INFERENCE_SERVICE, JOB_SERVICE, MAX_MESSAGE_BYTES, PROGRAM_SERVICE, SERVICE
 from convserve.server.children import name_process
 from convserve.server.config import StartupError
 from convserve.server.frontend.desk import Desk
@@ -22,6 +22,7 @@ from convserve.server.frontend.tether import Tether
 from convserve.server.health import HEALTH_SERVICE, Health
 from convserve.server.jobs.service import JobService
 from convserve.server.listeners import cannot_listen
+from convserve.server.programs.service import ProgramService
 
 _GRPC_OPTIONS = (
     # The front ends share one port. The supervisor has made sure that no other server has it.
@@ -64,14 +65,19 @@ async def _serve(estate: Estate, row: int, control: socket.socket) -> None:
 
 
 async def _listen(desk: Desk) -> grpc.aio.Server:
+    # Not at the top, so that a program can import both the command line and tritonclient.
+    from convserve.server.programs.inference import InferenceService
+
+    services = (Service(desk, Lanes(desk)), JobService(desk), ProgramService(desk), InferenceService(desk))
     address, credentials = desk.config.listen, desk.access.server_credentials()
     server = grpc.aio.server(
-        handlers=[Service(desk, Lanes(desk)).handler(), JobService(desk).handler()],
+        handlers=[service.handler() for service in services],
         interceptors=[Doorman(desk)] if desk.config.token_file else [],
         options=_GRPC_OPTIONS,
     )
     Health(server, desk.is_serving)
-    reflection.enable_server_reflection((SERVICE, JOB_SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME), server)
+    names = (SERVICE, JOB_SERVICE, PROGRAM_SERVICE, INFERENCE_SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server)
     try:
         server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except RuntimeError:

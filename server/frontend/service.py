@@ -28,7 +28,7 @@ from convserve.server.frontend.exchange import Exchange
 from convserve.server.frontend.handlers import Answerer, Context, set_failure, unary
 from convserve.server.frontend.intake import Intake
 from convserve.server.frontend.lanes import Lanes
-from convserve.server.frontend.layouts import Layout
+from convserve.server.frontend.layouts import layout_of
 from convserve.server.frontend.link import Answer
 from convserve.server.limits import fewest_operations
 from convserve.server.tasks import Ask, Job, Ranking, Tune
@@ -63,7 +63,7 @@ class Service:
             set_failure(context, error, stream_id)
 
     async def _with_tensors(self, kind: str, visit: Visit, request: Any) -> pb.TensorReply | pb.BackwardReply:
-        intake = Intake(self._desk, visit, Layout(kind, request, streaming=False))
+        intake = Intake(self._desk, visit, layout_of(kind, request, streaming=False))
         with closing(Call(intake, timed=True)) as call:
             reply = intake.reply(await call.results())
             return reply.backward if kind == "backward" else reply.tensor

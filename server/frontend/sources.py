@@ -20,7 +20,7 @@ class Source(NamedTuple):
 
 def take_sources(kind: str, request: Any) -> dict[str, Source]:
     """In the order of their chunks. Leaves each tensor of the request with its dtype and shape alone."""
-    return {name: _take(name, getattr(request, name)) for name in OPERANDS[kind] if request.HasField(name)}
+    return {name: take_source(name, getattr(request, name)) for name in OPERANDS[kind] if request.HasField(name)}
 
 
 def check_inline(name: str, source: Source, spec: TensorSpec) -> None:
@@ -54,7 +54,7 @@ def numbers_in(view: memoryview, spec: TensorSpec) -> Array:
     return np.frombuffer(view, spec.dtype.real.numpy)
 
 
-def _take(name: str, message: pb.Tensor) -> Source:
+def take_source(name: str, message: pb.Tensor) -> Source:
     # Each read of a bytes field copies it.
     data, has_values, tensor_id, chunked = message.data, bool(message.values), message.id, message.chunked
     if bool(data) + has_values + bool(tensor_id) + chunked > 1:

@@ -8,7 +8,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server import host
 from convserve.server.config import Config
 from convserve.server.jobs.items import spec_of
-from convserve.server.jobs.spool import INPUTS, Spool
+from convserve.server.jobs.spool import INPUTS, PROGRAM, Spool
 from convserve.server.jobs.store import JobRow, State, Store
 
 _JOBS_PER_PAGE = 200
@@ -100,7 +100,14 @@ class Archive:
         self.spool.remove(job.id, INPUTS)
         with self.store.changing(durably=False):
             job = self.store.job(job.id)
-            return self.store.update(job, input_bytes=0, charge=job.charge - job.input_bytes)
+            # A job's program is counted with its rows, once it has any.
+            program_bytes = self.spool.program_bytes(job.id) * bool(job.items)
+            self.spool.remove(job.id, PROGRAM)
+            changes = {
+                "row_bytes": job.row_bytes - program_bytes,
+                "charge": job.charge - job.input_bytes - program_bytes,
+            }
+            return self.store.update(job, input_bytes=0, **changes)
 
     def tidy(self) -> None:
         """Removes the jobs that have expired, and what a killed process had not yet removed."""

@@ -30,6 +30,7 @@ from convserve.server.jobs import items
 from convserve.server.jobs.spool import SpoolFile
 from convserve.server.jobs.store import ItemRow, JobRow
 from convserve.server.memory import DeviceFullError
+from convserve.server.programs.store import Stored
 from convserve.server.tasks import Result
 
 _Outcome = TypeVar("_Outcome")
@@ -51,11 +52,11 @@ class Finished(NamedTuple):
 
 
 class Computer:
-    def __init__(self, desk: Desk, job: JobRow, inputs: SpoolFile, results: SpoolFile) -> None:
+    def __init__(self, desk: Desk, job: JobRow, inputs: SpoolFile, results: SpoolFile, program: Stored | None) -> None:
         self._desk = desk
         self._job_id = job.id
         self._spec = pb.JobSpec.FromString(job.spec)
-        self._inputs, self._results = inputs, results
+        self._inputs, self._results, self._program = inputs, results, program
         self._caller = Caller(f"job:{job.id}")
         self._shared_extents = items.extents(self._spec.shared)[0]
         # For each worker, the ids of the job's own tensors that it holds.
@@ -103,7 +104,7 @@ class Computer:
             for name, holder in items.operands(self._spec, item).items()
             if holder is item or name not in ids
         ]
-        with closing(self._call(items.layout_for(self._spec, item, ids), link, str(row.number))) as call:
+        with closing(self._call(items.layout_for(self._spec, item, ids, self._program), link, str(row.number))) as call:
             try:
                 await self._run(call, sources)
             except TensorNotFoundError:

@@ -2,14 +2,17 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from convserve.core import geometry
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import DIRECTIONS, DTYPES, JOB_TENSORS, OPERANDS, encode_error
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.frontend.forms import program_form
 from convserve.server.frontend.layouts import Layout, envelope_of
+from convserve.server.frontend.sources import Source
+from convserve.server.programs.store import Stored
 
 
 def spec_of(tensor: pb.JobTensor, name: str = "a tensor") -> TensorSpec:
@@ -28,16 +31,22 @@ def extents(item: pb.JobItem, start: int = 0) -> tuple[dict[str, tuple[int, int]
 
 def operands(spec: pb.JobSpec, item: pb.JobItem) -> dict[str, pb.JobItem]:
     """Who has each, the item or the job, in the order of a request's chunks."""
-    names: Any = OPERANDS[DIRECTIONS.require("direction", spec.direction)]
+    kind = "a program" if spec.program else DIRECTIONS.require("direction", spec.direction)
+    names = OPERANDS.get(kind, ("x",))
     for name in JOB_TENSORS:
         if name not in names and item.HasField(name):
-            raise InvalidArgumentError(f"{name} has no meaning for {DIRECTIONS.require('direction', spec.direction)}")
+            raise InvalidArgumentError(f"{name} has no meaning for {kind}")
     holders = {name: item if item.HasField(name) else spec.shared for name in names}
     return {name: holder for name, holder in holders.items() if holder.HasField(name)}
 
 
-def layout_for(spec: pb.JobSpec, item: pb.JobItem, shared_ids: Mapping[str, str]) -> Layout:
+def layout_for(spec: pb.JobSpec, item: pb.JobItem, shared_ids: Mapping[str, str], program: Stored | None) -> Layout:
     """`shared_ids` are those of the job's own tensors that are resident."""
+    if program:
+        if operands(spec, item).get("x") is not item:
+            raise InvalidArgumentError("x is missing")
+        form = program_form(program, (spec_of(item.x, "x"),), keep=False, as_values=False)
+        return Layout(form, dict.fromkeys(form.used, Source(chunked=True)), streaming=True)
     kind, fields = DIRECTIONS.require("direction", spec.direction), dict[str, Any]()
     for name, holder in operands(spec, item).items():
         tensor = getattr(holder, name)
@@ -84,4 +93,4 @@ def _layout(kind: str, fields: Any) -> Layout:
     layout = envelope_of(pb.Request(**{kind: fields}).SerializeToString()).layout
     if isinstance(layout, Exception):
         raise layout
-    return layout
+    return cast(Layout, layout)

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 import grpc
 
-from convserve.core.chunks import CHUNK_BYTES, decode_frame, encode_chunk
-from convserve.core.errors import ConvError, DeadlineExceededError, InvalidArgumentError
+from convserve.core.chunks import CHUNK_BYTES, encode_chunk
+from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import JOB_SERVICE
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.desk import Desk, Visit, parse
 from convserve.server.frontend.handlers import Context, answering, unary
+from convserve.server.frontend.uploading import open_shielded, receive_chunks, unless_stalled
 from convserve.server.jobs.archive import Archive
 from convserve.server.jobs.spool import INPUTS, RESULTS
 from convserve.server.jobs.store import storage_errors
@@ -56,13 +57,14 @@ class JobService:
         with answering(self._desk, "submit_job", context) as visit:
             self._desk.admit(visit)
             frames = aiter(frames)
-            first = parse(pb.SubmitFrame, await self._next(frames) or b"")
+            first = parse(pb.SubmitFrame, await unless_stalled(self._desk, anext(frames, b"")))
             if not first.HasField("request"):
                 raise InvalidArgumentError("the first frame must have the request")
             limits = max((each.limits for each in self._desk.crew.facts.values()), key=lambda each: each.tensor_bytes)
-            upload = await self._open(partial(Upload, self._archive, limits, visit.caller.identity, first.request))
+            begin = partial(Upload, self._archive, self._desk.programs, limits, visit.caller.identity, first.request)
+            upload = await open_shielded(self._on_disk, begin)
             try:
-                await self._receive(frames, upload)
+                await receive_chunks(self._desk, frames, partial(self._on_disk, upload.write))
                 job = await self._on_disk(upload.commit)
             finally:
                 # The next segment needs the lock that this gives up.
@@ -72,32 +74,6 @@ class JobService:
                 self._flushing = self._on_disk(self._flush, job.id)
             return job.SerializeToString()
         return b""
-
-    async def _open(self, make: Callable[[], Upload]) -> Upload:
-        opening = self._on_disk(make)
-        try:
-            return await asyncio.shield(opening)
-        except asyncio.CancelledError:
-            opening.add_done_callback(lambda done: done.exception() or self._on_disk(done.result().close))
-            raise
-
-    async def _receive(self, frames: AsyncIterator[bytes], upload: Upload) -> None:
-        """Each chunk is written while the next arrives."""
-        writing = None
-        try:
-            for number in itertools.count(2):
-                data = await self._next(frames)
-                if writing:
-                    await writing
-                if data is None:
-                    return
-                writing = self._on_disk(upload.write, _chunk_in(data, number))
-        finally:
-            if writing:
-                writing.cancel()
-
-    async def _next(self, frames: AsyncIterator[bytes]) -> bytes | None:
-        return await self._unless_stalled(anext(frames, None))
 
     async def _fetch(self, data: bytes, context: Context) -> None:
         with answering(self._desk, "fetch_results", context) as visit:
@@ -111,7 +87,7 @@ class JobService:
             while frame is not None:
                 following = self._on_disk(next, frames, None)
                 try:
-                    await self._unless_stalled(context.write(frame))
+                    await unless_stalled(self._desk, context.write(frame))
                     frame = await following
                 except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError) as error:
                     # The client has gone.
@@ -139,29 +115,9 @@ class JobService:
         with suppress(ConvError, OSError), closing(self._archive.spool.open(job_id, INPUTS)) as file:
             file.sync()
 
-    async def _unless_stalled(self, step: Awaitable[_Outcome]) -> _Outcome:
-        seconds = self._desk.config.stall_seconds
-        try:
-            async with asyncio.timeout(seconds):
-                return await step
-        except TimeoutError:
-            raise DeadlineExceededError(
-                f"no frame moved for the server's stall_seconds limit of {seconds:g} s"
-            ) from None
-
     def _on_disk(self, work: Callable[..., _Outcome], *arguments: Any) -> "asyncio.Future[_Outcome]":
         def guarded() -> _Outcome:
             with storage_errors():
                 return work(*arguments)
 
         return asyncio.get_running_loop().run_in_executor(self._threads, guarded)
-
-
-def _chunk_in(data: bytes, number: int) -> memoryview:
-    decoded = decode_frame(data)
-    if not decoded:
-        frame = parse(pb.SubmitFrame, data)
-        decoded = frame.number, None if frame.HasField("chunk") else b"", memoryview(frame.chunk)
-    if decoded[0] != number or decoded[1] is not None:
-        raise InvalidArgumentError(f"frame {number} must have that number, and a chunk")
-    return decoded[2]

@@ -54,7 +54,9 @@ class Shift:
         with ExitStack() as held:
             inputs = held.enter_context(closing(spool.open(self._job.id, INPUTS)))
             self._results = held.enter_context(closing(spool.open(self._job.id, RESULTS)))
-            self._computer = held.enter_context(closing(Computer(self._desk, self._job, inputs, self._results)))
+            program = spool.program(self._job.id) if pb.JobSpec.FromString(self._job.spec).program else None
+            self._computer = Computer(self._desk, self._job, inputs, self._results, program)
+            held.callback(self._computer.close)
             try:
                 await self._work(must_yield)
             finally:

@@ -1,4 +1,4 @@
-"""The bytes of jobs: for each, one file of inputs and one of results, at offsets that the store holds."""
+"""The bytes of jobs: for each, its program, and files of inputs and of results at offsets that the store holds."""
 
 import errno
 import fcntl
@@ -10,11 +10,13 @@ from pathlib import Path
 from convserve.core.errors import StorageError
 from convserve.core.units import format_bytes
 from convserve.server import files
+from convserve.server.programs.store import Stored
 
 _FORMAT = b"convserve spool 1\n".ljust(64, b"\0")
 # Left to the database and the algorithm cache, so that jobs can finish and be deleted on a disk that is full.
 _HEADROOM_BYTES = 64 * 2**20
-INPUTS, RESULTS = "inputs", "results"
+INPUTS, RESULTS, PROGRAM = "inputs", "results", "program"
+_PARTS = (INPUTS, RESULTS, PROGRAM)
 
 
 class DamageError(StorageError):
@@ -71,7 +73,7 @@ class SpoolFile:
 
 class Spool:
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "spool"
+        self._path = folder.absolute() / "spool"
 
     def open(self, job_id: str, part: str, create: bool = False) -> SpoolFile:
         if create:
@@ -80,6 +82,29 @@ class Spool:
             return SpoolFile(self._path / f"{job_id}.{part}", create)
         except FileNotFoundError:
             raise DamageError("a file of the job is missing on the server's disk") from None
+
+    def keep_program(self, job_id: str, source: Path) -> None:
+        """As it is now, whatever becomes of the original. On one file system, that copies nothing."""
+        path = self._path / f"{job_id}.{PROGRAM}"
+        path.unlink(missing_ok=True)
+        try:
+            os.link(source, path)
+        except OSError:
+            with open(source, "rb") as original, open(path, "wb") as copy:
+                shutil.copyfileobj(original, copy)
+                copy.flush()
+                os.fsync(copy)
+
+    def program(self, job_id: str) -> Stored:
+        try:
+            return Stored.read(self._path / f"{job_id}.{PROGRAM}")
+        except (FileNotFoundError, StorageError):
+            raise DamageError("the job's program is missing or damaged on the server's disk") from None
+
+    def program_bytes(self, job_id: str) -> int:
+        with suppress(FileNotFoundError):
+            return (self._path / f"{job_id}.{PROGRAM}").stat().st_size
+        return 0
 
     def require_room(self, nbytes: int) -> None:
         free = shutil.disk_usage(self._path).free
@@ -91,15 +116,11 @@ class Spool:
 
     def sync_names(self) -> None:
         for folder in (self._path, self._path.parent, self._path.parent.parent):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            files.sync_folder(folder)
 
     def job_ids(self) -> set[str]:
-        return {path.stem for part in (INPUTS, RESULTS) for path in self._path.glob(f"*.{part}")}
+        return {path.stem for part in _PARTS for path in self._path.glob(f"*.{part}")}
 
     def remove(self, job_id: str, *parts: str) -> None:
-        for part in parts or (INPUTS, RESULTS):
+        for part in parts or _PARTS:
             (self._path / f"{job_id}.{part}").unlink(missing_ok=True)

@@ -22,6 +22,7 @@ from convserve.server.jobs.archive import Archive
 from convserve.server.jobs.spool import INPUTS, RESULTS
 from convserve.server.jobs.store import ItemRow, JobRow, State, storage_errors
 from convserve.server.limits import DeviceLimits
+from convserve.server.programs.store import ProgramStore, Stored
 
 _MOST_ITEMS = 4096
 _LONGEST_KEY, _LONGEST_NAME, _LONGEST_MESSAGE = 256, 1024, 8192
@@ -32,12 +33,15 @@ _JOB_CHARGE, _ITEM_CHARGE = 2**16, 2**9
 class Upload:
     """It holds the job's lock until it is closed. Its methods may be called from different threads."""
 
-    def __init__(self, archive: Archive, limits: DeviceLimits, owner: str, request: pb.SubmitRequest) -> None:
+    def __init__(
+        self, archive: Archive, programs: ProgramStore, limits: DeviceLimits, owner: str, request: pb.SubmitRequest
+    ) -> None:
         _check(request)
         self._archive, self._store, self._limits, self._request = archive, archive.store, limits, request
         self._lock = threading.Lock()
         self._rows: list[ItemRow] = []
         self._reserved = self._closed = False
+        self._program: Stored | None = None
         self._before = self._after = archive.by_key(owner, request.key) or self._add_job(owner)
         if pb.JobSpec.FromString(_require_usable(self._before).spec) != request.spec:
             raise _reused(self._before, "other options or shared arguments")
@@ -46,6 +50,8 @@ class Upload:
                 self._open_files(opened)
             try:
                 self._compare()
+                if request.spec.program and self._before.state == State.UPLOADING:
+                    self._take_program(programs)
                 self._plan()
             except (ConvError, OSError):
                 if not self._before.items:
@@ -131,6 +137,21 @@ class Upload:
         except JobNotFoundError:
             raise OverloadedError("the job has just been removed; try again") from None
 
+    def _take_program(self, programs: ProgramStore) -> None:
+        spool, job = self._archive.spool, self._before
+        if job.items:
+            self._program = spool.program(job.id)
+            return
+        spool.keep_program(job.id, programs.get(self._request.spec.program).path)
+        self._program = spool.program(job.id)
+        self._program.require_digest(self._request.program_digest)
+        graph = self._program.header.graph
+        if (len(graph.inputs), len(graph.outputs)) != (1, 1):
+            raise InvalidArgumentError(
+                f"the program has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs; a job takes one of each"
+            )
+        self._after = job._replace(row_bytes=job.row_bytes + spool.program_bytes(job.id))
+
     def _compare(self) -> None:
         """With the items that the job has already."""
         job, request = self._before, self._request
@@ -204,7 +225,7 @@ class Upload:
         """Returns what its result will be."""
         if item.failure:
             raise InvalidArgumentError(item.failure)
-        layout = items.layout_for(self._request.spec, item, {})
+        layout = items.layout_for(self._request.spec, item, {}, self._program)
         self._limits.judge(layout.largest_bytes, layout.form.operations)
         (result,) = layout.form.results.values()
         dtype = layout.form.specs["dy"].dtype if items.is_widened(self._request.spec, item) else result.dtype
@@ -235,11 +256,13 @@ def _charge(job: JobRow) -> int:
 
 def _check(request: pb.SubmitRequest) -> None:
     spec = request.spec
-    direction = DIRECTIONS.require("direction", spec.direction)
+    direction = "a program" if spec.program else DIRECTIONS.require("direction", spec.direction)
+    has_options = spec.direction or spec.convolution.ByteSize() or spec.policy.ByteSize() or spec.shared.HasField("x")
     settings, _, _ = decode_settings(spec.convolution), decode_policy(spec.policy), items.operands(spec, spec.shared)
     given: Sequence[pb.JobItem] = request.items
     for wrong, message in (
         (not 0 < len(request.key.encode()) <= _LONGEST_KEY, f"key must have 1 to {_LONGEST_KEY} bytes"),
+        (spec.program and has_options, "a program's job takes no direction, convolution, policy or shared tensor"),
         (spec.sum and direction is not Direction.WGRAD, f"sum is for wgrad, not {direction}"),
         (
             min(*settings.stride, *settings.dilation, settings.groups) < 1,

@@ -15,7 +15,7 @@ def served_or_refused(engine):
 
     def context(dtype):
         if support == "refused" and str(dtype).removeprefix("torch.") in ("float64", "complex128"):
-            return pytest.raises(NoAlgorithmError, match=f"the {engine} engine .* does not compute in float64")
+            return pytest.raises(NoAlgorithmError, match=f"the {engine} engine .*does not compute in float64")
         return nullcontext()
 
     return context

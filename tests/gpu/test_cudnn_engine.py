@@ -10,7 +10,7 @@ import pytest
 from convserve.core import geometry
 from convserve.core.dtypes import DType
 from convserve.core.options import Settings
-from convserve.core.problem import Direction
+from convserve.core.problem import RELU, Direction
 from convserve.server.engines.base import Copy
 from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.registry import open_engine
@@ -63,7 +63,7 @@ def test_copy_kernel_equals_numpy(gpu, source_dtype, target_dtype, order, fused)
         View(DType(a.dtype.name), a.shape, a.strides) for a in (target, source, np.broadcast_to(addend, source.shape))
     ]
     addresses = [on_device(gpu, array) for array in (target, stored, addend)]
-    copier = gpu.copier(Copy(views[0], views[1], views[2] if fused else None, negate=fused, relu=fused))
+    copier = gpu.copier(Copy(views[0], views[1], views[2] if fused else None, fused, RELU if fused else None))
     copier(addresses[0], addresses[1] + source.ctypes.data - stored.ctypes.data, addresses[2])
     gpu.download(target.ctypes.data, addresses[0], target.nbytes)
     gpu.synchronize()

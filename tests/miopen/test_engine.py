@@ -12,7 +12,7 @@ import pytest
 import scipy.special
 
 from convserve.core.dtypes import DType, TensorSpec
-from convserve.core.problem import Softmax
+from convserve.core.problem import RELU, Softmax
 from convserve.server.engines.base import Copy, EngineError, Note
 from convserve.server.engines.miopen import library, solvers
 from convserve.server.engines.views import View
@@ -164,7 +164,10 @@ def test_copies_agree_with_numpy(open_miopen, seed):
             View.dense(TensorSpec(DType(array.dtype.name), array.shape))[part]
             for array, part in ((target, to), (source, start))
         ]
-        copier, downloads = engine.copier(Copy(*views, views[0] if adds else None, negate, relu)), engine.download
+        copier, downloads = (
+            engine.copier(Copy(*views, views[0] if adds else None, negate, RELU if relu else None)),
+            engine.download,
+        )
         downloads.reset_mock()
 
         def copy(source_at, target_at, copier=copier, views=views):

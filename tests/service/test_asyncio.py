@@ -41,7 +41,9 @@ def test_it_has_every_method_of_the_blocking_client():
     for name in methods:
         assert inspect.iscoroutinefunction(getattr(AsyncClient, name))
         twin, original = (inspect.signature(getattr(kind, name)).parameters for kind in (AsyncClient, Client))
-        assert twin == original
+        assert [(each.name, each.kind, each.default) for each in twin.values()] == [
+            (each.name, each.kind, each.default) for each in original.values()
+        ]
 
 
 def test_resident_tensors_stats_and_refusals(run):

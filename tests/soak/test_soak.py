@@ -13,11 +13,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 import grpc
+import numpy as np
 import pytest
 
 from convserve.client import DeadlineExceededError, InvalidArgumentError, TooLargeError, connect, connect_async
 from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
 from tests.support.frames import chunked, inline, start
+from tests.support.graphs import block
 from tests.support.oracle import OPS, Case, assert_close
 from tests.support.servers import eventually
 
@@ -44,9 +46,11 @@ class Load:
         self._usual = [self._prepared(nth_case(number), OPS[number % 3]) for number in range(40)]
         self._large = self._prepared(LARGE, "forward")
         self.clients = [connect(server.address, shared_memory=turn % 2 == 0) for turn in range(CLIENTS)]
+        self._network = block()
+        self._programs = [each.load_program(self._network.graph, name="soak", tuning="off") for each in self.clients]
         self.counts, self._lock = Counter(), threading.Lock()
         self._weights = {
-            self.usual: 880 - new_shapes,
+            self.usual: 850 - new_shapes,
             self.new_shape: new_shapes,
             self.newly_tuned: 1,
             self.resident: 50,
@@ -57,6 +61,8 @@ class Load:
             self.dropped_connection: 10,
             self.brief_client: 5,
             self.job: 2,
+            self.program: 30,
+            self.replaced_program: 1,
         }
 
     def run(self, turn, seed, until):
@@ -125,6 +131,18 @@ class Load:
             assert_close(y, case.expected("forward", x, w, dy), case.dtype)
         job.delete()
 
+    def program(self, client, rng):
+        """With more shapes than the server keeps ready."""
+        x = np.random.default_rng(rng.getrandbits(32)).standard_normal(
+            (rng.randint(1, 2), 3, rng.randint(4, 6), 5), "f4"
+        )
+        self._network.assert_right(self._programs[self.clients.index(client)](x), x)
+
+    def replaced_program(self, client, rng):
+        network = block(seed=rng.getrandbits(32))
+        program = client.load_program(network.graph, name=f"brief{self.clients.index(client)}", tuning="off")
+        network.check(program, (1, 3, 4, 5))
+
     def _prepared(self, case, op):
         operands = case.operands()
         return case, op, operands, case.expected(op, *operands)
@@ -183,7 +201,9 @@ def soak(server, requests, new_shapes):
 
 
 def test_host_memory_threads_and_descriptors_stay_flat(start_server):
-    server = start_server(engine="cpu", frontends=1, cache_entries=2000, lease_seconds=2, tuning_seconds=0.05)
+    server = start_server(
+        engine="cpu", frontends=1, cache_entries=2000, lease_seconds=2, tuning_seconds=0.05, program_shapes=4
+    )
     # Enough to fill every bounded cache before the middle.
     growth = soak(server, 100_000, new_shapes=90)
     print("growth", growth)
@@ -196,7 +216,7 @@ def test_host_memory_threads_and_descriptors_stay_flat(start_server):
 @pytest.mark.gpu
 def test_device_memory_stays_flat(start_server):
     """Nothing else may use the GPU meanwhile."""
-    server = start_server(cache_entries=500, lease_seconds=2, tuning_seconds=0.2)
+    server = start_server(cache_entries=500, lease_seconds=2, tuning_seconds=0.2, program_shapes=4)
     growth = soak(server, 10_000, new_shapes=25)
     print("growth", growth)
     assert server.metric("convserve_device_used_bytes") > 100 * MIB

@@ -104,6 +104,8 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
         kernels.Variant("copy.cu", DType.FLOAT16, DType.FLOAT16, lanes=8),
         kernels.Variant("copy.cu", DType.FLOAT32, DType.FLOAT32, lanes=4, moves_bits=True),
         kernels.Variant("copy.cu", DType.FLOAT16, DType.FLOAT16, moves_bits=True),
+        kernels.Variant("pooling.cu", DType.FLOAT16, DType.FLOAT16, lanes=8),
+        kernels.Variant("pooling.cu", DType.FLOAT64, DType.FLOAT64, huge=True),
         kernels.Variant("gate.cu", DType.FLOAT32, DType.FLOAT32),
         kernels.Variant("spectra.cu", DType.FLOAT64, DType.FLOAT64),
         kernels.Variant("log_softmax.cu", DType.FLOAT16, DType.FLOAT16),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from convserve.core.dtypes import Array, DType, Shape, TensorSpec
+from convserve.core.problem import RELU, Curve
 from convserve.server.engines.base import Copier, Copy, aligned
 from convserve.server.engines.views import View
 
@@ -61,6 +62,25 @@ def assign(target: Array, source: Array) -> None:
     np.copyto(target, source, casting="unsafe")
 
 
+def activate(array: Array, curve: Curve) -> None:
+    """In place, a small piece at a time."""
+    working = np.dtype(np.float32) if array.itemsize == 2 else array.dtype
+    if curve == RELU:
+        np.maximum(array, 0, out=array, dtype=working, casting="unsafe")
+        return
+    pieces: Any = np.nditer(array, ["external_loop", "buffered"], ["readwrite"], working, casting="unsafe")
+    with pieces:
+        for piece in pieces:
+            if curve.sigmoid:
+                piece[...] = 1 / (1 + np.exp(-piece))
+            elif curve.slope != 1:
+                piece[...] = np.where(piece < 0, piece * curve.slope, piece)
+            if curve.low is not None:
+                np.maximum(piece, curve.low, out=piece)
+            if curve.high is not None:
+                np.minimum(piece, curve.high, out=piece)
+
+
 def copier(copy: Copy) -> Copier:
     """Every step casts through NumPy's small buffers, so a copy makes no temporary of its own size."""
     rounds = copy.target.dtype.is_integer and not copy.source.dtype.is_integer
@@ -81,8 +101,8 @@ def copier(copy: Copy) -> Copier:
                 np.rint(source, out=target, casting="unsafe")
             elif target_address != source_address:
                 np.copyto(target, source, casting="unsafe")
-            if copy.relu:
-                np.maximum(target, 0, out=target, dtype=working, casting="unsafe")
+            if copy.activation:
+                activate(target, copy.activation)
 
     return run
 

@@ -11,7 +11,7 @@ import numpy as np
 from convserve.core.dtypes import Array, Shape
 from convserve.core.problem import Convolution, Direction, Role, Storage
 from convserve.server.engines.cpu.algorithms import CALL_COST, ELEMENT_COST, Algorithm, is_pointwise
-from convserve.server.engines.cpu.arrays import Buffers, assign, carve, dense_array, is_matrix, total_bytes
+from convserve.server.engines.cpu.arrays import Buffers, activate, assign, carve, dense_array, is_matrix, total_bytes
 from convserve.server.engines.cpu.threads import run_all
 from convserve.server.engines.tiles import Tile, count_tiles, largest_tile, tiles
 
@@ -124,8 +124,8 @@ class BlockedPlan:
         elif block.direction is Direction.FORWARD:
             if block.bias:
                 y += given[Role.BIAS]
-            if block.relu:
-                np.maximum(y, 0, out=y)
+            if block.activation:
+                activate(y, block.activation)
             if y is not y_part:
                 assign(y_part, y)
 

@@ -3,13 +3,14 @@
 import ctypes
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from convserve.core.dtypes import Array, Shape
+from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
 from convserve.server import host
 from convserve.server.engines.base import (
@@ -28,6 +29,7 @@ from convserve.server.engines.cpu import arrays
 from convserve.server.engines.cpu.algorithms import Algorithm, Im2col, Taps
 from convserve.server.engines.cpu.blocked import BlockedPlan, cost, workspace_bytes
 from convserve.server.engines.cpu.fft import Fft
+from convserve.server.engines.cpu.pooling import PoolingPlan
 from convserve.server.engines.cpu.softmax import SoftmaxPlan, rows_per_block
 from convserve.server.engines.cpu.threads import blas_threads, thread_count
 from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, largest_tile, smallest_efficient_tile
@@ -88,6 +90,12 @@ class CpuEngine:
     def copier(self, copy: Copy) -> Copier:
         return arrays.copier(copy)
 
+    def pooler(self, pooling: Pooling) -> Plan:
+        return PoolingPlan(pooling)
+
+    def record(self, work: Callable[[], None]) -> None:
+        return None
+
     def allocate(self, nbytes: int) -> int:
         try:
             block = np.empty(nbytes + ALIGNMENT, np.uint8)
@@ -141,7 +149,7 @@ def _is_native(problem: Convolution) -> bool:
     return (
         problem.dtype.is_real_float
         and problem.out_dtype is problem.dtype
-        and not problem.flip
+        and not (problem.flip or problem.residual)
         and (problem.direction is Direction.FORWARD or not problem.has_epilogue)
     )
 

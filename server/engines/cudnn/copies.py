@@ -3,6 +3,7 @@
 import ctypes
 import math
 
+from convserve.core.problem import Curve
 from convserve.server.engines.axes import Axis, merged_axes
 from convserve.server.engines.base import Copier, Copy
 from convserve.server.engines.cudnn.kernels import THREADS, Kernels, Variant
@@ -24,7 +25,8 @@ class _KernelAxis(ctypes.Structure):
 class _Arguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("target", "source", "addend")),
-        *((name, ctypes.c_int64) for name in ("count", "rank", "negate", "relu")),
+        *((name, ctypes.c_int64) for name in ("count", "rank", "negate", "curved", "sigmoid")),
+        *((name, ctypes.c_double) for name in ("slope", "low", "high")),
         ("axes", _KernelAxis * _MAX_AXES),
     )
 
@@ -42,8 +44,9 @@ def copier(kernels: Kernels, copy: Copy) -> Copier:
         steps = [axis.size for axis in axes]
         name, blocks = "elementwise", -(-math.prod(steps) // THREADS)
     described = tuple((*axis, *_divider(count)) for axis, count in zip(axes, steps, strict=True))
-    arguments = _Arguments(None, None, None, math.prod(steps), len(axes), copy.negate, copy.relu, described)
-    moves_bits = copy.target.dtype is copy.source.dtype and not (copy.addend or copy.negate or copy.relu)
+    curve = _curve_fields(copy.activation)
+    arguments = _Arguments(None, None, None, math.prod(steps), len(axes), copy.negate, *curve, described)
+    moves_bits = copy.target.dtype is copy.source.dtype and not (copy.addend or copy.negate or copy.activation)
     variant = Variant("copy.cu", copy.target.dtype, copy.source.dtype, math.prod(steps) >= 2**31, lanes, moves_bits)
     launch = kernels.launcher(variant, name, blocks, arguments)
 
@@ -52,6 +55,13 @@ def copier(kernels: Kernels, copy: Copy) -> Copier:
         launch()
 
     return run
+
+
+def _curve_fields(curve: Curve | None) -> tuple[bool, bool, float, float, float]:
+    if curve is None:
+        return False, False, 1, 0, 0
+    low, high = -math.inf if curve.low is None else curve.low, math.inf if curve.high is None else curve.high
+    return True, curve.sigmoid, curve.slope, low, high
 
 
 def _lanes(copy: Copy, axes: list[Axis]) -> int:

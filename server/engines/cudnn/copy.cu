@@ -11,7 +11,8 @@ struct Arguments {
     TARGET* target;
     const SOURCE* source;
     const TARGET* addend;
-    long long count, rank, negate, relu;
+    long long count, rank, negate, curved, sigmoid;
+    double slope, low, high;
     Axis axes[MAX_AXES];
 };
 
@@ -46,8 +47,14 @@ __device__ __forceinline__ TARGET combined(const Arguments& a, SOURCE source, co
     WORKING value = load(&source);
     if (a.negate) value = -value;
     if (a.addend) value += load(addend);
-    // Written so that a NaN stays.
-    if (a.relu && value < 0) value = 0;
+    if (a.sigmoid) {
+        value = 1 / (1 + exp(-value));
+    } else if (a.curved) {
+        // Written so that a NaN stays.
+        if (value < 0) value *= (WORKING)a.slope;
+        if (value < (WORKING)a.low) value = a.low;
+        if (value > (WORKING)a.high) value = a.high;
+    }
     TARGET result;
     store(&result, value);
     return result;

@@ -1,11 +1,13 @@
 """cuDNN's backend graph API as an engine."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import cast
 
 from convserve.core import geometry
 from convserve.core.dtypes import DType
 from convserve.core.options import Settings
+from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
 from convserve.server.engines.base import (
     Candidate,
@@ -30,6 +32,8 @@ from convserve.server.engines.cudnn.kernels import Kernels, nvrtc_version
 from convserve.server.engines.cudnn.library import Descriptors, Library
 from convserve.server.engines.cudnn.meter import Meter
 from convserve.server.engines.cudnn.plans import ConvolutionPlan, SoftmaxPlan
+from convserve.server.engines.cudnn.pooling import PoolingPlan
+from convserve.server.engines.cudnn.recording import CudaGraph
 from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.views import View
 
@@ -107,6 +111,12 @@ class CudnnEngine(CudaDevice):
 
     def copier(self, copy: Copy) -> Copier:
         return copies.copier(self._kernels, copy)
+
+    def pooler(self, pooling: Pooling) -> Plan:
+        return PoolingPlan(self._kernels, pooling)
+
+    def record(self, work: Callable[[], None]) -> CudaGraph:
+        return CudaGraph(self.stream, work)
 
     def held_back(self) -> Gate:
         return self._gate

@@ -1,13 +1,15 @@
 """A convolution as a cuDNN operation graph."""
 
+from collections.abc import Sequence
+
 from convserve.core.dtypes import DType, TensorSpec
-from convserve.core.problem import Convolution, Direction, Role
+from convserve.core.problem import RELU, Convolution, Curve, Direction, Role
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, Type
-from convserve.server.engines.cudnn.library import DATA_TYPES, Descriptors
+from convserve.server.engines.cudnn.library import DATA_TYPES, Attribute, Descriptors
 from convserve.server.engines.rewrites.script import channels_first
 from convserve.server.engines.views import View
 
-UIDS = {Role.X: 1, Role.W: 2, Role.Y: 3, Role.BIAS: 4}
+UIDS = {Role.X: 1, Role.W: 2, Role.Y: 3, Role.BIAS: 4, Role.RESIDUAL: 5}
 _FIRST_VIRTUAL_UID = 10
 # The widest load that cuDNN's kernels make.
 _ALIGNMENT = 32
@@ -43,19 +45,37 @@ def operation_graph(made: Descriptors, handle: int, problem: Convolution) -> int
 
 
 def operations(made: Descriptors, problem: Convolution) -> list[int]:
-    """The convolution, then its bias and activation. Needs no GPU."""
+    """The convolution, then its residual, bias and activation: the order of precompiled engines. Needs no GPU."""
     tensors = {role: _tensor(made, problem, role) for role in problem.input_roles}
-    epilogue = [Mode.POINTWISE_ADD] * problem.bias + [Mode.POINTWISE_RELU_FWD] * problem.relu
+    adding = [(Attr.POINTWISE_MODE, Type.POINTWISE_MODE, Mode.POINTWISE_ADD)]
+    epilogue: list[tuple[Sequence[Attribute], int]] = [
+        (adding, tensors[role]) for role in (Role.RESIDUAL, Role.BIAS) if role in tensors
+    ]
+    if problem.activation:
+        epilogue.append((_activation(problem.activation), 0))
     results = [_tensor(made, problem, problem.output_role, _FIRST_VIRTUAL_UID + i) for i in range(len(epilogue))]
     results.append(_tensor(made, problem, problem.output_role))
     tensors[problem.output_role] = results[0]
     return [
         _convolution(made, problem, tensors),
         *(
-            _pointwise(made, problem, mode, source, tensors.get(Role.BIAS, 0), target)
-            for mode, source, target in zip(epilogue, results, results[1:], strict=False)
+            _pointwise(made, problem, function, source, addend, target)
+            for (function, addend), source, target in zip(epilogue, results, results[1:], strict=False)
         ),
     ]
+
+
+def _activation(curve: Curve) -> list[Attribute]:
+    mode = Mode.POINTWISE_SIGMOID_FWD if curve.sigmoid else Mode.POINTWISE_RELU_FWD
+    attributes: list[Attribute] = [
+        (Attr.POINTWISE_MODE, Type.POINTWISE_MODE, mode),
+        (Attr.POINTWISE_NAN_PROPAGATION, Type.NAN_PROPOGATION, Mode.PROPAGATE_NAN),
+    ]
+    if curve.high is not None:
+        attributes.append((Attr.POINTWISE_RELU_UPPER_CLIP, Type.DOUBLE, curve.high))
+    elif curve != RELU and not curve.sigmoid:
+        attributes.append((Attr.POINTWISE_RELU_LOWER_CLIP_SLOPE, Type.DOUBLE, curve.slope))
+    return attributes
 
 
 def _tensor(made: Descriptors, problem: Convolution, role: Role, virtual_uid: int = 0) -> int:
@@ -103,18 +123,15 @@ def _convolution(made: Descriptors, problem: Convolution, tensors: dict[Role, in
     )
 
 
-def _pointwise(made: Descriptors, problem: Convolution, mode: Mode, source: int, bias: int, target: int) -> int:
-    adds = mode is Mode.POINTWISE_ADD
-    function = made.finalized(
-        Kind.POINTWISE_DESCRIPTOR,
-        (Attr.POINTWISE_MODE, Type.POINTWISE_MODE, mode),
-        (Attr.POINTWISE_MATH_PREC, Type.DATA_TYPE, DATA_TYPES[problem.dtype.accumulator]),
-        *([] if adds else [(Attr.POINTWISE_NAN_PROPAGATION, Type.NAN_PROPOGATION, Mode.PROPAGATE_NAN)]),
-    )
+def _pointwise(
+    made: Descriptors, problem: Convolution, attributes: Sequence[Attribute], source: int, addend: int, target: int
+) -> int:
+    precision = (Attr.POINTWISE_MATH_PREC, Type.DATA_TYPE, DATA_TYPES[problem.dtype.accumulator])
+    function = made.finalized(Kind.POINTWISE_DESCRIPTOR, *attributes, precision)
     return made.finalized(
         Kind.OPERATION_POINTWISE_DESCRIPTOR,
         (Attr.OPERATION_POINTWISE_PW_DESCRIPTOR, Type.BACKEND_DESCRIPTOR, function),
         (Attr.OPERATION_POINTWISE_XDESC, Type.BACKEND_DESCRIPTOR, source),
-        *([(Attr.OPERATION_POINTWISE_BDESC, Type.BACKEND_DESCRIPTOR, bias)] if adds else []),
+        *([(Attr.OPERATION_POINTWISE_BDESC, Type.BACKEND_DESCRIPTOR, addend)] if addend else []),
         (Attr.OPERATION_POINTWISE_YDESC, Type.BACKEND_DESCRIPTOR, target),
     )

@@ -20,7 +20,7 @@ def copier(device: HipDevice, host: Engine, copy: Copy) -> Copier:
 def _row_copier(device: HipDevice, copy: Copy) -> Copier | None:
     """One call takes two axes, the inner of them dense. Each index of the other axes takes a call of its own."""
     row, *outer = merged_axes(copy)
-    computes = copy.target.dtype is not copy.source.dtype or copy.addend or copy.negate or copy.relu
+    computes = copy.target.dtype is not copy.source.dtype or copy.addend or copy.negate or copy.activation
     if computes or (row.size > 1 and (row.target, row.source) != (1, 1)):
         return None
     itemsize = copy.target.dtype.itemsize

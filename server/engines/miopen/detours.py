@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from convserve.core.pooling import Pooling
 from convserve.core.problem import Problem
 from convserve.server.engines.base import Copier, Copy, Engine, Plan
 from convserve.server.engines.miopen.device import HipDevice
@@ -14,7 +15,7 @@ class HostPlan:
 
     workspace_bytes = 0
 
-    def __init__(self, device: HipDevice, host: Engine, problem: Problem, plan: Plan) -> None:
+    def __init__(self, device: HipDevice, host: Engine, problem: Problem | Pooling, plan: Plan) -> None:
         self._device = device
         self._host = host
         self._problem = problem

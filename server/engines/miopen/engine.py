@@ -5,6 +5,7 @@ architecture, the versions and the problem, so none comes from a client, an impo
 """
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
@@ -13,6 +14,7 @@ from functools import lru_cache
 from convserve.core import geometry, options
 from convserve.core.dtypes import DType
 from convserve.core.errors import TooLargeError
+from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Direction, Problem, Softmax
 from convserve.server.engines.base import (
     ALIGNMENT,
@@ -137,13 +139,20 @@ class MiopenEngine(HipDevice):
                 steps.append(self._solver(made, _without_epilogue(problem), recipe["solver"], recipe["deterministic"]))
                 if problem.bias:
                     steps.append(plans.Bias(made, self._handle, problem))
-                if problem.relu:
+                if problem.activation:
                     steps.append(plans.Relu(made, self._handle, problem, self._zero))
             cleanup.pop_all()
         return plans.MiopenPlan(made, steps)
 
     def copier(self, copy: Copy) -> Copier:
         return copies.copier(self, self._host, copy)
+
+    def pooler(self, pooling: Pooling) -> Plan:
+        return HostPlan(self, self._host, pooling, self._host.pooler(pooling))
+
+    def record(self, work: Callable[[], None]) -> None:
+        """A plan that visits the host could not be recorded."""
+        return
 
     def held_back(self) -> AbstractContextManager[None]:
         """Nothing can be held back, since a plan that visits the host waits for the stream."""
@@ -194,13 +203,13 @@ class MiopenEngine(HipDevice):
 
 
 def _without_epilogue(problem: Convolution) -> Convolution:
-    return replace(problem, bias=False, relu=False)
+    return replace(problem, bias=False, activation=None)
 
 
 def _candidate(problem: Convolution, solver: int, family: int, deterministic: bool) -> Candidate:
     # A family from a later release may be of either kind.
     label, notes = _FAMILIES.get(family, (f"family {family}", {Note.WINOGRAD, Note.FFT}))
     name = "deterministic " * deterministic + f"{label} solver {solver}"
-    name += " + bias" * problem.bias + " + ReLU" * problem.relu
+    name += " + bias" * problem.bias + " + ReLU" * bool(problem.activation)
     recipe = {"solver": solver, "deterministic": deterministic}
     return Candidate(name, recipe, frozenset(notes if deterministic else {*notes, Note.NONDETERMINISTIC}))

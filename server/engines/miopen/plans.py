@@ -6,7 +6,7 @@ from ctypes import byref, c_float, c_size_t
 from typing import NamedTuple, Protocol
 
 from convserve.core.dtypes import DType
-from convserve.core.problem import Convolution, Softmax, Storage
+from convserve.core.problem import RELU, Convolution, Softmax, Storage
 from convserve.server.engines.base import EngineError
 from convserve.server.engines.miopen.constants import SoftmaxOption, TensorOp
 from convserve.server.engines.miopen.descriptors import ARGUMENTS, MAX_ELEMENTS, Described, dense_tensor
@@ -135,7 +135,8 @@ class Normalisation:
 
 def has_native_epilogue(problem: Convolution) -> bool:
     """Its tensor operations lack bfloat16, and its maximum of one element drops a NaN."""
-    return problem.dtype in (DType.FLOAT16, DType.FLOAT32) and problem.output.size > 1
+    is_plain = problem.activation in (None, RELU) and not problem.residual
+    return is_plain and problem.dtype in (DType.FLOAT16, DType.FLOAT32) and problem.output.size > 1
 
 
 def has_native_softmax(problem: Softmax) -> bool:

@@ -190,6 +190,7 @@ def can_fold(problem: Convolution) -> bool:
     return (
         problem.dtype.is_real_float
         and problem.groups == 1
+        and not problem.residual
         and max(problem.dilation) == 1
         and (problem.direction is Direction.FORWARD or not problem.has_epilogue)
     )

@@ -17,7 +17,7 @@ from convserve.server.engines.rewrites.fold import Fold
 from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.routes import Route, follow, tiers
 from convserve.server.engines.rewrites.script import Script, ScriptPlan
-from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Unvector
+from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
 
 # These names are stored in the algorithm cache.
@@ -27,6 +27,7 @@ _REWRITES: dict[str, Any] = {
     "epilogue": Epilogue,
     "fold": Fold,
     "repack": Repack,
+    "residual": Residual,
     "split": Split,
     "split_softmax": SplitSoftmax,
     "unvector": Unvector,
@@ -89,7 +90,7 @@ def build(engine: Engine, problem: Problem, recipe: Recipe) -> Plan:
 
 def in_own_layout(problem: Problem, recipe: Recipe) -> Problem:
     """The problem with its data laid out as the recipe wants it. The recipe solves it to the same bits."""
-    first = next((rewrite for rewrite in route_of(recipe) if not isinstance(rewrite, Epilogue)), None)
+    first = next((rewrite for rewrite in route_of(recipe) if not isinstance(rewrite, Epilogue | Residual)), None)
     if not (isinstance(first, Repack) and isinstance(problem, Convolution) and problem.dtype.is_real_float):
         return problem
     storage = Storage(first.storage)

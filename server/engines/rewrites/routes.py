@@ -12,7 +12,7 @@ from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
 from convserve.server.engines.rewrites.fold import Fold, can_fold
 from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.script import Rewrite, Script
-from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Unvector
+from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
 from convserve.server.engines.tiles import fit_tile, whole
 
@@ -67,15 +67,21 @@ def _within_limits(problem: Convolution, traits: Traits) -> bool:
     return largest <= traits.max_elements and problem.batch <= traits.max_batch
 
 
-def _routes(problem: Convolution, traits: Traits, fallback: bool) -> list[Route]:
+def _starts(problem: Convolution) -> list[Route]:
+    """From leaving the kernel all of the epilogue, to leaving it none."""
+    if problem.residual:
+        return [(), *((Residual(), *rest) for rest in _starts(Residual().inner(problem)))]
+    if not problem.has_epilogue:
+        return [()]
     # An integer bias must be added in integers, and any bias also to the rows that a negative padding crops.
     must_part = problem.dtype.is_integer or any(after < 0 for _, after in problem.padding)
-    starts: list[Route] = [] if problem.has_epilogue and must_part else [()]
-    if problem.has_epilogue:
-        starts.append((Epilogue(),))
+    return [(Epilogue(),)] if must_part else [(), (Epilogue(),)]
+
+
+def _routes(problem: Convolution, traits: Traits, fallback: bool) -> list[Route]:
     last = (AddAxis(),) if problem.rank < traits.min_rank else ()
     routes = []
-    for start in starts:
+    for start in _starts(problem):
         first = (*start, *_lowering(problem))
         lowered = follow(problem, first).problem
         forms = _fallback_forms(lowered, traits) if fallback else _forms(lowered, traits)
@@ -169,11 +175,10 @@ def _split_routes(problem: Convolution, traits: Traits, tile_bytes: int, fallbac
     def fits(tile: Convolution) -> bool:
         return _within_limits(tile, traits) and tile.spec(Role.X).nbytes + tile.spec(Role.Y).nbytes <= tile_bytes
 
-    first: Route = (Epilogue(),) if problem.has_epilogue else ()
     size = fit_tile(problem, fits)
     if size is None or (size == whole(problem) and _within_limits(problem, traits)):
         return []
-    first = (*first, Split(size))
+    first = (*_starts(problem)[-1], Split(size))
     return [(*first, *rest) for rest in _routes(follow(problem, first).problem, traits, fallback)]
 
 

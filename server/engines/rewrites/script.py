@@ -7,7 +7,7 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from convserve.core.dtypes import TensorSpec
-from convserve.core.problem import Convolution, Direction, Problem, Role, Storage
+from convserve.core.problem import Convolution, Curve, Direction, Problem, Role, Storage
 from convserve.server.engines.base import Copy, Engine, Note, Plan, TwoStagePlan, aligned
 from convserve.server.engines.views import View
 
@@ -60,10 +60,10 @@ class Script:
         self.steps.append(_Zero(dense))
 
     def copy(
-        self, target: View, source: View, addend: View | None = None, negate: bool = False, relu: bool = False
+        self, target: View, source: View, addend: View | None = None, negate: bool = False, curve: Curve | None = None
     ) -> None:
         if 0 not in target.shape:
-            self.steps.append(Copy(target.as_real(), source.as_real(), addend and addend.as_real(), negate, relu))
+            self.steps.append(Copy(target.as_real(), source.as_real(), addend and addend.as_real(), negate, curve))
 
     def solve(self, problem: Problem, operands: Sequence[View]) -> None:
         """The operands are dense and aligned: the inputs, then the output."""

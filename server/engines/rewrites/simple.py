@@ -31,7 +31,7 @@ class Epilogue:
 
     def write(self, problem: Convolution, script: Script) -> None:
         first, second, *bias, output = script.operands
-        script.solve(replace(problem, bias=False, relu=False), (first, second, output))
+        script.solve(replace(problem, bias=False, activation=None), (first, second, output))
         result = channels_first(output, problem.data_storage)
         addend = None
         if bias:
@@ -39,10 +39,26 @@ class Epilogue:
             addend = addend.repeat(0, problem.batch)
             for axis in range(2, 2 + problem.rank):
                 addend = addend.repeat(axis, result.shape[axis])
-        script.copy(result, result, addend, relu=problem.relu)
+        script.copy(result, result, addend, curve=problem.activation)
 
     def __str__(self) -> str:
         return "separate epilogue"
+
+
+@dataclass(frozen=True)
+class Residual:
+    """The residual and the activation as a pass of their own. The bias stays with the convolution."""
+
+    def inner(self, problem: Convolution) -> Convolution:
+        return replace(problem, residual=False, activation=None)
+
+    def write(self, problem: Convolution, script: Script) -> None:
+        *others, residual, output = script.operands
+        script.solve(self.inner(problem), (*others, output))
+        script.copy(output, output, residual, curve=problem.activation)
+
+    def __str__(self) -> str:
+        return "separate residual"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Reads an ONNX model as a graph. It needs the `onnx` extra."""

@@ -1,0 +1,48 @@
+"""The values of a model that no input changes, and the shapes that exporters compute on the way to a reshape."""
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+from convserve.client.onnx.model import OnnxNode
+from convserve.core.dtypes import Array
+from convserve.core.errors import InvalidArgumentError
+
+# In a shape, a number at or below this stands for a size that depends on the call.
+STAND_IN = -(2**40)
+
+# These only move their first input's elements about, or all their inputs' in the case of Concat.
+_MOVERS = frozenset(("Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"))
+_FOLDED = _MOVERS | {
+    *("Add", "Cast", "CastLike", "Constant", "ConstantOfShape", "Div", "Expand", "Flatten", "Mul", "Neg"),
+    *("Reciprocal", "Shape", "Sqrt", "Sub", "Transpose"),
+}
+
+
+class Constants(dict[str, Array]):
+    def __init__(self, model: onnx.ModelProto, opset: int) -> None:
+        try:
+            super().__init__((each.name, onnx.numpy_helper.to_array(each)) for each in model.graph.initializer)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"the model's weights are damaged: {error}") from None
+        self._opset = opset
+
+    def fold(self, node: OnnxNode) -> bool:
+        """False if its result is no constant."""
+        names = list(filter(None, node.proto.input))
+        if node.operator not in _FOLDED or any(name not in self for name in names):
+            return False
+        moved = names if node.operator == "Concat" else names[: node.operator in _MOVERS]
+        if any(has_stand_in(self[name]) for name in names if name not in moved):
+            return False
+        try:
+            evaluator = ReferenceEvaluator(node.proto, opsets={"": self._opset})
+            results = evaluator.run(None, {name: self[name] for name in names})
+        except Exception as error:
+            raise InvalidArgumentError(f"its constant value cannot be worked out: {error}") from error
+        self.update(zip(node.proto.output, map(np.asarray, results), strict=False))
+        return True
+
+
+def has_stand_in(array: Array) -> bool:
+    return array.dtype == np.int64 and bool((array <= STAND_IN).any())

@@ -1,0 +1,133 @@
+"""A program's graph, as frozen values. `graph_rules` validates one. Every tensor is N,C,spatial."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from convserve.core.dtypes import DType, Shape, TensorSpec
+from convserve.core.errors import InvalidArgumentError
+from convserve.core.options import PaddingMode, Settings
+from convserve.core.problem import RELU, Curve
+
+# In a shape, a size that depends on the call.
+UNKNOWN = -1
+
+_PROGRAM_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+
+
+class Operator(StrEnum):
+    CONV = "conv"
+    CONV_TRANSPOSE = "conv_transpose"
+    DENSE = "dense"
+    ADD = "add"
+    CONCAT = "concat"
+    MAX_POOL = "max_pool"
+    AVERAGE_POOL = "average_pool"
+    GLOBAL_MAX_POOL = "global_max_pool"
+    GLOBAL_AVERAGE_POOL = "global_average_pool"
+    FLATTEN = "flatten"
+    RELU = "relu"
+    LEAKY_RELU = "leaky_relu"
+    CLIP = "clip"
+    SIGMOID = "sigmoid"
+    SOFTMAX = "softmax"
+
+
+@dataclass(frozen=True)
+class Node:
+    """The contract's message of this name describes the fields. Stored programs hold their names."""
+
+    name: str
+    operator: Operator
+    inputs: tuple[str, ...]
+    w_shape: Shape = ()
+    bias: bool = False
+    stride: Shape = (1,)
+    padding: PaddingMode | Shape = (0,)
+    dilation: Shape = (1,)
+    groups: int = 1
+    flip: bool = False
+    output_padding: Shape = (0,)
+    window: Shape = ()
+    ceil_mode: bool = False
+    count_padding: bool = False
+    axis: int = 1
+    slope: float = 0.0
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.stride, self.padding, self.dilation, self.groups, flip=self.flip)
+
+    @property
+    def curve(self) -> Curve | None:
+        """If it is an activation."""
+        return {
+            Operator.RELU: RELU,
+            Operator.LEAKY_RELU: Curve(self.slope),
+            Operator.CLIP: Curve(low=self.low, high=self.high),
+            Operator.SIGMOID: Curve(sigmoid=True),
+        }.get(self.operator)
+
+    @property
+    def result_channels(self) -> int:
+        """Of a valid node with weights."""
+        return self.w_shape[1] * self.groups if self.operator is Operator.CONV_TRANSPOSE else self.w_shape[0]
+
+    @property
+    def weight_shapes(self) -> tuple[Shape, ...]:
+        """w, and the bias if it has one."""
+        return (self.w_shape, (self.result_channels,))[: 1 + self.bias] if self.w_shape else ()
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.operator})"
+
+
+class Input(NamedTuple):
+    name: str
+    channels: int
+    spatial_axes: int
+
+    @property
+    def shape(self) -> Shape:
+        return (UNKNOWN, self.channels, *[UNKNOWN] * self.spatial_axes)
+
+
+class Output(NamedTuple):
+    name: str
+    source: str
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """It equals only itself, so that it is cheap as a key."""
+
+    dtype: DType
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+
+    @cached_property
+    def weights(self) -> tuple[TensorSpec, ...]:
+        """In the order in which they travel and are stored."""
+        return tuple(TensorSpec(self.dtype, shape) for node in self.nodes for shape in node.weight_shapes)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.weights)
+
+
+def check_program_name(name: object) -> str:
+    if not (isinstance(name, str) and _PROGRAM_NAME.fullmatch(name)):
+        raise InvalidArgumentError(
+            f"the program's name is {name!r:.200}; use 1 to 128 ASCII letters, digits and the marks . _ -, "
+            "starting with a letter or a digit"
+        )
+    return name
+
+
+def shape_text(shape: Shape) -> str:
+    return "x".join("?" if size == UNKNOWN else str(size) for size in shape)

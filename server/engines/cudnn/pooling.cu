@@ -1,0 +1,96 @@
+// Pooling of an (outer, depth, height, width, inner) tensor. A block has 256 threads.
+
+template <int BYTES> struct SignedOf { typedef int type; };
+template <> struct SignedOf<8> { typedef long long type; };
+typedef SignedOf<sizeof(INDEX)>::type POSITION;
+
+struct Axis { long long x_size, y_size, taps, stride, dilation, before, after; };
+
+// Mirrored in pooling.py. `inner` and `count`, the size of y, count packs. `parts` threads share one window.
+struct Arguments {
+    TARGET* y;
+    const SOURCE* x;
+    long long count, inner, parts, takes_max, counts_padding;
+    Axis axes[3];
+};
+
+template <typename T> struct alignas(LANES * sizeof(T)) Pack { T lane[LANES]; };
+
+struct Run { POSITION first, count; };
+
+// The taps of the window at `start` that lie from `low` up to `high`.
+__device__ __forceinline__ Run within(const Axis& axis, POSITION start, POSITION low, POSITION high) {
+    const POSITION step = axis.dilation;
+    POSITION skipped = max(low - start, (POSITION)0), end = max(high - start, (POSITION)0);
+    if (step > 1) skipped = (skipped + step - 1) / step, end = (end + step - 1) / step;
+    return {start + skipped * step, max(min(end, (POSITION)axis.taps) - skipped, (POSITION)0)};
+}
+
+// Written so that a NaN stays.
+__device__ __forceinline__ WORKING merged(bool takes_max, WORKING so_far, WORKING value) {
+    return takes_max ? (value > so_far || value != value ? value : so_far) : so_far + value;
+}
+
+extern "C" __global__ void pool(const Arguments a) {
+    __shared__ WORKING shared[LANES][256];
+    const int parts = a.parts, windows = 256 / parts;
+    // Neighbouring threads read neighbouring memory: other channels if those are innermost, and else other taps.
+    const int part = a.inner > 1 ? threadIdx.x / windows : threadIdx.x % parts;
+    const int window = a.inner > 1 ? threadIdx.x % windows : threadIdx.x / parts;
+    const int next_part = a.inner > 1 ? windows : 1;
+    const bool takes_max = a.takes_max;
+    for (long long base = (long long)blockIdx.x * windows; base < a.count; base += (long long)gridDim.x * windows) {
+        const bool is_live = base + window < a.count;
+        INDEX rest = is_live ? base + window : base;
+        const POSITION channel = rest % (INDEX)a.inner;
+        rest /= (INDEX)a.inner;
+        Run runs[3];
+        WORKING divisor = 1;
+#pragma unroll
+        for (int i = 2; i >= 0; --i) {
+            const Axis& axis = a.axes[i];
+            const POSITION start = (POSITION)(rest % (INDEX)axis.y_size) * (POSITION)axis.stride - (POSITION)axis.before;
+            rest /= (INDEX)axis.y_size;
+            runs[i] = within(axis, start, 0, axis.x_size);
+            divisor *= (a.counts_padding ? within(axis, start, -axis.before, axis.x_size + axis.after) : runs[i]).count;
+        }
+
+        WORKING result[LANES];
+#pragma unroll
+        for (int lane = 0; lane < LANES; ++lane) result[lane] = takes_max ? __int_as_float(0xff800000) : 0;
+        const POSITION taps = runs[0].count * runs[1].count * runs[2].count;
+        POSITION at[3] = {0, 0, part};
+        for (POSITION tap = part; tap < taps; tap += parts, at[2] += parts) {
+#pragma unroll
+            for (int i = 2; i > 0; --i) {
+                if (at[i] == runs[i].count) at[i] = 0, ++at[i - 1];
+                else if (at[i] > runs[i].count) at[i - 1] += at[i] / runs[i].count, at[i] %= runs[i].count;
+            }
+            POSITION index = rest;
+#pragma unroll
+            for (int i = 0; i < 3; ++i)
+                index = index * (POSITION)a.axes[i].x_size + runs[i].first + at[i] * (POSITION)a.axes[i].dilation;
+            const Pack<SOURCE> pack = ((const Pack<SOURCE>*)a.x)[index * (POSITION)a.inner + channel];
+#pragma unroll
+            for (int lane = 0; lane < LANES; ++lane) result[lane] = merged(takes_max, result[lane], load(&pack.lane[lane]));
+        }
+
+        for (int half = parts / 2; half; half /= 2) {
+#pragma unroll
+            for (int lane = 0; lane < LANES; ++lane) shared[lane][threadIdx.x] = result[lane];
+            __syncthreads();
+            if (part < half) {
+#pragma unroll
+                for (int lane = 0; lane < LANES; ++lane)
+                    result[lane] = merged(takes_max, result[lane], shared[lane][threadIdx.x + half * next_part]);
+            }
+            __syncthreads();
+        }
+        if (is_live && part == 0) {
+            Pack<TARGET> pack;
+#pragma unroll
+            for (int lane = 0; lane < LANES; ++lane) store(&pack.lane[lane], takes_max ? result[lane] : result[lane] / divisor);
+            ((Pack<TARGET>*)a.y)[base + window] = pack;
+        }
+    }
+}

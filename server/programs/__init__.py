@@ -1,0 +1,1 @@
+"""Programs: how they are stored, asked for, and run."""

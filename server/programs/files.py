@@ -1,0 +1,125 @@
+"""A program's file: the format's line, the weights, a header in JSON, and a trailer.
+
+The header comes last because its digest is known only once the weights have arrived.
+"""
+
+import hashlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO, Any, Self
+
+import numpy as np
+
+from convserve.core.dtypes import Array, DType
+from convserve.core.errors import StorageError
+from convserve.core.graph import Graph, Input, Node, Operator, Output
+from convserve.core.options import PaddingMode, Policy, Precision, Tuning
+
+_NAME, _VERSION = b"convserve program ", 1
+PREAMBLE = (_NAME + b"%d\n" % _VERSION).ljust(64, b"\0")
+# The header's length, its CRC-32, and that of the weights.
+_TRAILER = struct.Struct("<III")
+
+
+class DamagedProgramError(StorageError):
+    def __init__(self) -> None:
+        super().__init__("the program's file is damaged on the server's disk; load the program again")
+
+
+@dataclass(frozen=True, eq=False)
+class Header:
+    name: str
+    owner: str
+    version: int
+    created: float
+    digest: str
+    graph: Graph
+    policy: Policy
+
+    def serialised(self, weights_checksum: int) -> bytes:
+        """What follows the weights."""
+        text = json.dumps(asdict(self)).encode()
+        return text + _TRAILER.pack(len(text), zlib.crc32(text), weights_checksum)
+
+
+def start_digest(graph: Graph, policy: Policy) -> "hashlib._Hash":
+    """It is still to be given the weights."""
+    return hashlib.sha256(json.dumps([asdict(graph), asdict(policy)], sort_keys=True).encode())
+
+
+def file_identity(status: os.stat_result) -> tuple[int, ...]:
+    """A file is never changed once it has its name."""
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+class ProgramFile:
+    """It stays whole while it is open, whatever takes its name."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = open(path, "rb")  # noqa: SIM115
+        try:
+            self.identity = file_identity(os.fstat(self._file.fileno()))
+            self.header, self._checksum = _read_header(self._file)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def weights(self) -> Iterator[Array]:
+        """Raises after the last if any was damaged."""
+        self._file.seek(len(PREAMBLE))
+        checksum = 0
+        for spec in self.header.graph.weights:
+            data = self._file.read(spec.nbytes)
+            if len(data) != spec.nbytes:
+                raise DamagedProgramError
+            checksum = zlib.crc32(data, checksum)
+            yield np.frombuffer(data, spec.dtype.numpy).reshape(spec.shape)
+        if checksum != self._checksum:
+            raise DamagedProgramError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+
+
+def _read_header(file: IO[bytes]) -> tuple[Header, int]:
+    preamble = file.read(len(PREAMBLE))
+    version = preamble.removeprefix(_NAME).partition(b"\n")[0]
+    if preamble.startswith(_NAME) and version.isdigit() and int(version) > _VERSION:
+        raise StorageError(f"the program is stored in format {int(version)}, which needs a later version of convserve")
+    end = file.seek(0, os.SEEK_END) - _TRAILER.size
+    if preamble != PREAMBLE or end < len(PREAMBLE):
+        raise DamagedProgramError
+    file.seek(end)
+    length, checksum, weights_checksum = _TRAILER.unpack(file.read())
+    file.seek(max(end - length, 0))
+    if not length or zlib.crc32(text := file.read(length)) != checksum:
+        raise DamagedProgramError
+    fields = json.loads(text)
+    return Header(**fields | {"graph": _graph(fields["graph"]), "policy": _policy(fields["policy"])}), weights_checksum
+
+
+def _graph(fields: Any) -> Graph:
+    return Graph(
+        DType(fields["dtype"]),
+        tuple(Input(*each) for each in fields["inputs"]),
+        tuple(map(_node, fields["nodes"])),
+        tuple(Output(*each) for each in fields["outputs"]),
+    )
+
+
+def _node(fields: Any) -> Node:
+    given: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+    padding = PaddingMode(given["padding"]) if isinstance(given["padding"], str) else given["padding"]
+    return Node(**given | {"operator": Operator(given["operator"]), "padding": padding})
+
+
+def _policy(fields: Any) -> Policy:
+    return Policy(**fields | {"precision": Precision(fields["precision"]), "tuning": Tuning(fields["tuning"])})

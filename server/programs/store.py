@@ -1,0 +1,225 @@
+"""The folder of programs, one file each. Any number of processes and servers may share it."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import tempfile
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from convserve.core.errors import (
+    CancelledError,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    ProgramNotFoundError,
+    StorageError,
+    TooLargeError,
+)
+from convserve.core.graph import Graph, check_program_name
+from convserve.core.options import Policy
+from convserve.core.units import format_bytes
+from convserve.server import files
+from convserve.server.config import Config
+from convserve.server.programs.files import (
+    PREAMBLE,
+    DamagedProgramError,
+    Header,
+    ProgramFile,
+    file_identity,
+    start_digest,
+)
+
+# So that the quota bounds the number of programs too.
+_LEAST_CHARGE = 16 * 2**20
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """There is one of these for as long as its file stays the same."""
+
+    path: Path
+    identity: tuple[int, ...]
+    header: Header
+
+    @staticmethod
+    def read(path: Path) -> "Stored":
+        with ProgramFile(path) as file:
+            return Stored(path, file.identity, file.header)
+
+    def require_digest(self, digest: str) -> None:
+        """If one is given."""
+        if digest and digest != self.header.digest:
+            raise ProgramNotFoundError(
+                f"program {self.header.name!r} has been replaced by version {self.header.version}"
+            )
+
+
+class ProgramStore:
+    def __init__(self, config: Config) -> None:
+        self.folder = config.state_dir.absolute() / "programs"
+        self._quota = config.program_bytes
+        self._known: dict[Path, Stored] = {}
+
+    def path_of(self, name: str) -> Path:
+        """A digest, since some file systems ignore letter case."""
+        return self.folder / f"{_short_digest(check_program_name(name))}.program"
+
+    def get(self, name: str) -> Stored:
+        with storage_errors():
+            if stored := self._current(self.path_of(name)):
+                return stored
+        raise ProgramNotFoundError(f"the server has no program named {name!r}")
+
+    def all(self) -> list[Stored]:
+        """Those that can be read, by name."""
+        found = []
+        with storage_errors():
+            for path in {*self.folder.glob("*.program"), *list(self._known)}:
+                try:
+                    found.append(self._current(path))
+                except StorageError as error:
+                    log.warning("%s is left out: %s", path, error)
+        return sorted(filter(None, found), key=lambda stored: stored.header.name)
+
+    def remove(self, owner: str, name: str) -> bool:
+        path = self.path_of(name)
+        if not path.exists():
+            return False
+        with self.locked():
+            self.require_right(owner, name)
+            path.unlink(missing_ok=True)
+            files.sync_folder(self.folder)
+        return True
+
+    def require_right(self, owner: str, name: str) -> Header | None:
+        """To replace or remove it. Returns the present one. Anyone may replace one whose header is damaged."""
+        try:
+            stored = self._current(self.path_of(name))
+        except DamagedProgramError:
+            return None
+        if stored and stored.header.owner != owner:
+            whose = stored.header.owner or "clients with no identity"
+            raise PermissionDeniedError(f"program {name!r} belongs to {whose}; only its owner may replace or remove it")
+        return stored.header if stored else None
+
+    def require_room(self, owner: str, name: str, nbytes: int) -> None:
+        """With the lock held. Uploads in progress count, and what killed ones have left is removed."""
+        others = (each.header for each in self.all())
+        sizes = [each.graph.weight_bytes for each in others if each.owner == owner and each.name != name]
+        for path in self.folder.glob("*.upload"):
+            with suppress(FileNotFoundError), open(path, "rb") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()
+                except BlockingIOError:
+                    sizes += [os.fstat(file.fileno()).st_size] * path.name.startswith(_short_digest(owner))
+        held, charge = sum(max(size, _LEAST_CHARGE) for size in sizes), max(nbytes, _LEAST_CHARGE)
+        if held + charge > self._quota:
+            raise TooLargeError(
+                f"the program counts {format_bytes(charge)}, your others {format_bytes(held)}, "
+                f"and the server's program_bytes limit is {format_bytes(self._quota)}"
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        files.make_folder(self.folder)
+        with open(self.folder / "lock", "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _current(self, path: Path) -> Stored | None:
+        stored = self._known.get(path)
+        try:
+            if stored is None or stored.identity != file_identity(os.stat(path)):
+                stored = self._known[path] = Stored.read(path)
+        except (FileNotFoundError, NotADirectoryError):
+            self._known.pop(path, None)
+            return None
+        return stored
+
+
+class ProgramUpload:
+    """Nothing changes for others until `commit`. Its methods block, and may be called from different threads."""
+
+    def __init__(self, store: ProgramStore, owner: str, name: str, graph: Graph, policy: Policy) -> None:
+        self._store, self._owner, self._name, self._graph, self._policy = store, owner, name, graph, policy
+        self._missing, self._digest, self._checksum = graph.weight_bytes, start_digest(graph, policy), 0
+        self._lock = threading.Lock()
+        with store.locked():
+            store.require_right(owner, name)
+            store.require_room(owner, name, graph.weight_bytes)
+            descriptor, self._path = tempfile.mkstemp(".upload", _short_digest(owner), store.folder)
+            self._file = open(descriptor, "wb", buffering=0)  # noqa: SIM115
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX)
+                self._file.truncate(len(PREAMBLE) + graph.weight_bytes)
+                self._append(PREAMBLE)
+            except OSError:
+                self.close()
+                raise
+
+    def write(self, chunk: memoryview) -> None:
+        with self._lock:
+            if chunk.nbytes > self._missing:
+                raise InvalidArgumentError(
+                    f"a chunk has {chunk.nbytes} bytes, but the weights lack only {self._missing}"
+                )
+            self._append(chunk)
+            self._digest.update(chunk)
+            self._missing, self._checksum = self._missing - chunk.nbytes, zlib.crc32(chunk, self._checksum)
+
+    def commit(self) -> Stored:
+        with self._lock:
+            if self._missing:
+                raise InvalidArgumentError(f"the stream ended {self._missing} bytes short of the weights")
+            self._append(b"")
+            os.fsync(self._file)
+            with self._store.locked():
+                self._append(self._header().serialised(self._checksum))
+                os.fsync(self._file)
+                os.replace(self._path, self._store.path_of(self._name))
+                files.sync_folder(self._store.folder)
+                files.sync_folder(self._store.folder.parent)
+                return self._store.get(self._name)
+
+    def close(self) -> None:
+        with self._lock, suppress(OSError):
+            self._file.close()
+            os.unlink(self._path)
+
+    def _header(self) -> Header:
+        earlier, digest = self._store.require_right(self._owner, self._name), self._digest.hexdigest()[:32]
+        version, created = earlier.version + 1 if earlier else 1, time.time()
+        # The same content is written all the same, which mends damaged weights.
+        if earlier and earlier.digest == digest:
+            version, created = earlier.version, earlier.created
+        return Header(self._name, self._owner, version, created, digest, self._graph, self._policy)
+
+    def _append(self, data: bytes | memoryview) -> None:
+        if self._file.closed:
+            raise CancelledError("the upload was abandoned")
+        rest = memoryview(data)
+        while rest.nbytes:
+            rest = rest[self._file.write(rest) :]
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    try:
+        yield
+    except PermissionDeniedError:
+        raise
+    except OSError as error:
+        raise StorageError(f"the server's folder of programs cannot be used: {error.strerror or error}") from error
+
+
+def _short_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
