@@ -25,7 +25,7 @@ test-slow: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	$(PYTEST) --engine cudnn --every-transport -m "(gpu or conformance) and not soak" $(ARGS)
-	$(PYTEST) --engine cudnn -m "not slow" tests/service tests/jobs $(ARGS)
+	$(PYTEST) --engine cudnn -m "not slow" tests/service tests/jobs tests/programs $(ARGS)
 
 test-miopen: $(VENV)/.rocm
 	$(BIN)/python -m tests.miopen $(ARGS)

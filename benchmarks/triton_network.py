@@ -31,6 +31,7 @@ class TritonPythonModel:
         for request in requests:
             x = dlpack.from_dlpack(backend.get_input_tensor_by_name(request, "x").to_dlpack()).to(self._device)
             with torch.inference_mode():
-                y = self._model(x.contiguous(memory_format=self._layout)).cpu().numpy()
-            responses.append(backend.InferenceResponse([backend.Tensor("y", y)]))
+                y = self._model(x.contiguous(memory_format=self._layout)).cpu()
+            capsule = dlpack.to_dlpack(y)  # type: ignore[attr-defined]
+            responses.append(backend.InferenceResponse([backend.Tensor.from_dlpack("y", capsule)]))
         return responses

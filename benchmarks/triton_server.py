@@ -1,4 +1,4 @@
-"""Triton Inference Server on loopback, with the convolution or ResNet-50 on its Python backend in several configurations."""
+"""Triton Inference Server on loopback, with the convolution or ResNet-50 on its Python backend, in several ways."""
 
 import json
 import os

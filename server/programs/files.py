@@ -24,11 +24,11 @@ _NAME, _VERSION = b"convserve program ", 1
 PREAMBLE = (_NAME + b"%d\n" % _VERSION).ljust(64, b"\0")
 # The header's length, its CRC-32, and that of the weights.
 _TRAILER = struct.Struct("<III")
+_DAMAGED = "the program's file is damaged on the server's disk; load the program again"
 
 
 class DamagedProgramError(StorageError):
-    def __init__(self) -> None:
-        super().__init__("the program's file is damaged on the server's disk; load the program again")
+    pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,11 +76,11 @@ class ProgramFile:
         for spec in self.header.graph.weights:
             data = self._file.read(spec.nbytes)
             if len(data) != spec.nbytes:
-                raise DamagedProgramError
+                raise DamagedProgramError(_DAMAGED)
             checksum = zlib.crc32(data, checksum)
             yield np.frombuffer(data, spec.dtype.numpy).reshape(spec.shape)
         if checksum != self._checksum:
-            raise DamagedProgramError
+            raise DamagedProgramError(_DAMAGED)
 
     def __enter__(self) -> Self:
         return self
@@ -96,12 +96,12 @@ def _read_header(file: IO[bytes]) -> tuple[Header, int]:
         raise StorageError(f"the program is stored in format {int(version)}, which needs a later version of convserve")
     end = file.seek(0, os.SEEK_END) - _TRAILER.size
     if preamble != PREAMBLE or end < len(PREAMBLE):
-        raise DamagedProgramError
+        raise DamagedProgramError(_DAMAGED)
     file.seek(end)
     length, checksum, weights_checksum = _TRAILER.unpack(file.read())
     file.seek(max(end - length, 0))
     if not length or zlib.crc32(text := file.read(length)) != checksum:
-        raise DamagedProgramError
+        raise DamagedProgramError(_DAMAGED)
     fields = json.loads(text)
     return Header(**fields | {"graph": _graph(fields["graph"]), "policy": _policy(fields["policy"])}), weights_checksum
 

@@ -61,7 +61,5 @@ def test_network_with_random_weights_at_another_size(server, load, tmp_path, nam
     # The samples must differ, or the input would hardly matter.
     assert relative_error(expected[0], expected[1]) > 5 * allowed
     for y in both_ways(server, program, x.astype(dtype)):
-        print(
-            f"{name} in {dtype}: error {relative_error(y, expected):.1e}, PyTorch {relative_error(theirs, expected):.1e}"
-        )
+        print(f"{name} in {dtype}: error {relative_error(y, expected):.1e}, of {allowed:.1e} allowed")
         assert relative_error(y, expected) <= allowed

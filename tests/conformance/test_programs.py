@@ -84,6 +84,15 @@ def test_resident_tensors_out_arrays_and_an_empty_batch(client, load, dtype):
     assert [each.shape for each in program(array[:0])] == [(0, 8, 6, 6), (0, 8, 3, 3)]
 
 
+@pytest.mark.gpu
+def test_on_cuda_a_program_replays_as_one_graph(client, load):
+    twin, reports = block("float16"), []
+    program = load(client, twin.graph)
+    for _ in range(3):
+        twin.check(program, (2, 3, 8, 8), on_stats=reports.append)
+    assert reports[-1].algorithm == "5 steps, as one graph"
+
+
 def test_deterministic_program_gives_the_same_bits(client, load):
     twin = block("float16")
     program, x = load(client, twin.graph, deterministic=True), twin.array((4, 3, 9, 9))

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,13 +12,14 @@ from convserve.core import geometry
 from convserve.core.dtypes import DType
 from convserve.core.options import Settings
 from convserve.core.problem import RELU, Direction
-from convserve.server.engines.base import Copy
+from convserve.server.engines.base import Copy, EngineError
 from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.registry import open_engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.views import View
+from tests.support.graphs import CURVES, fused_case
 from tests.support.inprocess import inputs_of, problem_of
-from tests.support.oracle import OPS, Case, assert_close, random_array
+from tests.support.oracle import OPS, Case, assert_close, random_array, relative_error
 from tests.support.servers import run_command
 
 pytestmark = pytest.mark.gpu
@@ -143,6 +145,19 @@ def test_folds_equal_pytorch(gpu, case, op):
         plan = recipes.build(gpu, problem, candidate.recipe)
         actual = run_on_device(gpu, plan, problem, inputs_of(case, op, *operands))
         assert_close(actual, case.expected(op, *operands), case.dtype)
+
+
+@pytest.mark.parametrize("curve", CURVES, ids=str)
+def test_cudnn_has_a_right_kernel_for_each_fused_step(gpu, curve):
+    problem, inputs, expected = fused_case(curve, residual=True, last=True, dtype="float16")
+    errors = {}
+    for candidate in gpu.candidates(problem, 2**30):
+        if candidate.recipe["engine"] not in errors:
+            with suppress(EngineError):
+                plan = gpu.build(problem, candidate.recipe)
+                errors[candidate.recipe["engine"]] = relative_error(run_on_device(gpu, plan, problem, inputs), expected)
+    print(curve, errors)
+    assert min(errors.values()) < 2e-3
 
 
 def test_compiled_plan_comes_back_from_the_disk(tmp_path, monkeypatch):

@@ -1,0 +1,137 @@
+"""What the builder and the server refuse, and that each says why."""
+
+import grpc
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from convserve.client import Graph, InvalidArgumentError, TooLargeError
+from convserve.core.graph_messages import encode_graph
+from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.protos.v1.convserve_pb2_grpc import ProgramServiceStub
+from tests.support.graphs import Twin, block, random_network
+
+W = np.ones((4, 3, 3, 3))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda g, x: g.conv(x, W[:, :2], name="stem"), r"node 'stem' \(conv\): x has 3 channels, .* takes 2"),
+        (lambda g, x: g.conv(x, W[0]), "same 1 to 3 spatial axes"),
+        (lambda g, x: g.conv(x, W, np.ones(3)), r"bias of node .* needs \(4,\)"),
+        (lambda g, x: g.conv(x, W * 1e6), "not finite in float16"),
+        (lambda g, x: g.conv(x, W * 1j), "use real numbers"),
+        (lambda g, x: g.conv(x, W, stride=0), "stride is 0"),
+        (lambda g, x: g.conv(x, W, layout="NHWC"), "no keyword 'layout'"),
+        (lambda g, x: g.dense(x, W[0, 0]), "must be N,C and K,C"),
+        (lambda g, x: g.add(x, g.conv(x, W)), r"\?x3x\?x\? and \?x4x\?x\?"),
+        (lambda g, x: g.concat([x, g.flatten(x)]), "may differ only along axis 1"),
+        (lambda g, x: g.max_pool(x, 2, padding=2), "less than the window's span"),
+        (lambda g, x: g.max_pool(g.flatten(x), 2), "no spatial axis"),
+        (lambda g, x: g.softmax(x, 4), "axis is 4"),
+        (lambda g, x: g.clip(x, float("nan")), "not a finite number"),
+        (lambda g, x: g.relu(x, name="x"), "used twice"),
+        (lambda g, x: g.relu(Graph().input("x", 3)), "tensor of this graph"),
+        (lambda g, x: g.input("y", 3, 4), "0 to 3 axes"),
+        (lambda g, x: Graph("int8"), "not int8"),
+    ],
+)
+def test_builder_refuses_at_once(mistake, message):
+    graph = Graph("float16")
+    with pytest.raises(InvalidArgumentError, match=message):
+        mistake(graph, graph.input("x", 3))
+
+
+def test_call_is_refused_by_input_or_by_node(client, load):
+    twin = Twin()
+    x, y = twin.input(3), twin.input(4)
+    program = load(client, twin.output(twin.op("add", twin.layer("conv", x, W.shape), y)).graph)
+    x, y = twin.array((1, 3, 5, 5)), twin.array((1, 4, 3, 3))
+    for inputs, message in (
+        ((x,), "takes in0, in1, but was given 1"),
+        (({"in0": x, "other": y},), "takes in0, in1"),
+        ((x.astype("f8"), y), "'in0' is float64, but the program takes float32"),
+        ((x[0], y), r"'in0' has shape \(3, 5, 5\), but the program takes \?x3x\?x\?"),
+        ((x[..., :2], y), r"\(conv\): w spans"),
+        ((x, y[..., :2]), r"\(add\): its inputs are 1x4x3x3 and 1x4x3x2"),
+    ):
+        with pytest.raises(InvalidArgumentError, match=message):
+            program(*inputs)
+    twin.assert_right(program({"in1": y, "in0": x}), x, y)
+
+
+def test_tiny_call_that_implies_a_huge_intermediate_is_refused(client, load):
+    twin = Twin()
+    wide = twin.layer("conv", twin.input(1), (1, 1, 1, 1), padding=10**6)
+    with pytest.raises(TooLargeError, match="tensor_bytes"):
+        load(client, twin.output(twin.op("global_max_pool", wide)).graph)(np.ones((1, 1, 1, 1), "f4"))
+
+
+def put(stub, graph, weights, name="raw"):
+    frames = [pb.ProgramFrame(number=1, request=pb.PutProgramRequest(name=name, graph=graph))]
+    return stub.PutProgram(iter([*frames, pb.ProgramFrame(number=2, chunk=weights)]), timeout=60)
+
+
+def on_the_wire(twin):
+    graph, weights = twin.graph._finished()
+    return encode_graph(graph), b"".join(each.tobytes() for each in weights)
+
+
+def test_server_checks_for_itself(server, channel_for):
+    stub, twin = ProgramServiceStub(channel_for(server)), block()
+
+    def refusal(change=lambda graph: None, cut=lambda weights: weights, **more):
+        graph, weights = on_the_wire(twin)
+        change(graph)
+        with pytest.raises(grpc.RpcError) as failure:
+            put(stub, graph, cut(weights), **more)
+        assert failure.value.code() is grpc.StatusCode.INVALID_ARGUMENT
+        return failure.value.details()
+
+    assert "no input or earlier node" in refusal(lambda graph: graph.nodes.reverse())
+    assert "the operator of node 'relu_1' is 99" in refusal(lambda graph: setattr(graph.nodes[1], "operator", 99))
+    assert "sets slope, which" in refusal(lambda graph: setattr(graph.nodes[1], "slope", 0.5))
+    assert "does not know" in refusal(lambda graph: graph.nodes[1].MergeFromString(b"\xf8\x07\x01"))
+    assert "may have 2048" in refusal(lambda graph: graph.nodes.extend([graph.nodes[1]] * 2048))
+    assert "0 outputs" in refusal(lambda graph: graph.ClearField("outputs"))
+    assert "4 bytes short" in refusal(cut=lambda weights: weights[:-4])
+    assert "lack only" in refusal(cut=lambda weights: weights + b"1234")
+    assert "name is '../up'" in refusal(name="../up")
+    assert "raw" not in [each.name for each in server.client.programs()]
+
+    put(stub, *on_the_wire(twin))
+    x = twin.array((1, 3, 2, 2))
+    tensor = pb.Tensor(dtype=pb.DTYPE_FLOAT32, shape=x.shape, values=x.ravel())
+    (reply,) = stub.RunProgram(pb.RunProgramRequest(name="raw", inputs=[tensor], delivery={"as_values": True})).outputs
+    twin.assert_right(np.float32([reply.result.values]), x)
+    assert stub.RemoveProgram(pb.RemoveProgramRequest(name="raw")).removed
+
+
+NUMBERS = st.sampled_from([-(2**63), -1, 0, 1, 2, 3, 7, 2**31 - 1, 2**31, 2**62])
+LISTS = ("w_shape", "stride", "padding", "dilation", "output_padding", "window")
+
+
+@settings(max_examples=150)
+@given(seed=st.integers(0, 5), data=st.data())
+def test_any_damaged_graph_gets_a_clear_answer(server, channel_for, seed, data):
+    stub, (twin, rank) = ProgramServiceStub(channel_for(server)), random_network(seed, "float32")
+    graph, weights = on_the_wire(twin)
+    node = data.draw(st.sampled_from(graph.nodes))
+    own = [field.name for field, _ in node.ListFields() if field.name in LISTS]
+    field = data.draw(st.sampled_from([*own * 3, *LISTS, "operator", "groups", "axis", "padding_mode"]))
+    if field in LISTS:
+        getattr(node, field)[:] = data.draw(st.lists(NUMBERS, max_size=2 + rank))
+    else:
+        setattr(node, field, data.draw(NUMBERS if field in ("groups", "axis") else st.integers(0, 16)))
+    try:
+        request = pb.PutProgramRequest(name="damaged", graph=graph, policy={"tuning": pb.TUNING_OFF})
+        stub.PutProgram(iter([pb.ProgramFrame(number=1, request=request), pb.ProgramFrame(number=2, chunk=weights)]))
+        x = twin.array((1, 3, 4, 4, 4)[: 2 + rank])
+        tensor = pb.Tensor(dtype=pb.DTYPE_FLOAT32, shape=x.shape, data=x.tobytes())
+        stub.RunProgram(pb.RunProgramRequest(name="damaged", inputs=[tensor]), timeout=60)
+    except grpc.RpcError as error:
+        assert error.code().name in ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION"), error.details()
+    finally:
+        stub.RemoveProgram(pb.RemoveProgramRequest(name="damaged"))
