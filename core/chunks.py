@@ -15,6 +15,7 @@ _ID_TAG = b"\x08"
 _HEAD_TAG = b"\x12"
 _CHUNK_TAG = b"\x1a"
 _FIRST_CHUNK_TAG = b"\x2a"
+_MOST_SPLIT_FIELDS = 256
 
 
 def encode_chunk(request_id: int, *pieces: memoryview) -> bytes:
@@ -44,6 +45,25 @@ def decode_frame(frame: bytes) -> tuple[int, bytes | None, memoryview] | None:
     if start and start + length == len(frame):
         return request_id, head, memoryview(frame)[start:]
     return None
+
+
+def split_off(message: bytes, number: int) -> tuple[bytes, list[memoryview]]:
+    """A message without its repeated bytes field of this number, and that field's values, uncopied.
+
+    Unless it has only a few fields, each with a length, it is left whole to protobuf.
+    """
+    view, position, others, values = memoryview(message), 0, list[memoryview](), list[memoryview]()
+    while position < len(message):
+        tag = message[position]
+        length, start = _read_field(message, position, bytes([tag]))
+        if tag & 0x87 != 2 or not start or start + length > len(message) or len(others + values) > _MOST_SPLIT_FIELDS:
+            return message, []
+        if tag >> 3 == number:
+            values.append(view[start : start + length])
+        else:
+            others.append(view[position : start + length])
+        position = start + length
+    return b"".join(others), values
 
 
 def _varint(value: int) -> bytes:

@@ -12,7 +12,7 @@ from convserve.server.tasks import spec_in
 
 
 class Source(NamedTuple):
-    data: bytes = b""
+    data: bytes | memoryview = b""
     values: Array | None = None
     tensor_id: str = ""
     chunked: bool = False

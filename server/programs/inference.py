@@ -4,7 +4,7 @@ Its stubs have the same protobuf names as tritonclient's, so only a front end's 
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from importlib import metadata
 from typing import Any
@@ -12,14 +12,15 @@ from typing import Any
 import grpc
 import numpy as np
 
+from convserve.core.chunks import split_off
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError
 from convserve.core.messages import INFERENCE_SERVICE
 from convserve.protos.v1 import inference_pb2 as oip
 from convserve.server.frontend.calls import Call
-from convserve.server.frontend.desk import Desk, Visit
+from convserve.server.frontend.desk import Desk, Visit, parse
 from convserve.server.frontend.forms import program_form
-from convserve.server.frontend.handlers import Answerer, Context, unary
+from convserve.server.frontend.handlers import Answerer, Context, answering, unary
 from convserve.server.frontend.intake import Intake
 from convserve.server.frontend.layouts import Layout
 from convserve.server.frontend.sources import Source
@@ -30,6 +31,8 @@ _DATATYPES = {DType.FLOAT16: "FP16", DType.BFLOAT16: "BF16", DType.FLOAT32: "FP3
 _PLATFORM = "convserve"
 # Triton's extensions that change where a tensor is, or what a result means. Other parameters are ignored.
 _UNSUPPORTED = ("shared_memory_region", "classification")
+
+_Raw = Sequence[bytes | memoryview]
 
 
 class InferenceService:
@@ -46,7 +49,7 @@ class InferenceService:
             "RepositoryIndex": self._index,
         }
         handlers = {name: unary(self._desk, "model_metadata", name, each, oip) for name, each in answerers.items()}
-        handlers["ModelInfer"] = unary(self._desk, "model_infer", "ModelInfer", self._infer, oip)
+        handlers["ModelInfer"] = grpc.unary_unary_rpc_method_handler(self._infer)
         handlers["ServerLive"] = _probe(lambda: oip.ServerLiveResponse(live=True))
         handlers["ServerReady"] = _probe(lambda: oip.ServerReadyResponse(ready=self._desk.is_serving()))
         return grpc.method_handlers_generic_handler(INFERENCE_SERVICE, handlers)
@@ -87,18 +90,24 @@ class InferenceService:
         models = [{"name": each.name, "version": str(each.version), "state": state} for each in headers]
         return oip.RepositoryIndexResponse(models=models if state == "READY" or not request.ready else [])
 
-    async def _infer(self, visit: Visit, request: oip.ModelInferRequest) -> oip.ModelInferResponse:
-        # These clients do not repeat a call that a new version has overtaken.
-        with suppress(ProgramNotFoundError):
-            return await self._infer_once(visit, request)
-        return await self._infer_once(visit, request)
+    async def _infer(self, data: bytes, context: Context) -> bytes:
+        with answering(self._desk, "model_infer", context) as visit:
+            self._desk.admit(visit)
+            head, uncopied = split_off(data, oip.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER)
+            request = parse(oip.ModelInferRequest, head)
+            raw = uncopied or request.raw_input_contents
+            # These clients do not repeat a call that a new version has overtaken.
+            with suppress(ProgramNotFoundError):
+                return (await self._run(visit, request, raw)).SerializeToString()
+            return (await self._run(visit, request, raw)).SerializeToString()
+        return b""
 
-    async def _infer_once(self, visit: Visit, request: oip.ModelInferRequest) -> oip.ModelInferResponse:
+    async def _run(self, visit: Visit, request: oip.ModelInferRequest, raw: _Raw) -> oip.ModelInferResponse:
         stored = self._find(request.model_name, request.model_version)
         graph = stored.header.graph
         names = [each.name for each in graph.outputs]
         wanted = [_known("output", each, names) for each in request.outputs] or names
-        given = _inputs(request, graph.dtype, [each.name for each in graph.inputs])
+        given = _inputs(request, raw, graph.dtype, [each.name for each in graph.inputs])
         form = program_form(stored, tuple(spec for spec, _ in given), keep=False, as_values=False)
         sources = {name: source for name, (_, source) in zip(form.used, given, strict=True)}
         intake = Intake(self._desk, visit, Layout(form, sources, streaming=False))
@@ -127,9 +136,11 @@ def _probe(answer: Callable[[], Any]) -> "grpc.RpcMethodHandler[Any, Any]":
     return grpc.unary_unary_rpc_method_handler(handle)
 
 
-def _inputs(request: oip.ModelInferRequest, dtype: DType, names: list[str]) -> list[tuple[TensorSpec, Source]]:
+def _inputs(
+    request: oip.ModelInferRequest, raw: _Raw, dtype: DType, names: list[str]
+) -> list[tuple[TensorSpec, Source]]:
     """In the program's order."""
-    raw, datatype = request.raw_input_contents, _DATATYPES[dtype]
+    datatype = _DATATYPES[dtype]
     if sorted(_known("input", each, names) for each in request.inputs) != sorted(names):
         raise InvalidArgumentError(f"the request must have each of these inputs once: {', '.join(names)}")
     if len(raw) not in (0, len(names)) or (raw and any(each.contents.ByteSize() for each in request.inputs)):

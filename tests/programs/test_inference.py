@@ -2,15 +2,20 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 
 import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
 from google.protobuf import descriptor_pb2
+from google.protobuf.message import DecodeError
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
+from convserve.core.chunks import split_off
 from tests.support.docs import ROOT
 from tests.support.graphs import Twin, block
 
@@ -114,8 +119,27 @@ def test_tokens_and_limits_apply(start_server, tmp_path):
     assert server.metric("convserve_requests_total", op="model_infer", code="OK") == 1
 
 
+@settings(max_examples=300)
+@given(st.lists(st.binary(max_size=200), max_size=3), st.text(max_size=5), st.data())
+def test_raw_contents_are_split_off_as_protobuf_would_read_them(raw, name, data):
+    def parsed(message):
+        with suppress(DecodeError):
+            return service_pb2.ModelInferRequest.FromString(message)
+
+    whole = service_pb2.ModelInferRequest(model_name=name, inputs=[{"name": name}], raw_input_contents=raw)
+    message = whole.SerializeToString()
+    assert list(map(bytes, split_off(message, 7)[1])) == raw
+    start = data.draw(st.integers(0, len(message)))
+    message = message[:start] + data.draw(st.binary(max_size=4)) + message[start + data.draw(st.integers(0, 3)) :]
+    head, values = split_off(message, 7)
+    if (ours := parsed(head)) is not None:
+        ours.raw_input_contents.extend(map(bytes, values))
+    assert ours == parsed(message)
+
+
 def test_every_field_and_call_is_tritons_own():
-    script = "import sys; from convserve.protos.v1.inference_pb2 import DESCRIPTOR as d; sys.stdout.buffer.write(d.serialized_pb)"
+    # In a process of its own, since the two sets of stubs have the same names.
+    script = "import os, convserve.protos.v1.inference_pb2 as m; os.write(1, m.DESCRIPTOR.serialized_pb)"
     ours = descriptor_pb2.FileDescriptorProto.FromString(
         subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "docs")
     )
