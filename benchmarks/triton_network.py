@@ -22,9 +22,9 @@ class TritonPythonModel:
         is_last = arguments["model_name"].endswith("channels_last")
         self._layout = torch.channels_last if is_last else torch.contiguous_format
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._model: Any = ResNet(50).eval()
+        self._model = ResNet(50).eval()
         self._model.load_state_dict(torch.load(os.environ["BENCHMARK_WEIGHTS"]), assign=True)
-        self._model.to(self._device, memory_format=self._layout)
+        self._model.to(self._device, memory_format=self._layout)  # type: ignore[call-overload]
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses = []

@@ -20,7 +20,7 @@ from tests.support.docs import ROOT, code_blocks, table
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python") and "programs" not in page])
 def test_python_examples(server, monkeypatch, page):
     monkeypatch.setenv("CONVSERVE_ADDRESS", server.address)
     before = server.metric("convserve_requests_total", code="OK")
@@ -42,6 +42,16 @@ def test_command_line_examples(start_server, tmp_path):
     output = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=os.environ | environment, text=True)
     assert np.load(tmp_path / "up.npy").shape == (2, 3, 32, 32)
     assert "imported 8 entries" in output
+
+
+@pytest.mark.slow
+def test_program_examples(server, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    test_python_examples(server, monkeypatch, "docs/programs.md")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    output = subprocess.check_output(["bash", "-ec", *code_blocks("docs/programs.md", "sh")], text=True)
+    assert "logits ?x10" in output
+    assert output.endswith("net is removed\n")
 
 
 @pytest.mark.slow
@@ -92,4 +102,7 @@ def test_every_error_is_exported_and_documented():
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
         text = ((ROOT / page).parent / file if file else ROOT / page).read_text()
-        assert anchor in ["", *(title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text))]
+        assert anchor in [
+            "",
+            *(title.lower().replace(" ", "-").replace("'", "") for title in re.findall(r"(?m)^#+ (.*)", text)),
+        ]

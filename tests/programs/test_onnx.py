@@ -29,7 +29,7 @@ VARIABLE = {
 DISPUTED = "count_include_pad_is_1_ceil_mode_is_True"
 REFUSABLE = (
     *("it needs a batch", "one floating-point type", "only its first output", "training mode", "output_shape"),
-    *("auto_pad", "it must be 1", "a constant matrix", "only along the channels"),
+    *("auto_pad", "it must be 1", "a constant matrix", "must be N,C", "only along the channels"),
 )
 
 
