@@ -41,8 +41,8 @@ _DEVICE_GAUGES = (
     ("resident_bytes", "resident_bytes", "What resident tensors count against their budget"),
     ("resident_tensors", "resident_tensors", "Resident tensors"),
     ("program_bytes", "program_allocated_bytes", "Device memory held for programs: weights and buffers"),
-    ("utilisation", "device_utilization_ratio", "The share of time that the device is busy, for any program"),
-    ("used_bytes", "device_used_bytes", "Device memory in use, by any program"),
+    ("utilisation", "device_utilization_ratio", "The share of time that the device is busy, for any process"),
+    ("used_bytes", "device_used_bytes", "Device memory in use, by any process"),
 )
 _DEVICE_HISTOGRAMS = (
     ("queue", "queue_duration_seconds", "Waiting for the device, apart from tuning"),

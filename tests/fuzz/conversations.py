@@ -3,14 +3,22 @@
 import math
 from collections import Counter
 
+from convserve.client import Graph
 from convserve.protos.v1 import convserve_pb2 as pb
 
 # So that no mangled size makes real work.
 SMALL_LIMITS = {"tensor_bytes": 2**16, "request_operations": 1e6, "resident_bytes": 2**20, "tuning_seconds": 0}
 CLEAR_REASONS = {
     *("INVALID_ARGUMENT", "NO_ALGORITHM", "TENSOR_NOT_FOUND", "TENSOR_LOST", "TOO_LARGE"),
-    *("DEADLINE_EXCEEDED", "CANCELLED"),
+    *("DEADLINE_EXCEEDED", "CANCELLED", "PROGRAM_NOT_FOUND"),
 }
+
+
+def small_graph():
+    """To be loaded as "net"."""
+    graph = Graph()
+    graph.output("y", graph.max_pool(graph.conv(graph.input("x", 2, 1), [[[1, 2], [3, 4]]]), 2))
+    return graph
 
 
 def calls(chunked, resident_id="0-0/float32/2x2x3"):
@@ -35,6 +43,8 @@ def calls(chunked, resident_id="0-0/float32/2x2x3"):
         ("put", {"tensor": {"dtype": pb.DTYPE_COMPLEX64, "shape": [1], "values": [1, 2]}}),
         ("put", {"tensor": x}),
         ("fetch", {"id": resident_id, "as_values": True}),
+        ("run_program", {"name": "net", "inputs": [x]}),
+        ("run_program", {"name": "net", "inputs": [{"id": resident_id}], "delivery": {"keep": True}}),
     ]
 
 
@@ -42,7 +52,8 @@ def conversations(**more):
     """Each is the serialised frames of one stream."""
     for kind, call in calls(chunked=True, **more):
         request = pb.Request(timeout_seconds=50, early_chunks=True, preferred_device=0, **{kind: call})
-        shapes = [each["shape"] for each in call.values() if isinstance(each, dict) and each.get("chunked")]
+        given = call.get("inputs", call.values())
+        shapes = [each["shape"] for each in given if isinstance(each, dict) and each.get("chunked")]
         payload = bytes(sum(map(math.prod, shapes)) * (1 if call.get("x", {}).get("dtype") == pb.DTYPE_INT8 else 4))
         frames = [
             pb.ClientFrame(request_id=1, request=request, first_chunk=payload[:3]),

@@ -9,6 +9,7 @@ import socket
 import sys
 import tempfile
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import atheris
@@ -24,6 +25,7 @@ with atheris.instrument_imports(include=["convserve"], exclude=["convserve.proto
     from convserve.server.frontend.crew import Crew
     from convserve.server.frontend.desk import Desk
 
+from convserve.core.options import Policy
 from convserve.server.arena import Arena
 from convserve.server.config import Config
 from convserve.server.credentials import Credentials
@@ -33,7 +35,8 @@ from convserve.server.engines.registry import open_engine
 from convserve.server.executor import Executor
 from convserve.server.lifecycle import Facts, Join
 from convserve.server.metrics import Metrics
-from tests.fuzz.conversations import SMALL_LIMITS, check_answers, conversations
+from convserve.server.programs.store import ProgramUpload
+from tests.fuzz.conversations import SMALL_LIMITS, check_answers, conversations, small_graph
 
 
 async def open_desk(folder):
@@ -47,7 +50,11 @@ async def open_desk(folder):
     threading.Thread(target=lambda: (dispatcher.serve(0), control), daemon=True).start()
     crew = Crew(config, metrics, {})
     crew.join(facts, front)
-    return Desk(config, crew, arena, metrics, Credentials(config))
+    desk, (graph, (w,)) = Desk(config, crew, arena, metrics, Credentials(config)), small_graph()._finished()
+    with closing(ProgramUpload(desk.programs, "", "net", graph, Policy())) as upload:
+        upload.write(memoryview(w.tobytes()))
+        upload.commit()
+    return desk
 
 
 def frames_in(data):

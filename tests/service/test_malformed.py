@@ -7,9 +7,9 @@ import grpc
 import numpy as np
 import pytest
 
-from convserve.core.messages import SERVICE, TENSOR_METHODS
+from convserve.core.messages import PROGRAM_SERVICE, SERVICE, TENSOR_METHODS
 from convserve.protos.v1 import convserve_pb2 as pb
-from tests.fuzz.conversations import CLEAR_REASONS, SMALL_LIMITS, calls, check_answers, conversations
+from tests.fuzz.conversations import CLEAR_REASONS, SMALL_LIMITS, calls, check_answers, conversations, small_graph
 from tests.support.servers import eventually
 
 EXTREMES = (0, 1, 2, 3, 4, 7, 32, -1, 2**15, 2**31 - 1, 2**31, 2**32 + 1, 2**62, 2**63 - 1, -(2**63))
@@ -69,14 +69,16 @@ def clear_reason(error):
 def test_each_gets_a_clear_status_and_the_server_is_unharmed(start_server, channel_for, seed, rounds):
     server, rng, outcomes = start_server(**SMALL_LIMITS, lease_seconds=2), random.Random(seed), Counter()
     channel, resident = channel_for(server), server.client.put(np.ones((2, 2, 3), "f4"))
+    server.client.load_program(small_graph(), name="net")
     tune = {"direction": 2, "dtype": 1, "x_shape": [1, 2, 5], "w_shape": [2, 2, 3], "convolution": {"stride": [1]}}
-    unary = [(TENSOR_METHODS[kind], call) for kind, call in calls(False, resident.id)]
+    unary = [(TENSOR_METHODS.get(kind, "RunProgram"), call) for kind, call in calls(False, resident.id)]
     unary += [("Tune", tune), ("Renew", {"ids": [resident.id]}), ("Free", {"ids": ["0"]}), ("Info", {}), ("Attach", {})]
+    unary += [("Forward", {**unary[0][1], "convolution": {"padding": [10**5]}})]
     for _ in range(rounds):
         for method, call in unary:
-            kind = getattr(pb, f"{method}Request")
+            kind, service = getattr(pb, f"{method}Request"), PROGRAM_SERVICE if "Program" in method else SERVICE
             try:
-                channel.unary_unary(f"/{SERVICE}/{method}")(mangled(kind(**call).SerializeToString(), kind, rng), 60)
+                channel.unary_unary(f"/{service}/{method}")(mangled(kind(**call).SerializeToString(), kind, rng), 60)
                 outcomes["OK"] += 1
             except grpc.RpcError as error:
                 outcomes[clear_reason(error)] += 1
