@@ -101,7 +101,8 @@ def test_every_error_is_exported_and_documented():
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
-        text = ((ROOT / page).parent / file if file else ROOT / page).read_text()
+        target = (ROOT / page).parent / file if file else ROOT / page
+        text = "" if target.is_dir() else target.read_text()
         assert anchor in [
             "",
             *(title.lower().replace(" ", "-").replace("'", "") for title in re.findall(r"(?m)^#+ (.*)", text)),
