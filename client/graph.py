@@ -74,9 +74,11 @@ class Graph:
         fields = {"output_padding": parse_ints("output_padding", output_padding), **_geometry(keywords)}
         return self._weighted(Operator.CONV_TRANSPOSE, x, w, bias, keywords.get("name"), **fields)
 
-    def dense(self, x: GraphTensor, w: Any, bias: Any = None, *, name: str | None = None) -> GraphTensor:
-        """From N,C to N,K, with a w of K,C."""
-        return self._weighted(Operator.DENSE, x, w, bias, name)
+    def dense(
+        self, x: GraphTensor, w: Any, bias: Any = None, *, groups: int = 1, name: str | None = None
+    ) -> GraphTensor:
+        """From N,C to N,K, with a w of K,C/groups."""
+        return self._weighted(Operator.DENSE, x, w, bias, name, groups=parse_int("groups", groups))
 
     def add(self, a: GraphTensor, b: GraphTensor, *, name: str | None = None) -> GraphTensor:
         return self._add(Operator.ADD, [a, b], name)
@@ -105,8 +107,9 @@ class Graph:
     def global_average_pool(self, x: GraphTensor, *, name: str | None = None) -> GraphTensor:
         return self._add(Operator.GLOBAL_AVERAGE_POOL, [x], name)
 
-    def flatten(self, x: GraphTensor, *, name: str | None = None) -> GraphTensor:
-        return self._add(Operator.FLATTEN, [x], name)
+    def flatten(self, x: GraphTensor, *, features: int | None = None, name: str | None = None) -> GraphTensor:
+        """With `features`, a call is refused unless each sample has that many elements."""
+        return self._add(Operator.FLATTEN, [x], name, features=parse_int("features", features or 0))
 
     def relu(self, x: GraphTensor, *, name: str | None = None) -> GraphTensor:
         return self._add(Operator.RELU, [x], name)

@@ -58,7 +58,6 @@ def submit(
             raise InvalidArgumentError(f"{name} is {text!r}; give a line of text, of 1 to {_LONGEST_KEY} bytes")
     shared = pack(label, shared_arguments(kind, positional, keywords))
     spec = _spec(op, shared.header, keywords)
-    digest = op.info.digest if isinstance(op, Program) and op._is_pinned else ""
     items, timeout = pack_items(kind, given), parse_timeout(keywords.get("timeout"))
     server, known = None, 0
     if key is None:
@@ -72,7 +71,7 @@ def submit(
     first = 0
     sending: Background[pb.Job] | None = None
     for segment, last in _segments(items):
-        request = pb.SubmitRequest(key=key, spec=spec, first_item=first, last=last, program_digest=digest)
+        request = pb.SubmitRequest(key=key, spec=spec, first_item=first, last=last)
         request.items.extend(item.header for item in segment)
         request.known_items = skipped = min(max(known - first, 0), len(segment))
         payload = [shared] * (not first and not skipped) + segment[skipped:]
@@ -92,7 +91,8 @@ def _spec(op: str | Program, shared: pb.JobItem, keywords: Mapping[str, Any]) ->
     if isinstance(op, Program):
         if misplaced := [name for name, value in keywords.items() if name not in _FOR_ANY_JOB and value]:
             raise InvalidArgumentError(f"{misplaced[0]} has no meaning for a program's job")
-        return pb.JobSpec(program=op.name, shared=shared)
+        op._follow(keywords.get("timeout"))
+        return pb.JobSpec(program=op.name, program_digest=op.info.digest, shared=shared)
     return pb.JobSpec(
         direction=DIRECTIONS.encode(parse_choice("op", op, Direction)),
         convolution=encode_settings(parse_settings(keywords)),

@@ -62,6 +62,7 @@ def status_of(job: pb.Job) -> JobStatus:
         label=job.spec.shared.name,
         op="program" if job.spec.program else str(DIRECTIONS.require("direction", job.spec.direction)),
         program=job.spec.program or None,
+        program_digest=job.spec.program_digest or None,
         sum=job.spec.sum,
         state=_STATES.get(job.state, "unknown"),
         first_failure=job.first_failure or None,

@@ -54,13 +54,25 @@ class Program:
         """Takes the inputs in order, or one mapping of them by name. Returns the output, or a tuple of several."""
         refuse_unknown(self.name, keywords, ProgramKeywords)
         for _ in range(_MOST_REFRESHES * (not self._is_pinned)):
-            with suppress(ProgramNotFoundError):
-                return self._call(self._version, inputs, keywords)
-            self._version = _version_of(find(self._client._fleet, self.name, keywords.get("timeout")))
+            version = self._version
+            try:
+                return self._call(version, inputs, keywords)
+            except ProgramNotFoundError:
+                self._follow(keywords.get("timeout"))
+            except InvalidArgumentError:
+                # The inputs may suit a later version.
+                with suppress(ConvError):
+                    self._follow(keywords.get("timeout"))
+                if self.info.digest == version.info.digest:
+                    raise
         return self._call(self._version, inputs, keywords)
 
     def __repr__(self) -> str:
         return f"Program({self.name!r}, version={self.info.version})"
+
+    def _follow(self, timeout: float | None) -> None:
+        if not self._is_pinned:
+            self._version = _version_of(find(self._client._fleet, self.name, timeout))
 
     def _call(self, version: _Version, inputs: tuple[Any, ...], keywords: ProgramKeywords) -> Any:
         names = list(version.info.inputs)

@@ -70,8 +70,9 @@ class JobStatus:
     label: str
     # "forward", "dgrad", "wgrad" or "program".
     op: str
-    # The name of that program.
+    # The name of that program, and which version the job has.
     program: str | None
+    program_digest: str | None
     sum: bool
     # "uploading", "running", "done", "cancelled" or "failed". Any but the first two has ended.
     state: str

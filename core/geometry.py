@@ -121,8 +121,8 @@ def pool_axes(x_size: Shape, window: Shape, settings: Settings, ceil_mode: bool)
         span = dilation * (taps - 1) + 1
         if max(before, after) >= span:
             raise InvalidArgumentError(f"padding is {(before, after)}; it must be less than the window's span, {span}")
-        # A rule's padding fits the windows already.
-        rounds_up = ceil_mode and not isinstance(settings.padding, PaddingMode)
+        # That padding has rounded up already.
+        rounds_up = ceil_mode and settings.padding is not PaddingMode.SAME
         count = (size + before + after - span + (stride - 1) * rounds_up) // stride + 1
         count -= (count - 1) * stride >= size + before
         if count < 1:

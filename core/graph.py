@@ -37,7 +37,10 @@ class Operator(StrEnum):
 
 @dataclass(frozen=True)
 class Node:
-    """The contract's message of this name describes the fields. Stored programs hold their names."""
+    """The contract's message of this name describes the fields.
+
+    Stored programs hold those that differ from these defaults, by name, so neither may change.
+    """
 
     name: str
     operator: Operator
@@ -57,6 +60,7 @@ class Node:
     slope: float = 0.0
     low: float | None = None
     high: float | None = None
+    features: int = 0
 
     @property
     def settings(self) -> Settings:

@@ -3,25 +3,26 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
-from functools import lru_cache
 from typing import NamedTuple, cast
 
 from convserve.core import geometry
 from convserve.core.dtypes import DType, Shape, TensorSpec
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import UNKNOWN, Graph, Input, Node, Operator, shape_text
-from convserve.core.options import PaddingMode, Settings
+from convserve.core.options import PaddingMode
 from convserve.core.pooling import PoolAxis, Pooling
-from convserve.core.problem import Convolution, Softmax
+from convserve.core.problem import Convolution, Direction, Softmax
 
-_MOST_NODES, MOST_ENDS, _MOST_JOINED, _LONGEST_NAME = 2048, 64, 256, 256
+MOST_ENDS = 64
+_MOST_NODES, _MOST_EDGES, _MOST_JOINED, _LONGEST_NAME = 2048, 8192, 256, 256
 
 _WINDOW_FIELDS = ("stride", "padding", "dilation")
 _CONV_FIELDS = ("w_shape", "bias", *_WINDOW_FIELDS, "groups", "flip")
 _FIELDS: dict[Operator, tuple[str, ...]] = {
     Operator.CONV: _CONV_FIELDS,
     Operator.CONV_TRANSPOSE: (*_CONV_FIELDS, "output_padding"),
-    Operator.DENSE: ("w_shape", "bias"),
+    Operator.DENSE: ("w_shape", "bias", "groups"),
+    Operator.FLATTEN: ("features",),
     Operator.CONCAT: ("axis",),
     Operator.MAX_POOL: ("window", *_WINDOW_FIELDS, "ceil_mode"),
     Operator.AVERAGE_POOL: ("window", *_WINDOW_FIELDS, "ceil_mode", "count_padding"),
@@ -46,6 +47,8 @@ def check_graph(graph: Graph) -> dict[str, Resolved]:
             raise InvalidArgumentError(f"the graph has {len(given)} {what}; it may have 1 to {most}")
     if len(graph.nodes) > _MOST_NODES:
         raise InvalidArgumentError(f"the graph has {len(graph.nodes)} nodes; it may have {_MOST_NODES}")
+    if (edges := sum(len(node.inputs) for node in graph.nodes)) > _MOST_EDGES:
+        raise InvalidArgumentError(f"the graph's nodes take {edges} inputs in all; they may take {_MOST_EDGES}")
     known: dict[str, Resolved] = {}
     for each in graph.inputs:
         known[each.name] = check_input(each, known)
@@ -97,7 +100,6 @@ def check_node(node: Node, dtype: DType, known: Mapping[str, Resolved]) -> Resol
     return _resolve(node, dtype, known)
 
 
-@lru_cache(maxsize=64)
 def resolve_call(graph: Graph, inputs: tuple[TensorSpec, ...]) -> Mapping[str, Resolved]:
     """For a graph that has been checked."""
     if len(inputs) != len(graph.inputs):
@@ -149,11 +151,11 @@ def _convolution(node: Node, dtype: DType, shapes: Sequence[Shape]) -> Resolved:
 
 def _dense(node: Node, dtype: DType, shapes: Sequence[Shape]) -> Resolved:
     (x,) = shapes
-    if len(node.w_shape) != 2 or _unified(x, (UNKNOWN, node.w_shape[1])) is None:
-        raise InvalidArgumentError(f"x is {shape_text(x)} and w {node.w_shape}; they must be N,C and K,C")
-    specs = (TensorSpec(dtype, (outer, node.w_shape[1], 1, 1)) for outer in (abs(x[0]), node.w_shape[0]))
-    problem = cast(Convolution, geometry.forward(*specs, None, Settings()).problem)
-    return Resolved((x[0], node.w_shape[0]), replace(problem, bias=node.bias))
+    if len(node.w_shape) != 2 or _unified(x, (UNKNOWN, node.w_shape[1] * node.groups)) is None:
+        raise InvalidArgumentError(f"x is {shape_text(x)} and w {node.w_shape}; they must be N,C and K,C/groups")
+    sample, w = (abs(x[0]), node.w_shape[1] * node.groups, 1, 1), (*node.w_shape, 1, 1)
+    problem = geometry.describe(Direction.FORWARD, dtype, sample, w, node.settings, node.bias)
+    return Resolved((x[0], node.w_shape[0]), problem)
 
 
 def _pooling(node: Node, dtype: DType, shapes: Sequence[Shape]) -> Resolved:
@@ -189,7 +191,10 @@ def _concat(node: Node, dtype: DType, shapes: Sequence[Shape]) -> Resolved:
 
 def _flatten(node: Node, dtype: DType, shapes: Sequence[Shape]) -> Resolved:
     batch, *rest = shapes[0]
-    return Resolved((batch, UNKNOWN if UNKNOWN in rest else math.prod(rest)))
+    size = UNKNOWN if UNKNOWN in rest else math.prod(rest)
+    if node.features < 0 or (node.features and size not in (UNKNOWN, node.features)):
+        raise InvalidArgumentError(f"x is {shape_text(shapes[0])}, but each sample must have {node.features} elements")
+    return Resolved((batch, node.features or size))
 
 
 def _softmax(node: Node, dtype: DType, shapes: Sequence[Shape]) -> Resolved:

@@ -21,10 +21,7 @@ _FOLDED = _MOVERS | {
 
 class Constants(dict[str, Array]):
     def __init__(self, model: onnx.ModelProto, opset: int) -> None:
-        try:
-            super().__init__((each.name, onnx.numpy_helper.to_array(each)) for each in model.graph.initializer)
-        except (TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"the model's weights are damaged: {error}") from None
+        super().__init__((each.name, onnx.numpy_helper.to_array(each)) for each in model.graph.initializer)
         self._opset = opset
 
     def fold(self, node: OnnxNode) -> bool:

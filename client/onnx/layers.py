@@ -27,9 +27,8 @@ class Layer:
         channels, rank = x.shape[1], len(x.shape) - 2
         if channels == UNKNOWN:
             raise InvalidArgumentError("the number of its channels depends on the call")
-        if not rank:
-            return Layer(Operator.DENSE, name, x, np.eye(channels))
-        return Layer(Operator.CONV, name, x, np.ones((channels, 1, *[1] * rank)), keywords={"groups": channels})
+        w = np.ones((channels, 1, *[1] * rank))
+        return Layer(Operator.CONV if rank else Operator.DENSE, name, x, w, keywords={"groups": channels})
 
     @property
     def channels(self) -> int:

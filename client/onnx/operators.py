@@ -18,13 +18,20 @@ from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import UNKNOWN, Operator, shape_text
 
 _MOST_NAMED = 8
+# A damaged model may have attributes and tensors of any type and length.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError)
 
 
 def read_graph(source: Any, dtype: Any) -> Graph:
     """In the model's own dtype, if that is None."""
     model = open_model(source)
-    nodes = needed_nodes(model)
-    reader = Reader(model, nodes, dtype)
+    try:
+        nodes = needed_nodes(model)
+        reader = Reader(model, nodes, dtype)
+    except InvalidArgumentError:
+        raise
+    except _MALFORMED as error:
+        raise InvalidArgumentError(f"the model is malformed: {error!r}") from error
     for position, node in enumerate(nodes):
         try:
             if reader.constants.fold(node):
@@ -37,8 +44,7 @@ def read_graph(source: Any, dtype: Any) -> Graph:
                 raise _UnsupportedError
         except _UnsupportedError:
             raise InvalidArgumentError(_refusal(nodes[position:])) from None
-        # A damaged model may have attributes of any type and length.
-        except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError) as error:
+        except _MALFORMED as error:
             text = str(error) if isinstance(error, InvalidArgumentError) else f"it is malformed: {error!r}"
             raise InvalidArgumentError(text if "node '" in text else f"{node}: {text}") from error
     for output in model.graph.output:
@@ -80,7 +86,8 @@ def _dense(reader: Reader, node: OnnxNode) -> Layer:
 
 
 def _batch_norm(reader: Reader, node: OnnxNode) -> Layer:
-    if node.attributes.get("training_mode"):
+    # Before opset 14, the running statistics among its outputs say so.
+    if node.attributes.get("training_mode") or any(node.proto.output[1:]):
         raise InvalidArgumentError("it is in training mode; call eval() on the model before exporting it")
     gain, shift, mean, variance = (reader.numbers(node.input(position)) for position in range(1, 5))
     with np.errstate(all="ignore"):
@@ -126,6 +133,8 @@ def _pool(reader: Reader, node: OnnxNode) -> GraphTensor:
         "ceil_mode": attributes.get("ceil_mode"),
         "name": reader.name_for(node),
     }
+    if keywords["ceil_mode"] and keywords["padding"] == "valid":
+        raise InvalidArgumentError("runtimes disagree on ceil_mode with auto_pad VALID; use pads")
     if node.operator == "MaxPool":
         return reader.graph.max_pool(_x(reader, node), window, **keywords)
     counts_padding = attributes.get("count_include_pad", False)
@@ -167,10 +176,10 @@ def _reshape(reader: Reader, node: OnnxNode) -> GraphTensor:
     source, rest = node.input(0), _x(reader, node).shape[1:]
     target = reader.constants[node.input(1)].tolist() if node.input(1) in reader.constants else []
     if len(target) == 2:
-        if target[0] in reader.batches[source] or (target[0] == 0 and not node.attributes.get("allowzero")):
-            return _plain(Operator.FLATTEN, reader, node)
-        if target == [-1, reader.declared_sample_size(source) if UNKNOWN in rest else math.prod(rest)]:
-            return _plain(Operator.FLATTEN, reader, node)
+        is_batch = target[0] in reader.batches[source] or (target[0] == 0 and not node.attributes.get("allowzero"))
+        if is_batch or target == [-1, reader.declared_sample_size(source) if UNKNOWN in rest else math.prod(rest)]:
+            features = target[1] if target[1] > 0 else None
+            return reader.graph.flatten(_x(reader, node), features=features, name=reader.name_for(node))
     raise InvalidArgumentError("a reshape may only flatten each sample")
 
 

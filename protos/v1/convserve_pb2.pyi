@@ -635,38 +635,38 @@ class JobItem(_message.Message):
     def __init__(self, name: _Optional[str] = ..., x: _Optional[_Union[JobTensor, _Mapping]] = ..., w: _Optional[_Union[JobTensor, _Mapping]] = ..., dy: _Optional[_Union[JobTensor, _Mapping]] = ..., bias: _Optional[_Union[JobTensor, _Mapping]] = ..., x_shape: _Optional[_Iterable[int]] = ..., w_shape: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("direction", "convolution", "policy", "shared", "sum", "program")
+    __slots__ = ("direction", "convolution", "policy", "shared", "sum", "program", "program_digest")
     DIRECTION_FIELD_NUMBER: _ClassVar[int]
     CONVOLUTION_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
     SUM_FIELD_NUMBER: _ClassVar[int]
     PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_DIGEST_FIELD_NUMBER: _ClassVar[int]
     direction: Direction
     convolution: Convolution
     policy: Policy
     shared: JobItem
     sum: bool
     program: str
-    def __init__(self, direction: _Optional[_Union[Direction, str]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., shared: _Optional[_Union[JobItem, _Mapping]] = ..., sum: _Optional[bool] = ..., program: _Optional[str] = ...) -> None: ...
+    program_digest: str
+    def __init__(self, direction: _Optional[_Union[Direction, str]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., shared: _Optional[_Union[JobItem, _Mapping]] = ..., sum: _Optional[bool] = ..., program: _Optional[str] = ..., program_digest: _Optional[str] = ...) -> None: ...
 
 class SubmitRequest(_message.Message):
-    __slots__ = ("key", "spec", "first_item", "items", "known_items", "last", "program_digest")
+    __slots__ = ("key", "spec", "first_item", "items", "known_items", "last")
     KEY_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     FIRST_ITEM_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     KNOWN_ITEMS_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
-    PROGRAM_DIGEST_FIELD_NUMBER: _ClassVar[int]
     key: str
     spec: JobSpec
     first_item: int
     items: _containers.RepeatedCompositeFieldContainer[JobItem]
     known_items: int
     last: bool
-    program_digest: str
-    def __init__(self, key: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., first_item: _Optional[int] = ..., items: _Optional[_Iterable[_Union[JobItem, _Mapping]]] = ..., known_items: _Optional[int] = ..., last: _Optional[bool] = ..., program_digest: _Optional[str] = ...) -> None: ...
+    def __init__(self, key: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., first_item: _Optional[int] = ..., items: _Optional[_Iterable[_Union[JobItem, _Mapping]]] = ..., known_items: _Optional[int] = ..., last: _Optional[bool] = ...) -> None: ...
 
 class SubmitFrame(_message.Message):
     __slots__ = ("number", "request", "chunk")
@@ -791,7 +791,7 @@ class DeleteJobReply(_message.Message):
     def __init__(self) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("name", "operator", "inputs", "w_shape", "bias", "stride", "padding", "padding_mode", "dilation", "groups", "flip", "output_padding", "window", "ceil_mode", "count_padding", "axis", "slope", "low", "high")
+    __slots__ = ("name", "operator", "inputs", "w_shape", "bias", "stride", "padding", "padding_mode", "dilation", "groups", "flip", "output_padding", "window", "ceil_mode", "count_padding", "axis", "slope", "low", "high", "features")
     NAME_FIELD_NUMBER: _ClassVar[int]
     OPERATOR_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -811,6 +811,7 @@ class Node(_message.Message):
     SLOPE_FIELD_NUMBER: _ClassVar[int]
     LOW_FIELD_NUMBER: _ClassVar[int]
     HIGH_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     name: str
     operator: Operator
     inputs: _containers.RepeatedScalarFieldContainer[str]
@@ -830,7 +831,8 @@ class Node(_message.Message):
     slope: float
     low: float
     high: float
-    def __init__(self, name: _Optional[str] = ..., operator: _Optional[_Union[Operator, str]] = ..., inputs: _Optional[_Iterable[str]] = ..., w_shape: _Optional[_Iterable[int]] = ..., bias: _Optional[bool] = ..., stride: _Optional[_Iterable[int]] = ..., padding: _Optional[_Iterable[int]] = ..., padding_mode: _Optional[_Union[PaddingMode, str]] = ..., dilation: _Optional[_Iterable[int]] = ..., groups: _Optional[int] = ..., flip: _Optional[bool] = ..., output_padding: _Optional[_Iterable[int]] = ..., window: _Optional[_Iterable[int]] = ..., ceil_mode: _Optional[bool] = ..., count_padding: _Optional[bool] = ..., axis: _Optional[int] = ..., slope: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
+    features: int
+    def __init__(self, name: _Optional[str] = ..., operator: _Optional[_Union[Operator, str]] = ..., inputs: _Optional[_Iterable[str]] = ..., w_shape: _Optional[_Iterable[int]] = ..., bias: _Optional[bool] = ..., stride: _Optional[_Iterable[int]] = ..., padding: _Optional[_Iterable[int]] = ..., padding_mode: _Optional[_Union[PaddingMode, str]] = ..., dilation: _Optional[_Iterable[int]] = ..., groups: _Optional[int] = ..., flip: _Optional[bool] = ..., output_padding: _Optional[_Iterable[int]] = ..., window: _Optional[_Iterable[int]] = ..., ceil_mode: _Optional[bool] = ..., count_padding: _Optional[bool] = ..., axis: _Optional[int] = ..., slope: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ..., features: _Optional[int] = ...) -> None: ...
 
 class GraphInput(_message.Message):
     __slots__ = ("name", "channels", "spatial_axes")

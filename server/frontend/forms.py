@@ -1,9 +1,11 @@
 """Validates all of a request but its tensors' elements. Requests repeat, so the outcome is remembered."""
 
+import math
 import pickle
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from convserve.core import geometry
 from convserve.core.dtypes import TensorSpec
@@ -22,6 +24,7 @@ from convserve.server.tasks import Compute, Run, Step, Transfer
 ONES = "ones"
 
 LONGEST_REMEMBERED = 4096
+_MOST_FORMS_PER_PROGRAM = 256
 
 
 @dataclass
@@ -46,14 +49,26 @@ class Form:
     expected_seconds: float | None = None
 
 
+# Weakly, so that nothing outlasts a version that is replaced.
+_program_forms: WeakKeyDictionary[Stored, dict[object, Form]] = WeakKeyDictionary()
+
+
 def form_of(kind: str, request: Any) -> Form:
     """Every tensor of the request must have its dtype and shape, and nothing else. Fetch comes as a PutRequest."""
     header = request.SerializeToString()
     return _remembered(kind, header) if len(header) <= LONGEST_REMEMBERED else _read(kind, request)
 
 
-@lru_cache(maxsize=1024)
 def program_form(stored: Stored, inputs: tuple[TensorSpec, ...], keep: bool, as_values: bool) -> Form:
+    forms, key = _program_forms.setdefault(stored, {}), (inputs, keep, as_values)
+    if (form := forms.get(key)) is None:
+        if len(forms) >= _MOST_FORMS_PER_PROGRAM:
+            forms.clear()
+        form = forms[key] = _read_program(stored, *key)
+    return form
+
+
+def _read_program(stored: Stored, inputs: tuple[TensorSpec, ...], keep: bool, as_values: bool) -> Form:
     header, graph = stored.header, stored.header.graph
     resolved = resolve_call(graph, inputs)
     specs = {f"inputs[{position}]": spec for position, spec in enumerate(inputs)}
@@ -62,6 +77,7 @@ def program_form(stored: Stored, inputs: tuple[TensorSpec, ...], keep: bool, as_
     form = Form(task, specs, tuple(specs), results, keep, as_values, is_program=True)
     sizes = [TensorSpec(graph.dtype, each.shape).nbytes for each in resolved.values()]
     form.operations = fewest_operations((each.work for each in resolved.values() if each.work), header.policy)
+    form.operations += sum(math.prod(each.shape) for each in resolved.values() if not each.work)
     form.largest_inner_bytes = max(sizes)
     return form
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from convserve.core.errors import InvalidArgumentError, TooLargeError
 from convserve.core.graph_rules import MOST_ENDS
@@ -100,15 +101,15 @@ class ProgramRequest:
         self._sources = {name: take_source(name, tensor) for name, tensor in named.items()}
         self._specs = tuple(spec_of(name, tensor) for name, tensor in named.items())
         self._delivery = read_delivery(request.delivery)
-        self._latest: tuple[Stored, Layout] | None = None
+        self._layouts: WeakKeyDictionary[Stored, Layout] = WeakKeyDictionary()
 
     def layout(self, programs: ProgramStore) -> Layout:
         stored = programs.get(self._name)
-        if self._latest is None or self._latest[0] is not stored:
+        if (layout := self._layouts.get(stored)) is None:
             stored.require_digest(self._digest)
             form = program_form(stored, self._specs, *self._delivery)
-            self._latest = stored, Layout(form, self._sources, self._streaming)
-        return self._latest[1]
+            layout = self._layouts[stored] = Layout(form, self._sources, self._streaming)
+        return layout
 
 
 class Envelope(NamedTuple):

@@ -44,7 +44,7 @@ class Upload:
         self._program: Stored | None = None
         self._before = self._after = archive.by_key(owner, request.key) or self._add_job(owner)
         if pb.JobSpec.FromString(_require_usable(self._before).spec) != request.spec:
-            raise _reused(self._before, "other options or shared arguments")
+            raise _reused(self._before, "other options, shared arguments, or another version of its program")
         with ExitStack() as opened:
             if self._before.state == State.UPLOADING:
                 self._open_files(opened)
@@ -144,7 +144,7 @@ class Upload:
             return
         spool.keep_program(job.id, programs.get(self._request.spec.program).path)
         self._program = spool.program(job.id)
-        self._program.require_digest(self._request.program_digest)
+        self._program.require_digest(self._request.spec.program_digest)
         graph = self._program.header.graph
         if (len(graph.inputs), len(graph.outputs)) != (1, 1):
             raise InvalidArgumentError(
@@ -263,6 +263,7 @@ def _check(request: pb.SubmitRequest) -> None:
     for wrong, message in (
         (not 0 < len(request.key.encode()) <= _LONGEST_KEY, f"key must have 1 to {_LONGEST_KEY} bytes"),
         (spec.program and has_options, "a program's job takes no direction, convolution, policy or shared tensor"),
+        (bool(spec.program) != bool(spec.program_digest), "program and program_digest go together"),
         (spec.sum and direction is not Direction.WGRAD, f"sum is for wgrad, not {direction}"),
         (
             min(*settings.stride, *settings.dilation, settings.groups) < 1,

@@ -9,7 +9,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -24,6 +24,7 @@ _NAME, _VERSION = b"convserve program ", 1
 PREAMBLE = (_NAME + b"%d\n" % _VERSION).ljust(64, b"\0")
 # The header's length, its CRC-32, and that of the weights.
 _TRAILER = struct.Struct("<III")
+_CHOICES: dict[str, Any] = {"operator": Operator, "padding": PaddingMode, "precision": Precision, "tuning": Tuning}
 _DAMAGED = "the program's file is damaged on the server's disk; load the program again"
 
 
@@ -43,13 +44,19 @@ class Header:
 
     def serialised(self, weights_checksum: int) -> bytes:
         """What follows the weights."""
-        text = json.dumps(asdict(self)).encode()
+        text = json.dumps(self, default=_without_defaults).encode()
         return text + _TRAILER.pack(len(text), zlib.crc32(text), weights_checksum)
 
 
 def start_digest(graph: Graph, policy: Policy) -> "hashlib._Hash":
     """It is still to be given the weights."""
-    return hashlib.sha256(json.dumps([asdict(graph), asdict(policy)], sort_keys=True).encode())
+    return hashlib.sha256(json.dumps([graph, policy], default=_without_defaults, sort_keys=True).encode())
+
+
+def _without_defaults(value: Any) -> dict[str, Any]:
+    """So that a field which is added later changes neither the digest nor the file of a program without it."""
+    given = ((field, getattr(value, field.name)) for field in fields(value))
+    return {field.name: each for field, each in given if each != field.default}
 
 
 def file_identity(status: os.stat_result) -> tuple[int, ...]:
@@ -102,24 +109,25 @@ def _read_header(file: IO[bytes]) -> tuple[Header, int]:
     file.seek(max(end - length, 0))
     if not length or zlib.crc32(text := file.read(length)) != checksum:
         raise DamagedProgramError(_DAMAGED)
-    fields = json.loads(text)
-    return Header(**fields | {"graph": _graph(fields["graph"]), "policy": _policy(fields["policy"])}), weights_checksum
+    try:
+        given = json.loads(text)
+        header = Header(**given | {"graph": _graph(**given["graph"]), "policy": Policy(**_typed(given["policy"]))})
+    except (TypeError, ValueError) as error:
+        raise StorageError(f"the program needs a later version of convserve: {error}") from None
+    return header, weights_checksum
 
 
-def _graph(fields: Any) -> Graph:
+def _graph(dtype: str, inputs: Any, nodes: Any, outputs: Any) -> Graph:
     return Graph(
-        DType(fields["dtype"]),
-        tuple(Input(*each) for each in fields["inputs"]),
-        tuple(map(_node, fields["nodes"])),
-        tuple(Output(*each) for each in fields["outputs"]),
+        DType(dtype),
+        tuple(Input(*each) for each in inputs),
+        tuple(Node(**_typed(each)) for each in nodes),
+        tuple(Output(*each) for each in outputs),
     )
 
 
-def _node(fields: Any) -> Node:
-    given: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-    padding = PaddingMode(given["padding"]) if isinstance(given["padding"], str) else given["padding"]
-    return Node(**given | {"operator": Operator(given["operator"]), "padding": padding})
-
-
-def _policy(fields: Any) -> Policy:
-    return Policy(**fields | {"precision": Precision(fields["precision"]), "tuning": Tuning(fields["tuning"])})
+def _typed(given: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: tuple(value) if isinstance(value, list) else _CHOICES[name](value) if name in _CHOICES else value
+        for name, value in given.items()
+    }

@@ -144,7 +144,7 @@ def _errand(header: Header, task: Run, lowered: Lowered) -> Errand:
     works = [step.work for step in lowered.steps]
     return Errand(
         f"program {header.name} ({header.digest[:12]}) on {', '.join(shape_text(spec.shape) for spec in task.inputs)}",
-        sum(work.operations for work in works if not isinstance(work, Copy)),
+        sum(math.prod(work.target.shape) if isinstance(work, Copy) else work.operations for work in works),
         sum(lowered.sizes),
         sum(math.prod(work.w_size) for work in works if isinstance(work, Convolution)),
     )

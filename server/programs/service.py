@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import grpc
 
@@ -29,6 +30,8 @@ _Outcome = TypeVar("_Outcome")
 
 _THREADS = 2
 _LONGEST_REQUEST = 4 * 2**20
+
+_descriptions: WeakKeyDictionary[Stored, pb.Program] = WeakKeyDictionary()
 
 
 class ProgramService:
@@ -105,9 +108,12 @@ class ProgramService:
         return asyncio.get_running_loop().run_in_executor(self._threads, storage_errors()(work), *arguments)
 
 
-@lru_cache(maxsize=1024)
 def describe(stored: Stored) -> pb.Program:
     """The message is shared, and must not be changed."""
+    return _descriptions.get(stored) or _descriptions.setdefault(stored, _describe(stored))
+
+
+def _describe(stored: Stored) -> pb.Program:
     header, graph, known = stored.header, stored.header.graph, check_graph(stored.header.graph)
     return pb.Program(
         **{name: getattr(header, name) for name in ("name", "version", "digest", "owner", "created")},

@@ -34,6 +34,7 @@ from convserve.server.programs.files import (
     file_identity,
     start_digest,
 )
+from convserve.server.programs.retired import RetiredVersions
 
 # So that the quota bounds the number of programs too.
 _LEAST_CHARGE = 16 * 2**20
@@ -65,6 +66,7 @@ class Stored:
 class ProgramStore:
     def __init__(self, config: Config) -> None:
         self.folder = config.state_dir.absolute() / "programs"
+        self.retired = RetiredVersions(self.folder)
         self._quota = config.program_bytes
         self._known: dict[Path, Stored] = {}
 
@@ -73,8 +75,13 @@ class ProgramStore:
         return self.folder / f"{_short_digest(check_program_name(name))}.program"
 
     def get(self, name: str) -> Stored:
+        path = self.path_of(name)
         with storage_errors():
-            if stored := self._current(self.path_of(name)):
+            is_new = path not in self._known
+            if stored := self._current(path):
+                # Another process may have removed some.
+                for gone in set(self._known) - set(self.folder.iterdir()) if is_new else ():
+                    self._known.pop(gone, None)
                 return stored
         raise ProgramNotFoundError(f"the server has no program named {name!r}")
 
@@ -94,8 +101,10 @@ class ProgramStore:
         if not path.exists():
             return False
         with self.locked():
-            self.require_right(owner, name)
+            if header := self.require_right(owner, name):
+                self.retired.add(name, header.version)
             path.unlink(missing_ok=True)
+            self._known.pop(path, None)
             files.sync_folder(self.folder)
         return True
 
@@ -180,7 +189,7 @@ class ProgramUpload:
         with self._lock:
             if self._missing:
                 raise InvalidArgumentError(f"the stream ended {self._missing} bytes short of the weights")
-            self._append(b"")
+            self._require_open()
             os.fsync(self._file)
             with self._store.locked():
                 self._append(self._header().serialised(self._checksum))
@@ -197,15 +206,18 @@ class ProgramUpload:
 
     def _header(self) -> Header:
         earlier, digest = self._store.require_right(self._owner, self._name), self._digest.hexdigest()[:32]
-        version, created = earlier.version + 1 if earlier else 1, time.time()
+        version, created = 1 + (earlier.version if earlier else self._store.retired.of(self._name)), time.time()
         # The same content is written all the same, which mends damaged weights.
         if earlier and earlier.digest == digest:
             version, created = earlier.version, earlier.created
         return Header(self._name, self._owner, version, created, digest, self._graph, self._policy)
 
-    def _append(self, data: bytes | memoryview) -> None:
+    def _require_open(self) -> None:
         if self._file.closed:
             raise CancelledError("the upload was abandoned")
+
+    def _append(self, data: bytes | memoryview) -> None:
+        self._require_open()
         rest = memoryview(data)
         while rest.nbytes:
             rest = rest[self._file.write(rest) :]

@@ -85,6 +85,13 @@ def test_resident_tensors_out_arrays_and_an_empty_batch(client, load, dtype):
 
 
 @pytest.mark.gpu
+def test_mean_of_millions_of_equal_terms_does_not_drift(client, load):
+    twin = Twin()
+    program = load(client, twin.output(twin.op("global_average_pool", twin.input(1, 3))).graph)
+    np.testing.assert_allclose(program(np.full((1, 1, 256, 256, 256), 0.1, "f4")), 0.1, rtol=3e-5)
+
+
+@pytest.mark.gpu
 def test_on_cuda_a_program_replays_as_one_graph(client, load):
     twin, reports = block("float16"), []
     program = load(client, twin.graph)

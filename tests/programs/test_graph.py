@@ -1,5 +1,7 @@
 """What the builder and the server refuse, and that each says why."""
 
+import tracemalloc
+
 import grpc
 import numpy as np
 import pytest
@@ -7,10 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from convserve.client import Graph, InvalidArgumentError, TooLargeError
+from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.graph_messages import encode_graph
+from convserve.core.graph_rules import resolve_call
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.protos.v1.convserve_pb2_grpc import ProgramServiceStub
 from tests.support.graphs import Twin, block, random_network
+from tests.support.inprocess import cpu_engine
 
 W = np.ones((4, 3, 3, 3))
 
@@ -69,6 +74,27 @@ def test_tiny_call_that_implies_a_huge_intermediate_is_refused(client, load):
         load(client, twin.output(twin.op("global_max_pool", wide)).graph)(np.ones((1, 1, 1, 1), "f4"))
 
 
+def test_pooling_whose_first_axis_grows_and_last_shrinks_takes_little_memory(client, load):
+    graph, x = Graph(), np.arange(2**12, dtype="f4").reshape(1, 1, 1, -1)
+    graph.output("y", graph.max_pool(graph.input("x", 1), (x.size, 1), stride=(1, x.size), padding=(x.size - 1, 0)))
+    np.testing.assert_array_equal(load(client, graph)(x + 1), np.ones((1, 1, x.size, 1)))
+    (_, pooling), y = (
+        list(resolve_call(graph._finished()[0], (TensorSpec(DType.FLOAT32, x.shape),)).values())[-1],
+        x.copy(),
+    )
+    tracemalloc.start()
+    cpu_engine().pooler(pooling).run([x.ctypes.data], y.ctypes.data, 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50 * x.nbytes
+
+
+def test_ceil_mode_holds_with_valid_padding(client, load):
+    graph = Graph()
+    graph.output("y", graph.max_pool(graph.input("x", 1, 1), 2, padding="valid", ceil_mode=True))
+    assert load(client, graph)(np.float32([[[1, 2, 3, 4, 5]]])).tolist() == [[[2, 4, 5]]]
+
+
 def put(stub, graph, weights, name="raw"):
     frames = [pb.ProgramFrame(number=1, request=pb.PutProgramRequest(name=name, graph=graph))]
     return stub.PutProgram(iter([*frames, pb.ProgramFrame(number=2, chunk=weights)]), timeout=60)
@@ -95,6 +121,7 @@ def test_server_checks_for_itself(server, channel_for):
     assert "sets slope, which" in refusal(lambda graph: setattr(graph.nodes[1], "slope", 0.5))
     assert "does not know" in refusal(lambda graph: graph.nodes[1].MergeFromString(b"\xf8\x07\x01"))
     assert "may have 2048" in refusal(lambda graph: graph.nodes.extend([graph.nodes[1]] * 2048))
+    assert "may take 8192" in refusal(lambda graph: graph.nodes[1].inputs.extend(["in0"] * 8192))
     assert "0 outputs" in refusal(lambda graph: graph.ClearField("outputs"))
     assert "4 bytes short" in refusal(cut=lambda weights: weights[:-4])
     assert "lack only" in refusal(cut=lambda weights: weights + b"1234")

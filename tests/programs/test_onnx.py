@@ -93,6 +93,12 @@ def model_of(body, opset=18, shape="N,2,4,4"):
     return onnx.parser.parse_model(f"{header} net (float[{shape}] x) => (float[] y) <{constants}> {{ {body} }}")
 
 
+def with_weights_of_no_known_type():
+    model = model_of("y = Conv(x, w)")
+    model.graph.initializer[2].data_type = 99
+    return model
+
+
 def reshape(*target):
     return f"s = Constant<value_ints = {list(target)}>() y = Reshape(x, s)"
 
@@ -128,6 +134,9 @@ def test_small_models_agree_with_onnxs_reference(server, load, body):
         (model_of("y = Pad<pads = [0, 0, 1, 1, 0, 0, 1, 1]>(x)", 10), r"\(Pad\) is not among"),
         (model_of("y = Cast<to = 6>(x)"), r"\(Cast\) is not among"),
         (model_of("y = MaxPool(x)"), r"\(MaxPool\): it is malformed"),
+        (model_of("y, a, b, c, d = BatchNormalization(x, two, two, two, two)", 13), "training mode"),
+        (model_of('y = MaxPool<kernel_shape = [3, 3], auto_pad = "VALID", ceil_mode = 1>(x)'), "runtimes disagree"),
+        (with_weights_of_no_known_type(), "the model is malformed"),
         (model_of("y = Relu(z)"), "'z' is not defined"),
         (model_of(reshape(-1, 16)), "only flatten each sample"),
         (model_of(reshape(1, -1)), "only flatten each sample"),
@@ -143,6 +152,17 @@ def test_small_models_agree_with_onnxs_reference(server, load, body):
 def test_refusal_names_node_and_operator(model, message):
     with pytest.raises(InvalidArgumentError, match=message):
         read_graph(model, None)
+
+
+def test_reshape_is_refused_at_a_size_where_it_would_not_flatten(server, load):
+    with pytest.raises(InvalidArgumentError, match="each sample must have 32 elements"):
+        load(server.client, model_of(reshape(-1, 32)))(np.ones((1, 2, 8, 4), "f4"))
+
+
+def test_normalisation_with_no_layer_before_it_keeps_channels_apart(server, load):
+    model = model_of("y = BatchNormalization<epsilon = 0.0>(x, two, two, two, two)", shape="N,2")
+    y = load(server.client, model, precision="direct")(np.float32([[np.inf, 4]]))
+    np.testing.assert_allclose(y, [[np.inf, (4 - 2) / 2**0.5 * 2 + 2]], rtol=1e-6)
 
 
 @pytest.mark.slow

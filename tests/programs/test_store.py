@@ -1,8 +1,13 @@
 """Programs on real servers: versions, owners, restarts, limits, faults and jobs."""
 
 import asyncio
+import functools
+import hashlib
+import json
 import os
 import signal
+import struct
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -59,6 +64,9 @@ def test_versions_survive_a_kill_and_only_the_owner_changes_them(start_server, t
     with pytest.raises(ProgramNotFoundError, match="no program named 'net'"):
         SECOND.check(program, SHAPE)
     eventually(lambda: server.metric("convserve_program_allocated_bytes") == 0)
+    other_inputs = block("float16")
+    assert server.client.load_program(other_inputs.graph, name="net").info.version == 3
+    other_inputs.check(program, SHAPE)
 
 
 def test_calls_during_replacements_get_one_version_or_the_other(server, client):
@@ -74,7 +82,7 @@ def test_calls_during_replacements_get_one_version_or_the_other(server, client):
 
 
 def test_limits_and_the_bounded_cache_of_shapes(start_server):
-    server = start_server(program_bytes="32MiB", program_shapes=2, resident_bytes="1MiB")
+    server = start_server(program_bytes="32MiB", program_shapes=2, resident_bytes="1MiB", request_operations=1e6)
     client, large = server.client, Twin()
     program = client.load_program(FIRST.graph, name="first", tuning="off")
     for width, builds in ((4, 1), (5, 2), (4, 2), (6, 3), (4, 3), (5, 4)):
@@ -87,7 +95,10 @@ def test_limits_and_the_bounded_cache_of_shapes(start_server):
 
     with pytest.raises(TooLargeError, match="resident_bytes"):
         client.load_program(large.output(large.layer("dense", large.input(600, 0), (600, 600))).graph, name="large")
-    client.load_program(SECOND.graph, name="second")
+    chain = Twin()
+    chain.output(functools.reduce(lambda x, _: chain.op("sigmoid", x), range(200), chain.input(1, 1)))
+    with pytest.raises(TooLargeError, match="request_operations"):
+        client.load_program(chain.graph, name="second")(np.ones((1, 1, 10_000), "f4"))
     with pytest.raises(TooLargeError, match="program_bytes"):
         client.load_program(SECOND.graph, name="third")
     # What a killed upload has left counts for nothing.
@@ -122,11 +133,38 @@ def test_damaged_file_is_an_error_until_it_is_loaded_again(start_server):
     assert client.programs() == []
     FIRST.check(client.load_program(FIRST.graph, name="net"), SHAPE)
 
-    path.write_bytes(later := whole.replace(b"program 1\n", b"program 2\n"))
-    for use in (lambda: client.program("net"), lambda: client.load_program(FIRST.graph, name="net")):
-        with pytest.raises(StorageError, match="later version"):
-            use()
-    assert path.read_bytes() == later
+    length, _, weights_checksum = struct.unpack("<III", whole[-12:])
+    header = whole[-12 - length : -12].replace(b'"relu"', b'"tanh"')
+    unknown_operator = (
+        whole[: -12 - length] + header + struct.pack("<III", length, zlib.crc32(header), weights_checksum)
+    )
+    for later in (whole.replace(b"program 1\n", b"program 2\n"), unknown_operator):
+        path.write_bytes(later)
+        for use in (lambda: client.program("net"), lambda: client.load_program(FIRST.graph, name="net")):
+            with pytest.raises(StorageError, match="later version"):
+                use()
+        client.load_program(SECOND.graph, name="other")
+        assert ([each.name for each in client.programs()], path.read_bytes()) == (["other"], later)
+
+
+def test_file_of_format_1_opens(start_server, tmp_path):
+    """It is written out here, and must open in every later release."""
+    weights = np.float32([2, -3, 1]).tobytes()
+    nodes = [
+        {"name": "c", "operator": "conv", "inputs": ["x"], "w_shape": [1, 1, 2], "bias": True, "padding": "same"},
+        {"name": "r", "operator": "clip", "inputs": ["c"], "high": 5.0},
+    ]
+    graph = {"dtype": "float32", "inputs": [["x", 1, 1]], "nodes": nodes, "outputs": [["y", "r"]]}
+    named = {"name": "old", "owner": "", "version": 7, "created": 1e9, "digest": "0" * 32}
+    header = json.dumps({**named, "graph": graph, "policy": {"precision": "direct"}}).encode()
+    trailer = struct.pack("<III", len(header), zlib.crc32(header), zlib.crc32(weights))
+    (folder := tmp_path / "state/programs").mkdir(parents=True)
+    path = folder / f"{hashlib.sha256(b'old').hexdigest()[:32]}.program"
+    path.write_bytes(b"convserve program 1\n".ljust(64, b"\0") + weights + header + trailer)
+    (folder / "retired.json").write_text('{"format": 1, "versions": {"gone": 4}}')
+    client = start_server().client
+    assert client.program("old", version=7)(np.float32([[[1, 2, 3]]])).tolist() == [[[-3, -4, 5]]]
+    assert client.load_program(FIRST.graph, name="gone").info.version == 5
 
 
 def test_program_outlasts_its_worker_and_a_shortage_and_cannot_loop_restarts(start_server, saboteur):
@@ -159,12 +197,16 @@ def test_job_keeps_its_program_through_a_removal_and_a_kill(start_server):
     with pytest.raises(InvalidArgumentError, match="2 outputs; a job takes one of each"):
         client.submit(client.load_program(two.output(two.inputs[0]).graph, name="two"), items)
     os.kill(*server.pids("jobs"), signal.SIGSTOP)
-    job = client.submit(program, [*items, items[0][:, :2]])
+    job = client.submit(program, given := [*items, items[0][:, :2]], key="mine")
+    assert client.submit(program, given, key="mine").id == job.id
     held = job.status().stored_bytes
     client.remove_program("net")
     with pytest.raises(ProgramNotFoundError):
         client.submit(program, items)
     client.load_program(SECOND.graph, name="net")
+    began_with = program.info
+    with pytest.raises(InvalidArgumentError, match="another version of its program"):
+        client.submit(program, given, key="mine")
     server.kill()
 
     server = start_server()
@@ -174,7 +216,7 @@ def test_job_keeps_its_program_through_a_removal_and_a_kill(start_server):
         FIRST.assert_right(result, item)
     assert "but the program takes ?x3x?x?" in str(failure)
     (status,) = server.client.jobs()
-    assert (status.op, status.program) == ("program", "net")
+    assert (status.op, status.program, status.program_digest) == ("program", "net", began_with.digest)
     eventually(lambda: job.status().stored_bytes < held - program.info.weight_bytes - sum(x.nbytes for x in items))
     assert not list(server.state_dir.glob("jobs/spool/*.program"))
 

@@ -30,7 +30,7 @@ def transposed(x, w, bias, **keywords):
 REFERENCES = {
     "conv": lambda x, w, bias, **keywords: getattr(F, f"conv{x.ndim - 2}d")(x, w, bias, **keywords),
     "conv_transpose": transposed,
-    "dense": F.linear,
+    "dense": lambda x, w, bias, groups=1: F.conv1d(x[..., None], w[..., None], bias, groups=groups)[..., 0],
     "add": torch.add,
     "concat": torch.cat,
     "max_pool": lambda *given, **keywords: pool("max_pool", *given, **keywords),
@@ -151,6 +151,7 @@ def random_network(seed, dtype):
         twin.op("softmax", twin.op("sigmoid", up), int(rng.integers(-2, 2 + rank))),
         activated(twin.layer("dense", pooled, (7, pooled.shape[1]))),
         twin.op("concat", [twin.op("flatten", small), pooled], 1),
+        twin.layer("dense", pooled, (pooled.shape[1], 1), groups=pooled.shape[1]),
         twin.op("concat", [small, small], pick(0, -1)),
         pick(*tensors),
     )

@@ -9,6 +9,7 @@ from convserve.core.pooling import PoolAxis, Pooling
 from convserve.server.engines.cpu.arrays import dense_array, working_dtype
 
 _BLOCK_ELEMENTS = 2**18
+_LONGEST_FLOAT32_SUM = 1024
 
 
 class PoolingPlan:
@@ -22,10 +23,12 @@ class PoolingPlan:
         x = dense_array(inputs[0], pooling.inputs[0]).reshape(outer, *(axis.x_size for axis in pooling.axes), inner)
         y = dense_array(output, pooling.output).reshape(outer, *(axis.y_size for axis in pooling.axes), inner)
         step = max(_BLOCK_ELEMENTS // max(x[0].size, y[0].size), 1)
+        # The axes that shrink go first, so that nothing in between is larger than x and y.
+        in_order = sorted(enumerate(pooling.axes, 1), key=lambda each: each[1].y_size / each[1].x_size)
         with np.errstate(all="ignore"):
             for start in range(0, outer, step):
                 block = x[start : start + step].astype(working_dtype(pooling.dtype), copy=False)
-                for position, axis in enumerate(pooling.axes, 1):
+                for position, axis in in_order:
                     block = np.moveaxis(self._pooled(np.moveaxis(block, position, 0), axis), 0, position)
                 y[start : start + step] = block
 
@@ -36,7 +39,8 @@ class PoolingPlan:
         """Along the first axis, with a step of Python for each tap or for each window, whichever are fewer."""
         takes_max = self._pooling.takes_max
         combine, nothing = (np.maximum, -np.inf) if takes_max else (np.add, 0)
-        y = np.full_like(x, nothing, shape=(axis.y_size, *x.shape[1:]))
+        dtype = np.float64 if axis.taps > _LONGEST_FLOAT32_SUM and not takes_max else x.dtype
+        y = np.full_like(x, nothing, dtype, shape=(axis.y_size, *x.shape[1:]))
         if axis.taps < axis.y_size:
             for tap in range(axis.taps):
                 windows, pixels = _within(tap * axis.dilation - axis.before, axis.stride, axis.y_size, axis.x_size)

@@ -1,5 +1,8 @@
 // Pooling of an (outer, depth, height, width, inner) tensor. A block has 256 threads.
 
+// A float32 sum of more like-signed terms than this drifts, so a thread sums its taps in stretches.
+#define STRETCH 1024
+
 template <int BYTES> struct SignedOf { typedef int type; };
 template <> struct SignedOf<8> { typedef long long type; };
 typedef SignedOf<sizeof(INDEX)>::type POSITION;
@@ -55,24 +58,31 @@ extern "C" __global__ void pool(const Arguments a) {
             divisor *= (a.counts_padding ? within(axis, start, -axis.before, axis.x_size + axis.after) : runs[i]).count;
         }
 
-        WORKING result[LANES];
-#pragma unroll
-        for (int lane = 0; lane < LANES; ++lane) result[lane] = takes_max ? __int_as_float(0xff800000) : 0;
+        const WORKING nothing = takes_max ? __int_as_float(0xff800000) : 0;
         const POSITION taps = runs[0].count * runs[1].count * runs[2].count;
         POSITION at[3] = {0, 0, part};
-        for (POSITION tap = part; tap < taps; tap += parts, at[2] += parts) {
+        WORKING result[LANES], stretch[LANES];
 #pragma unroll
-            for (int i = 2; i > 0; --i) {
-                if (at[i] == runs[i].count) at[i] = 0, ++at[i - 1];
-                else if (at[i] > runs[i].count) at[i - 1] += at[i] / runs[i].count, at[i] %= runs[i].count;
+        for (int lane = 0; lane < LANES; ++lane) result[lane] = nothing;
+        for (POSITION tap = part; tap < taps;) {
+#pragma unroll
+            for (int lane = 0; lane < LANES; ++lane) stretch[lane] = nothing;
+            for (const POSITION end = min(taps, tap + STRETCH * parts); tap < end; tap += parts, at[2] += parts) {
+#pragma unroll
+                for (int i = 2; i > 0; --i) {
+                    if (at[i] == runs[i].count) at[i] = 0, ++at[i - 1];
+                    else if (at[i] > runs[i].count) at[i - 1] += at[i] / runs[i].count, at[i] %= runs[i].count;
+                }
+                POSITION index = rest;
+#pragma unroll
+                for (int i = 0; i < 3; ++i)
+                    index = index * (POSITION)a.axes[i].x_size + runs[i].first + at[i] * (POSITION)a.axes[i].dilation;
+                const Pack<SOURCE> pack = ((const Pack<SOURCE>*)a.x)[index * (POSITION)a.inner + channel];
+#pragma unroll
+                for (int lane = 0; lane < LANES; ++lane) stretch[lane] = merged(takes_max, stretch[lane], load(&pack.lane[lane]));
             }
-            POSITION index = rest;
 #pragma unroll
-            for (int i = 0; i < 3; ++i)
-                index = index * (POSITION)a.axes[i].x_size + runs[i].first + at[i] * (POSITION)a.axes[i].dilation;
-            const Pack<SOURCE> pack = ((const Pack<SOURCE>*)a.x)[index * (POSITION)a.inner + channel];
-#pragma unroll
-            for (int lane = 0; lane < LANES; ++lane) result[lane] = merged(takes_max, result[lane], load(&pack.lane[lane]));
+            for (int lane = 0; lane < LANES; ++lane) result[lane] = merged(takes_max, result[lane], stretch[lane]);
         }
 
         for (int half = parts / 2; half; half /= 2) {
