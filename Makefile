@@ -18,14 +18,15 @@ serve: $(VENV)/.base
 # The tests start many servers, and each would compile the sources again where Python may not cache them.
 test: lint
 	$(BIN)/python -m compileall -q $(PACKAGES)
-	$(PYTEST) -n 2 -m "not slow and not soak" $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m "not slow and not soak" $(ARGS)
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(PYTEST) --engine cudnn --every-transport -m "(gpu or conformance) and not soak" $(ARGS)
-	$(PYTEST) --engine cudnn -m "not slow" tests/service tests/jobs tests/programs $(ARGS)
+	$(PYTEST) --engine cudnn -m "not slow" tests/service tests/jobs $(ARGS)
+	$(PYTEST) --engine cudnn tests/programs $(ARGS)
 
 test-miopen: $(VENV)/.rocm
 	$(BIN)/python -m tests.miopen $(ARGS)

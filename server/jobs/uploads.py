@@ -44,7 +44,8 @@ class Upload:
         self._program: Stored | None = None
         self._before = self._after = archive.by_key(owner, request.key) or self._add_job(owner)
         if pb.JobSpec.FromString(_require_usable(self._before).spec) != request.spec:
-            raise _reused(self._before, "other options, shared arguments, or another version of its program")
+            other = "another version of its program, or another label" if request.spec.program else ""
+            raise _reused(self._before, other or "other options or shared arguments")
         with ExitStack() as opened:
             if self._before.state == State.UPLOADING:
                 self._open_files(opened)

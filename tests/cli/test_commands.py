@@ -108,6 +108,7 @@ def test_tune_goes_on_past_a_shape_that_fails(run, tmp_path):
     assert "x=1x1x6" in result.stdout
 
 
+@pytest.mark.slow
 def test_warm_export_clear_import(run, start_server, tmp_path):
     with start_server(warm="shapes.csv") as warmed:
         assert warmed.metric("convserve_tunings_total") == 3

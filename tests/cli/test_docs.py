@@ -28,6 +28,7 @@ def test_python_examples(server, monkeypatch, page):
     assert server.metric("convserve_requests_total", code="OK") > before
 
 
+@pytest.mark.slow
 def test_command_line_examples(start_server, tmp_path):
     server = start_server()
     np.save(tmp_path / "x", np.ones((2, 3, 32, 32), "f4"))

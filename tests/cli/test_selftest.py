@@ -12,6 +12,7 @@ from tests.support.oracle import OPS, Case, assert_close
 from tests.support.servers import run_command
 
 
+@pytest.mark.slow
 def test_passes_on_the_cpu_engine():
     done = run_command("selftest", "--engine", "cpu")
     assert done.returncode == 0, done.stderr

@@ -76,6 +76,7 @@ def test_three_directions_with_shared_and_own_arguments_and_shapes(client, dtype
     assert_close(total, sum(case.expected("wgrad", *each) for case, each in zip(cases, given, strict=True)), dtype)
 
 
+@pytest.mark.slow
 def test_large_items_and_a_generator_that_reuses_its_buffer(client):
     case = Case((2, 3, 800, 900), CASE.w, padding=1)
     xs, buffer = inputs(3, case), np.empty(case.x, "f4", order="F")

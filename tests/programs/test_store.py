@@ -167,6 +167,7 @@ def test_file_of_format_1_opens(start_server, tmp_path):
     assert client.load_program(FIRST.graph, name="gone").info.version == 5
 
 
+@pytest.mark.slow
 def test_program_outlasts_its_worker_and_a_shortage_and_cannot_loop_restarts(start_server, saboteur):
     server = start_server(environment=saboteur.environment)
     program = server.client.load_program(FIRST.graph, name="net", tuning="off")
