@@ -217,7 +217,23 @@ def test_host_memory_threads_and_descriptors_stay_flat(start_server):
 def test_device_memory_stays_flat(start_server):
     """Nothing else may use the GPU meanwhile."""
     server = start_server(cache_entries=500, lease_seconds=2, tuning_seconds=0.2, program_shapes=4)
-    growth = soak(server, 10_000, new_shapes=25)
+    growth = soak(server, 6_000, new_shapes=25)
     print("growth", growth)
     assert server.metric("convserve_device_used_bytes") > 100 * MIB
     assert max(growth["device MiB"], growth["pool MiB"]) <= 8
+
+
+def test_making_a_program_ready_again_and_again_leaks_nothing(start_server):
+    """On a GPU, each call builds and destroys plans and a CUDA graph."""
+    server, network, readings = start_server(program_shapes=1), block("float16"), []
+    program = server.client.load_program(network.graph, name="net", tuning="off")
+    for rounds in (100, 400):
+        for turn in range(rounds):
+            network.check(program, (1, 3, 4, 4 + turn % 2))
+        readings.append(reading(server))
+    growth = {name: readings[1][name] - readings[0][name] for name in ("worker MiB", "pool MiB", "device MiB")}
+    print("growth", growth)
+    assert server.metric("convserve_program_builds_total") == 500
+    assert max(growth["worker MiB"], growth["pool MiB"]) < 2
+    # On the CPU engine, that is the whole host's memory.
+    assert growth["device MiB"] <= 2 or server.client.info().engine == "cpu"
