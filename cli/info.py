@@ -22,7 +22,7 @@ def info(address: Address = DEFAULT_ADDRESS, timeout: Timeout = 10, as_json: AsJ
         ["versions", ", ".join(f"{name} {version}" for name, version in report.versions.items())],
         ["resident now", format_bytes(report.resident_bytes)],
         [
-            "devices",
+            "device numbers",
             ", ".join(f"{each}{'' if each in report.serving_devices else ' (no worker)'}" for each in report.devices),
         ],
         ["restarts", str(report.restarts)],

@@ -22,7 +22,7 @@ from convserve.client.job_items import ARGUMENTS, PROGRAM
 from convserve.client.job_upload import FreshKey
 from convserve.client.jobs import Outcome, unfinished
 from convserve.client.settings import DEFAULT_ADDRESS
-from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS, parse_choice
+from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS
 from convserve.core.problem import Direction
 from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
@@ -65,10 +65,9 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Upload a job and print its id. It then runs without this machine."""
-    word, _, program = op.partition(":")
-    if word == PROGRAM and not program:
-        raise CommandError("name the program, as in program:resnet50")
-    kind, given = PROGRAM if word == PROGRAM else parse_choice("op", op, Direction), context.params
+    (word, _, program), given = op.partition(":"), context.params
+    if (kind := word.lower()) not in ARGUMENTS or (kind == PROGRAM) != bool(program):
+        raise CommandError(f"op is {op!r}; use one of {', '.join(Direction)}, or program:NAME")
     parsed = SETTINGS_KEYWORDS | POLICY_KEYWORDS | {"x_shape", "w_shape"}
     keywords = {name: parse_cell(name, value) for name, value in given.items() if name in parsed and value is not None}
     files = {name: array_files.split_member(given[name]) for name in ("w", "x", "bias") if given[name] is not None}
@@ -203,6 +202,9 @@ def _opened(job_id: str, address: str, timeout: float | None, waits: bool = Fals
             print(f"convserve: waiting for the rest of the job's upload. {cure}", file=sys.stderr)
         try:
             yield job
+        except KeyboardInterrupt:
+            print("convserve: the job goes on; repeat this command to carry on from here", file=sys.stderr)
+            raise
         except UnavailableError as error:
             raise CommandError(f"{error}\nThe job is safe; repeat this command when the server is back") from None
 

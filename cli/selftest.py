@@ -11,9 +11,10 @@ import typer
 
 from convserve.cli.common import CommandError, print_table, progress_bar
 from convserve.cli.definitions import Geometry, log_softmax, relative_error, widened
-from convserve.client import Client, ConvError, NoAlgorithmError, Stats, local
+from convserve.client import Client, ConvError, Graph, NoAlgorithmError, Stats, local
 from convserve.core.dtypes import Array, DType, Shape
 from convserve.core.units import format_bytes
+from convserve.server.engines.registry import ENGINE_CHOICES
 
 _ALLOWED = {
     DType.FLOAT16: 2e-3,
@@ -55,6 +56,8 @@ def selftest(
     device: Annotated[int, typer.Option(min=0, help="Which GPU to check.")] = 0,
 ) -> None:
     """Start a private server, and check every kind of operation on its engine against float64."""
+    if engine.lower() not in ENGINE_CHOICES:
+        raise CommandError(f"--engine is {engine!r}; use one of {', '.join(ENGINE_CHOICES)}")
     checks = list(_checks())
     with tempfile.TemporaryDirectory() as state_dir:
         seconds = {"timeout": _LONGEST_SECONDS, "hang_seconds": _LONGEST_SECONDS, "tuning_seconds": _TUNING_SECONDS}
@@ -123,6 +126,7 @@ def _checks() -> Iterator[Check]:
     x, half = (_random((4, 300, 3), dtype, 0) for dtype in (DType.FLOAT32, DType.FLOAT16))
     yield Check("softmax", DType.FLOAT32, partial(Client.softmax, x=x, axis=1), np.exp(log_softmax(x, 1)))
     yield Check("log_softmax", DType.FLOAT16, partial(Client.log_softmax, x=half, axis=1), log_softmax(half, 1))
+    yield from map(_program, (DType.FLOAT32, DType.FLOAT16))
 
 
 def _convolution(
@@ -149,6 +153,25 @@ def _convolution(
     return Check(
         what, dtype, lambda client, **more: getattr(client, op)(*given, **keywords, **more), laid_out(expected)
     )
+
+
+def _program(dtype: DType) -> Check:
+    x, w, dy = (_random(shape, dtype, seed) for seed, shape in enumerate((_LAYER.x, _LAYER.w, _LAYER.y)))
+    graph = Graph(dtype)
+    source = graph.input("x", x.shape[1])
+    block = graph.clip(graph.add(graph.conv(source, w, padding=1), source), 0, 20)
+    graph.output("y", graph.concat([graph.max_pool(block, (2, 3)), graph.average_pool(block, (2, 3))]))
+    summed = _LAYER.results(x, w, dy)["forward"] + widened(x)
+    windows = summed.clip(0, 20).reshape(*x.shape[:2], -1, 2, x.shape[3] // 3, 3)
+
+    def call(client: Client, **keywords: Any) -> Any:
+        program = client.load_program(graph, name="selftest")
+        # A GPU replays in the second call what the first has recorded.
+        program(-x)
+        return program(x, **keywords)
+
+    expected = np.concatenate([windows.max((3, 5)), windows.mean((3, 5))], 1)
+    return Check("a program: residual, clip, pooling", dtype, call, expected)
 
 
 def _random(shape: Shape, dtype: DType, seed: int) -> Array:

@@ -1,8 +1,6 @@
 """The client."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -33,6 +31,7 @@ from convserve.client.settings import ConnectKeywords, Settings, parse_connectio
 from convserve.core import geometry
 from convserve.core.dtypes import Array, DType, Shape, TensorSpec, parse_dtype
 from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError
+from convserve.core.extras import install_command
 from convserve.core.messages import (
     DIRECTIONS,
     DTYPES,
@@ -214,11 +213,11 @@ class Client:
         try:
             from convserve.client.onnx.operators import read_graph
         except ModuleNotFoundError as error:
-            raise ImportError('reading ONNX needs the onnx extra: pip install ".[onnx]"', name=error.name) from error
+            raise ImportError(
+                f"reading ONNX needs the onnx extra: {install_command('onnx')}", name=error.name
+            ) from error
         graph = read_graph(model, dtype)
-        if name is None and not isinstance(model, str | os.PathLike):
-            raise InvalidArgumentError("name is missing, and the model is no file to take it from")
-        return self.load_program(graph, name=Path(model).stem if name is None else name, **keywords)
+        return self.load_program(graph, name=programs.name_of_file(model) if name is None else name, **keywords)
 
     def program(self, name: str, *, version: int | None = None, timeout: float | None = None) -> Program:
         """One that any client has loaded. With `version`, its calls fail once another version has replaced that."""

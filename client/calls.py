@@ -152,6 +152,9 @@ def _template_for(
     key = tuple(key)
     template = _templates.get(key)
     if template is None:
+        for name, given in operands.items() if isinstance(extra, Callee) else ():
+            if given.dtype.name != extra.graph.dtype:
+                raise InvalidArgumentError(f"{name} is {given.dtype}, but the program takes {extra.graph.dtype}")
         specs = {
             name: TensorSpec(parse_dtype(f"the dtype of {name}", given.dtype), given.shape)
             for name, given in operands.items()

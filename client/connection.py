@@ -38,6 +38,7 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 _MOST_IDLE_STREAMS = 16
+_START_HINT = ". Start one with `convserve serve`, or name another with CONVSERVE_ADDRESS"
 # A HealthCheckResponse.
 _SERVING = b"\x08\x01"
 
@@ -269,7 +270,7 @@ class Connection:
         kind = _BY_STATUS.get(error.code(), errors.ConvError)
         # A server that stops cancels the calls that it has not begun.
         if kind is errors.UnavailableError or (kind is errors.CancelledError and self._channel is channel):
-            hint = "" if self.has_answered or "refused" in error.details() else self._tls_hint()
+            hint = "" if self.has_answered else _START_HINT if "refused" in error.details() else self._tls_hint()
             return errors.UnavailableError(
                 f"the convserve server at {self.address} is unreachable or has stopped: {error.details()}{hint}"
             )

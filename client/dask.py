@@ -6,11 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack, cast
 
-import dask.array as da
 import numpy as np
-from dask.array.core import normalize_chunks
-from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
+
+from convserve.core.extras import install_command
+
+try:
+    import dask.array as da
+    from dask.array.core import normalize_chunks
+    from dask.base import tokenize
+    from dask.highlevelgraph import HighLevelGraph
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"this needs the dask extra: {install_command('dask')}", name=error.name) from error
 
 from convserve.client.arrays import as_array
 from convserve.client.dask_workers import Convolve, Gather, Servers, cut, label

@@ -10,7 +10,7 @@ from convserve.client.arrays import as_array
 from convserve.client.keywords import Ints, WindowKeywords, refuse_unknown
 from convserve.core import graph as core
 from convserve.core import graph_rules
-from convserve.core.dtypes import Array, Shape, parse_dtype
+from convserve.core.dtypes import Array, Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import Node, Operator
 from convserve.core.options import flat_padding, parse_bool, parse_int, parse_ints, parse_settings
@@ -42,8 +42,7 @@ class Graph:
     """Every tensor is N,C and then its spatial axes. Weights are copied, and rounded to the graph's dtype."""
 
     def __init__(self, dtype: Any = "float32") -> None:
-        self._dtype = parse_dtype("dtype", dtype)
-        graph_rules.check_dtype(self._dtype)
+        self._dtype = graph_rules.check_dtype(dtype)
         self._inputs: list[core.Input] = []
         self._nodes: list[tuple[Node, list[Array]]] = []
         self._outputs: dict[str, str] = {}

@@ -59,10 +59,10 @@ def shared_arguments(kind: str, positional: Sequence[Any], keywords: Mapping[str
             )
         if (name := free.pop(0)) and value is not None:
             given[name] = value
+    if given and kind == PROGRAM:
+        raise InvalidArgumentError(f"{min(given)} has no meaning for a program's job")
     if misplaced := given.keys() - set(names):
-        raise InvalidArgumentError(
-            f"{kind} cannot share {min(misplaced)}; it can share {', '.join(names) or 'nothing'}"
-        )
+        raise InvalidArgumentError(f"{kind} cannot share {min(misplaced)}; it can share {', '.join(names)}")
     return given
 
 

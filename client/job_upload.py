@@ -51,7 +51,9 @@ def submit(
     keywords: Mapping[str, Any],
     on_progress: Callable[[pb.Job], object],
 ) -> tuple[Server, pb.Job]:
-    kind = PROGRAM if isinstance(op, Program) else parse_choice("op", op, Direction)
+    if not isinstance(op, Program) and str(op).lower() not in list(Direction):
+        raise InvalidArgumentError(f"op is {op!r}; use one of {', '.join(Direction)}, or a Program from program(NAME)")
+    kind = PROGRAM if isinstance(op, Program) else op.lower()
     key, label = keywords.get("key"), keywords.get("label") or ""
     for name, text in (("key", "-" if key is None else key), ("label", label or "-")):
         if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= _LONGEST_KEY):

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from convserve.client.arrays import numbered_chunks
@@ -52,6 +53,8 @@ class Program:
 
     def __call__(self, *inputs: Any, **keywords: Unpack[ProgramKeywords]) -> Any:
         """Takes the inputs in order, or one mapping of them by name. Returns the output, or a tuple of several."""
+        if named := keywords.keys() & (self.info.inputs.keys() - ProgramKeywords.__optional_keys__):
+            raise InvalidArgumentError(f"{min(named)} is an input; give the inputs in order, or as one mapping")
         refuse_unknown(self.name, keywords, ProgramKeywords)
         for _ in range(_MOST_REFRESHES * (not self._is_pinned)):
             version = self._version
@@ -78,7 +81,9 @@ class Program:
         names = list(version.info.inputs)
         if len(inputs) == 1 and isinstance(named := inputs[0], Mapping):
             if named.keys() != set(names):
-                raise InvalidArgumentError(f"{self.name} takes {', '.join(names)}, but was given {list(named)}")
+                raise InvalidArgumentError(
+                    f"{self.name} takes {', '.join(names)}, but the mapping has {', '.join(map(str, named))}"
+                )
             inputs = tuple(named[name] for name in names)
         if len(inputs) != len(names):
             raise InvalidArgumentError(f"{self.name} takes {', '.join(names)}, but was given {len(inputs)} inputs")
@@ -102,6 +107,12 @@ def load(fleet: Fleet, graph: Graph, name: str, keywords: LoadKeywords) -> pb.Pr
         return pb.Program.FromString(reply)
 
     return fleet.on_each(send, parse_timeout(keywords.get("timeout")))[0]
+
+
+def name_of_file(model: Any) -> str:
+    with suppress(InvalidArgumentError, TypeError):
+        return check_program_name(Path(model).stem)
+    raise InvalidArgumentError("the model has no file name that a program can have; give it a name (--name)")
 
 
 def find(fleet: Fleet, name: str, timeout: float | None) -> pb.Program:

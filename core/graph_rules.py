@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import NamedTuple, cast
 
 from convserve.core import geometry
-from convserve.core.dtypes import DType, Shape, TensorSpec
+from convserve.core.dtypes import DType, Shape, TensorSpec, parse_dtype
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import UNKNOWN, Graph, Input, Node, Operator, shape_text
 from convserve.core.options import PaddingMode
@@ -61,9 +62,11 @@ def check_graph(graph: Graph) -> dict[str, Resolved]:
     return known
 
 
-def check_dtype(dtype: DType) -> None:
-    if not dtype.is_real_float:
-        raise InvalidArgumentError(f"a program's dtype is float16, bfloat16, float32 or float64, not {dtype}")
+def check_dtype(given: object) -> DType:
+    with suppress(InvalidArgumentError):
+        if (dtype := parse_dtype("dtype", given)).is_real_float:
+            return dtype
+    raise InvalidArgumentError(f"a program's dtype is float16, bfloat16, float32 or float64, not {given}")
 
 
 def check_name(name: str, taken: Mapping[str, object]) -> None:

@@ -2,7 +2,7 @@
 
     python examples/classify.py resnet50.onnx cat.jpg
 
-It needs `pip install ".[onnx]" pillow`, and a running server. docs/programs.md says how to get such a file.
+It needs `pip install "convserve[onnx]" pillow`, and a running server. docs/programs.md says how to get such a file.
 """
 
 import argparse
@@ -26,13 +26,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("photographs", type=Path, nargs="+")
-    parser.add_argument("--labels", type=Path, help="a text file with the name of one class on each line")
+    parser.add_argument(
+        "--labels", type=Path, help="a text file with the name of one class on each line, in the network's order"
+    )
     given = parser.parse_args()
     labels = given.labels.read_text().splitlines() if given.labels else [f"class {number}" for number in range(1000)]
 
     with connect() as c:
         net = c.load_onnx(given.model, name="classifier", dtype="float16", tuning="background")
         logits = net(np.stack([prepared(path) for path in given.photographs]).astype(np.float16))
+        c.remove_program(net.name)
         probabilities = c.softmax(logits.astype(np.float32))
     for path, row in zip(given.photographs, probabilities, strict=True):
         print(f"{path}: " + ", ".join(f"{labels[number]} {row[number]:.0%}" for number in np.argsort(-row)[:5]))

@@ -2,7 +2,7 @@
 
     python examples/zarr_to_zarr.py volume.zarr smooth.zarr
 
-It needs `pip install ".[dask]" zarr`, and a running server. If the first store does not exist, a small one is made.
+It needs `pip install "convserve[dask]" zarr`, and a running server. If the first store is missing, a small one is made.
 """
 
 import argparse
@@ -29,6 +29,8 @@ def main() -> None:
     parser.add_argument("--scheduler", help="of a Dask cluster; without one, two workers start on this machine")
     parser.add_argument("--servers", help="with commas; without them, each worker uses its own host's")
     given = parser.parse_args()
+    if given.target.exists():
+        parser.error(f"{given.target} exists already")
     if not given.source.exists():
         da.random.default_rng(0).random((64, 96, 96), np.float32, chunks=(32, 48, 48)).to_zarr(given.source)
 

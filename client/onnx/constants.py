@@ -8,7 +8,7 @@ from convserve.client.onnx.model import OnnxNode
 from convserve.core.dtypes import Array
 from convserve.core.errors import InvalidArgumentError
 
-# In a shape, a number at or below this stands for a size that depends on the call.
+# In a shape, a number from this down to four times this stands for a size that depends on the call.
 STAND_IN = -(2**40)
 
 # These only move their first input's elements about, or all their inputs' in the case of Concat.
@@ -42,4 +42,4 @@ class Constants(dict[str, Array]):
 
 
 def has_stand_in(array: Array) -> bool:
-    return array.dtype == np.int64 and bool((array <= STAND_IN).any())
+    return array.dtype == np.int64 and bool(((array >= 4 * STAND_IN) & (array <= STAND_IN)).any())

@@ -41,7 +41,9 @@ def open_model(source: Any) -> onnx.ModelProto:
         model = onnx.load_from_string(source) if isinstance(source, bytes) else source
     except DecodeError:
         model = onnx.ModelProto()
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+    except onnx.checker.ValidationError as error:
+        raise InvalidArgumentError(f"{shown} keeps its weights in a file that must lie beside it: {error}") from None
+    except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"{shown} cannot be read: {getattr(error, 'strerror', None) or error}") from None
     if not (model.graph.output and opset_of(model)):
         raise InvalidArgumentError(f"{shown} is not an ONNX model, or is cut short; torch.onnx.export writes one")

@@ -61,7 +61,8 @@ def _refusal(rest: list[OnnxNode]) -> str:
     first, known = rest[0], {*_OPERATORS, "Constant", "Shape"}
     others = {node.operator: node for node in reversed(rest) if node.operator not in (*known, first.operator)}
     more = ", ".join(map(str, list(others.values())[::-1][:_MOST_NAMED]))
-    return f"{first} is not among the operators of a program" + f"; see also {more}" * bool(more)
+    later = f" Later ones that may not be either: {more}." * bool(more)
+    return f"{first} is not among the operators of a program, which docs/programs.md lists.{later}"
 
 
 def _x(reader: Reader, node: OnnxNode) -> GraphTensor:

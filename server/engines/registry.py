@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from convserve.core.extras import install_command
 from convserve.server.engines.base import Engine, EngineUnavailableError
 from convserve.server.engines.kernel_store import KernelStore
 
@@ -11,8 +12,7 @@ def _open_cudnn(device: int, store: KernelStore) -> Engine:
         from convserve.server.engines.cudnn.engine import CudnnEngine
     except ImportError as error:
         raise EngineUnavailableError(
-            f"the Python package {error.name!r} is missing. On a machine with an NVIDIA GPU, install "
-            'convserve with its cuda extra: pip install ".[cuda]"'
+            f"the Python package {error.name!r} is missing. For an NVIDIA GPU, run {install_command('cuda')}"
         ) from error
     return CudnnEngine(device, store)
 
@@ -22,8 +22,8 @@ def _open_miopen(device: int, store: KernelStore) -> Engine:
         from convserve.server.engines.miopen.engine import MiopenEngine
     except ImportError as error:
         raise EngineUnavailableError(
-            f"the Python package {error.name!r} is missing. On a machine with an AMD GPU, install ROCm with "
-            'MIOpen, and convserve with its rocm extra: pip install ".[rocm]"'
+            f"the Python package {error.name!r} is missing. For an AMD GPU, install ROCm with MIOpen, "
+            f"and run {install_command('rocm')}"
         ) from error
     return MiopenEngine(device, store, host=_open_cpu(device, store))
 

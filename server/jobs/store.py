@@ -154,7 +154,10 @@ class Store:
         for job in self.jobs("id = ?", job_id):
             if owner in (None, job.owner):
                 return job
-        raise JobNotFoundError("there is no such job: it was deleted, has expired, or belongs to another identity")
+        raise JobNotFoundError(
+            "there is no such job: it was deleted, has expired, or belongs to another identity. "
+            "`convserve job list` shows your ids"
+        )
 
     def items(self, job: JobRow, start: int, end: int, most: int, failures_only: bool = False) -> list[ItemRow]:
         query = (

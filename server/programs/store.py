@@ -133,8 +133,9 @@ class ProgramStore:
         held, charge = sum(max(size, _LEAST_CHARGE) for size in sizes), max(nbytes, _LEAST_CHARGE)
         if held + charge > self._quota:
             raise TooLargeError(
-                f"the program counts {format_bytes(charge)}, your others {format_bytes(held)}, "
-                f"and the server's program_bytes limit is {format_bytes(self._quota)}"
+                f"{format_bytes(charge)} more would pass the server's program_bytes limit of "
+                f"{format_bytes(self._quota)}, since your other programs count {format_bytes(held)}, each at least "
+                f"{format_bytes(_LEAST_CHARGE)}; remove some"
             )
 
     @contextmanager

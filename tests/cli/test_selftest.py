@@ -17,8 +17,8 @@ def test_passes_on_the_cpu_engine():
     done = run_command("selftest", "--engine", "cpu")
     assert done.returncode == 0, done.stderr
     assert f"numpy {np.__version__}" in done.stdout
-    assert done.stdout.count("\nok ") == 20
-    assert done.stdout.endswith("The cpu engine passed all 20 checks that it supports.\n")
+    assert done.stdout.count("\nok ") == 22
+    assert done.stdout.endswith("The cpu engine passed all 22 checks that it supports.\n")
 
 
 @pytest.mark.skipif(os.path.exists("/dev/kfd"), reason="this machine has an AMD GPU")

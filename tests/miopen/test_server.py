@@ -156,4 +156,4 @@ def test_selftest():
     assert [line.split()[:3] for line in done.stdout.splitlines() if line.startswith("refused")] == [
         ["refused", "forward", "float64"]
     ]
-    assert done.stdout.endswith("The miopen engine passed all 19 checks that it supports.\n")
+    assert done.stdout.endswith("The miopen engine passed all 21 checks that it supports.\n")

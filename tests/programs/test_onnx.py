@@ -110,6 +110,8 @@ def reshape(*target):
         "c = Conv(x, w) d = Identity(c) e = Add(d, column) y = Sum(e, c, d)",
         'y = Conv<auto_pad = "SAME_LOWER">(x, w, two)',
         "unused = Tanh(x) y = Relu(x)",
+        f"a = Constant<value_ints = [-1]>() b = Constant<value_ints = [{1 - 2**63}]>() z = Constant<value_ints = [0]>()"
+        " reversed = Slice(two, a, b, z, a) y = Conv(x, w, reversed)",
         reshape(0, -1),
         reshape(-1, 32),
     ],

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver, nvrtc
 
 from convserve.core.dtypes import DType
+from convserve.core.extras import install_command
 from convserve.server.engines.base import EngineError, EngineUnavailableError
 from convserve.server.engines.cudnn.device import CudaDevice, check
 from convserve.server.engines.kernel_store import KernelStore
@@ -42,7 +43,7 @@ def nvrtc_version() -> str:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError as error:
-        raise EngineUnavailableError('libnvrtc cannot be loaded. Install it: pip install ".[cuda]"') from error
+        raise EngineUnavailableError(f"libnvrtc cannot be loaded. Install it: {install_command('cuda')}") from error
     return f"{major}.{minor}"
 
 

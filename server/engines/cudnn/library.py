@@ -8,6 +8,7 @@ from typing import Any, Self
 from cuda import pathfinder
 
 from convserve.core.dtypes import DType
+from convserve.core.extras import install_command
 from convserve.server.engines.base import EngineError, EngineUnavailableError, OutOfMemoryError
 from convserve.server.engines.cudnn.constants import Attr, DataType, Kind, Status, Type
 
@@ -62,7 +63,7 @@ class Library:
             self._dll = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cudnn").abs_path or "libcudnn.so.9")
         except (OSError, RuntimeError) as error:
             raise EngineUnavailableError(
-                f'libcudnn cannot be loaded ({str(error).splitlines()[0]}). Install it: pip install ".[cuda]"'
+                f"libcudnn cannot be loaded ({str(error).splitlines()[0]}). Install it: {install_command('cuda')}"
             ) from error
         self._dll.cudnnGetVersion.restype = c_size_t
         self._dll.cudnnGetErrorString.restype = c_char_p
