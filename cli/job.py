@@ -75,11 +75,7 @@ def submit(
     sources = find_sources(kind, inputs, list(files.values()))
     readable = [source for source in sources if not source.failure]
     for name in ARGUMENTS[kind][1:]:
-        if (
-            readable
-            and name not in ("bias", *keywords)
-            and not any(name in {*each.members, *each.shapes} for each in readable)
-        ):
+        if readable and name not in ("bias", *keywords) and not any(each.has(name) for each in readable):
             raise CommandError(f"no item has {name}; give --{name.replace('_', '-')}, or a manifest with that column")
     key, statuses = FreshKey.make() if key is None else key, list[JobStatus]()
     with connect(address, timeout=timeout) as client, rate_bar("uploading", len(sources), as_json) as show:

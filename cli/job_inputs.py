@@ -5,7 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from convserve.cli.cells import parse_cell
 from convserve.cli.common import CommandError, report_faults
 from convserve.cli.rows import Row, read_rows
 from convserve.client.job_items import ARGUMENTS, Named
+from convserve.core.dtypes import Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS, parse_ints
 
@@ -29,21 +30,28 @@ _Member = tuple[Path, str | None]
 
 @dataclass(slots=True)
 class Source:
-    """One item. Without a name of its own, it is named after its file, and then its key."""
+    """One item. Without a name of its own, it is named after its file, and then its key.
 
-    file: Path
+    A job may have very many, so it holds strings and tuples, which take far less room than paths and dicts.
+    """
+
+    file: str
     key: str | None = None
     name: str = ""
-    members: Mapping[str, _Member] = field(default_factory=dict)
-    shapes: Mapping[str, Any] = field(default_factory=dict)
+    # The argument, file and key of each array.
+    members: tuple[tuple[str, str, str | None], ...] = ()
+    shapes: tuple[tuple[str, Shape], ...] = ()
     failure: str = ""
+
+    def has(self, argument: str) -> bool:
+        return any(each[0] == argument for each in (*self.members, *self.shapes))
 
     def load(self) -> Named:
         try:
-            arrays = {name: array_files.load(*member) for name, member in self.members.items()}
+            arrays = {name: array_files.load(Path(file), key) for name, file, key in self.members}
         except (CommandError, OSError) as error:
             return Named(self.name, failure=str(error))
-        return Named(self.name, {**arrays, **self.shapes}, self.failure)
+        return Named(self.name, {**arrays, **dict(self.shapes)}, self.failure)
 
 
 def find_sources(kind: str, inputs: Sequence[str], shared: Sequence[_Member]) -> list[Source]:
@@ -57,31 +65,32 @@ def find_sources(kind: str, inputs: Sequence[str], shared: Sequence[_Member]) ->
             sources += _from_file(kind, path, key, unwanted)
         else:
             # A link may lead to a file that is there under its own name too.
-            seen = {file for file, member in unwanted if member is None}
+            seen = {str(file) for file, member in unwanted if member is None}
             for file in _expand(text, path):
-                if (real := file.resolve()) not in seen:
+                if (real := os.path.realpath(file)) not in seen:
                     seen.add(real)
-                    sources += _from_file(kind, file, key, unwanted)
+                    sources += _from_file(kind, Path(file), key, unwanted)
     if not sources:
         raise CommandError(f"there is no item in {', '.join(inputs)}")
     unnamed = [source for source in sources if not source.name]
-    root = os.path.commonpath([os.path.abspath(source.file.parent) for source in unnamed]) if unnamed else ""
+    folders = {os.path.dirname(os.path.abspath(source.file)) for source in unnamed}
+    root = os.path.commonpath(list(folders)) if folders else ""
     for source in unnamed:
         name = Path(os.path.relpath(source.file, root)).as_posix()
         source.name = name if source.key is None else f"{name}:{source.key}"
     return sources
 
 
-def _expand(text: str, path: Path) -> list[Path]:
+def _expand(text: str, path: Path) -> list[str]:
     pattern = os.path.join(glob.escape(str(path)), "**", "*") if path.is_dir() else str(path)
     # glob leaves out hidden files, such as the ._ twins that macOS writes.
-    matches = [Path(each) for each in glob.glob(pattern, recursive=True)]
-    files = [each for each in matches if each.suffix.lower() in array_files.SUFFIXES and not each.is_dir()]
+    matches = glob.glob(pattern, recursive=True)
+    files = [each for each in matches if Path(each).suffix.lower() in array_files.SUFFIXES and not os.path.isdir(each)]
     if not files:
         raise CommandError(
             f"{text} has no .npy, .npz or .safetensors file" if matches or path.is_dir() else f"there is no {text}"
         )
-    return sorted(files, key=lambda file: _in_natural_order(str(file)))
+    return sorted(files, key=_in_natural_order)
 
 
 def _in_natural_order(text: str) -> list[Any]:
@@ -90,28 +99,28 @@ def _in_natural_order(text: str) -> list[Any]:
 
 def _from_file(kind: str, path: Path, key: str | None, unwanted: set[_Member]) -> Iterator[Source]:
     """Its arrays are the arguments of one item if they are named so, and else an item each."""
-    names = ARGUMENTS[kind]
+    names, file = ARGUMENTS[kind], str(path)
     try:
         keys = [key] if key else array_files.members(path) if path.suffix.lower() != ".npy" else [None]
     except CommandError as error:
-        yield Source(path, failure=str(error))
+        yield Source(file, failure=str(error))
         return
     is_one_of_several = len(keys) > 1
     if not keys:
-        yield Source(path, failure=f"{path} has no array")
+        yield Source(file, failure=f"{path} has no array")
     elif not key and None not in keys:
         real = path.resolve()
         keys = [each for each in keys if (real, each) not in unwanted]
     if len(keys) == 1 and (names[0] in keys or not is_one_of_several):
-        yield Source(path, key, members={names[0]: (path, keys[0])})
+        yield Source(file, key, members=((names[0], file, keys[0]),))
     elif names[0] not in keys:
         ordered = sorted(map(str, keys), key=_in_natural_order)
-        yield from (Source(path, each, members={names[0]: (path, each)}) for each in ordered)
+        yield from (Source(file, each, members=((names[0], file, each),)) for each in ordered)
     elif strays := sorted(map(str, set(keys) - set(names))):
         failure = f"{path} has {names[0]}, but also {strays[0]}, which {kind} does not take"
-        yield Source(path, failure=f"{failure}; name the array to use, as in {path}:{names[0]}")
+        yield Source(file, failure=f"{failure}; name the array to use, as in {path}:{names[0]}")
     else:
-        yield Source(path, members={str(each): (path, each) for each in keys})
+        yield Source(file, members=tuple((str(each), file, each) for each in keys))
 
 
 def _from_manifest(kind: str, path: Path) -> list[Source]:
@@ -152,7 +161,8 @@ def _from_row(kind: str, folder: Path, row: Row) -> Source:
     }
     members = {name: _member(name, cells[name], folder) for name in names if name in cells and name not in shapes}
     name = row.cells.get("name")
-    return Source(*members[names[0]], "" if name is None else str(name).strip(), members, shapes)
+    arrays = tuple((argument, str(path), key) for argument, (path, key) in members.items())
+    return Source(*arrays[0][1:], "" if name is None else str(name).strip(), arrays, tuple(shapes.items()))
 
 
 def _member(name: str, cell: Any, folder: Path) -> _Member:

@@ -88,7 +88,7 @@ def read_delivery(delivery: pb.Delivery) -> tuple[bool, bool]:
     return delivery.keep, delivery.as_values
 
 
-def spec_of(name: str, message: pb.Tensor) -> TensorSpec:
+def spec_of(name: str, message: pb.Tensor | pb.JobTensor) -> TensorSpec:
     geometry.check_shape(name, tuple(message.shape))
     return TensorSpec(DTYPES.require(f"{name}.dtype", message.dtype), tuple(message.shape))
 

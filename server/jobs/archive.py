@@ -12,7 +12,7 @@ from convserve.server.jobs.spool import INPUTS, PROGRAM, Spool
 from convserve.server.jobs.store import JobRow, State, Store
 
 _JOBS_PER_PAGE = 200
-_RESULTS_PER_CALL, _RESULT_BYTES_PER_CALL = 512, 16 * 2**20
+_RESULTS_PER_CALL, _RESULT_BYTES_PER_CALL = 128, 16 * 2**20
 _SECONDS_PER_DAY = 86_400
 
 
