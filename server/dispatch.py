@@ -139,13 +139,13 @@ class _Peer:
 
     def send(self, number: int, outcome: object) -> None:
         # `read` finds out that the front end has ended.
-        with suppress(ConnectionError):
+        with suppress(OSError):
             self.connection.sendall(framed(pickle.dumps((number, outcome))))
 
     def close(self) -> None:
         self.connection.close()
-        while self._tickets:
-            self._tickets.popitem()[1].abandoned = True
+        for ticket in list(self._tickets.values()):
+            ticket.cancel()
         for region in self._regions.keys() - {ARENA}:
             self._unmap(0, region)
 

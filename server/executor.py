@@ -23,7 +23,7 @@ from convserve.server.planner import Planner
 from convserve.server.preload import preload
 from convserve.server.programs.shelf import Shelf
 from convserve.server.runner import Runner
-from convserve.server.searches import Search, Urgency
+from convserve.server.searches import Search, Searches, Urgency
 from convserve.server.tasks import Job, Task
 from convserve.server.tensors import ResidentTensors
 from convserve.server.tuner import Tuner
@@ -40,19 +40,29 @@ class Ticket:
     """A task on its way. `on_done` is called once: with its outcome, a ConvError, or None if it was cancelled."""
 
     def __init__(
-        self, queue: deque["Ticket"], job: Job, steps: Generator[Search, None, Any], on_done: Callable[[Any], None]
+        self,
+        queue: deque["Ticket"],
+        searches: Searches,
+        job: Job,
+        steps: Generator[Search, None, Any],
+        on_done: Callable[[Any], None],
     ) -> None:
-        self._queue = queue
-        self.job, self.is_batch = job, job.is_batch
+        self._queue, self._searches = queue, searches
+        self.job, self.is_batch, self.owner = job, job.is_batch, job.owner
+        self._awaited: Search | None = None
         self._steps = steps
         self._on_done = on_done
         self.abandoned = False
 
     def resume(self) -> None:
+        self._awaited = None
         self._queue.append(self)
 
     def cancel(self) -> None:
         self.abandoned = True
+        if self._awaited:
+            self._searches.remove_waiter(self._awaited, self)
+            self._awaited = None
         self._on_done(None)
 
     def advance(self) -> None:
@@ -60,7 +70,8 @@ class Ticket:
         try:
             if time.monotonic() > self.job.deadline:
                 raise DeadlineExceededError("the request outlasted its timeout before the device was free for it")
-            next(self._steps).waiters.append(self)
+            self._awaited = next(self._steps)
+            self._searches.add_waiter(self._awaited, self)
             return
         except StopIteration as end:
             outcome = end.value
@@ -111,9 +122,8 @@ class Executor:
     def submit(self, task: Task, job: Job, locations: Sequence[Location], on_done: Callable[[Any], None]) -> Ticket:
         if job.is_batch and not self._batch:
             self._pace.note_waiting(time.monotonic())
-        ticket = Ticket(
-            self._batch if job.is_batch else self._queue, job, self._runner.carry_out(task, job, locations), on_done
-        )
+        queue = self._batch if job.is_batch else self._queue
+        ticket = Ticket(queue, self._planner.searches, job, self._runner.carry_out(task, job, locations), on_done)
         ticket.resume()
         return ticket
 
@@ -139,16 +149,17 @@ class Executor:
     def work(self) -> None:
         """One task, or one step of tuning. The requests that have arrived and tuning take turns, so neither starves."""
         searches, now = self._planner.searches, time.monotonic()
-        if self._is_batch_turn(now):
+        urgency = searches.urgency()
+        if self._is_batch_turn(now, urgency):
             self._advance(self._batch) if self._batch else self._search(Urgency.BATCH)
             self._pace.note_turn(now, time.monotonic())
             self._searching = searches.urgency() is Urgency.REQUEST
-        elif self._queue and (self._turns or not searches):
+        elif self._queue and (self._turns or urgency is not Urgency.REQUEST):
             self._turns = max(self._turns - 1, 0)
             self._advance(self._queue)
-            self._searching, self._pace.last_request = bool(searches), self._last_task
+            self._searching, self._pace.last_request = searches.urgency() is Urgency.REQUEST, self._last_task
         else:
-            busy = self._queue or self._batch or searches.urgency() is Urgency.BATCH
+            busy = self._queue or self._batch or urgency is Urgency.BATCH
             idle = not busy and now - self._last_task >= _IDLE_SECONDS
             self._searching = self._search(Urgency.NOBODY if idle else Urgency.REQUEST)
             self._turns = len(self._queue)
@@ -172,8 +183,7 @@ class Executor:
         self._memory.release_all()
         self.engine.close()
 
-    def _is_batch_turn(self, now: float) -> bool:
-        urgency = self._planner.searches.urgency()
+    def _is_batch_turn(self, now: float, urgency: Urgency) -> bool:
         if not (self._batch or urgency is Urgency.BATCH):
             return False
         is_wanted = self._queue or urgency is Urgency.REQUEST

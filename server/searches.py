@@ -1,5 +1,9 @@
-"""The searches in progress: one per key, however many requests wait for it."""
+"""The searches in progress: one per key, however many requests wait for it.
 
+The executor consults this between any two requests, so no operation here grows with the number of queued searches.
+"""
+
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -14,7 +18,7 @@ _MOST_QUEUED = 1024
 
 class Waiter(Protocol):
     @property
-    def abandoned(self) -> bool: ...
+    def owner(self) -> str: ...
 
     @property
     def is_batch(self) -> bool: ...
@@ -39,18 +43,10 @@ class Search:
     # It goes on with nobody waiting: it was asked for in the background, or has begun.
     wanted: bool = False
     steps: Generator[None, None, Entry] | None = None
-    waiters: list[Waiter] = field(default_factory=list)
+    steps_taken: int = 0
+    # An ordered set.
+    waiters: dict[Waiter, None] = field(default_factory=dict)
     outcome: Entry | Exception | None = None
-
-    @property
-    def urgency(self) -> Urgency:
-        return min((Urgency(waiter.is_batch) for waiter in self.waiters), default=Urgency.NOBODY)
-
-    def rewind(self) -> None:
-        """Releases its test data; it will start over."""
-        if self.steps is not None:
-            self.steps.close()
-            self.steps = None
 
     def result(self) -> Entry:
         if isinstance(self.outcome, Entry):
@@ -58,36 +54,100 @@ class Search:
         raise self.outcome or RuntimeError("the search has not ended")
 
 
+class _FairQueue:
+    """Identities take turns, one search each. An identity's own searches go in order of arrival."""
+
+    def __init__(self) -> None:
+        # How many times each identity has added each search.
+        self._by_owner: OrderedDict[str, OrderedDict[Search, int]] = OrderedDict()
+        self._counts: Counter[Search] = Counter()
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)
+
+    def __contains__(self, search: Search) -> bool:
+        return search in self._counts
+
+    def first(self) -> Search:
+        return next(iter(next(iter(self._by_owner.values()))))
+
+    def has_other_than(self, owner: str) -> bool:
+        return len(self._by_owner) > (owner in self._by_owner)
+
+    def add(self, search: Search, owner: str = "") -> None:
+        searches = self._by_owner.setdefault(owner, OrderedDict())
+        searches[search] = searches.get(search, 0) + 1
+        self._counts[search] += 1
+
+    def remove(self, search: Search, owner: str = "") -> None:
+        searches = self._by_owner[owner]
+        for counts in (searches, self._counts):
+            counts[search] -= 1
+            if not counts[search]:
+                del counts[search]
+        if not searches:
+            del self._by_owner[owner]
+        elif search.steps_taken and search not in searches:
+            # A search that was abandoned halfway has used the turn too.
+            self._by_owner.move_to_end(owner)
+
+
 class Searches:
     """A search holds its test data until it ends, so they run in turn, not side by side."""
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, Search] = {}
+        # By urgency. A search is in the queue of each of its waiters, and in NOBODY's if it is wanted.
+        self._quick = [_FairQueue() for _ in Urgency]
+        self._full = [_FairQueue() for _ in Urgency]
+        # Those that hold test data: at most one from each queue.
+        self._begun: list[Search] = []
+        # By urgency, the steps that full searches may take ahead of quick ones.
+        self._owed_steps = [0 for _ in Urgency]
 
     def __bool__(self) -> bool:
         return bool(self._by_key)
 
     def join(self, key: Hashable, start: Callable[[], Generator[None, None, Entry]], quick: bool) -> Search:
-        if key not in self._by_key:
-            self._by_key[key] = Search(key, start, quick)
-        return self._by_key[key]
+        """The caller must then wait for it."""
+        search = self._by_key.get(key)
+        if search is None:
+            search = self._by_key[key] = Search(key, start, quick)
+        return search
 
     def queue_for_idle_time(self, key: Hashable, start: Callable[[], Generator[None, None, Entry]]) -> None:
         if len(self._by_key) < _MOST_QUEUED:
-            self.join(key, start, quick=False).wanted = True
+            self._want(self.join(key, start, quick=False))
+
+    def add_waiter(self, search: Search, waiter: Waiter) -> None:
+        search.waiters[waiter] = None
+        self._queue(search, Urgency(waiter.is_batch)).add(search, waiter.owner)
+
+    def remove_waiter(self, search: Search, waiter: Waiter) -> None:
+        del search.waiters[waiter]
+        self._queue(search, Urgency(waiter.is_batch)).remove(search, waiter.owner)
+        if not (search.waiters or search.wanted):
+            del self._by_key[search.key]
 
     def urgency(self) -> Urgency:
-        search = self._most_urgent() if self._by_key else None
-        return search.urgency if search else Urgency.NOBODY
+        if self._by_key:
+            for urgency in (Urgency.REQUEST, Urgency.BATCH):
+                if self._quick[urgency] or self._full[urgency]:
+                    return urgency
+        return Urgency.NOBODY
 
     def step(self, least: Urgency) -> bool:
         """Takes one step of the most urgent search, if it is at least this urgent."""
-        search = self._most_urgent()
-        if search is None or search.urgency > least:
+        urgency = self.urgency()
+        if urgency > least or not (queue := self._next_queue(urgency)):
             return False
+        search = next((each for each in self._begun if each in queue), None) or queue.first()
         if search.steps is None:
             self.rewind_unawaited()
-            search.steps, search.wanted = search.start(), True
+            search.steps = search.start()
+            self._begun.append(search)
+            self._want(search)
+        search.steps_taken += 1
         try:
             next(search.steps)
             return True
@@ -97,28 +157,47 @@ class Searches:
             raise
         except Exception as error:
             search.outcome = error
-        del self._by_key[search.key]
-        for waiter in search.waiters:
-            waiter.resume()
+        if search.quick and any(self._full[urgency].has_other_than(waiter.owner) for waiter in search.waiters):
+            # Otherwise one identity's stream of quick searches would hold up another's full one for good.
+            self._owed_steps[urgency] = search.steps_taken
+        self._finish(search)
         return True
 
     def rewind_unawaited(self) -> None:
-        for search in self._by_key.values():
-            if not search.waiters:
-                search.rewind()
+        """Releases their test data; they will start over."""
+        for search in [each for each in self._begun if not each.waiters]:
+            self._release(search)
 
     def close(self) -> None:
-        while self._by_key:
-            self._by_key.popitem()[1].rewind()
+        for search in list(self._begun):
+            self._release(search)
 
-    def _most_urgent(self) -> Search | None:
-        for search in list(self._by_key.values()):
-            if search.waiters:
-                search.waiters = [waiter for waiter in search.waiters if not waiter.abandoned]
-            if not (search.waiters or search.wanted):
-                del self._by_key[search.key]
-        return min(
-            self._by_key.values(),
-            key=lambda search: (search.urgency, not search.quick, not search.steps),
-            default=None,
-        )
+    def _queue(self, search: Search, urgency: Urgency) -> _FairQueue:
+        return (self._quick if search.quick else self._full)[urgency]
+
+    def _next_queue(self, urgency: Urgency) -> _FairQueue:
+        quick, full = self._quick[urgency], self._full[urgency]
+        if full and self._owed_steps[urgency]:
+            self._owed_steps[urgency] -= 1
+            return full
+        self._owed_steps[urgency] = 0
+        return quick or full
+
+    def _want(self, search: Search) -> None:
+        if not search.wanted:
+            search.wanted = True
+            self._queue(search, Urgency.NOBODY).add(search)
+
+    def _release(self, search: Search) -> None:
+        self._begun.remove(search)
+        steps, search.steps = search.steps, None
+        if steps is not None:
+            steps.close()
+
+    def _finish(self, search: Search) -> None:
+        for waiter in list(search.waiters):
+            self.remove_waiter(search, waiter)
+            waiter.resume()
+        self._release(search)
+        self._queue(search, Urgency.NOBODY).remove(search)
+        del self._by_key[search.key]

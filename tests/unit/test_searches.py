@@ -1,34 +1,135 @@
-from types import SimpleNamespace
+import sys
+from dataclasses import dataclass
+
+import pytest
 
 from convserve.server.algo_cache import Entry
 from convserve.server.searches import Searches, Urgency
 
 
+@dataclass(eq=False)
+class Waiter:
+    owner: str
+    is_batch: bool
+    resumed: int = 0
+
+    def resume(self):
+        self.resumed += 1
+
+
+class Recorded(Searches):
+    """Every search takes three steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.holding, self.finished = set(), []
+
+    def steps(self, name):
+        self.holding.add(name)
+        try:
+            yield
+            yield
+        finally:
+            self.holding.remove(name)
+        self.finished.append(name)
+        return Entry(())
+
+    def ask(self, name, owner="", quick=False, is_batch=False):
+        search, waiter = self.join(name, lambda: self.steps(name), quick), Waiter(owner, is_batch)
+        self.add_waiter(search, waiter)
+        return search, waiter
+
+    def finish(self, most_holding=1):
+        while self.step(Urgency.NOBODY):
+            assert len(self.holding) <= most_holding
+        assert not self
+        return self.finished
+
+
 def test_abandoned_search_gives_up_its_memory_when_overtaken_and_ends_when_idle():
-    searches, holding, finished = Searches(), set(), []
-
-    def ask(name):
-        def steps():
-            holding.add(name)
-            try:
-                yield
-                yield
-            finally:
-                holding.remove(name)
-            finished.append(name)
-            return Entry(())
-
-        waiter = SimpleNamespace(abandoned=False, is_batch=False, resume=lambda: None)
-        searches.join(name, steps, quick=False).waiters.append(waiter)
-        return waiter
-
+    searches = Recorded()
     for name in "abc":
-        waiter = ask(name)
+        waiting = searches.ask(name)
         assert searches.step(Urgency.REQUEST)
-        assert holding == {name}
-        waiter.abandoned = True
-    ask("never begun").abandoned = True
+        assert searches.holding == {name}
+        searches.remove_waiter(*waiting)
+    searches.remove_waiter(*searches.ask("never begun"))
     assert not searches.step(Urgency.BATCH)
-    while searches.step(Urgency.NOBODY):
-        assert len(holding) <= 1
-    assert finished == ["c", "a", "b"]
+    assert searches.finish() == ["c", "a", "b"]
+
+
+@pytest.mark.parametrize("kind", [{}, {"quick": True}, {"is_batch": True}])
+def test_identities_take_turns(kind):
+    searches = Recorded()
+    for name in ("a1", "a2", "a3", "a4"):
+        searches.ask(name, "alice", **kind)
+    searches.step(Urgency.BATCH)
+    for name, owner in (("b1", "bob"), ("b2", "bob"), ("c1", "carol")):
+        searches.ask(name, owner, **kind)
+    assert searches.finish() == ["a1", "b1", "c1", "a2", "b2", "a3", "a4"]
+
+
+def test_shared_search_runs_once_at_its_earliest_turn():
+    searches = Recorded()
+    waiters = [searches.ask(name, "alice")[1] for name in ("a1", "a2", "shared", "shared")]
+    waiters += [searches.ask("shared", "bob")[1], searches.ask("shared", "bob", is_batch=True)[1]]
+    assert searches.finish() == ["a1", "shared", "a2"]
+    assert [waiter.resumed for waiter in waiters] == [1] * 6
+
+
+def test_abandoning_a_begun_search_does_not_keep_the_turn():
+    searches = Recorded()
+    first = searches.ask("a1", "alice")
+    searches.ask("a2", "alice")
+    searches.ask("b1", "bob")
+    searches.step(Urgency.REQUEST)
+    searches.remove_waiter(*first)
+    assert searches.finish() == ["b1", "a2", "a1"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "order"), [("alice", ["q1", "q2", "q3", "full"]), ("bob", ["q1", "full", "q2", "q3"])]
+)
+def test_quick_searches_overtake_but_do_not_starve_another_identity(owner, order):
+    searches = Recorded()
+    searches.ask("full", owner)
+    searches.step(Urgency.REQUEST)
+    for name in ("q1", "q2", "q3"):
+        searches.ask(name, "alice", quick=True)
+    assert searches.finish(most_holding=2) == order
+
+
+def test_requests_go_before_jobs_and_jobs_before_the_background():
+    searches = Recorded()
+    for name in ("idle", "promoted", "idle"):
+        searches.queue_for_idle_time(name, lambda name=name: searches.steps(name))
+    assert searches.urgency() is Urgency.NOBODY
+    searches.ask("job", is_batch=True)
+    assert searches.urgency() is Urgency.BATCH
+    searches.ask("promoted")
+    assert searches.finish() == ["promoted", "job", "idle"]
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_work_between_requests_does_not_grow_with_the_queue(awaited):
+    def lines_run(queued):
+        searches, lines = Recorded(), []
+        for name in range(queued):
+            searches.ask(name) if awaited else searches.queue_for_idle_time(name, lambda: searches.steps("idle"))
+
+        def trace(frame, event, argument):
+            lines.append(event)
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            searches.urgency()
+            searches.queue_for_idle_time(1, lambda: searches.steps("idle"))
+            for _ in range(4):
+                searches.step(Urgency.NOBODY)
+        finally:
+            sys.settrace(before)
+        return len(lines)
+
+    assert lines_run(500) == lines_run(5)
