@@ -11,7 +11,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,35 @@ class Trial:
     def passed(self) -> bool:
         return self.error is not None and self.rejection is None
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "algorithm_id": self.algorithm_id,
+            "name": self.name,
+            "recipe": self.recipe,
+            "notes": self.notes,
+            "workspace_bytes": self.workspace_bytes,
+            "seconds": self.seconds,
+            "error": self.error,
+            "rejection": self.rejection,
+            "resident_seconds": self.resident_seconds,
+            "chosen_for_resident": self.chosen_for_resident,
+        }
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "Trial":
+        return Trial(
+            algorithm_id=data["algorithm_id"],
+            name=data["name"],
+            recipe=data["recipe"],
+            notes=tuple(data["notes"]),
+            workspace_bytes=data["workspace_bytes"],
+            seconds=data["seconds"],
+            error=data["error"],
+            rejection=data["rejection"],
+            resident_seconds=data["resident_seconds"],
+            chosen_for_resident=data["chosen_for_resident"],
+        )
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -80,7 +109,7 @@ class Record:
         return digest(self.signature)
 
     def to_json(self) -> dict[str, Any]:
-        body = {"signature": self.signature, "trials": [asdict(trial) for trial in self.entry.trials]}
+        body = {"signature": self.signature, "trials": [trial.to_json() for trial in self.entry.trials]}
         return {"format": FORMAT_VERSION, "checksum": digest(body), **body}
 
     @staticmethod
@@ -91,7 +120,7 @@ class Record:
                 raise ValueError(f"its format is {data['format']!r}, and this version reads {FORMAT_VERSION}")
             if data["checksum"] != digest({"signature": data["signature"], "trials": data["trials"]}):
                 raise ValueError("its checksum does not match")
-            entry = Entry(tuple(Trial(**{**trial, "notes": tuple(trial["notes"])}) for trial in data["trials"]))
+            entry = Entry(tuple(map(Trial.from_json, data["trials"])))
             if not entry.chosen.passed:
                 raise ValueError("its algorithm was never checked")
             return Record(dict(data["signature"]), entry)

@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
 from convserve.core.errors import NoAlgorithmError
 from convserve.core.problem import Convolution, Problem
 from convserve.server.engines.base import Candidate, Engine, Note
+from convserve.server.engines.problem_format import problem_to_json
 from convserve.server.faults import MOST_ENDINGS, BarredFolder, Verdict
 from convserve.server.limits import too_many_operations
 from convserve.server.recorder import Recorder
@@ -45,7 +46,9 @@ class Errand:
 
 class Dossiers:
     def __init__(self, engine: Engine, state_dir: Path, most_operations: float, recorder: Recorder) -> None:
-        self.fingerprint = engine.identity.fingerprint
+        # Stored bars are keyed without cuBLAS's version, and would be lost if it entered the key.
+        versions = {name: version for name, version in engine.identity.versions.items() if name != "cublas"}
+        self.fingerprint = replace(engine.identity, versions=versions).fingerprint
         self.slowest = _SLOWEST_CPU_OPERATIONS if engine.traits.shares_host_memory else _SLOWEST_GPU_OPERATIONS
         self.tap_seconds = _CPU_TAP_SECONDS * engine.traits.shares_host_memory
         self.folder = BarredFolder(state_dir)
@@ -63,7 +66,8 @@ class Dossiers:
 class Dossier:
     def __init__(self, dossiers: Dossiers, problem: Problem | Errand) -> None:
         self._dossiers = dossiers
-        self._key = digest([dossiers.fingerprint, asdict(problem)])
+        subject = problem.summary if isinstance(problem, Errand) else problem_to_json(problem)
+        self._key = digest([dossiers.fingerprint, subject])
         self._barred_earlier = dossiers.folder.read(self._key)
         # Elsewhere one fault of the device would bar the only algorithm, and so the problem, for good.
         self._has_rivals = isinstance(problem, Convolution)

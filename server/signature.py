@@ -3,22 +3,15 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from convserve.core.dtypes import DType
 from convserve.core.options import Precision
-from convserve.core.problem import Convolution, Curve, Direction, Problem, Softmax, Storage
+from convserve.core.problem import Problem
+from convserve.server.engines.problem_format import problem_from_json, problem_to_json
 
 # Raise this when a change to the tuner, a rewrite or an engine should make old results be tuned again.
 TUNER_VERSION = 3
-
-_READERS: dict[str, Any] = {
-    "direction": Direction,
-    "activation": lambda fields: fields and Curve(**fields),
-    **dict.fromkeys(("dtype", "out_dtype"), DType),
-    **dict.fromkeys(("data_storage", "filter_storage"), Storage),
-}
 
 
 @dataclass(frozen=True)
@@ -33,25 +26,37 @@ class Signature:
     pin: str | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "summary": str(self.problem), "tuner_version": TUNER_VERSION}
+        """Its digest is the key, so any change to what is written here orphans every entry."""
+        return {
+            "problem": problem_to_json(self.problem),
+            "precision": self.precision,
+            "deterministic": self.deterministic,
+            "workspace_limit": self.workspace_limit,
+            "fingerprint": self.fingerprint,
+            "timed": self.timed,
+            "pin": self.pin,
+            "summary": str(self.problem),
+            "tuner_version": TUNER_VERSION,
+        }
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Signature":
         """Raises ValueError for anything that this version's `to_json` did not make."""
         try:
-            given = {name: _READERS.get(name, _frozen)(value) for name, value in data["problem"].items()}
-            problem = Convolution(**given) if "direction" in given else Softmax(**given)
-            rest = (data[name] for name in ("deterministic", "workspace_limit", "fingerprint", "timed", "pin"))
-            signature = Signature(problem, Precision(data["precision"]), *rest)
+            signature = Signature(
+                problem=problem_from_json(data["problem"]),
+                precision=Precision(data["precision"]),
+                deterministic=data["deterministic"],
+                workspace_limit=data["workspace_limit"],
+                fingerprint=data["fingerprint"],
+                timed=data["timed"],
+                pin=data["pin"],
+            )
         except (AttributeError, LookupError, TypeError) as error:
             raise ValueError("it is not a signature") from error
         if digest(signature.to_json()) != digest(data):
             raise ValueError("it is from another version")
         return signature
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def digest(value: Any) -> str:

@@ -4,7 +4,6 @@ import json
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict
 
 from convserve.core.problem import Convolution
 from convserve.server import host
@@ -15,6 +14,7 @@ from convserve.server.engines.cudnn.device import CudaDevice
 from convserve.server.engines.cudnn.graph import operation_graph
 from convserve.server.engines.cudnn.library import Descriptors, Library
 from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.problem_format import problem_to_json
 
 _MOST_THREADS = 8
 
@@ -69,4 +69,4 @@ class Compiler:
             self.execution_plan(made, self._handles[thread], problem, recipe)
 
     def _key(self, problem: Convolution, recipe: Recipe) -> str:
-        return json.dumps([self._fingerprint, asdict(problem), recipe], sort_keys=True)
+        return json.dumps([self._fingerprint, problem_to_json(problem), recipe], sort_keys=True)

@@ -4,6 +4,7 @@ A recipe names a solver. Its saved solution, which may hold GPU code, stays in t
 architecture, the versions and the problem, so none comes from a client, an imported cache or another kind of GPU.
 """
 
+import json
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -40,6 +41,7 @@ from convserve.server.engines.miopen.detours import HostPlan
 from convserve.server.engines.miopen.device import HipDevice
 from convserve.server.engines.miopen.library import Library, Objects
 from convserve.server.engines.miopen.settings import Settings
+from convserve.server.engines.problem_format import problem_to_json
 
 _FAMILIES: dict[int, tuple[str, set[Note]]] = {
     Family.GEMM: ("GEMM", set()),
@@ -190,7 +192,7 @@ class MiopenEngine(HipDevice):
         return self._store.get(key)
 
     def _key(self, problem: Convolution, solver: int) -> str:
-        return f"{self.identity.fingerprint} {problem!r} solver {solver}"
+        return json.dumps([self.identity.fingerprint, problem_to_json(problem), solver], sort_keys=True)
 
     def _compile_one_kernel(self) -> None:
         """Shows that MIOpen supports this GPU, while `auto` can still choose another engine."""

@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from convserve.core.dtypes import DType
@@ -20,19 +20,19 @@ from convserve.server.engines.rewrites.script import Script, ScriptPlan
 from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
 
-# These names are stored in the algorithm cache.
-_REWRITES: dict[str, Any] = {
-    "add_axis": AddAxis,
-    "complex_as_real": ComplexAsReal,
-    "epilogue": Epilogue,
-    "fold": Fold,
-    "repack": Repack,
-    "residual": Residual,
-    "split": Split,
-    "split_softmax": SplitSoftmax,
-    "unvector": Unvector,
+# Each rewrite's stored name and stored fields. They make up an algorithm's id, which pins and bars refer to.
+_REWRITES: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "add_axis": (AddAxis, ()),
+    "complex_as_real": (ComplexAsReal, ()),
+    "epilogue": (Epilogue, ()),
+    "fold": (Fold, ("outputs", "channel_multiple")),
+    "repack": (Repack, ("storage", "channel_multiple", "dtype", "pad_x")),
+    "residual": (Residual, ()),
+    "split": (Split, ("tile",)),
+    "split_softmax": (SplitSoftmax, ("outer", "inner")),
+    "unvector": (Unvector, ()),
 }
-_NAMES = {kind: name for name, kind in _REWRITES.items()}
+_NAMES = {kind: name for name, (kind, _) in _REWRITES.items()}
 
 log = logging.getLogger(__name__)
 
@@ -100,10 +100,17 @@ def in_own_layout(problem: Problem, recipe: Recipe) -> Problem:
 
 
 def route_of(recipe: Recipe) -> Route:
-    return tuple(
-        _REWRITES[fields["name"]](**{name: value for name, value in fields.items() if name != "name"})
-        for fields in recipe["rewrites"]
-    )
+    return tuple(map(_rewrite_from_json, recipe["rewrites"]))
+
+
+def _rewrite_from_json(data: Recipe) -> Any:
+    kind, fields = _REWRITES[data["name"]]
+    return kind(**{field: data[field] for field in fields})
+
+
+def _rewrite_to_json(rewrite: object) -> Recipe:
+    name = _NAMES[type(rewrite)]
+    return {"name": name, **{field: getattr(rewrite, field) for field in _REWRITES[name][1]}}
 
 
 def algorithm_id(recipe: Recipe) -> str:
@@ -111,7 +118,7 @@ def algorithm_id(recipe: Recipe) -> str:
 
 
 def _after(route: Route, notes: frozenset[Note], kernels: Sequence[Candidate]) -> list[Candidate]:
-    rewrites = [{"name": _NAMES[type(rewrite)], **asdict(rewrite)} for rewrite in route]  # type: ignore[call-overload]
+    rewrites = list(map(_rewrite_to_json, route))
     return [
         replace(
             kernel,
