@@ -50,6 +50,27 @@ def test_miopen_on_another_runtime_than_ours_is_refused(start_with, tmp_path):
         start_with(ROCM_PATH=str(tmp_path))
 
 
+ROCM_SDK = """
+def find_libraries(name):
+    if name not in {libraries!r}:
+        raise ModuleNotFoundError(f"Unknown rocm library {{name}}")
+    if {libraries!r}[name] is None:
+        raise FileNotFoundError(name)
+    return [{libraries!r}[name]]
+"""
+
+
+@pytest.mark.parametrize("has_miopen", [True, False])
+def test_rocm_from_pip(start_with, tmp_path, has_miopen):
+    """Its package rocm_sdk finds libraries by lower-case names. Without MIOpen there, the system's is used."""
+    system, copy = Path(os.environ["ROCM_PATH"], "lib"), tmp_path / "libMIOpen.so.1"
+    expected = shutil.copy(system / "libMIOpen.so", copy) if has_miopen else (system / "libMIOpen.so").resolve()
+    libraries = {"amdhip64": str(system / "libamdhip64.so"), "miopen": str(copy) if has_miopen else None}
+    (tmp_path / "rocm_sdk.py").write_text(ROCM_SDK.format(libraries=libraries))
+    maps = Path(f"/proc/{start_with(PYTHONPATH=str(tmp_path)).worker_pid}/maps").read_text()
+    assert {word for word in maps.split() if "libMIOpen" in word} == {str(expected)}
+
+
 def test_restart_loads_saved_solutions_and_neither_searches_nor_compiles(start_with, capfd):
     with start_with(**LOGGING) as first:
         before, stats = every_way(first.client)

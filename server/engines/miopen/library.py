@@ -128,10 +128,19 @@ class Objects(ExitStack):
         return made.value or 0
 
 
+def _path_from_pip() -> list[str]:
+    """ROCm from pip registers the library as "miopen". hip-python prefers that ROCm's runtime, so this goes first."""
+    # rocm_sdk raises errors of several kinds, UnboundLocalError among them, when its libraries are not installed.
+    with suppress(Exception):
+        if os.path.isabs(path := os.fsdecode(get_library_path("miopen"))):
+            return [path]
+    return []
+
+
 def _load() -> ctypes.CDLL:
     """From where hip-python found the HIP runtime."""
     dll, failures = None, []
-    for path in (os.fsdecode(get_library_path("MIOpen")), "libMIOpen.so.1"):
+    for path in (*_path_from_pip(), os.fsdecode(get_library_path("MIOpen")), "libMIOpen.so.1"):
         try:
             dll = ctypes.CDLL(path)
             break
