@@ -5,6 +5,7 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 PYTEST := $(BIN)/python -P -m pytest
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iconvserve/protos=protos --python_out=build/stubs --pyi_out=build/stubs
 PACKAGES := cli client core protos server
+CUDA := cuda,pinned
 comma := ,
 
 .PHONY: demo serve test lint test-slow test-gpu test-miopen test-image soak fuzz bench protos clean
@@ -68,12 +69,12 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.base: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e ".$(if $(HAS_GPU),[cuda])"
+	$(BIN)/pip install --quiet -e ".$(if $(HAS_GPU),[$(CUDA)])"
 	touch $@
 
 # The cuDNN bindings are tested against the real headers and library, which need no GPU.
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e ".[dev$(if $(filter Linux,$(shell uname)),$(comma)cuda)]"
+	$(BIN)/pip install --quiet -e ".[dev$(if $(filter Linux,$(shell uname)),$(comma)$(CUDA))]"
 	touch $@ $(VENV)/.base
 
 $(VENV)/.rocm: $(VENV)/.dev

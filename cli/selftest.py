@@ -1,9 +1,11 @@
 """convserve selftest"""
 
+import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import metadata
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from convserve.cli.common import CommandError, print_table, progress_bar
 from convserve.cli.definitions import Geometry, log_softmax, relative_error, widened
 from convserve.client import Client, ConvError, Graph, NoAlgorithmError, Stats, local
 from convserve.core.dtypes import Array, DType, Shape
+from convserve.core.extras import install_command
 from convserve.core.units import format_bytes
 from convserve.server.engines.registry import ENGINE_CHOICES
 
@@ -70,12 +73,25 @@ def selftest(
                 ["versions", ", ".join(f"{name} {version}" for name, version in sorted(info.versions.items()))],
             ]
             print_table(["", ""], [*heading, ["", ""]])
+            if warning := untested_cudnn(info.versions):
+                print(f"{warning}\n")
             with progress_bar() as progress:
                 outcomes = [run(client, check) for check in progress.track(checks, description="checking")]
         with start(engine=info.engine) as client:
             checks.append(replace(checks[0], what="forward from the cache, after a restart"))
             outcomes.append(run(client, checks[-1], from_cache=True))
     report(info.engine, checks, outcomes)
+
+
+def untested_cudnn(versions: Mapping[str, str]) -> str | None:
+    """A warning, if the engine has loaded another cuDNN than the one that the `pinned` extra names."""
+    pinned = re.search(r"nvidia-cudnn-cu\d+==(\d+\.\d+\.\d+)", " ".join(metadata.requires("convserve") or ()))
+    if not pinned or versions.get("cudnn") in (None, pinned[1]):
+        return None
+    return (
+        f"Warning: cuDNN is {versions['cudnn']}, but convserve has been tested on a GPU only with {pinned[1]}. "
+        f"To install that: {install_command('cuda,pinned')}"
+    )
 
 
 def run(client: Client, check: Check, from_cache: bool = False) -> Outcome:

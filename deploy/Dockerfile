@@ -18,7 +18,7 @@ RUN fail() { echo "$1" >&2; exit 1; }; \
 RUN python3 -c 'import ensurepip' 2>/dev/null \
     || { apt-get update && apt-get install --yes --no-install-recommends python3-venv; }
 COPY . /source
-RUN if [ "$ACCELERATOR" = cpu ]; then extra=; else extra="[$ACCELERATOR]"; fi \
+RUN case "$ACCELERATOR" in cuda) extra="[cuda,pinned]" ;; rocm) extra="[rocm]" ;; *) extra= ;; esac \
     && python3 -m venv /opt/convserve \
     && /opt/convserve/bin/pip install --no-cache-dir "/source$extra" \
     && /opt/convserve/bin/pip uninstall --yes pip setuptools

@@ -1,4 +1,6 @@
 import os
+import re
+import tomllib
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +9,9 @@ import scipy.special
 
 from convserve.cli import definitions, selftest
 from convserve.cli.common import CommandError
+from convserve.client import Client
 from convserve.core.dtypes import DType
+from tests.support.docs import ROOT
 from tests.support.oracle import OPS, Case, assert_close
 from tests.support.servers import run_command
 
@@ -26,6 +30,26 @@ def test_miopen_without_rocm_says_what_to_install():
     done = run_command("selftest", "--engine", "miopen")
     assert done.returncode == 1
     assert "miopen is unusable: " in done.stderr and "install rocm" in done.stderr.lower()
+
+
+def pinned_cudnn():
+    (pin,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["pinned"]
+    return re.search(r"==(\d+\.\d+\.\d+)", pin)[1]
+
+
+def test_no_warning_for_the_pinned_cudnn_or_another_engine():
+    assert selftest.untested_cudnn({"cudnn": pinned_cudnn(), "nvrtc": "13.0"}) is None
+    assert selftest.untested_cudnn({"numpy": np.__version__}) is None
+
+
+def test_another_cudnn_is_named_with_the_cure_and_fails_nothing(monkeypatch, capsys):
+    info, first = Client.info, next(selftest._checks())
+    monkeypatch.setattr(Client, "info", lambda client: replace(info(client), versions={"cudnn": "9.99.1"}))
+    monkeypatch.setattr(selftest, "_checks", lambda: [first])
+    selftest.selftest("cpu")
+    output = capsys.readouterr().out
+    assert re.search(rf"Warning: cuDNN is 9.99.1, .* only with {pinned_cudnn()}\. .*convserve\[cuda,pinned\]", output)
+    assert "passed all 2 checks" in output
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
