@@ -23,6 +23,8 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        # For an AMD GPU, the number of the group that owns /dev/kfd on the nodes, usually render:
+        # supplementalGroups: [109]
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: { type: RuntimeDefault }
       tolerations:
@@ -86,4 +88,5 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: { storage: 2Gi }
+          # One identity's --job-bytes and --program-bytes, and the caches. Each further identity has its own quotas.
+          requests: { storage: 128Gi }

@@ -6,6 +6,7 @@ import re
 import shutil
 import stat
 import subprocess
+import sys
 import tomllib
 from pathlib import PurePosixPath
 
@@ -15,6 +16,7 @@ import typer.main
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from convserve.cli.main import app
+from convserve.core.units import parse_bytes
 from convserve.server.config import Config
 from convserve.server.credentials import read_tokens
 from convserve.server.engines.registry import ENGINE_CHOICES
@@ -160,6 +162,26 @@ def test_the_manifests_agree_with_the_server():
     assert service["spec"]["selector"] == budget["selector"]["matchLabels"] == labels
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         assert CONTAINER[probe]["grpc"]["port"] == ports["health"]
+
+
+def test_the_pods_volume_holds_one_identitys_quotas():
+    settings = parse("serve", environment=ENVIRONMENTS["kubernetes"])
+    (claim,) = STATEFUL_SET["volumeClaimTemplates"]
+    # For compiled kernels and the algorithm cache.
+    caches = 2 * 2**30
+    needed = settings["job_bytes"] + settings["program_bytes"] + caches
+    assert parse_bytes(claim["spec"]["resources"]["requests"]["storage"] + "B") >= needed
+
+
+def test_make_and_the_image_install_the_pinned_cudnn(tmp_path):
+    for target in (".base", ".dev"):
+        command = ["make", "--dry-run", f"VENV={tmp_path}", "HAS_GPU=yes", f"{tmp_path}/{target}"]
+        (extras,) = re.findall(r'pip install .*"\.\[(.*)\]"', subprocess.check_output(command, cwd=ROOT, text=True))
+        assert {"cuda", "pinned"} <= set(extras.split(",")) or (target == ".dev" and sys.platform != "linux")
+    (choice,) = (line.partition("&&")[0] for line in instructions("RUN") if "pip install" in line)
+    for accelerator, extras in {"cuda": "[cuda,pinned]", "rocm": "[rocm]", "cpu": ""}.items():
+        script = f'ACCELERATOR={accelerator}; {choice}; echo "$extra"'
+        assert subprocess.check_output(["sh", "-c", script], text=True).strip() == extras
 
 
 def test_the_server_answers_each_probe(server):
