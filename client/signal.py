@@ -1,8 +1,9 @@
 """SigPy's convolution and its two adjoints, with SigPy's signatures and meaning, computed by a server."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from convserve.client.api import Client, output_shape
 from convserve.client.shared import shared_client
 from convserve.core.dtypes import Array, Shape
 from convserve.core.errors import InvalidArgumentError
-from convserve.core.options import parse_ints
+from convserve.core.options import Precision, parse_choice, parse_ints
 
 __all__ = ["convolve", "convolve_data_adjoint", "convolve_filter_adjoint"]
 
@@ -24,16 +25,17 @@ def convolve(
     multi_channel: bool = False,
     *,
     client: Client | None = None,
+    precision: str | None = None,
 ) -> Array:
     """True convolution over the last axes of `data`; any axes before them are a batch.
 
     With `multi_channel`, `data` has an axis of input channels before the spatial ones, and `filt` starts with
     the output and input channels.
     """
-    pair = _Operands(data, filt)
+    pair = _Operands(data, filt, precision)
     shapes = _Shapes.of(pair.first.shape, pair.second.shape, mode, strides, multi_channel)
     x, w = pair.first.reshape(shapes.x), pair.second.reshape(shapes.w)
-    y = (client or shared_client()).forward(x, w, precision=pair.precision, **shapes.keywords)
+    y = pair.compute(partial((client or shared_client()).forward, **shapes.keywords), x, w)
     return pair.finish(y, shapes.output)
 
 
@@ -46,12 +48,13 @@ def convolve_data_adjoint(
     multi_channel: bool = False,
     *,
     client: Client | None = None,
+    precision: str | None = None,
 ) -> Array:
     """The adjoint of `convolve` in its data. The filter is conjugated."""
-    pair, shape = _Operands(output, filt), parse_ints("data_shape", data_shape)
+    pair, shape = _Operands(output, filt, precision), parse_ints("data_shape", data_shape)
     shapes = _Shapes.of(shape, pair.second.shape, mode, strides, multi_channel)
     dy, w = shapes.as_y(pair.first), pair.second.reshape(shapes.w)
-    dx = (client or shared_client()).dgrad(dy, w, shapes.x, precision=pair.precision, **shapes.keywords)
+    dx = pair.compute(partial((client or shared_client()).dgrad, x_shape=shapes.x, **shapes.keywords), dy, w)
     return pair.finish(dx, shape)
 
 
@@ -64,12 +67,13 @@ def convolve_filter_adjoint(
     multi_channel: bool = False,
     *,
     client: Client | None = None,
+    precision: str | None = None,
 ) -> Array:
     """The adjoint of `convolve` in its filter. The data is conjugated, and the batch is summed over."""
-    pair, shape = _Operands(output, data), parse_ints("filt_shape", filt_shape)
+    pair, shape = _Operands(output, data, precision), parse_ints("filt_shape", filt_shape)
     shapes = _Shapes.of(pair.second.shape, shape, mode, strides, multi_channel)
     dy, x = shapes.as_y(pair.first), pair.second.reshape(shapes.x)
-    dw = (client or shared_client()).wgrad(dy, x, shapes.w, precision=pair.precision, **shapes.keywords)
+    dw = pair.compute(partial((client or shared_client()).wgrad, w_shape=shapes.w, **shapes.keywords), dy, x)
     return pair.finish(dw, shape)
 
 
@@ -118,14 +122,14 @@ class _Shapes:
 class _Operands:
     """Two arrays in one dtype, and how their result is to be computed and returned."""
 
-    def __init__(self, first: Any, second: Any) -> None:
+    def __init__(self, first: Any, second: Any, precision: str | None) -> None:
         first, second = np.asanyarray(first), np.asanyarray(second)
         common = np.result_type(first, second)
         # As in SigPy the first's dtype, unless that would lose the second's kind.
         self._dtype = (first.dtype if first.dtype.kind == common.kind else common).newbyteorder("=")
-        self.precision = "full"
+        self._precision = None if precision is None else parse_choice("precision", precision, Precision)
         if first.dtype.kind in "biu" and second.dtype.kind in "biu":
-            common, self.precision = np.dtype(np.float64), "direct"
+            common, self._precision = np.dtype(np.float64), Precision.DIRECT
             self._dtype = self._dtype if self._dtype.kind in "iu" else np.dtype(np.int64)
         self.first, self.second = first.astype(common, copy=False), second.astype(common, copy=False)
         if self._dtype.kind in "iu":
@@ -135,6 +139,23 @@ class _Operands:
                     "these integers can sum past 2**53, which float64 does not hold exactly; "
                     "convert them to floating point to accept rounding"
                 )
+
+    def compute(self, call: Callable[..., Array], first: Array, second: Array) -> Array:
+        """With no precision given, NaNs and infinities end up exactly where sums of products put them."""
+        if self._precision or (np.isfinite(first).all() and np.isfinite(second).all()):
+            return call(first, second, precision=self._precision)
+        if np.isinf(first).any() or np.isinf(second).any():
+            # Only the sums themselves tell an infinite result's sign.
+            return call(first, second, precision=Precision.DIRECT)
+        # Counting the NaNs that reach each result is a convolution too, so a large filter keeps FFT's speed.
+        nans, counting = (np.isnan(first), np.isnan(second)), np.result_type(first, np.float32)
+        result = call(np.where(nans[0], 0, first), np.where(nans[1], 0, second))
+        for own, marks in enumerate(nans):
+            if marks.any():
+                factors = [np.ones(first.shape, counting), np.ones(second.shape, counting)]
+                factors[own] = marks.astype(counting)
+                result[call(*factors).real > 0.5] *= np.nan
+        return result
 
     def finish(self, result: Array, shape: Shape) -> Array:
         # Through int64, so that an overflow wraps as it does in NumPy's own integer arithmetic.

@@ -34,9 +34,10 @@ class _Convolution:
         groups: int = 1,
         *,
         client: Client | None = None,
+        precision: str | None = None,
     ) -> Tensor:
         _require_tensors(input=input, weight=weight, bias=bias)
-        keywords = _keywords(self._rank, weight, stride, padding, dilation, groups)
+        keywords = _keywords(self._rank, weight, stride, padding, dilation, groups, precision)
         if str(padding).lower() == "same" and max(keywords["stride"]) > 1:
             raise InvalidArgumentError(
                 f"padding is 'same' and stride is {stride}; as in PyTorch, 'same' needs stride 1"
@@ -63,9 +64,12 @@ class _TransposedConvolution:
         dilation: _Ints = 1,
         *,
         client: Client | None = None,
+        precision: str | None = None,
     ) -> Tensor:
         _require_tensors(input=input, weight=weight, bias=bias)
-        keywords = _keywords(self._rank, weight, stride, _per_axis("padding", padding, self._rank), dilation, groups)
+        keywords = _keywords(
+            self._rank, weight, stride, _per_axis("padding", padding, self._rank), dilation, groups, precision
+        )
         extra = _per_axis("output_padding", output_padding, self._rank)
         output: Tensor = _Transposed.apply(input, weight, bias, client or shared_client(), keywords, extra)  # type: ignore[no-untyped-call]
         return output
@@ -82,14 +86,14 @@ class _Forward(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, w)
         ctx.client, ctx.keywords = client, keywords
-        return _tensor(client.forward(x.cpu(), w.cpu(), _on_host(bias), **keywords), x)
+        return _tensor(client.forward(x.cpu(), w.cpu(), _on_host(bias), **_exact(keywords, x, w)), x)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_derivatives()
         x, w = ctx.saved_tensors
         wrt = [name for name, needed in zip(("x", "w", "bias"), ctx.needs_input_grad, strict=False) if needed]
-        gradients = ctx.client.backward(dy.cpu(), x.cpu(), w.cpu(), wrt=wrt, **ctx.keywords)
+        gradients = ctx.client.backward(dy.cpu(), x.cpu(), w.cpu(), wrt=wrt, **_exact(ctx.keywords, dy, x, w))
         return (*(None if gradient is None else _tensor(gradient, x) for gradient in gradients), None, None)
 
 
@@ -106,13 +110,14 @@ class _Transposed(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, w)
         ctx.client, ctx.keywords, ctx.extra = client, keywords, extra
-        return _tensor(client.conv_transpose(x.cpu(), w.cpu(), _on_host(bias), output_padding=extra, **keywords), x)
+        y = client.conv_transpose(x.cpu(), w.cpu(), _on_host(bias), output_padding=extra, **_exact(keywords, x, w))
+        return _tensor(y, x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_derivatives()
         x, w = ctx.saved_tensors
-        keywords, rank = ctx.keywords, len(ctx.extra)
+        keywords, rank = _exact(ctx.keywords, grad, x, w), len(ctx.extra)
         # The convolution that was transposed. Output padding of a whole stride or more gives it rows that x lacks.
         spare = [extra // stride for extra, stride in zip(ctx.extra, keywords["stride"], strict=True)]
         dx = dw = db = None
@@ -140,7 +145,7 @@ def _require_tensors(**operands: Any) -> None:
 
 
 def _keywords(
-    rank: int, weight: Tensor, stride: _Ints, padding: _Ints | str, dilation: _Ints, groups: int
+    rank: int, weight: Tensor, stride: _Ints, padding: _Ints | str, dilation: _Ints, groups: int, precision: str | None
 ) -> dict[str, Any]:
     if weight.ndim != rank + 2:
         raise InvalidArgumentError(
@@ -151,8 +156,16 @@ def _keywords(
         "padding": padding if isinstance(padding, str) else _per_axis("padding", padding, rank),
         "dilation": dilation,
         "groups": groups,
+        "precision": precision,
         "deterministic": torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic,
     }
+
+
+def _exact(keywords: dict[str, Any], *operands: Tensor) -> dict[str, Any]:
+    """With no precision given, NaNs and infinities must end up where PyTorch's sums of products put them."""
+    if keywords["precision"] is None and not all(operand.isfinite().all() for operand in operands):
+        return keywords | {"precision": "direct"}
+    return keywords
 
 
 def _per_axis(name: str, given: _Ints, rank: int) -> tuple[int, ...]:
