@@ -4,8 +4,8 @@ import subprocess
 import sys
 from importlib import import_module
 
-NAMES = ("wire", "scaling", "device", "cold", "cpu", "network", "jobs")
-_NEED_A_GPU = ("device", "cold")
+NAMES = ("wire", "scaling", "device", "cold", "cpu", "network", "untuned", "filters", "jobs")
+_NEED_A_GPU = ("device", "cold", "untuned", "filters")
 
 
 def main(arguments: list[str]) -> None:

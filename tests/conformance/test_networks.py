@@ -7,8 +7,9 @@ import tritonclient.grpc as triton
 from huggingface_hub.errors import LocalEntryNotFoundError
 from tritonclient.utils import np_to_triton_dtype
 
+from benchmarks.mobilenet import mobilenet_v2
 from benchmarks.resnet import ResNet, export, randomised
-from tests.support.networks import PHOTOGRAPHS, UNet, mobilenet_v2, photographs, pretrained_resnet
+from tests.support.networks import PHOTOGRAPHS, UNet, photographs, pretrained_resnet
 from tests.support.oracle import relative_error
 
 pytestmark = [pytest.mark.conformance, pytest.mark.slow]

@@ -7,6 +7,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import nn
 
+from benchmarks.mobilenet import unit
 from benchmarks.resnet import ResNet
 
 # In scikit-image's wheel, with the ImageNet classes that each shows.
@@ -24,11 +25,6 @@ def photographs(size=(224, 224)):
     batch = torch.cat([nn.functional.interpolate(image, size, mode="bilinear", antialias=True) for image in images])
     mean, deviation = (np.float32(each)[:, None, None] for each in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
     return np.ascontiguousarray((batch.numpy() - mean) / deviation)
-
-
-def unit(channels, filters, taps, activation, stride=1, groups=1):
-    conv = nn.Conv2d(channels, filters, taps, stride, taps // 2, groups=groups, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(filters), activation)
 
 
 class UNet(nn.Module):
@@ -49,28 +45,3 @@ class UNet(nn.Module):
         for grow, layer, skip in zip(self.grow, self.up, skipped[-2::-1], strict=True):
             x = layer(torch.cat([skip, grow(x)], 1))
         return self.head(x).sigmoid()
-
-
-class InvertedResidual(nn.Module):
-    def __init__(self, channels, filters, stride, expansion):
-        super().__init__()
-        wide, self.adds = channels * expansion, stride == 1 and channels == filters
-        self.expand = unit(channels, wide, 1, nn.ReLU6()) if expansion > 1 else nn.Identity()
-        self.depthwise = unit(wide, wide, 3, nn.ReLU6(), stride, groups=wide)
-        self.project, self.bn3 = nn.Conv2d(wide, filters, 1, bias=False), nn.BatchNorm2d(filters)
-
-    def forward(self, x):
-        y = self.bn3(self.project(self.depthwise(self.expand(x))))
-        return x + y if self.adds else y
-
-
-def mobilenet_v2():
-    """As in Sandler and others (2018), table 2."""
-    layers, channels = [unit(3, 32, 3, nn.ReLU6(), 2)], 32
-    stages = zip((16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1), (1, 2, 2, 2, 1, 2, 1), strict=True)
-    for filters, count, stride in stages:
-        for position in range(count):
-            layers.append(InvertedResidual(channels, filters, 1 if position else stride, 1 if filters == 16 else 6))
-            channels = filters
-    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.2), nn.Linear(1280, 1000))
-    return nn.Sequential(*layers, unit(channels, 1280, 1, nn.ReLU6()), *head)
