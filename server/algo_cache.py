@@ -21,6 +21,8 @@ from convserve.server.metrics import DeviceMetrics
 from convserve.server.signature import Signature, digest
 
 FORMAT_VERSION = 1
+# A trial's rejection, as it is stored, which marks its entry as not final.
+UNFINISHED = "not tried yet: the tuning time ran out, and the search will go on when the server is idle"
 
 _ENTRIES_IN_MEMORY = 2048
 # A file's time of change tells every server how recently it was used, to this precision.
@@ -91,6 +93,11 @@ class Entry:
     @property
     def chosen(self) -> Trial:
         return self.trials[0]
+
+    @cached_property
+    def is_final(self) -> bool:
+        """False if its search ran out of time before a candidate that might be far faster was timed."""
+        return all(trial.rejection != UNFINISHED for trial in self.trials)
 
     @cached_property
     def chosen_for_resident(self) -> Trial:

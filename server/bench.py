@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -14,13 +14,15 @@ import numpy as np
 from convserve.core.dtypes import Array, DType
 from convserve.core.options import Precision
 from convserve.core.problem import Convolution
-from convserve.server.engines.base import Engine, Plan, TwoStagePlan
+from convserve.server.engines.base import Engine, Note, Plan, TwoStagePlan
 from convserve.server.memory import Block, DeviceMemory
 from convserve.server.reference import Reference, Sample, nan_probe, tolerance
 from convserve.server.signature import Signature
 
 _GUARD_BYTES = 16384
 _SCAN_BYTES = 4 * 2**20
+# A Winograd tile or a fold carries a NaN at most this many pixels beyond the results that depend on it.
+_TILE_PIXELS = 32
 # A NaN in every floating-point type.
 _NAN_BYTE = 0xFF
 # As an int32, beyond any sum of int8 products.
@@ -100,7 +102,7 @@ class Bench:
             self.stalled_seconds = 0.0 if self._engine.traits.shares_host_memory else time.perf_counter() - began
         return self._engine.seconds_between(start, end) / runs
 
-    def check(self, plan: Plan) -> Verdict:
+    def check(self, plan: Plan, notes: Collection[str]) -> Verdict:
         scan = self._run_afresh(plan)
         if failure := self._misconduct(plan, scan):
             return Verdict(None, failure)
@@ -113,7 +115,7 @@ class Bench:
             return Verdict(error, f"its error is {error:.1e}, and {allowed:.1e} is allowed")
         if self._signature.deterministic and self._run_afresh(plan).checksum != scan.checksum:
             return Verdict(error, "gives other bits on a second run")
-        return Verdict(error, self._mishandling_of_nan(plan))
+        return Verdict(error, self._mishandling_of_nan(plan, notes))
 
     def misconduct_on_resident_tensors(self, plan: Plan) -> str | None:
         """There a kernel gets the tensors themselves, and a filter that lasts, where `check` gave it staged copies.
@@ -139,16 +141,18 @@ class Bench:
             return "changes its inputs"
         return f"leaves {scan.invalid} numbers unwritten or not finite" if scan.invalid else None
 
-    def _mishandling_of_nan(self, plan: Plan) -> str | None:
+    def _mishandling_of_nan(self, plan: Plan, notes: Collection[str]) -> str | None:
         problem = self._problem
         if not isinstance(problem, Convolution) or problem.dtype.is_integer:
             return None
         position, index, dependents = nan_probe(problem)
         scan = self._run_afresh(plan, nan_at=self._inputs[position] + index * problem.dtype.itemsize)
-        expected = dependents * (2 if problem.dtype.is_complex else 1)
-        if scan.nans < expected:
+        parts = 2 if problem.dtype.is_complex else 1
+        if scan.nans < dependents * parts:
             return "turns a NaN into a number or an infinity"
-        if self._signature.precision is Precision.DIRECT and scan.invalid > expected:
+        if Note.WINOGRAD in notes or Note.ZERO_TAPS in notes:
+            *_, dependents = nan_probe(problem, _TILE_PIXELS)
+        if self._signature.precision is not Precision.FAST and scan.invalid > dependents * parts:
             return "spreads a NaN to results that do not depend on it"
         return None
 

@@ -77,12 +77,17 @@ class Planner:
             choice = self._cached(signature, dossier, resident)
         if choice is not None:
             self._metrics.cache_hits.add(1)
-            return choice
-        self._metrics.cache_misses.add(1)
-        started = time.perf_counter()
-        entry = yield from self._await_search(signature)
-        seconds = time.perf_counter() - started
-        return _choice(signature, entry, dossier, resident)._replace(cache_hit=False, tuning_seconds=seconds)
+        else:
+            self._metrics.cache_misses.add(1)
+            started = time.perf_counter()
+            entry = yield from self._await_search(signature)
+            seconds = time.perf_counter() - started
+            choice = _choice(signature, entry, dossier, resident)._replace(cache_hit=False, tuning_seconds=seconds)
+        if not choice.entry.is_final and policy.tuning is not Tuning.OFF:
+            self.searches.queue_for_idle_time(
+                (signature, "last"), lambda: self._blamed(signature, self._search(signature, last=True))
+            )
+        return choice
 
     def rank(self, problem: Problem, policy: Policy) -> Generator[Search, None, Ranking]:
         choice = yield from self.choose(problem, replace(policy, tuning=Tuning.WAIT))
@@ -190,13 +195,14 @@ class Planner:
                     return cast(Entry, end.value)
                 yield
 
-    def _search(self, signature: Signature) -> Generator[None, None, Entry]:
+    def _search(self, signature: Signature, last: bool = False) -> Generator[None, None, Entry]:
         started, dossier = time.perf_counter(), self._dossiers.of(signature.problem)
         # Another server may have stored it while this search was queued.
-        if (choice := self._cached(signature, dossier)) and self._cached(signature, dossier, resident=True):
+        choice = self._cached(signature, dossier) and self._cached(signature, dossier, resident=True)
+        if choice and (choice.entry.is_final or not last):
             return choice.entry
         dossier.begin()
-        entry = yield from self._tuner.search(signature, self._found_earlier(signature))
+        entry = yield from self._tuner.search(signature, self._found_earlier(signature), last)
         # Now, while their compiled kernels are still in memory.
         for choice in (_choice(signature, entry, dossier, resident) for resident in (False, True)):
             self.plan(choice.problem, choice.trial)

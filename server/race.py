@@ -12,13 +12,18 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 
 from convserve.core.problem import Convolution, Problem
+from convserve.core.units import format_seconds
+from convserve.server.algo_cache import UNFINISHED
 from convserve.server.bench import Bench
 from convserve.server.budget import Budget
-from convserve.server.engines.base import Candidate, Engine, EngineError, Plan
+from convserve.server.engines.base import Candidate, Engine, EngineError, Note, Plan
 from convserve.server.engines.rewrites import recipes
+from convserve.server.forecast import FAR_SLOWER, LONG_TRIAL_SECONDS, is_hopeless, may_win_by_far, probe_of
 from convserve.server.roster import Roster
 
 Steps = Generator[None, None, None]
+# Candidates that tend to be fast or slow together: their rewrites, whether they are FFTs, and whether they compile.
+Family = tuple[str, bool, bool]
 
 # Shares of the budget by which each stage ends. The rest is for the finals and the check.
 _LISTED_SHARE, _VARIATIONS_SHARE, _COMPILED_SHARE = 0.55, 0.7, 0.8
@@ -31,7 +36,7 @@ _SLOW_RUN_SECONDS = 0.5
 _SHORTEST_TIMING_SECONDS = 200e-6
 _MOST_RUNS_PER_TIMING = 8
 _COMPILER_POLL_SECONDS = 0.002
-# Beside the best of its route, a candidate this much slower is not timed on resident tensors.
+# Beside the best of its family, a candidate this much slower is not timed on resident tensors.
 _PROMISING = 1.25
 _VARIED_LEADERS, _VARIATION_ROUNDS, _REAL_GAIN = 2, 3, 0.98
 # A layout other than the preferred one would cost the neighbouring layers a transposition.
@@ -45,21 +50,25 @@ class Race:
         self._roster = roster
         self._problem = problem
         self._budget = budget
-        self._best_by_route: dict[str, float] = {}
+        self._candidates: dict[str, Candidate] = {}
+        self._best_by_family: dict[Family, float] = {}
         # For the candidates whose two lanes differ, the problem of the second.
         self._resident_problems: dict[str, Problem] = {}
+        self._probe = probe_of(problem)
+        # What the whole problem should take, judged from a run on the probe.
+        self._extrapolated: dict[str, float] = {}
 
     def run(self, admitted: dict[str, Candidate]) -> Steps:
+        self._candidates |= admitted
+        cheapest = min((each.estimate for each in admitted.values() if each.estimate), default=math.inf)
         compiling = {
             recipes.precompile(self._engine, self._problem, candidate.recipe): key
             for key, candidate in admitted.items()
-            if candidate.compiles and self._budget.allows()
+            if candidate.compiles and self._budget.allows() and not is_hopeless(self._expected(key), cheapest)
         }
         try:
             share = _LISTED_SHARE if compiling else _VARIATIONS_SHARE
-            for key in self._likeliest_first([key for key, each in admitted.items() if not each.compiles]):
-                if self._budget.allows(self._expected_seconds(key, admitted), share):
-                    yield from self._first_trial(key)
+            yield from self._try_listed([key for key, each in admitted.items() if not each.compiles], share)
             yield from self._try_variations(admitted)
             yield from self._try_compiled(compiling)
         finally:
@@ -67,6 +76,13 @@ class Race:
                 future.cancel()
         yield from self._run_finals(self.fastest_first(), resident=False)
         yield from self._run_finals(self.fastest_on_resident_tensors(), resident=True)
+
+    def why_untimed(self, key: str, last: bool) -> str:
+        if is_hopeless(self._expected(key), self._best):
+            return f"not tried: it should take about {format_seconds(self._expected(key))}, far more than another"
+        if self._leads_plausible_family(key) and not last:
+            return UNFINISHED
+        return "not tried: the tuning time would run out"
 
     def fastest_first(self) -> list[str]:
         timed = [trial for trial in self._roster.trials.values() if trial.seconds and not trial.rejection]
@@ -79,43 +95,106 @@ class Race:
         timed = [key for key in self.fastest_first() if self._roster.trials[key].resident_seconds]
         return sorted(timed, key=lambda key: self._seconds(key, resident=True) * self._handicap(key))
 
+    @property
+    def _best(self) -> float:
+        return min((self._seconds(key, resident=False) for key in self._roster.trials), default=math.inf)
+
+    def _expected(self, key: str) -> float:
+        """0 if nothing is known."""
+        return self._extrapolated.get(key) or self._candidates[key].estimate or 0.0
+
+    def _family(self, key: str) -> Family:
+        candidate = self._candidates[key]
+        return str(candidate.recipe["rewrites"]), Note.FFT in candidate.notes, candidate.compiles
+
+    def _leads_plausible_family(self, key: str) -> bool:
+        """Whether none of its family has been run, and it may win by far."""
+        family, estimate = self._family(key), self._candidates[key].estimate
+        if not estimate or family in self._best_by_family or family in map(self._family, self._extrapolated):
+            return False
+        return may_win_by_far(estimate, self._best)
+
+    def _try_listed(self, keys: list[str], share: float) -> Steps:
+        """Candidates whose probe shows a long trial wait until all others have had their turn."""
+        postponed = []
+        for key in self._likeliest_first(keys):
+            if self._is_worth_a_trial(key, share) or self._leads_plausible_family(key):
+                yield from self._run_probe(key)
+                if self._extrapolated.get(key, 0.0) > LONG_TRIAL_SECONDS:
+                    postponed.append(key)
+                else:
+                    yield from self._first_trial(key)
+        for key in sorted(postponed, key=self._expected):
+            if self._is_worth_a_trial(key, _VARIATIONS_SHARE) or may_win_by_far(self._expected(key), self._best):
+                yield from self._first_trial(key)
+
     def _likeliest_first(self, keys: list[str]) -> Iterator[str]:
-        """A few of every route, and then the rest of the routes that have done best in either lane."""
-        by_route: dict[str, list[str]] = {}
+        """The first of every family, then a few more of each, and then the rest of those that have done best."""
+        families: dict[Family, list[str]] = {}
         for key in keys:
-            by_route.setdefault(self._route(key), []).append(key)
-        opening = {key for route in by_route.values() for key in route[:_OPENING_TRIALS]}
-        yield from (key for key in keys if key in opening)
+            families.setdefault(self._family(key), []).append(key)
+        opening = [
+            key for rank in range(_OPENING_TRIALS) for each in families.values() for key in each[rank : rank + 1]
+        ]
+        yield from opening
         best = {lane: min((self._seconds(key, lane) for key in opening), default=0) for lane in (False, True)}
 
-        def lag(route: list[str]) -> float:
-            return min(self._seconds(key, lane) / best[lane] for key in route[:_OPENING_TRIALS] for lane in best)
+        def lag(family: list[str]) -> float:
+            times = ((self._seconds(key, lane), best[lane]) for key in family[:_OPENING_TRIALS] for lane in best)
+            return min(1.0 if own == least else own / least for own, least in times)
 
-        # A route that lags twice as far moves on at an eighth of the pace.
-        turns = {key: rank * lag(route) ** 3 for route in by_route.values() for rank, key in enumerate(route, 1)}
+        # A family that lags twice as far moves on at an eighth of the pace.
+        turns = {key: rank * lag(family) ** 3 for family in families.values() for rank, key in enumerate(family, 1)}
         yield from sorted((key for key in keys if key not in opening), key=turns.__getitem__)
 
-    def _route(self, key: str) -> str:
-        return str(self._roster.trials[key].recipe["rewrites"])
+    def _is_worth_a_trial(self, key: str, share: float) -> bool:
+        """A trial cannot be interrupted, so one that is hopeless or would overrun the budget must not begin."""
+        seconds, fastest = self._expected(key), next(iter(self.fastest_first()), None)
+        if is_hopeless(seconds, self._best):
+            return False
+        if fastest and key not in self._extrapolated and (known := self._candidates[fastest].estimate):
+            # Estimates are scaled by how far the fastest one's was off.
+            seconds *= self._best / known
+        return self._budget.allows(seconds, share)
+
+    def _run_probe(self, key: str) -> Steps:
+        """Of kernels with one estimate, the slowest can take a thousand times as long as the fastest."""
+        if not self._probe or self._candidates[key].worst_case < _SLOW_RUN_SECONDS:
+            return
+        (probe, scale), seconds = self._probe, 0.0
+        yield from self._budget.pause()
+        started = self._budget.spent
+        with self._roster.rejecting_on_failure(key):
+            if plan := self._roster.plan_for_probe(key, probe):
+                seconds = self._bench.time(plan)
+                if seconds - self._bench.stalled_seconds < LONG_TRIAL_SECONDS < seconds * scale:
+                    # The first run may have loaded the kernel.
+                    seconds = min(seconds, self._bench.time(plan))
+                self._extrapolated[key] = seconds * scale
+        self._forgive_loading(started, seconds)
 
     def _first_trial(self, key: str) -> Steps:
+        if self._roster.trials[key].rejection:
+            return
         yield from self._budget.pause()
         started = self._budget.spent
         with self._roster.rejecting_on_failure(key):
             if plan := self._roster.plan(key):
                 self._time_both_lanes(key, plan)
-        running = _RUNS_PER_TRIAL * (self._roster.trials[key].seconds or 0.0)
-        self._budget.forgive(self._budget.spent - started - running - _USUAL_TRIAL_SECONDS)
+        self._forgive_loading(started, self._roster.trials[key].seconds or 0.0)
+
+    def _forgive_loading(self, started: float, run_seconds: float) -> None:
+        self._budget.forgive(self._budget.spent - started - _RUNS_PER_TRIAL * run_seconds - _USUAL_TRIAL_SECONDS)
 
     def _time_both_lanes(self, key: str, plan: Plan) -> None:
-        route = self._route(key)
-        best = self._best_by_route.get(route, math.inf)
+        family = self._family(key)
+        best = self._best_by_family.get(family, math.inf)
         seconds = self._bench.time(plan)
         if seconds - self._bench.stalled_seconds < min(_SLOW_RUN_SECONDS, _CLOSE_CALL * best + _USUAL_TRIAL_SECONDS):
             seconds = min(seconds, self._bench.time(plan))
         if seconds < min(_SHORTEST_TIMING_SECONDS, 2 * _CLOSE_CALL * best):
             seconds = min(seconds, self._bench.time(plan, _runs_for(seconds)))
-        self._best_by_route[route] = min(best, seconds)
+        self._best_by_family[family] = min(best, seconds)
         self._roster.record(key, seconds=seconds)
         if seconds <= _PROMISING * best:
             if own := self._roster.resident_problem(key):
@@ -124,24 +203,19 @@ class Race:
                 seconds = min(self._time(key, resident=True) for _ in range(2))
             self._roster.record(key, resident_seconds=seconds)
 
-    def _expected_seconds(self, key: str, admitted: dict[str, Candidate]) -> float:
-        """Judged from the fastest so far. A trial cannot be interrupted, so one that would overrun must not begin."""
-        cost = admitted[key].cost
-        fastest = next(iter(self.fastest_first()), "") if cost else ""
-        if fastest not in admitted or not (cost and (known_cost := admitted[fastest].cost)):
-            return 0.0
-        return self._seconds(fastest, resident=False) * cost / known_cost
-
     def _try_variations(self, admitted: dict[str, Candidate]) -> Steps:
         """Climbs from the leaders, and keeps only the variations that gain."""
         leaders = [key for key in self.fastest_on_resident_tensors() or self.fastest_first() if key in admitted]
+        leaders = [key for key in leaders if self._seconds(key, resident=True) <= FAR_SLOWER * self._best]
         losers: list[str] = []
         for leader in leaders[:_VARIED_LEADERS]:
             for _ in range(_VARIATION_ROUNDS):
                 start = leader
                 for key in self._variations(start):
                     if self._budget.allows(share=_VARIATIONS_SHARE):
-                        yield from self._first_trial(key)
+                        yield from self._run_probe(key)
+                        if not is_hopeless(self._extrapolated.get(key, 0.0), self._best):
+                            yield from self._first_trial(key)
                     if self._seconds(key, resident=True) < _REAL_GAIN * self._seconds(leader, resident=True):
                         leader = key
                     else:
@@ -155,7 +229,9 @@ class Race:
         if self._budget.allows(share=_VARIATIONS_SHARE):
             with suppress(EngineError):
                 near = recipes.variations(self._engine, self._problem, self._roster.trials[key].recipe)
-                return [new for candidate in near if (new := self._roster.admit(candidate))]
+                admitted = {new: candidate for candidate in near if (new := self._roster.admit(candidate))}
+                self._candidates |= admitted
+                return list(admitted)
         return []
 
     def _try_compiled(self, compiling: dict[Future[None], str]) -> Steps:
@@ -170,7 +246,8 @@ class Race:
                 key = compiling.pop(future)
                 with self._roster.rejecting_on_failure(key):
                     future.result()
-                    yield from self._first_trial(key)
+                    if not is_hopeless(self._expected(key), self._best):
+                        yield from self._first_trial(key)
 
     def _run_finals(self, ranked: list[str], resident: bool) -> Steps:
         """Times the close rivals in shuffled rounds, so that a drifting clock rate favours none."""

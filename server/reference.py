@@ -163,17 +163,21 @@ def _activated(curve: Curve, value: float) -> float:
     return value if curve.high is None else min(value, curve.high)
 
 
-def nan_probe(problem: Convolution) -> tuple[int, int, int]:
+def nan_probe(problem: Convolution, margin: int = 0) -> tuple[int, int, int]:
     """An input's position, the index of a central element in it, and how many results depend on that.
 
-    The input is x where there is one: a NaN in any other may or may not be multiplied by the padding.
+    The input is x where there is one: a NaN in any other may or may not be multiplied by the padding. A `margin`
+    also counts the results within that many pixels of those.
     """
     role = Role.Y if problem.direction is Direction.DGRAD else Role.X
     outer, channels, spatial = problem.extents(role)
     point = (outer // 2, channels // 2, *(size // 2 for size in spatial))
     count = problem.group_channels if role is Role.Y else problem.group_filters
     for axis, position in enumerate(point[2:]):
-        count *= len((_taps_at_y if role is Role.Y else _taps_at_x)(problem, axis, position)[0])
+        rows = len((_taps_at_y if role is Role.Y else _taps_at_x)(problem, axis, position)[0])
+        if margin:
+            rows = min(problem.span[axis] + 2 * margin, problem.extents(problem.output_role)[2][axis])
+        count *= rows
     return problem.input_roles.index(role), element_index(problem, role, point), count
 
 

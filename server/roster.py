@@ -21,8 +21,8 @@ _NEVER = {Note.DOWN_CONVERTS}
 _ROUNDING = {Note.TF32, Note.REDUCED_PRECISION}
 _FORBIDDEN_NOTES = {
     Precision.FAST: _NEVER,
-    Precision.FULL: _NEVER | _ROUNDING,
-    Precision.DIRECT: _NEVER | _ROUNDING | {Note.FFT, Note.WINOGRAD, Note.ZERO_TAPS},
+    Precision.FULL: _NEVER | _ROUNDING | {Note.SPREADS_NAN},
+    Precision.DIRECT: _NEVER | _ROUNDING | {Note.FFT, Note.SPREADS_NAN, Note.WINOGRAD, Note.ZERO_TAPS},
 }
 
 
@@ -59,6 +59,14 @@ class Roster:
         needed = format_bytes(plan.workspace_bytes)
         self.record(key, rejection=f"needs {needed} of workspace, and workspace_limit is {format_bytes(limit)}")
         return None
+
+    def plan_for_probe(self, key: str, probe: Problem) -> Plan | None:
+        """None if it cannot solve this part of the problem, which says nothing about the whole."""
+        try:
+            plan = self.built(key, probe)
+        except EngineError:
+            return None
+        return plan if plan.workspace_bytes <= self._signature.workspace_limit else None
 
     def resident_problem(self, key: str) -> Problem | None:
         """What it solves on resident tensors. None if it would do the same work there."""

@@ -19,6 +19,8 @@ from convserve.server.race import Race
 from convserve.server.roster import Roster
 from convserve.server.signature import Signature
 
+_LAST_SEARCH_SECONDS = 60.0
+
 
 class Tuner:
     def __init__(
@@ -35,12 +37,18 @@ class Tuner:
         self._budget_seconds = budget_seconds
         self._clock = clock
 
-    def search(self, signature: Signature, found_earlier: Sequence[Candidate] = ()) -> Generator[None, None, Entry]:
-        """`found_earlier` are variations that another search of this problem reached, which a pin may name."""
-        with self._contest(signature, self._budget_seconds) as contest:
+    def search(
+        self, signature: Signature, found_earlier: Sequence[Candidate] = (), last: bool = False
+    ) -> Generator[None, None, Entry]:
+        """`found_earlier` are variations that another search of this problem reached, which a pin may name.
+
+        The `last` search follows one that ran out of time. It has more, and its result is final.
+        """
+        seconds = max(self._budget_seconds, _LAST_SEARCH_SECONDS) if last else self._budget_seconds
+        with self._contest(signature, seconds) as contest:
             yield from contest.prepare()
             for tier in recipes.candidate_tiers(self._engine, signature.problem, signature.workspace_limit):
-                if winner := (yield from contest.run_tier([*tier, *found_earlier])):
+                if winner := (yield from contest.run_tier([*tier, *found_earlier], last)):
                     return contest.roster.entry(winner)
             raise contest.roster.refusal()
 
@@ -81,7 +89,7 @@ class _Contest:
         for _ in self._bench.compute_reference():
             yield from self._budget.pause()
 
-    def run_tier(self, candidates: Sequence[Candidate]) -> Generator[None, None, str | None]:
+    def run_tier(self, candidates: Sequence[Candidate], last: bool) -> Generator[None, None, str | None]:
         roster, timed = self.roster, self._signature.timed
         admitted = {key: candidate for candidate in candidates if (key := roster.admit(candidate))}
         if timed:
@@ -91,10 +99,10 @@ class _Contest:
         winner = yield from self._first_to_pass([*self._race.fastest_first(), *untimed])
         if winner is None:
             return None
-        reason = "the tuning time would run out" if timed else "an earlier one passed"
         for key in untimed:
             if needs_audit(roster.trials[key]):
-                roster.record(key, rejection=f"not tried: {reason}")
+                reason = self._race.why_untimed(key, last) if timed else "not tried: an earlier one passed"
+                roster.record(key, rejection=reason)
         if resident := (yield from self._first_to_pass(self._race.fastest_on_resident_tensors())):
             roster.record(resident, chosen_for_resident=True)
         return winner
@@ -104,7 +112,7 @@ class _Contest:
         yield from self._budget.pause()
         with roster.rejecting_on_failure(key):
             if plan := roster.plan(key):
-                verdict = self._bench.check(plan)
+                verdict = self._bench.check(plan, roster.trials[key].notes)
                 roster.record(key, error=verdict.error, rejection=verdict.failure)
                 if self._signature.timed and roster.trials[key].passed and roster.trials[key].seconds is None:
                     roster.record(key, seconds=self._bench.time(plan))

@@ -1,4 +1,4 @@
-"""The engine contract. An engine lists and builds algorithms; it never times, ranks or stores them.
+"""The engine contract. An engine lists, estimates and builds algorithms; it never times, ranks or stores them.
 
 Memory is named by address. Only the thread that opened an engine may use it or its plans. Work is enqueued
 in order on one stream, and is complete only after `synchronize`.
@@ -50,6 +50,8 @@ class Note(StrEnum):
     DOWN_CONVERTS = "down-converts"
     REDUCED_PRECISION = "reduced-precision"
     FFT = "fft"
+    # One NaN or infinity can fill the result, as in a vendor's FFT.
+    SPREADS_NAN = "spreads-nan"
     WINOGRAD = "winograd"
     # The filter gains zeros, which carry a NaN or an infinity to neighbouring results.
     ZERO_TAPS = "zero-taps"
@@ -63,8 +65,10 @@ class Candidate:
     notes: frozenset[Note] = frozenset()
     # Building it runs a compiler, so the tuner has it precompiled, and tries it last.
     compiles: bool = False
-    # Roughly proportional to its time, if the engine can tell. It spares the tuner a hopeless trial.
-    cost: float | None = None
+    # Its likely time in seconds, if the engine can tell. It orders the candidates, and spares a hopeless trial.
+    estimate: float | None = None
+    # Its time if the estimate is far off. Where that is long, the tuner first runs it on a part of the problem.
+    worst_case: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,11 @@ class Traits:
     # Plans can work on host memory in place.
     shares_host_memory: bool = False
     computes_float64: bool = True
+    # For estimating a rewrite's copies: bytes read and written in a second, and the least time of one copy.
+    bytes_per_second: float = 4e9
+    step_seconds: float = 1e-5
+    # Its FFT takes a problem whole, so one that outgrows the workspace must come to it in tiles.
+    fft_needs_tiles: bool = False
 
 
 @dataclass(frozen=True)

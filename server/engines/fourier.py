@@ -1,6 +1,14 @@
-"""What the engines' FFT algorithms share."""
+"""What the engines' FFT algorithms share.
 
+One NaN or infinity in a signal would fill its whole spectrum. So such values are replaced by zeros before the
+transform, their places are marked, and the results that depend on a marked place are set to NaN afterwards.
+"""
+
+import math
 from functools import lru_cache
+
+from convserve.core.dtypes import Shape
+from convserve.core.problem import Convolution, Role
 
 
 @lru_cache(maxsize=1024)
@@ -8,3 +16,34 @@ def fast_length(least: int) -> int:
     """The next length whose only factors are 2, 3 and 5."""
     odd_parts = (threes * fives for threes in (1, 3, 9, 27) for fives in (1, 5, 25))
     return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
+
+
+def signal_size(problem: Convolution) -> Shape:
+    """At least the padded x, so that nothing wraps around."""
+    return tuple(map(fast_length, problem.padded_size))
+
+
+def planes(problem: Convolution, role: Role) -> int:
+    """How many signals an operand has."""
+    outer, channels, _ = problem.extents(role)
+    return outer * channels
+
+
+def dependency_shifts(problem: Convolution, source: Role, size: Shape) -> list[int] | None:
+    """How to turn marks in an operand's flattened signal into marks on the results that depend on them.
+
+    For each shift in turn, `marks[i] |= marks[i + shift]`. Each doubles the marks' reach along one axis, so there are
+    few. None means every result: the operand is multiplied with x or its padding for each of them.
+    """
+    (other,) = {Role.X, Role.W, Role.Y} - {source, problem.output_role}
+    if other is Role.X:
+        return None
+    counts, steps = (problem.w_size, problem.dilation) if other is Role.W else (problem.y_size, problem.stride)
+    sign, shifts = 1 if source is Role.X else -1, []
+    for axis, (count, step) in enumerate(zip(counts, steps, strict=True)):
+        reach = 1
+        while reach < count:
+            gain = min(reach, count - reach)
+            shifts.append(sign * gain * step * math.prod(size[axis + 1 :]))
+            reach += gain
+    return shifts

@@ -66,8 +66,9 @@ class ProgramRunner:
         return [first, *map(Result, ids[1:])]
 
     def _awaits_tuning(self, task: Run, executable: Executable) -> bool:
-        is_tuned_later = task.policy.tuning is Tuning.BACKGROUND and not task.policy.deterministic
-        return is_tuned_later and not all(choice.signature.timed for choice in executable.choices.values())
+        if task.policy.tuning is Tuning.OFF or task.policy.deterministic:
+            return False
+        return not all(choice.signature.timed and choice.entry.is_final for choice in executable.choices.values())
 
     def _prepare(
         self, task: Run, key: Key, fresh: list[Choice], choices: list[Choice | None]

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.views import View
 from tests.support.graphs import CURVES, fused_case
 from tests.support.inprocess import inputs_of, problem_of
+from tests.support.nonfinite import LARGE_FILTERS, assert_confined, poisoned
 from tests.support.oracle import OPS, Case, assert_close, random_array, relative_error
 from tests.support.servers import run_command
 
@@ -126,6 +128,63 @@ def test_cufft_equals_pytorch(gpu, case, op):
         plan = recipes.build(gpu, problem, candidate.recipe)
         actual = run_on_device(gpu, plan, problem, inputs_of(case, op, *operands, None))
         assert_close(actual, case.expected(op, *operands), case.dtype)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("case", [*LARGE_FILTERS, Case((1, 1, 1500, 1700), (1, 1, 6, 7), padding=2)])
+def test_cufft_confines_nans_and_infinities_also_when_replayed(gpu, case, op):
+    problem = problem_of(case, op)
+    recipe = next(each for each in next(recipes.candidate_tiers(gpu, problem, 2**30)) if "cuFFT" in each.name).recipe
+    plan = recipes.build(gpu, problem, recipe)
+    *inputs, output = (gpu.allocate(spec.nbytes) for spec in (*problem.inputs, problem.output))
+    workspace, actual = gpu.allocate(plan.workspace_bytes), np.empty(problem.output.shape, problem.output.dtype.numpy)
+    gpu.fill(workspace, 0xFF, plan.workspace_bytes)
+    run, recording = partial(plan.run, inputs, output, workspace), None
+    # The last run is clean, and must keep no mark of the others.
+    for which in ([0], [1], [0, 1], []):
+        operands, expected = poisoned(case, op, which)
+        for address, array in zip(inputs, inputs_of(case, op, *operands, None), strict=True):
+            gpu.upload(address, array.ctypes.data, array.nbytes)
+        recording.replay() if recording else run()
+        gpu.download(actual.ctypes.data, output, actual.nbytes)
+        gpu.synchronize()
+        assert_confined(actual, expected, case.dtype)
+        recording = recording or gpu.record(run)
+    recording.close()
+    plan.close()
+    for address in (*inputs, output, workspace):
+        gpu.free(address)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_large_filter_gets_cufft_in_tiles_when_the_workspace_is_too_small_for_all(gpu, op):
+    case, limit = Case((2, 1, 700, 300), (1, 1, 31, 31), padding=15), 4 * 2**20
+    problem, operands = problem_of(case, op), case.operands()
+    listed = next(recipes.candidate_tiers(gpu, problem, limit))
+    (candidate,) = (each for each in listed if "cuFFT" in each.name)
+    plan = recipes.build(gpu, problem, candidate.recipe)
+    assert "tiles" in candidate.name
+    assert plan.workspace_bytes <= limit
+    actual = run_on_device(gpu, plan, problem, inputs_of(case, op, *operands, None))
+    assert_close(actual, case.expected(op, *operands), case.dtype)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    ("x", "w"), [((256, 256, 256), (31, 31, 31)), ((64, 512, 512), (33, 33, 33)), ((4096, 4096), (255, 255))]
+)
+def test_cufft_comes_first_for_a_large_filter(gpu, x, w, op):
+    problem = problem_of(Case((1, 1, *x), (1, 1, *w), padding=w[0] // 2), op)
+    assert next(recipes.candidate_tiers(gpu, problem, 2**32))[0].name == "cuFFT"
+
+
+def test_banned_engine_is_not_offered(gpu, monkeypatch):
+    problem = problem_of(Case((2, 8, 12, 12, 12), (8, 8, 3, 3, 3), "float16"), "dgrad")
+    offered = {each.recipe["engine"] for each in gpu.candidates(problem, 0)}
+    monkeypatch.setattr("convserve.server.engines.cudnn.engine.banned_engines", lambda *_: {min(offered)})
+    assert 23 not in offered
+    assert {each.recipe["engine"] for each in gpu.candidates(problem, 0)} - {23} == offered - {min(offered)}
+    assert " cublas=13." in gpu.identity.fingerprint
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -5,6 +5,7 @@ import enum
 import re
 import sys
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ from convserve.core.dtypes import DType
 from convserve.core.options import Activation, Layout, Settings
 from convserve.core.problem import Direction
 from convserve.server.engines.base import EngineError
-from convserve.server.engines.cudnn import constants, copies, cufft, graph, kernels, library
+from convserve.server.engines.cudnn import constants, copies, cufft, errata, graph, kernels, library
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +74,33 @@ def test_cufft_bindings_are_its_headers():
         assert [ctypes.c_void_p if issubclass(each, ctypes._Pointer) else each for each in parameters] == theirs
 
 
+def test_cublas_version_is_its_packages():
+    assert metadata.version("nvidia-cublas").startswith(f"{library.cublas_version()}.")
+
+
+@pytest.mark.parametrize(
+    ("direction", "rank", "platform", "banned"),
+    [
+        ("dgrad", 3, (90, (9, 19, 0), (13, 1, 0)), {23}),
+        ("dgrad", 2, (90, (9, 19, 0), (13, 1, 0)), set()),
+        ("wgrad", 3, (90, (9, 29, 0), (13, 1, 0)), set()),
+        ("forward", 2, (120, (9, 23, 0), (13, 6, 0)), {58}),
+        ("dgrad", 3, (120, (9, 29, 0), (13, 6, 0)), {23, 63}),
+        ("wgrad", 2, (120, (9, 29, 0), ()), {63}),
+        ("wgrad", 2, (120, (9, 29, 0), (13, 6, 1)), set()),
+        ("wgrad", 2, (120, (9, 22, 9), (13, 1, 0)), set()),
+        ("forward", 2, (86, (9, 23, 1), (13, 1, 0)), {5}),
+        ("forward", 2, (86, (9, 23, 0), (13, 1, 0)), set()),
+        ("forward", 2, (86, (9, 24, 0), (13, 1, 0)), set()),
+        ("forward", 2, (89, (9, 23, 1), (13, 1, 0)), set()),
+    ],
+)
+def test_engines_are_banned_by_version_and_architecture(direction, rank, platform, banned):
+    shapes = (1, 1, *[8] * rank), (4, 1, *[3] * rank)
+    problem = geometry.describe(Direction(direction), DType.FLOAT16, *shapes, Settings(), False)
+    assert errata.banned_engines(errata.Platform(*platform), problem) == banned
+
+
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
 def test_multiplying_by_the_magic_number_divides(divisor, number):
     magic, shift = copies._divider(divisor)
@@ -108,6 +136,7 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
         kernels.Variant("pooling.cu", DType.FLOAT64, DType.FLOAT64, huge=True),
         kernels.Variant("gate.cu", DType.FLOAT32, DType.FLOAT32),
         kernels.Variant("spectra.cu", DType.FLOAT64, DType.FLOAT64),
+        kernels.Variant("nonfinite.cu", DType.FLOAT32, DType.FLOAT32),
         kernels.Variant("log_softmax.cu", DType.FLOAT16, DType.FLOAT16),
         kernels.Variant("log_softmax.cu", DType.FLOAT64, DType.FLOAT64),
     ],

@@ -151,6 +151,7 @@ def fails(run, **_):
         (reads_past_the_input, {}, "not finite"),
         (overwrites_the_input, {}, "changes its inputs"),
         (loses_nans, {}, "turns a NaN"),
+        (spreads_nans, {}, "spreads a NaN"),
         (spreads_nans, {"precision": "direct"}, "spreads a NaN"),
         (jitters, {"deterministic": True}, "other bits"),
         (fails, {}, "no such kernel"),
@@ -193,9 +194,27 @@ def test_route_that_cannot_be_listed_leaves_the_others():
     assert search(engine).chosen.name == "channels-last > planted"
 
 
-@pytest.mark.parametrize(("fault", "precision"), [(rounds_like_tf32, "fast"), (spreads_nans, "full")])
+@pytest.mark.parametrize(("fault", "precision"), [(rounds_like_tf32, "fast"), (spreads_nans, "fast")])
 def test_the_same_candidate_wins_where_the_policy_allows_it(fault, precision):
     assert search(PlantedEngine(fault), precision).chosen.name == "planted"
+
+
+def spreads_nans_to_a_neighbour(run, y, **_):
+    run()
+    y[..., 1:] += 0 * y[..., :-1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "notes", "admitted"),
+    [
+        (spreads_nans_to_a_neighbour, [Note.WINOGRAD], True),
+        (spreads_nans_to_a_neighbour, [Note.ZERO_TAPS], True),
+        (spreads_nans_to_a_neighbour, [Note.FFT], False),
+        (spreads_nans, [Note.WINOGRAD], False),
+    ],
+)
+def test_only_a_tile_or_a_fold_may_carry_a_nan_and_not_far(fault, notes, admitted):
+    assert (search(PlantedEngine(fault, notes)).chosen.name == "planted") == admitted
 
 
 @pytest.mark.parametrize(
@@ -205,6 +224,8 @@ def test_the_same_candidate_wins_where_the_policy_allows_it(fault, precision):
         (Note.TF32, {"precision": "fast"}, True),
         (Note.REDUCED_PRECISION, {}, False),
         (Note.DOWN_CONVERTS, {"precision": "fast"}, False),
+        (Note.SPREADS_NAN, {}, False),
+        (Note.SPREADS_NAN, {"precision": "fast"}, True),
         (Note.WINOGRAD, {}, True),
         (Note.WINOGRAD, {"precision": "direct"}, False),
         (Note.ZERO_TAPS, {}, True),
@@ -227,7 +248,10 @@ def test_nothing_is_served_when_every_candidate_is_wrong():
 def test_trial_that_would_overrun_the_budget_is_not_begun():
     engine = PlantedEngine(lambda run, **_: pytest.fail("it was run"))
     listing = engine.candidates
-    engine.candidates = lambda *given: [replace(listing(*given)[1], cost=1), replace(listing(*given)[0], cost=10**4)]
+    engine.candidates = lambda *given: [
+        replace(listing(*given)[1], estimate=1e-6),
+        replace(listing(*given)[0], estimate=1e-2),
+    ]
     assert search(engine).trials[1].rejection == "not tried: the tuning time would run out"
 
 

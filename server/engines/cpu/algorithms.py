@@ -19,9 +19,10 @@ from convserve.server.engines.cpu.windows import fold, fold_buffers, under_tap, 
 
 Scratch = Mapping[str, Array]
 
-# Rough costs beside that of one multiply-add in BLAS. They only put the candidates in order.
+# Rough costs beside that of one multiply-add in BLAS. They need only be right within a small factor.
 ELEMENT_COST = 20
 CALL_COST = 100_000
+COST_PER_SECOND = 2e10
 
 
 class Algorithm(Protocol):

@@ -26,7 +26,7 @@ from convserve.server.engines.base import (
     Traits,
 )
 from convserve.server.engines.cpu import arrays
-from convserve.server.engines.cpu.algorithms import Algorithm, Im2col, Taps
+from convserve.server.engines.cpu.algorithms import COST_PER_SECOND, Algorithm, Im2col, Taps
 from convserve.server.engines.cpu.blocked import BlockedPlan, cost, workspace_bytes
 from convserve.server.engines.cpu.fft import Fft
 from convserve.server.engines.cpu.pooling import PoolingPlan
@@ -67,12 +67,12 @@ class CpuEngine:
             for tile in _tile_sizes(problem, algorithm, workspace_limit)
         }
         # The first is never threaded, so that what `deterministic` chooses does not depend on the number of threads.
-        listed = []
+        listed: dict[tuple[str, Shape, int], float] = {}
         for place, (name, tile) in enumerate(sorted(costs, key=costs.__getitem__)):
-            listed.append((name, tile, 1))
+            listed[name, tile, 1] = seconds = costs[name, tile] / COST_PER_SECOND
             if place < _THREADED_CANDIDATES and (shared := _share_out(problem, name, tile, workspace_limit)):
-                listed.append((name, *shared))
-        return [_candidate(problem, *each) for each in dict.fromkeys(listed)]
+                listed.setdefault((name, *shared), seconds)
+        return [_candidate(*each, seconds) for each, seconds in listed.items()]
 
     def build(self, problem: Problem, recipe: Recipe) -> Plan:
         if isinstance(problem, Softmax):
@@ -154,12 +154,12 @@ def _is_native(problem: Convolution) -> bool:
     )
 
 
-def _candidate(problem: Convolution, name: str, tile: Shape, threads: int) -> Candidate:
+def _candidate(name: str, tile: Shape, threads: int, seconds: float) -> Candidate:
     label = f"{name} in blocks of {'x'.join(map(str, tile))}"
     recipe: Recipe = {"algorithm": name, "tile": tile}
     if threads > 1:
         label, recipe = f"{label} on {threads} threads", {**recipe, "threads": threads}
-    return Candidate(label, recipe, _ALGORITHMS[name].notes, cost=cost(problem, _ALGORITHMS[name], tile))
+    return Candidate(label, recipe, _ALGORITHMS[name].notes, estimate=seconds)
 
 
 def _share_out(problem: Convolution, name: str, tile: Shape, workspace_limit: int) -> tuple[Shape, int] | None:

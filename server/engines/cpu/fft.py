@@ -6,11 +6,18 @@ from typing import Any
 import numpy as np
 
 from convserve.core.dtypes import Array, Shape
-from convserve.core.problem import Convolution, Direction
+from convserve.core.problem import Convolution, Direction, Role
 from convserve.server.engines.base import Note
 from convserve.server.engines.cpu.algorithms import CALL_COST, ELEMENT_COST, Scratch
 from convserve.server.engines.cpu.arrays import Buffers, working_dtype
-from convserve.server.engines.fourier import fast_length
+from convserve.server.engines.fourier import dependency_shifts, fast_length
+
+# Of each direction's operands, the axis that is summed over and the axis of the result that the other one becomes.
+_MARK_AXES = {
+    Direction.FORWARD: {Role.X: (1, 2), Role.W: (2, 1)},
+    Direction.DGRAD: {Role.Y: (1, 2), Role.W: (1, 1)},
+    Direction.WGRAD: {Role.X: (2, 2), Role.Y: (2, 1)},
+}
 
 
 class Fft:
@@ -43,24 +50,27 @@ class Fft:
 
     def solve(self, block: Convolution, x: Array, w: Array, y: Array, scratch: Scratch) -> None:
         size = _transform_size(block)
-        xs, ws, ys = (scratch[f"{name}_spectrum"] for name in "xwy")
-        ones = (1,) * block.rank
-        if block.direction is not Direction.DGRAD:
-            _transform(x, ones, size, xs, scratch)
-        if block.direction is not Direction.WGRAD:
-            _transform(w, block.dilation, size, ws, scratch)
-        if block.direction is not Direction.FORWARD:
-            _transform(y, block.stride, size, ys, scratch)
+        spectra = {role: scratch[f"{role}_spectrum"] for role in (Role.X, Role.W, Role.Y)}
+        arrays = {Role.X: x, Role.W: w, Role.Y: y}
+        steps = {Role.X: (1,) * block.rank, Role.W: block.dilation, Role.Y: block.stride}
+        marks = {
+            role: _transform(arrays[role], steps[role], size, spectra[role], scratch) for role in block.input_roles[:2]
+        }
 
+        xs, ws, ys = spectra.values()
         if block.direction is Direction.FORWARD:
             np.einsum("gkc...,gcn...->gkn...", np.conjugate(ws, out=ws), xs, out=ys)
-            _invert(ys, block.stride, size, y, scratch)
         elif block.direction is Direction.DGRAD:
             np.einsum("gkc...,gkn...->gcn...", ws, ys, out=xs)
-            _invert(xs, ones, size, x, scratch)
         else:
             np.einsum("gkn...,gcn...->gkc...", np.conjugate(ys, out=ys), xs, out=ws)
-            _invert(ws, block.dilation, size, w, scratch)
+
+        output = block.output_role
+        _invert(spectra[output], steps[output], size, arrays[output], scratch)
+        for role, marked in marks.items():
+            if marked is not None:
+                dependents = _spread(_dependents(block, role, marked), arrays[output], steps[output])
+                np.copyto(arrays[output], np.nan, where=dependents)
 
 
 def _planes(block: Convolution) -> dict[str, Shape]:
@@ -86,10 +96,15 @@ def _spread(signal: Array, array: Array, steps: Shape) -> Array:
     return signal[:, :, :, *window]
 
 
-def _transform(array: Array, steps: Shape, size: Shape, spectrum: Array, scratch: Scratch) -> None:
+def _transform(array: Array, steps: Shape, size: Shape, spectrum: Array, scratch: Scratch) -> Array | None:
+    """Takes NaNs and infinities as zeros, and returns their places in the signal if there are any."""
     signal = _leading(scratch["signal"], (*array.shape[:3], *size))
     signal.fill(0)
     _spread(signal, array, steps)[...] = array
+    marks = None
+    if not (math.isfinite(array.min()) and math.isfinite(array.max())):
+        marks = ~np.isfinite(signal)
+        np.copyto(signal, 0, where=marks)
     # Each axis goes from one buffer to the other, and the last must end in `spectrum`.
     current, other = spectrum, _leading(scratch["spare_spectrum"], spectrum.shape)
     if len(size) % 2 == 0:
@@ -98,6 +113,22 @@ def _transform(array: Array, steps: Shape, size: Shape, spectrum: Array, scratch
     np.fft.rfft(signal, norm="ortho", out=current)
     for axis in range(-len(size), -1):
         current, other = np.fft.fft(current, axis=axis, norm="ortho", out=other), current
+    return marks
+
+
+def _dependents(block: Convolution, role: Role, marks: Array) -> Array:
+    """The places in the result's signals that depend on an operand's marks, along one of the result's two axes."""
+    size, (summed, kept) = marks.shape[3:], _MARK_AXES[block.direction][role]
+    flat = np.expand_dims(marks.any(summed).reshape(block.groups, -1, math.prod(size)), 3 - kept)
+    shifts = dependency_shifts(block, role, size)
+    if shifts is None:
+        flat |= flat.any(-1, keepdims=True)
+    for shift in shifts or ():
+        if shift > 0:
+            flat[..., :-shift] |= flat[..., shift:]
+        else:
+            flat[..., -shift:] |= flat[..., :shift]
+    return flat.reshape(*flat.shape[:3], *size)
 
 
 def _invert(spectrum: Array, steps: Shape, size: Shape, array: Array, scratch: Scratch) -> None:

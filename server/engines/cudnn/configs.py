@@ -5,20 +5,22 @@ A configuration is named by engine index and knob values, because a position in 
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from convserve.core.dtypes import DType
-from convserve.core.problem import Convolution, Direction
+from convserve.core.problem import Convolution
 from convserve.server.engines.base import Candidate, EngineError, Note
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, NumericalNote, Type
+from convserve.server.engines.cudnn.estimates import Estimator
 from convserve.server.engines.cudnn.library import Descriptors
 
 Knobs = Sequence[tuple[int, int]]
 
 _MAX_KNOBS = 24
 _MOST_VALUES_PER_KNOB = 80
-_UNROLLING_FORWARD_ENGINE = 80
+_FALLBACK_SLOWDOWN = 5
 _NOTES = {
     NumericalNote.TENSOR_CORE: Note.TENSOR_CORE,
     NumericalNote.DOWN_CONVERT_INPUTS: Note.DOWN_CONVERTS,
@@ -36,20 +38,31 @@ _NEEDS_REORDERED_OPERANDS = {
 }
 
 
-def list_candidates(made: Descriptors, graph: int, problem: Convolution) -> list[Candidate]:
-    choices = [
-        *_suggested(made, graph, Mode.HEUR_MODE_A),
-        *_suggested(made, graph, Mode.HEUR_MODE_B),
-        *(choice for choice in _with_default_knobs(made, graph) if not _stalls_compiler(problem, choice[0])),
-        *_suggested(made, graph, Mode.HEUR_MODE_FALLBACK),
-    ]
+def list_candidates(
+    made: Descriptors, graph: int, problem: Convolution, estimator: Estimator, banned: Container[int]
+) -> list[Candidate]:
+    suggested = [*_suggested(made, graph, Mode.HEUR_MODE_A), *_suggested(made, graph, Mode.HEUR_MODE_B)]
+    fallbacks = list(_suggested(made, graph, Mode.HEUR_MODE_FALLBACK))
+    choices = dict.fromkeys([*suggested, *_with_default_knobs(made, graph), *fallbacks])
     # Engines differ more than one engine's knobs do, so they take turns, in case the tuning time runs out.
     counters: dict[int, Iterator[int]] = defaultdict(itertools.count)
-    turns = {choice: (next(counters[choice[0]]) + 1) * (rank + 1) for rank, choice in enumerate(dict.fromkeys(choices))}
-    return _described(made, graph, problem, sorted(turns, key=turns.__getitem__))
+    turns = {choice: (next(counters[choice[0]]) + 1) * (rank + 1) for rank, choice in enumerate(choices)}
+    allowed = [choice for choice in sorted(turns, key=turns.__getitem__) if choice[0] not in banned]
+    candidates = _described(made, graph, problem, estimator, allowed)
+    # The heuristics' first choice is taken to suit the problem. Another engine is often far slower, and one that
+    # cuDNN keeps as a fallback nearly always.
+    last_resorts = {index for index, _ in fallbacks}
+    return [
+        replace(each, estimate=each.estimate * _FALLBACK_SLOWDOWN)
+        if place and each.estimate and each.recipe["engine"] in last_resorts
+        else each
+        for place, each in enumerate(candidates)
+    ]
 
 
-def list_variations(made: Descriptors, graph: int, problem: Convolution, index: int, knobs: Knobs) -> list[Candidate]:
+def list_variations(
+    made: Descriptors, graph: int, problem: Convolution, estimator: Estimator, index: int, knobs: Knobs
+) -> list[Candidate]:
     """The configurations that differ in one knob."""
     engine, choices = _engine(made, graph, index), []
     current = dict(knobs)
@@ -69,13 +82,13 @@ def list_variations(made: Descriptors, graph: int, problem: Convolution, index: 
             changed = tuple(sorted({**current, knob: value}.items()))
             if value != current.get(knob) and _is_supported(made, graph, index, changed):
                 choices.append((index, changed))
-    return _described(made, graph, problem, choices)
+    return _described(made, graph, problem, estimator, choices)
 
 
 def _described(
-    made: Descriptors, graph: int, problem: Convolution, choices: Sequence[tuple[int, Knobs]]
+    made: Descriptors, graph: int, problem: Convolution, estimator: Estimator, choices: Sequence[tuple[int, Knobs]]
 ) -> list[Candidate]:
-    candidates = []
+    candidates, worst = [], estimator.worst_kernel_seconds(problem)
     for index, knobs in dict.fromkeys(choices):
         with suppress(EngineError):
             engine = _engine(made, graph, index)
@@ -84,7 +97,9 @@ def _described(
                 name = " ".join([f"engine {index}", *(f"k{knob}={value}" for knob, value in knobs)])
                 compiles = Mode.BEHAVIOR_NOTE_RUNTIME_COMPILATION in behavior
                 recipe = {"engine": index, "knobs": knobs, "compiles": compiles}
-                candidates.append(Candidate(name, recipe, _notes(made, engine, problem.dtype), compiles))
+                notes = _notes(made, engine, problem.dtype)
+                estimate = estimator.kernel_seconds(problem, Note.TENSOR_CORE in notes)
+                candidates.append(Candidate(name, recipe, notes, compiles, estimate, worst))
     return candidates
 
 
@@ -104,12 +119,6 @@ def configuration(made: Descriptors, graph: int, index: int, knobs: Knobs) -> in
     )
 
 
-def _stalls_compiler(problem: Convolution, index: int) -> bool:
-    """On a layer that is not depthwise, this engine takes up to a minute to compile, and then loses by far."""
-    is_plain_forward = problem.direction is Direction.FORWARD and not problem.has_epilogue
-    return is_plain_forward and index == _UNROLLING_FORWARD_ENGINE and problem.group_channels > 1
-
-
 def _engine(made: Descriptors, graph: int, index: int) -> int:
     return made.finalized(
         Kind.ENGINE_DESCRIPTOR,
@@ -124,6 +133,8 @@ def _notes(made: Descriptors, engine: int, dtype: DType) -> frozenset[Note]:
     # Tensor cores round float32 operands to TF32, and cuDNN has no note that says so.
     if dtype is DType.FLOAT32 and Note.TENSOR_CORE in notes:
         notes.add(Note.TF32)
+    if Note.FFT in notes:
+        notes.add(Note.SPREADS_NAN)
     return frozenset(notes)
 
 

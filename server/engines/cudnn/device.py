@@ -48,6 +48,7 @@ class CudaDevice:
         self.uuid = uuid.UUID(bytes=check(driver.cuDeviceGetUuid(self._device)).bytes)
         self.device_count = int(check(driver.cuDeviceGetCount()))
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.float64_slowdown = self._attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")
         self.architecture = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
             "COMPUTE_CAPABILITY_MINOR"
         )

@@ -26,40 +26,49 @@ from convserve.server.engines.cudnn import copies, cufft, fft
 from convserve.server.engines.cudnn.compiler import Compiler
 from convserve.server.engines.cudnn.configs import list_candidates, list_variations
 from convserve.server.engines.cudnn.device import CudaDevice
+from convserve.server.engines.cudnn.errata import Platform, banned_engines
+from convserve.server.engines.cudnn.estimates import LAUNCH_SECONDS, Estimator
 from convserve.server.engines.cudnn.gate import Gate
 from convserve.server.engines.cudnn.graph import is_native, operation_graph
 from convserve.server.engines.cudnn.kernels import Kernels, nvrtc_version
-from convserve.server.engines.cudnn.library import Descriptors, Library
+from convserve.server.engines.cudnn.library import Descriptors, Library, cublas_version
 from convserve.server.engines.cudnn.meter import Meter
 from convserve.server.engines.cudnn.plans import ConvolutionPlan, SoftmaxPlan
 from convserve.server.engines.cudnn.pooling import PoolingPlan
 from convserve.server.engines.cudnn.recording import CudaGraph
 from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.self_check import build_one
 from convserve.server.engines.views import View
 
-_FFT = Candidate("cuFFT", {"library": "cufft"}, frozenset({Note.FFT}))
+_FFT_RECIPE = {"library": "cufft"}
 
 
 class CudnnEngine(CudaDevice):
-    # Kernels have indexed with 32 bits, and have put the batch on a grid axis that ends at 65,535.
-    traits = Traits(
-        preferred_storage=Storage.CHANNELS_LAST,
-        channel_alignment=16,
-        min_rank=2,
-        takes_uneven_padding=False,
-        max_elements=2**31 - 1,
-        max_batch=2**16 - 1,
-    )
-
     def __init__(self, ordinal: int, store: KernelStore) -> None:
         super().__init__(ordinal)
+        self._estimator = Estimator(self.processors, self.float64_slowdown)
         versions = {"nvrtc": nvrtc_version()}
+        if cublas := cublas_version():
+            versions["cublas"] = cublas
         self._library = Library()
         versions["cudnn"] = self._library.version
+        self._platform = Platform(self.architecture, _numbers(self._library.version), _numbers(cublas))
         self._cufft = cufft.load()
         if self._cufft:
             versions["cufft"] = cufft.version(self._cufft)
         self.identity = Identity("cudnn", self.name, versions, self.processors, self.memory_bytes, self.device_count)
+        # Kernels have indexed with 32 bits, and have put the batch on a grid axis that ends at 65,535.
+        self.traits = Traits(
+            preferred_storage=Storage.CHANNELS_LAST,
+            channel_alignment=16,
+            min_rank=2,
+            takes_uneven_padding=False,
+            max_elements=2**31 - 1,
+            max_batch=2**16 - 1,
+            bytes_per_second=self._estimator.bytes_per_second,
+            step_seconds=LAUNCH_SECONDS,
+            fft_needs_tiles=self._cufft is not None,
+        )
         self._meter = Meter(self.uuid)
         self._kernels = Kernels(self, store)
         self._compiler = Compiler(self, self._library, store, self.identity.fingerprint)
@@ -81,23 +90,25 @@ class CudnnEngine(CudaDevice):
             return [Candidate("cudnnSoftmaxForward", {})]
         if not is_native(problem):
             return []
-        spectral = [_FFT] if self._cufft and fft.suits(problem, workspace_limit) else []
+        spectral = []
+        if self._cufft and fft.suits(problem, workspace_limit):
+            estimate = self._estimator.fft_seconds(problem)
+            spectral.append(Candidate("cuFFT", _FFT_RECIPE, frozenset({Note.FFT}), estimate=estimate))
         with Descriptors(self._library) as made:
             try:
                 graph = operation_graph(made, self._handle, problem)
             except EngineError:
                 # cuDNN refuses a graph for which it has no engine, and another route takes over.
                 return spectral
-            listed = list_candidates(made, graph, problem)
-        # Early, since cuDNN's trials on a large filter can use up the tuning time.
+            listed = list_candidates(made, graph, problem, self._estimator, banned_engines(self._platform, problem))
         return [*listed[:1], *spectral, *listed[1:]]
 
     def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
-        if isinstance(problem, Softmax) or recipe == _FFT.recipe:
+        if isinstance(problem, Softmax) or recipe == _FFT_RECIPE:
             return []
         with Descriptors(self._library) as made:
             graph = operation_graph(made, self._handle, problem)
-            return list_variations(made, graph, problem, recipe["engine"], recipe["knobs"])
+            return list_variations(made, graph, problem, self._estimator, recipe["engine"], recipe["knobs"])
 
     def precompile(self, problem: Problem, recipe: Recipe) -> Future[None]:
         return self._compiler.start(cast(Convolution, problem), recipe)
@@ -105,7 +116,7 @@ class CudnnEngine(CudaDevice):
     def build(self, problem: Problem, recipe: Recipe) -> Plan:
         if isinstance(problem, Softmax):
             return SoftmaxPlan(self._library, self._handle, self._kernels, problem)
-        if self._cufft and recipe == _FFT.recipe:
+        if self._cufft and recipe == _FFT_RECIPE:
             return fft.FftPlan(self, self._cufft, self._kernels, problem)
         return ConvolutionPlan(self._library, self._handle, self._compiler, problem, recipe)
 
@@ -135,8 +146,9 @@ class CudnnEngine(CudaDevice):
     def _load_libraries(self) -> None:
         """cuDNN and NVRTC take seconds to load on first use, which would be the first problem's whole tuning budget."""
         problem = geometry.describe(Direction.FORWARD, DType.FLOAT16, (1, 8, 8, 8), (8, 8, 3, 3), Settings(), False)
-        candidates = self.candidates(problem, 0)
-        if not candidates:
-            raise EngineError("it has no algorithm for a plain convolution")
-        self.build(problem, candidates[0].recipe).close()
+        build_one(self, problem, self.candidates(problem, 0))
         self.copier(Copy(View.dense(problem.output), View.dense(problem.output)))
+
+
+def _numbers(version: str | None) -> tuple[int, ...]:
+    return tuple(map(int, version.split("."))) if version else ()

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from convserve.core.dtypes import Shape, TensorSpec
@@ -11,8 +11,10 @@ from convserve.server.engines.base import Copy, TwoStagePlan, aligned
 from convserve.server.engines.cudnn.copies import copier
 from convserve.server.engines.cudnn.cufft import Transform
 from convserve.server.engines.cudnn.device import CudaDevice
-from convserve.server.engines.cudnn.kernels import THREADS, Kernels, Variant
-from convserve.server.engines.fourier import fast_length
+from convserve.server.engines.cudnn.kernels import Kernels
+from convserve.server.engines.cudnn.nonfinite import NonFiniteGuard
+from convserve.server.engines.cudnn.spectra import multiplier
+from convserve.server.engines.fourier import planes, signal_size
 from convserve.server.engines.rewrites.script import channels_first
 from convserve.server.engines.views import View
 
@@ -21,20 +23,8 @@ _FEWEST_TAPS = 32
 _MOST_POINTS = 2**31 - 1
 
 
-class _Operand(ctypes.Structure):
-    _fields_ = (("start", ctypes.c_void_p), *((name, ctypes.c_int64) for name in "gpqj"))
-
-
-class _Arguments(ctypes.Structure):
-    _fields_ = (
-        *((name, _Operand) for name in ("result", "left", "right")),
-        *((name, ctypes.c_int64) for name in ("frequencies", "groups", "ps", "qs", "js", "conjugate")),
-        ("scale", ctypes.c_double),
-    )
-
-
 def suits(problem: Convolution, workspace_limit: int) -> bool:
-    points = math.prod(_signal_size(problem)) * sum(_planes(problem, role) for role in (Role.X, Role.W, Role.Y))
+    points = math.prod(signal_size(problem)) * sum(planes(problem, role) for role in (Role.X, Role.W, Role.Y))
     return (
         problem.dtype.is_real_float
         and not problem.has_epilogue
@@ -44,27 +34,29 @@ def suits(problem: Convolution, workspace_limit: int) -> bool:
 
 
 class FftPlan(TwoStagePlan):
-    """The scratch memory holds the spectra, then one operand's signals, then cuFFT's own."""
+    """The scratch memory holds each operand's marks and spectra, then one operand's signals, then cuFFT's own."""
 
     def __init__(self, device: CudaDevice, dll: ctypes.CDLL, kernels: Kernels, problem: Convolution) -> None:
         self._device = device
         self._roles = (*problem.input_roles, problem.output_role)
-        real, size = problem.dtype.accumulator, _signal_size(problem)
+        real, size = problem.dtype.accumulator, signal_size(problem)
         lengths = tuple(length for length in size if length > 1)
         frequencies = math.prod(lengths[:-1]) * (lengths[-1] // 2 + 1)
-        self._signal_bytes = {role: _planes(problem, role) * math.prod(size) * real.itemsize for role in self._roles}
+        self._signal_bytes = {role: planes(problem, role) * math.prod(size) * real.itemsize for role in self._roles}
         self._copies = {role: _signal_copy(problem, role, size) for role in self._roles}
         self._copiers = {role: copier(kernels, copy) for role, copy in self._copies.items()}
-        self._multiply = _multiplier(kernels, problem, frequencies, 1 / math.prod(size))
+        self._multiply = multiplier(kernels, problem, frequencies, 1 / math.prod(size))
+        self._guard = NonFiniteGuard(device, kernels, problem, size)
 
-        self._spectrum_offsets: dict[Role, int] = {}
+        self._mark_bytes = {role: self._guard.mark_bytes(role) for role in problem.input_roles}
+        self._offsets: dict[Role, int] = {}
         self._signal_offset = 0
         for role in self._roles:
-            nbytes = aligned(_planes(problem, role) * frequencies * 2 * real.itemsize)
+            nbytes = self._mark_bytes.get(role, 0) + aligned(planes(problem, role) * frequencies * 2 * real.itemsize)
             if role is Role.W and problem.direction is not Direction.WGRAD:
                 self.filter_bytes = nbytes
             else:
-                self._spectrum_offsets[role] = self._signal_offset
+                self._offsets[role] = self._signal_offset
                 self._signal_offset += nbytes
         self._library_offset = self._signal_offset + aligned(max(self._signal_bytes.values()))
 
@@ -72,7 +64,7 @@ class FftPlan(TwoStagePlan):
         with ExitStack() as cleanup:
             for role in self._roles:
                 inverse = role is problem.output_role
-                transform = Transform(dll, int(device.stream), real, lengths, _planes(problem, role), inverse)
+                transform = Transform(dll, int(device.stream), real, lengths, planes(problem, role), inverse)
                 cleanup.callback(transform.close)
                 self._transforms[role] = transform
             self._cleanup = cleanup.pop_all()
@@ -83,34 +75,27 @@ class FftPlan(TwoStagePlan):
             self._to_spectrum(Role.W, w, transformed, scratch)
 
     def run_transformed(self, inputs: Sequence[int], output: int, scratch: int, transformed: int) -> None:
-        spectra = {Role.W: transformed} | {role: scratch + at for role, at in self._spectrum_offsets.items()}
+        marks = {Role.W: transformed} | {role: scratch + at for role, at in self._offsets.items()}
+        spectra = {role: at + self._mark_bytes.get(role, 0) for role, at in marks.items()}
         for role, address in zip(self._roles, inputs, strict=False):
-            if role in self._spectrum_offsets:
-                self._to_spectrum(role, address, spectra[role], scratch)
+            if role in self._offsets:
+                self._to_spectrum(role, address, marks[role], scratch)
         self._multiply(spectra)
         role, signal = self._roles[-1], scratch + self._signal_offset
         self._transforms[role].run(spectra[role], signal, scratch + self._library_offset)
+        self._guard.spread(signal, marks, spectra[role])
         copy = self._copies[role]
         self._copiers[role](output + copy.target.offset, signal + copy.source.offset, 0)
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def _to_spectrum(self, role: Role, address: int, spectrum: int, scratch: int) -> None:
+    def _to_spectrum(self, role: Role, address: int, marks: int, scratch: int) -> None:
         signal, copy = scratch + self._signal_offset, self._copies[role]
         self._device.fill(signal, 0, self._signal_bytes[role])
         self._copiers[role](signal + copy.target.offset, address + copy.source.offset, 0)
-        self._transforms[role].run(signal, spectrum, scratch + self._library_offset)
-
-
-def _signal_size(problem: Convolution) -> Shape:
-    """At least the padded x, so that nothing wraps around."""
-    return tuple(map(fast_length, problem.padded_size))
-
-
-def _planes(problem: Convolution, role: Role) -> int:
-    outer, channels, _ = problem.extents(role)
-    return outer * channels
+        self._guard.mask(role, signal, marks)
+        self._transforms[role].run(signal, marks + self._mark_bytes[role], scratch + self._library_offset)
 
 
 def _signal_copy(problem: Convolution, role: Role, size: Shape) -> Copy:
@@ -122,31 +107,3 @@ def _signal_copy(problem: Convolution, role: Role, size: Shape) -> Copy:
     signal = View.dense(TensorSpec(problem.dtype.accumulator, (outer, channels, *size)))[[slice(None)] * 2 + window]
     operand = channels_first(View.dense(problem.spec(role)), problem.storage(role))
     return Copy(operand, signal) if role is problem.output_role else Copy(signal, operand)
-
-
-def _multiplier(
-    kernels: Kernels, problem: Convolution, frequencies: int, scale: float
-) -> Callable[[dict[Role, int]], None]:
-    k, c = problem.group_filters, problem.group_channels
-    sizes = {"g": problem.groups, "n": problem.batch, "k": k, "c": c}
-    strides = {
-        Role.X: {"n": problem.channels, "g": c, "c": 1},
-        Role.W: {"g": k * c, "k": c, "c": 1},
-        Role.Y: {"n": problem.filters, "g": k, "k": 1},
-    }
-    # The result, left and right operands; the axes that stand for g, p, q and j; whether left is conjugated.
-    roles, axes, conjugate = {
-        Direction.FORWARD: ((Role.Y, Role.W, Role.X), "gknc", True),
-        Direction.DGRAD: ((Role.X, Role.W, Role.Y), "gcnk", False),
-        Direction.WGRAD: ((Role.W, Role.Y, Role.X), "gkcn", True),
-    }[problem.direction]
-    operands = ((None, *(strides[role].get(axis, 0) for axis in axes)) for role in roles)
-    arguments = _Arguments(*operands, frequencies, *(sizes[axis] for axis in axes), conjugate, scale)
-    real, blocks = problem.dtype.accumulator, -(-frequencies * _planes(problem, roles[0]) // THREADS)
-    launch = kernels.launcher(Variant("spectra.cu", real, real), "multiply", blocks, arguments)
-
-    def run(spectra: dict[Role, int]) -> None:
-        arguments.result.start, arguments.left.start, arguments.right.start = (spectra[role] for role in roles)
-        launch()
-
-    return run

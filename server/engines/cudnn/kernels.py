@@ -15,7 +15,7 @@ from convserve.server.engines.kernel_store import KernelStore
 
 THREADS = 256
 
-_BLOCKS_PER_PROCESSOR = 32
+_BLOCKS_PER_PROCESSOR, _COOPERATIVE_BLOCKS_PER_PROCESSOR = 32, 2
 _C_TYPES = {
     DType.FLOAT16: "Half",
     DType.BFLOAT16: "BFloat",
@@ -84,13 +84,25 @@ class Kernels:
         self._store = store
         self._modules: dict[Variant, Any] = {}
 
-    def launcher(self, variant: Variant, name: str, blocks: int, arguments: ctypes.Structure) -> Callable[[], None]:
-        """Each launch passes `arguments` as it then is. A kernel loops, so it may be given fewer blocks."""
+    def launcher(
+        self, variant: Variant, name: str, blocks: int, arguments: ctypes.Structure, cooperative: bool = False
+    ) -> Callable[[], None]:
+        """Each launch passes `arguments` as it then is. A kernel loops, so it may be given fewer blocks.
+
+        The blocks of a cooperative launch all run at once, and so may wait for each other.
+        """
         if variant not in self._modules:
             self._modules[variant] = check(driver.cuModuleLoadData(self._cubin(variant)))
         kernel = check(driver.cuModuleGetFunction(self._modules[variant], name.encode()))
-        grid = min(blocks, _BLOCKS_PER_PROCESSOR * self._device.processors)
         pointer, stream = ctypes.pointer(arguments), self._device.stream
+        if cooperative:
+            grid = min(blocks, _COOPERATIVE_BLOCKS_PER_PROCESSOR * self._device.processors)
+            return lambda: check(
+                driver.cuLaunchCooperativeKernel(
+                    kernel, grid, 1, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(pointer)
+                )
+            )
+        grid = min(blocks, _BLOCKS_PER_PROCESSOR * self._device.processors)
         return lambda: check(
             driver.cuLaunchKernel(kernel, grid, 1, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(pointer), 0)
         )

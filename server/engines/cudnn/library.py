@@ -69,7 +69,7 @@ class Library:
         self._dll.cudnnGetErrorString.restype = c_char_p
         self._dll.cudnnGetLastErrorString.argtypes = (c_char_p, c_size_t)
         number = self._dll.cudnnGetVersion()
-        self.version = f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+        self.version = _version_text(number)
         if number < OLDEST_VERSION:
             raise EngineUnavailableError(
                 f"cuDNN is {self.version}, but 9.19 or later is needed: pip install -U nvidia-cudnn-cu13"
@@ -96,6 +96,20 @@ class Library:
         kind = OutOfMemoryError if status == Status.INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED else EngineError
         name = self._dll.cudnnGetErrorString(status).decode()
         raise kind(f"{function.__name__}: {name} {detail.value.decode(errors='replace')}".strip())
+
+
+def cublas_version() -> str | None:
+    """Of the cuBLASLt that some of cuDNN's engines call. None if it is not installed."""
+    try:
+        dll = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path or "libcublasLt.so.13")
+    except (OSError, RuntimeError):
+        return None
+    dll.cublasLtGetVersion.restype = c_size_t
+    return _version_text(dll.cublasLtGetVersion())
+
+
+def _version_text(number: int) -> str:
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
 
 
 class Descriptors:

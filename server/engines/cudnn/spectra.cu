@@ -6,7 +6,7 @@ struct alignas(2 * sizeof(TARGET)) Complex { TARGET re, im; };
 // Strides count whole spectra.
 struct Operand { Complex* start; long long g, p, q, j; };
 
-// Mirrored in fft.py.
+// Mirrored in spectra.py.
 struct Arguments {
     Operand result, left, right;
     long long frequencies, groups, ps, qs, js, conjugate;

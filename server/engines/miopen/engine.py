@@ -42,17 +42,18 @@ from convserve.server.engines.miopen.device import HipDevice
 from convserve.server.engines.miopen.library import Library, Objects
 from convserve.server.engines.miopen.settings import Settings
 from convserve.server.engines.problem_format import problem_to_json
+from convserve.server.engines.self_check import build_one
 
 _FAMILIES: dict[int, tuple[str, set[Note]]] = {
     Family.GEMM: ("GEMM", set()),
     Family.DIRECT: ("direct", set()),
     Family.IMPLICIT_GEMM: ("implicit GEMM", set()),
     Family.WINOGRAD: ("Winograd", {Note.WINOGRAD}),
-    Family.FFT: ("FFT", {Note.FFT}),
+    Family.FFT: ("FFT", {Note.FFT, Note.SPREADS_NAN}),
 }
-_SOFTMAX = Candidate("miopenSoftmaxForward", {}, cost=1)
-# So high that the host takes a softmax only if MIOpen cannot.
-_HOST_COST = 1e9
+_SOFTMAX = Candidate("miopenSoftmaxForward", {})
+# So long that the host takes a softmax only if MIOpen cannot.
+_HOST_SECONDS = 1e9
 _HOST_SCRATCH_BYTES = 2**26
 # The routes of one search often lead to the same convolution.
 _REMEMBERED_FINDS = 16
@@ -102,7 +103,7 @@ class MiopenEngine(HipDevice):
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         if isinstance(problem, Softmax):
             on_host = self._host.candidates(problem, _HOST_SCRATCH_BYTES)[0]
-            fallback = Candidate("on the host", {"host": on_host.recipe}, cost=_HOST_COST)
+            fallback = Candidate("on the host", {"host": on_host.recipe}, estimate=_HOST_SECONDS)
             return [_SOFTMAX, fallback] if plans.has_native_softmax(problem) else [fallback]
         if not is_native(problem) or (problem.has_epilogue and not plans.has_native_epilogue(problem)):
             return []
@@ -198,10 +199,7 @@ class MiopenEngine(HipDevice):
         """Shows that MIOpen supports this GPU, while `auto` can still choose another engine."""
         shapes = (1, 1, 4, 4), (1, 1, 3, 3)
         problem = geometry.describe(Direction.FORWARD, DType.FLOAT32, *shapes, options.Settings(), False)
-        candidates = self._deterministic_candidates(problem)
-        if not candidates:
-            raise EngineError("it has no solver for a plain convolution")
-        self.build(problem, candidates[-1].recipe).close()
+        build_one(self, problem, reversed(self._deterministic_candidates(problem)))
 
 
 def _without_epilogue(problem: Convolution) -> Convolution:
@@ -210,7 +208,7 @@ def _without_epilogue(problem: Convolution) -> Convolution:
 
 def _candidate(problem: Convolution, solver: int, family: int, deterministic: bool) -> Candidate:
     # A family from a later release may be of either kind.
-    label, notes = _FAMILIES.get(family, (f"family {family}", {Note.WINOGRAD, Note.FFT}))
+    label, notes = _FAMILIES.get(family, (f"family {family}", {Note.WINOGRAD, Note.FFT, Note.SPREADS_NAN}))
     name = "deterministic " * deterministic + f"{label} solver {solver}"
     name += " + bias" * problem.bias + " + ReLU" * bool(problem.activation)
     recipe = {"solver": solver, "deterministic": deterministic}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -11,13 +12,14 @@ from typing import Any
 from convserve.core.dtypes import DType
 from convserve.core.errors import NoAlgorithmError
 from convserve.core.problem import Convolution, Direction, Problem, Storage
-from convserve.server.engines.base import Candidate, Engine, EngineError, Note, OutOfMemoryError, Plan, Recipe
+from convserve.server.engines.base import Candidate, Engine, EngineError, OutOfMemoryError, Plan, Recipe, Traits
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
 from convserve.server.engines.rewrites.fold import Fold
 from convserve.server.engines.rewrites.repack import Repack
-from convserve.server.engines.rewrites.routes import Route, follow, tiers
+from convserve.server.engines.rewrites.routes import Destination, Route, follow, tiers
 from convserve.server.engines.rewrites.script import Script, ScriptPlan
 from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
+from convserve.server.engines.rewrites.skip_padding import SkipPadding
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
 
 # Each rewrite's stored name and stored fields. They make up an algorithm's id, which pins and bars refer to.
@@ -28,17 +30,22 @@ _REWRITES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "fold": (Fold, ("outputs", "channel_multiple")),
     "repack": (Repack, ("storage", "channel_multiple", "dtype", "pad_x")),
     "residual": (Residual, ()),
+    "skip_padding": (SkipPadding, ()),
     "split": (Split, ("tile",)),
     "split_softmax": (SplitSoftmax, ("outer", "inner")),
     "unvector": (Unvector, ()),
 }
 _NAMES = {kind: name for name, (kind, _) in _REWRITES.items()}
+# Estimates within this factor say nothing about which is faster.
+_SIMILAR = 2.0
+# An untimed choice is to be quick, so it waits for a compiler only to gain this factor.
+_COMPILING_HANDICAP = 4.0
 
 log = logging.getLogger(__name__)
 
 
 def candidate_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> Iterator[list[Candidate]]:
-    """Within a tier, every route's first kernel comes before any route's second."""
+    """Within a tier, the likeliest first. An untimed or deterministic choice is the first of these to pass."""
     if problem.output.dtype.real is DType.FLOAT64 and not engine.traits.computes_float64:
         raise NoAlgorithmError(
             f"the {engine.identity.name} engine cannot solve {problem}: it does not compute in float64 or "
@@ -50,8 +57,18 @@ def candidate_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> I
             for route in routes
             for ranked_candidate in enumerate(route_candidates(engine, problem, route, workspace_limit))
         ]
-        ranked.sort(key=lambda pair: (pair[1].compiles, pair[0]))
-        yield [candidate for _, candidate in ranked]
+        yield _likeliest_first(ranked)
+
+
+def _likeliest_first(ranked: list[tuple[int, Candidate]]) -> list[Candidate]:
+    """By estimate. Among similar estimates, every route's first kernel comes before any route's second."""
+    cheapest = min((each.estimate for _, each in ranked if each.estimate), default=1.0)
+
+    def place(rank: int, candidate: Candidate) -> tuple[int, bool, int]:
+        ratio = (candidate.estimate or cheapest) / cheapest * (_COMPILING_HANDICAP if candidate.compiles else 1)
+        return int(math.log(ratio, _SIMILAR)), candidate.compiles, rank
+
+    return [candidate for _, candidate in sorted(ranked, key=lambda pair: place(*pair))]
 
 
 def route_candidates(engine: Engine, problem: Problem, route: Route, workspace_limit: int) -> list[Candidate]:
@@ -64,13 +81,13 @@ def route_candidates(engine: Engine, problem: Problem, route: Route, workspace_l
     except EngineError as error:
         log.debug("no algorithm can be listed for %s: %s", inner.problem, error)
         return []
-    return _after(route, inner.notes, kernels)
+    return _after(route, inner, engine.traits, kernels)
 
 
 def variations(engine: Engine, problem: Problem, recipe: Recipe) -> list[Candidate]:
     route = route_of(recipe)
     inner = follow(problem, route)
-    return _after(route, inner.notes, engine.variations(inner.problem, recipe["kernel"]))
+    return _after(route, inner, engine.traits, engine.variations(inner.problem, recipe["kernel"]))
 
 
 def precompile(engine: Engine, problem: Problem, recipe: Recipe) -> Future[None]:
@@ -90,7 +107,9 @@ def build(engine: Engine, problem: Problem, recipe: Recipe) -> Plan:
 
 def in_own_layout(problem: Problem, recipe: Recipe) -> Problem:
     """The problem with its data laid out as the recipe wants it. The recipe solves it to the same bits."""
-    first = next((rewrite for rewrite in route_of(recipe) if not isinstance(rewrite, Epilogue | Residual)), None)
+    first = next(
+        (rewrite for rewrite in route_of(recipe) if not isinstance(rewrite, Epilogue | Residual | SkipPadding)), None
+    )
     if not (isinstance(first, Repack) and isinstance(problem, Convolution) and problem.dtype.is_real_float):
         return problem
     storage = Storage(first.storage)
@@ -117,14 +136,17 @@ def algorithm_id(recipe: Recipe) -> str:
     return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _after(route: Route, notes: frozenset[Note], kernels: Sequence[Candidate]) -> list[Candidate]:
+def _after(route: Route, inner: Destination, traits: Traits, kernels: Sequence[Candidate]) -> list[Candidate]:
     rewrites = list(map(_rewrite_to_json, route))
+    copying = inner.steps * traits.step_seconds + inner.moved_bytes / traits.bytes_per_second
     return [
         replace(
             kernel,
             name=" > ".join([*map(str, route), kernel.name]),
             recipe={"rewrites": rewrites, "kernel": kernel.recipe},
-            notes=kernel.notes | notes,
+            notes=kernel.notes | inner.notes,
+            estimate=kernel.estimate and kernel.estimate * inner.solves + copying,
+            worst_case=kernel.worst_case * inner.solves,
         )
         for kernel in kernels
     ]

@@ -1,20 +1,23 @@
 """Which chains of rewrites are worth trying for a problem."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Problem, Role, Softmax, Storage
 from convserve.server.engines.base import Note, Traits
+from convserve.server.engines.fourier import planes, signal_size
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
 from convserve.server.engines.rewrites.fold import Fold, can_fold
 from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.script import Rewrite, Script
 from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
+from convserve.server.engines.rewrites.skip_padding import SkipPadding
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
-from convserve.server.engines.tiles import fit_tile, whole
+from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, whole
 
 # Outermost first. The engine solves what the last one leaves.
 Route = tuple[Rewrite[Any], ...]
@@ -27,12 +30,17 @@ _EXACT_IN_FLOAT32 = 2**10
 _FULL_TILE_CHANNELS = 64
 _MOST_FOLDED_OUTPUTS = 16
 _MOST_FOLDED_PIXELS = 64
+_LARGE_FILTER_TAPS, _MOST_FFT_TILES = 256, 1024
 
 
 class Destination(NamedTuple):
     problem: Any
-    workspace_bytes: int
-    notes: frozenset[Note]
+    workspace_bytes: int = 0
+    notes: frozenset[Note] = frozenset()
+    # How often the problem is solved; and the route's own copies and fills, with the bytes that they read and write.
+    solves: int = 1
+    steps: int = 0
+    moved_bytes: int = 0
 
 
 def tiers(problem: Problem, traits: Traits, workspace_limit: int) -> Iterator[list[Route]]:
@@ -40,25 +48,58 @@ def tiers(problem: Problem, traits: Traits, workspace_limit: int) -> Iterator[li
     if isinstance(problem, Softmax):
         yield _softmax_routes(problem, traits, workspace_limit)
         return
-    if _within_limits(problem, traits):
-        yield _routes(problem, traits, fallback=False)
-        yield _routes(problem, traits, fallback=True)
-    # The rest of the workspace is for what solves a tile, which may widen it eightfold.
-    for share in (4, 32):
-        for fallback in (False, True):
-            yield _split_routes(problem, traits, min(workspace_limit // share, _MAX_TILE_BYTES), fallback)
+    if (skip := SkipPadding()).pays(problem):
+        for routes in _convolution_tiers(skip.inner(problem), traits, workspace_limit):
+            yield [(skip, *route) for route in routes]
+    yield from _convolution_tiers(problem, traits, workspace_limit)
 
 
 def follow(problem: Problem, route: Route) -> Destination:
     """The problem that a route leaves, and what the route itself takes and does."""
-    nbytes, notes = 0, frozenset[Note]()
+    reached = Destination(problem)
     for rewrite in route:
-        script = Script(problem)
-        rewrite.write(problem, script)
-        problem = script.inner
-        nbytes += script.scratch_bytes + script.filter_bytes
-        notes |= script.notes
-    return Destination(problem, nbytes, notes)
+        script = Script(reached.problem)
+        rewrite.write(reached.problem, script)
+        reached = Destination(
+            script.inner,
+            reached.workspace_bytes + script.scratch_bytes + script.filter_bytes,
+            reached.notes | script.notes,
+            reached.solves * script.solves,
+            reached.steps + reached.solves * (len(script.steps) - script.solves),
+            reached.moved_bytes + reached.solves * script.moved_bytes,
+        )
+    return reached
+
+
+def _convolution_tiers(problem: Convolution, traits: Traits, workspace_limit: int) -> Iterator[list[Route]]:
+    for_fft = _routes_to_fft_in_tiles(problem, traits, workspace_limit)
+    if _within_limits(problem, traits):
+        yield _routes(problem, traits, fallback=False) + for_fft
+        yield _routes(problem, traits, fallback=True)
+    # The rest of the workspace is for what solves a tile, which may widen it eightfold.
+    for share in (4, 32):
+        fits = partial(_operands_fit, min(workspace_limit // share, _MAX_TILE_BYTES))
+        for fallback in (False, True):
+            yield _split_routes(problem, traits, fits, fallback) + for_fft
+
+
+def _routes_to_fft_in_tiles(problem: Convolution, traits: Traits, workspace_limit: int) -> list[Route]:
+    """On a large filter, FFT in tiles beats any sum of products on the whole problem."""
+
+    def fits(tile: Convolution) -> bool:
+        counts = [planes(tile, role) for role in (Role.X, Role.W, Role.Y)]
+        # Every spectrum; and the largest operand's signals, the library's scratch memory and the tile's own x and y.
+        signals = (sum(counts) + 4 * max(counts)) * (2 if tile.dtype.is_complex else 1)
+        return signals * math.prod(signal_size(tile)) * tile.out_dtype.accumulator.itemsize <= workspace_limit
+
+    is_large = math.prod(problem.w_size) >= _LARGE_FILTER_TAPS * math.prod(problem.stride)
+    if not (traits.fft_needs_tiles and is_large) or problem.dtype.is_integer or fits(problem):
+        return []
+    return _split_routes(problem, traits, fits, fallback=False, most_tiles=_MOST_FFT_TILES)[:1]
+
+
+def _operands_fit(nbytes: int, tile: Convolution) -> bool:
+    return tile.spec(Role.X).nbytes + tile.spec(Role.Y).nbytes <= nbytes
 
 
 def _within_limits(problem: Convolution, traits: Traits) -> bool:
@@ -171,12 +212,17 @@ def _fallback_forms(problem: Convolution, traits: Traits) -> list[Repack]:
     return [form for form in forms if form.inner(problem) not in tried]
 
 
-def _split_routes(problem: Convolution, traits: Traits, tile_bytes: int, fallback: bool) -> list[Route]:
-    def fits(tile: Convolution) -> bool:
-        return _within_limits(tile, traits) and tile.spec(Role.X).nbytes + tile.spec(Role.Y).nbytes <= tile_bytes
-
-    size = fit_tile(problem, fits)
-    if size is None or (size == whole(problem) and _within_limits(problem, traits)):
+def _split_routes(
+    problem: Convolution,
+    traits: Traits,
+    fits: Callable[[Convolution], bool],
+    fallback: bool,
+    most_tiles: int = MAX_TILES,
+) -> list[Route]:
+    size = fit_tile(problem, lambda tile: _within_limits(tile, traits) and fits(tile))
+    if size is None or count_tiles(problem, size) > most_tiles:
+        return []
+    if size == whole(problem) and _within_limits(problem, traits):
         return []
     first = (*_starts(problem)[-1], Split(size))
     return [(*first, *rest) for rest in _routes(follow(problem, first).problem, traits, fallback)]

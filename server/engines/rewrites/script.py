@@ -46,6 +46,17 @@ class Script:
         solved = (step.problem for step in self.steps if isinstance(step, _Solve))
         return max(solved, key=lambda problem: problem.output.size + problem.inputs[0].size)
 
+    @property
+    def solves(self) -> int:
+        return sum(isinstance(step, _Solve) for step in self.steps)
+
+    @property
+    def moved_bytes(self) -> int:
+        """What its copies and fills read and write."""
+        views = [step.target for step in self.steps if not isinstance(step, _Solve)]
+        views += [step.source for step in self.steps if isinstance(step, Copy)]
+        return sum(TensorSpec(view.dtype, view.shape).nbytes for view in views)
+
     def scratch(self, spec: TensorSpec, role: Role | None = None) -> View:
         """Room for an input filter may be written only from that filter, so that those steps can be done once."""
         if role is Role.W and self.takes_filter:

@@ -1,0 +1,45 @@
+"""What a candidate is expected to take before it is timed, so that the tuner begins no long and hopeless trial."""
+
+import math
+from dataclasses import replace
+
+from convserve.core.problem import Convolution, Direction, Problem, Role
+
+# A trial cannot be interrupted, so one that is longer than this holds up other requests noticeably.
+LONG_TRIAL_SECONDS = 0.02
+# Estimates and probes are taken to be right within this factor.
+FAR_SLOWER = 6.0
+# A family of candidates is worth more time if it should halve the best time, and by this much.
+_LEAST_GAIN_SECONDS = 20e-6
+_PROBE_SHARE = 1 / 64
+# Kernels need rows of certain multiples, so a probe's axes are shorter by whole multiples of this.
+_ALIGNED_ROWS = 16
+
+
+def is_hopeless(expected: float, best: float) -> bool:
+    return expected > max(LONG_TRIAL_SECONDS, FAR_SLOWER * best)
+
+
+def may_win_by_far(expected: float, best: float) -> bool:
+    return expected < min(best / 2, best - _LEAST_GAIN_SECONDS)
+
+
+def probe_of(problem: Problem) -> tuple[Convolution, float] | None:
+    """A small part of the problem, with the same filter, and how many times longer the whole should take.
+
+    None if no part is much smaller.
+    """
+    if not isinstance(problem, Convolution):
+        return None
+    probe = replace(problem, batch=math.ceil(problem.batch * _PROBE_SHARE))
+    for axis, rows in enumerate(problem.y_size):
+        kept = math.ceil(rows * _PROBE_SHARE * _work(problem) / _work(probe))
+        step = problem.stride[axis] * (_ALIGNED_ROWS if axis == problem.rank - 1 else 1)
+        cut = max(min((rows - kept) * problem.stride[axis], problem.x_size[axis] - kept), 0) // step * step
+        probe = replace(probe, x_size=(*probe.x_size[:axis], probe.x_size[axis] - cut, *probe.x_size[axis + 1 :]))
+    scale = _work(problem) / _work(probe)
+    return (probe, scale) if scale >= FAR_SLOWER else None
+
+
+def _work(problem: Convolution) -> int:
+    return problem.spec(Role.X if problem.direction is Direction.DGRAD else Role.Y).size

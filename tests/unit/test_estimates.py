@@ -1,0 +1,174 @@
+"""The tuner on an engine whose candidates differ in time by thousands, as a GPU's do on a large filter."""
+
+from concurrent.futures import Future
+from dataclasses import replace
+
+import pytest
+
+from convserve.core.options import Policy, Tuning
+from convserve.core.problem import Role
+from convserve.server.algo_cache import CacheFolder
+from convserve.server.config import Config
+from convserve.server.engines.base import Candidate, EngineError, Note, Traits
+from convserve.server.engines.cpu.engine import CpuEngine
+from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.rewrites import recipes
+from convserve.server.engines.rewrites.routes import follow, tiers
+from convserve.server.engines.self_check import build_one
+from convserve.server.executor import Executor
+from convserve.server.forecast import probe_of
+from convserve.server.metrics import DeviceMetrics
+from convserve.server.tasks import Tune
+from tests.support.inprocess import GPU_TRAITS, problem_of
+from tests.support.oracle import OPS, Case, random_case
+from tests.unit.test_tuner import search
+
+CASE = Case((64, 1, 8, 8), (1, 1, 3, 3), padding=1)
+PROBLEM = problem_of(CASE, "forward")
+
+
+def kernel(name, seconds, estimate, **more):
+    return Candidate(name, {"name": name, "seconds": seconds}, estimate=estimate, **more)
+
+
+def fft(seconds, estimate):
+    return kernel("fft", seconds, estimate, notes=frozenset({Note.FFT}))
+
+
+class SimulatedEngine(CpuEngine):
+    """A run moves its clock by the recipe's seconds, in proportion to the batch. `runs` has each name and time."""
+
+    def __init__(self, *listed):
+        super().__init__()
+        self.listed, self.now, self.runs, self.open_plans = listed, 0.0, [], 0
+        self.mark, self.compiling = lambda: self.now, []
+
+    def clock(self):
+        self.now += 1e-4
+        return self.now
+
+    def candidates(self, problem, workspace_limit):
+        return list(self.listed)
+
+    def precompile(self, problem, recipe):
+        """Only a second attempt ends."""
+        self.compiling.append(future := Future())
+        if len(self.compiling) > 1:
+            future.set_result(None)
+        return future
+
+    def build(self, problem, recipe):
+        if recipe["seconds"] is None:
+            raise EngineError(f"{recipe['name']} is broken")
+        plan = super().build(problem, {"algorithm": "im2col", "tile": (64, 8, 8)})
+        run, seconds = plan.run, recipe["seconds"] * problem.batch / PROBLEM.batch
+
+        def timed(*addresses):
+            self.now += seconds
+            self.runs.append((recipe["name"], seconds))
+            run(*addresses)
+
+        plan.run = timed
+        return plan
+
+    def search(self, budget=3, **policy):
+        return search(self, case=CASE, budget=budget, clock=self.clock, **policy)
+
+
+@pytest.mark.parametrize("policy", [{}, {"budget": 0}, {"deterministic": True}])
+def test_family_that_is_far_slower_by_its_estimate_never_runs(policy):
+    engine = SimulatedEngine(kernel("direct", 1.6, 0.8), fft(0.001, 0.002), kernel("other", 1.7, 0.8))
+    entry = engine.search(**policy)
+    assert (entry.chosen.name, entry.is_final) == ("fft", True)
+    assert {name for name, _ in engine.runs} == {"fft"}
+
+
+def test_slow_family_still_serves_where_the_policy_forbids_the_fast_one():
+    engine = SimulatedEngine(kernel("direct", 1.6, 0.8), fft(0.001, 0.002))
+    assert engine.search(precision="direct").chosen.name == "direct"
+
+
+def test_plausible_family_is_timed_though_a_wrong_estimate_used_up_the_budget():
+    entry = SimulatedEngine(kernel("direct", 5, 0.001), kernel("other", 5, 0.001), fft(0.01, 0.01)).search()
+    assert (entry.chosen.name, entry.is_final) == ("fft", True)
+
+
+def test_kernel_that_is_far_slower_than_its_estimate_runs_only_on_a_small_part():
+    engine = SimulatedEngine(
+        *(kernel(name, seconds, 0.001, worst_case=10) for name, seconds in (("slow", 2), ("fast", 0.001), ("poor", 1)))
+    )
+    entry = engine.search()
+    assert entry.chosen.name == "fast"
+    assert max(seconds for _, seconds in engine.runs) == 2 / 64
+    assert entry.trials[1].rejection == "not tried: it should take about 2.00 s, far more than another"
+
+
+def test_least_slow_is_taken_when_every_probe_is_slow():
+    engine = SimulatedEngine(*(kernel(str(seconds), seconds, 0.1, worst_case=10) for seconds in (9, 3, 4)))
+    assert engine.search().chosen.name == "3"
+    assert {name for name, seconds in engine.runs if seconds > 1} == {"3"}
+
+
+def test_search_that_missed_a_plausible_family_goes_on_when_idle_also_after_a_restart(tmp_path):
+    engine = SimulatedEngine(kernel("plain", 0.001, 1e-4), kernel("compiled", 1e-4, 1e-4, compiles=True))
+
+    def start():
+        config = Config(state_dir=tmp_path, tuning_seconds=0.05)
+        return Executor(engine, KernelStore(), config, DeviceMetrics(), engine.clock)
+
+    def chosen(executor):
+        return executor.complete(Tune(PROBLEM, Policy(), chosen_only=True)).trials[0].name
+
+    def stored():
+        (record,) = CacheFolder(tmp_path).records()
+        return record.entry.chosen.name, record.entry.is_final
+
+    assert (chosen(start()), stored()) == ("plain", ("plain", False))
+    restarted = start()
+    next(restarted._planner.choose(PROBLEM, Policy(tuning=Tuning.OFF)), None)
+    assert not restarted._planner.searches
+    assert chosen(restarted) == "plain"
+    while restarted._planner.searches:
+        restarted.work()
+    assert (chosen(restarted), stored()) == ("compiled", ("compiled", True))
+    assert not restarted._planner.searches
+
+
+def test_untimed_choice_counts_a_rewrites_copies_and_a_fallback_kernel():
+    case = replace(CASE, bias=True, relu=True)
+
+    def first(fused):
+        engine = SimulatedEngine()
+        engine.candidates = lambda problem, _: [kernel("k", 1, fused if problem.has_epilogue else 1e-5)]
+        return next(recipes.candidate_tiers(engine, problem_of(case, "forward"), 2**30))[0].name
+
+    assert (first(fused=3e-5), first(fused=3e-4)) == ("k", "separate epilogue > k")
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_large_filter_is_also_offered_in_tiles_that_an_fft_can_take(op):
+    problem = problem_of(Case((1, 1, 1024, 1024, 1024), (1, 1, 31, 31, 31), padding=15), op)
+    whole, more = (next(tiers(problem, replace(GPU_TRAITS, fft_needs_tiles=each), 2**32)) for each in (False, True))
+    (route,) = (each for each in more if each not in whole)
+    reached = follow(problem, route)
+    assert 5 * reached.problem.spec(Role.X).nbytes < 2**32
+    assert reached.solves * reached.problem.operations < 3 * problem.operations
+    assert len(next(tiers(problem, Traits(fft_needs_tiles=True), 2**36))) == 1
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_probe_is_a_smaller_problem_of_the_same_kind(seed):
+    problem = problem_of(random_case(seed), OPS[seed % 3])
+    problem = replace(problem, x_size=tuple(size * 40 + 1000 for size in problem.x_size))
+    probe, scale = probe_of(problem)
+    assert replace(probe, batch=problem.batch, x_size=problem.x_size) == problem
+    assert min(*probe.y_size, *probe.x_size) >= 1
+    assert 6 <= scale <= 90
+    assert 0.5 < scale * probe.operations / problem.operations < 2
+
+
+def test_one_broken_candidate_at_start_up_does_not_disable_the_engine():
+    engine = SimulatedEngine(kernel("first", None, None), kernel("second", 1, None))
+    build_one(engine, PROBLEM, engine.listed)
+    with pytest.raises(EngineError, match="first is broken"):
+        build_one(engine, PROBLEM, engine.listed[:1])
