@@ -6,6 +6,7 @@ One iteration is a program, and x stays on the server between them. It needs a r
 """
 
 import argparse
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,11 @@ from convserve.client import Graph, connect
 
 
 def one_iteration(psf: np.ndarray) -> Graph:
+    # A measured PSF is in counts: unsigned integers would wrap when negated, and its sum would scale the result.
+    psf = psf.astype(np.float64)
+    if not psf.sum() > 0:
+        raise SystemExit(f"the point spread function sums to {psf.sum()}; it must have a positive sum")
+    psf /= psf.sum()
     # A step of this size converges for any point spread function.
     w, step = psf[None, None], 1 / np.abs(psf).sum() ** 2
     graph = Graph("float32")
@@ -26,18 +32,21 @@ def one_iteration(psf: np.ndarray) -> Graph:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("blurred", type=Path)
-    parser.add_argument("psf", type=Path, help="the point spread function, with its centre in the middle")
+    parser.add_argument("psf", type=Path, help="the point spread function, with its centre in the middle, at any scale")
     parser.add_argument("sharp", type=Path)
     parser.add_argument("--iterations", type=int, default=50)
     given = parser.parse_args()
 
     with connect() as c:
-        iterate = c.load_program(one_iteration(np.load(given.psf)), name="landweber")
-        x = y = c.put(np.load(given.blurred).astype(np.float32)[None, None])
-        for _ in range(given.iterations):
-            x = iterate(x, y, keep=True)
-        np.save(given.sharp, x.numpy()[0, 0])
-        c.remove_program("landweber")
+        # Under a fixed name, another run would replace this one's program.
+        iterate = c.load_program(one_iteration(np.load(given.psf)), name=f"landweber-{uuid.uuid4()}")
+        try:
+            x = y = c.put(np.load(given.blurred).astype(np.float32)[None, None])
+            for _ in range(given.iterations):
+                x = iterate(x, y, keep=True)
+            np.save(given.sharp, x.numpy()[0, 0])
+        finally:
+            c.remove_program(iterate.name)
 
 
 if __name__ == "__main__":

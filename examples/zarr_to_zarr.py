@@ -29,6 +29,8 @@ def main() -> None:
     parser.add_argument("--scheduler", help="of a Dask cluster; without one, two workers start on this machine")
     parser.add_argument("--servers", help="with commas; without them, each worker uses its own host's")
     given = parser.parse_args()
+    if not given.sigma > 0:
+        parser.error("--sigma must be positive")
     if given.target.exists():
         parser.error(f"{given.target} exists already")
     if not given.source.exists():
