@@ -17,12 +17,14 @@ _FOLDED = _MOVERS | {
     *("Add", "Cast", "CastLike", "Constant", "ConstantOfShape", "Div", "Expand", "Flatten", "Mul", "Neg"),
     *("Reciprocal", "Shape", "Sqrt", "Sub", "Transpose"),
 }
+# Of the folded operators, only these have changed since opset 7, other than by gaining options: their attributes
+# became inputs, in this order, with opset 10 (Slice) and 13.
+_FORMER_ATTRIBUTES = {"Slice": ("starts", "ends", "axes"), "Squeeze": ("axes",), "Unsqueeze": ("axes",)}
 
 
 class Constants(dict[str, Array]):
-    def __init__(self, model: onnx.ModelProto, opset: int) -> None:
+    def __init__(self, model: onnx.ModelProto) -> None:
         super().__init__((each.name, onnx.numpy_helper.to_array(each)) for each in model.graph.initializer)
-        self._opset = opset
 
     def fold(self, node: OnnxNode) -> bool:
         """False if its result is no constant."""
@@ -33,12 +35,24 @@ class Constants(dict[str, Array]):
         if any(has_stand_in(self[name]) for name in names if name not in moved):
             return False
         try:
-            evaluator = ReferenceEvaluator(node.proto, opsets={"": self._opset})
-            results = evaluator.run(None, {name: self[name] for name in names})
+            proto, added = _in_latest_opset(node)
+            results = ReferenceEvaluator(proto).run(None, {name: self[name] for name in names} | added)
         except Exception as error:
             raise InvalidArgumentError(f"its constant value cannot be worked out: {error}") from error
         self.update(zip(node.proto.output, map(np.asarray, results), strict=False))
         return True
+
+
+def _in_latest_opset(node: OnnxNode) -> tuple[onnx.NodeProto, dict[str, Array]]:
+    """The node as the latest opset writes it, and the inputs that it gains.
+
+    ONNX's evaluator reads a lone node in that opset, and its older Squeeze and Unsqueeze misread unsorted axes.
+    """
+    former = [name for name in _FORMER_ATTRIBUTES.get(node.operator, ()) if name in node.attributes]
+    added = {f"{node.input(0)}:{name}": np.array(node.attributes[name], np.int64) for name in former}
+    proto = onnx.helper.make_node(node.operator, [*node.proto.input, *added], node.proto.output)
+    proto.attribute.extend(each for each in node.proto.attribute if each.name not in former)
+    return proto, added
 
 
 def has_stand_in(array: Array) -> bool:

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from convserve.core.errors import InvalidArgumentError
 
 _OLDEST_OPSET = 7
+_LONGEST_NAME = 60
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
@@ -21,6 +22,11 @@ class OnnxNode:
     # With its domain, unless that is the standard one.
     operator: str
     attributes: dict[str, Any]
+
+    @property
+    def printable_name(self) -> str:
+        """The end of its name, fit to be part of a name in a graph."""
+        return "".join(each if each.isprintable() else "?" for each in self.name[-_LONGEST_NAME:])
 
     def input(self, position: int) -> str:
         """Empty if it is left out."""

@@ -21,13 +21,12 @@ _DTYPES = {
     onnx.TensorProto.FLOAT: "float32",
     onnx.TensorProto.DOUBLE: "float64",
 }
-_LONGEST_NAME = 60
 
 
 class Reader:
     def __init__(self, model: onnx.ModelProto, nodes: list[OnnxNode], dtype: Any) -> None:
         self._model, self.opset = model, opset_of(model)
-        self.constants = Constants(model, self.opset)
+        self.constants = Constants(model)
         self._uses = Counter(name for node in nodes for name in node.proto.input)
         self._uses.update(each.name for each in model.graph.output)
         inputs = [each for each in model.graph.input if each.name not in self.constants]
@@ -56,7 +55,7 @@ class Reader:
 
     def name_for(self, node: OnnxNode) -> str:
         """The node's own, where that is fit to be one."""
-        name = stem = "".join(each if each.isprintable() else "?" for each in node.name[-_LONGEST_NAME:])
+        name = stem = node.printable_name
         while name in self._names:
             name = f"{stem}~{len(self._names)}" if name == stem else f"{name}~"
         self._names.add(name)
