@@ -129,6 +129,20 @@ class Graph:
     def softmax(self, x: GraphTensor, axis: int = 1, *, name: str | None = None) -> GraphTensor:
         return self._add(Operator.SOFTMAX, [x], name, axis=parse_int("axis", axis))
 
+    def _shapes_at(self, sizes: dict[str, Shape]) -> dict[str, Shape]:
+        """The shape of every tensor, if each input has the given spatial size."""
+        known: dict[str, graph_rules.Resolved] = {}
+        for each in self._inputs:
+            known[each.name] = graph_rules.check_input(each._replace(fixed_size=sizes[each.name]), known)
+        for node, _ in self._nodes:
+            known[node.name] = graph_rules.check_node(node, self._dtype, known)
+        return {name: resolved.shape for name, resolved in known.items()}
+
+    def _fix_size(self, name: str, size: Shape, cause: str) -> None:
+        """Calls are then refused unless this input has that spatial size."""
+        position = [each.name for each in self._inputs].index(name)
+        self._inputs[position] = self._inputs[position]._replace(fixed_size=size, fixed_by=cause)
+
     def _finished(self) -> tuple[core.Graph, list[Array]]:
         """Without the nodes that no output needs."""
         needed, kept = set(self._outputs.values()), []

@@ -37,10 +37,7 @@ class Operator(StrEnum):
 
 @dataclass(frozen=True)
 class Node:
-    """The contract's message of this name describes the fields.
-
-    Stored programs hold those that differ from these defaults, by name, so neither may change.
-    """
+    """The contract's message of this name describes the fields."""
 
     name: str
     operator: Operator
@@ -94,10 +91,14 @@ class Input(NamedTuple):
     name: str
     channels: int
     spatial_axes: int
+    # Empty if calls may have any spatial size. UNKNOWN leaves one axis free.
+    fixed_size: Shape = ()
+    # The part of the network that needs that size.
+    fixed_by: str = ""
 
     @property
     def shape(self) -> Shape:
-        return (UNKNOWN, self.channels, *[UNKNOWN] * self.spatial_axes)
+        return (UNKNOWN, self.channels, *(self.fixed_size or [UNKNOWN] * self.spatial_axes))
 
 
 class Output(NamedTuple):

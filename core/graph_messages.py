@@ -23,12 +23,18 @@ def encode_graph(graph: Graph) -> pb.Graph:
 
 def decode_graph(message: pb.Graph) -> Graph:
     """It is still to be checked."""
+    if (count := len(message.nodes) - message.fallback_nodes) < 0:
+        raise InvalidArgumentError(f"fallback_nodes is {message.fallback_nodes}, of only {len(message.nodes)} nodes")
     return Graph(
         DTYPES.require("the graph's dtype", message.dtype),
-        tuple(Input(each.name, each.channels, each.spatial_axes) for each in message.inputs),
-        tuple(map(_decode_node, message.nodes)),
+        tuple(map(_decode_input, message.inputs)),
+        tuple(map(_decode_node, message.nodes[:count])),
         tuple(Output(each.name, each.source) for each in message.outputs),
     )
+
+
+def _decode_input(message: pb.GraphInput) -> Input:
+    return Input(message.name, message.channels, message.spatial_axes, tuple(message.fixed_size), message.fixed_by)
 
 
 def _encode_node(node: Node) -> pb.Node:

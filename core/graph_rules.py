@@ -83,6 +83,16 @@ def check_input(given: Input, known: Mapping[str, Resolved]) -> Resolved:
             f"input {given.name!r} has {given.channels} channels and {given.spatial_axes} spatial axes; "
             "use 1 or more channels, and 0 to 3 axes"
         )
+    if given.fixed_size and (
+        len(given.fixed_size) != given.spatial_axes
+        or not all(size == UNKNOWN or 1 <= size <= geometry.MAX_STEP for size in given.fixed_size)
+    ):
+        raise InvalidArgumentError(
+            f"input {given.name!r} has the fixed size {given.fixed_size!r:.300}; "
+            f"give a positive size, or -1, for each of its {given.spatial_axes} spatial axes"
+        )
+    if given.fixed_by:
+        check_name(given.fixed_by, {})
     return Resolved(given.shape)
 
 
@@ -116,12 +126,21 @@ def resolve_call(graph: Graph, inputs: tuple[TensorSpec, ...]) -> Mapping[str, R
         if _unified(wanted.shape, spec.shape) is None or 0 in spec.shape[1:]:
             raise InvalidArgumentError(
                 f"input {wanted.name!r} has shape {spec.shape}, but the program takes {shape_text(wanted.shape)}: "
-                f"a batch, {wanted.channels} channels, and {wanted.spatial_axes} spatial axes that are not empty"
+                + _explain_mismatch(wanted, spec.shape)
             )
         known[wanted.name] = Resolved(spec.shape)
     for node in graph.nodes:
         known[node.name] = _resolve(node, graph.dtype, known)
     return known
+
+
+def _explain_mismatch(wanted: Input, shape: Shape) -> str:
+    if wanted.fixed_size and len(shape) == len(wanted.shape) and shape[1] == wanted.channels:
+        return (
+            f"{wanted.fixed_by or 'the network'} was exported for that size, and may be wrong at any other. "
+            "Resize the input, or export the model again at the size that you need"
+        )
+    return f"a batch, {wanted.channels} channels, and {wanted.spatial_axes} spatial axes that are not empty"
 
 
 def _resolve(node: Node, dtype: DType, known: Mapping[str, Resolved]) -> Resolved:

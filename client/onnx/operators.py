@@ -12,6 +12,7 @@ from convserve.client.onnx.constants import STAND_IN
 from convserve.client.onnx.layers import Layer
 from convserve.client.onnx.model import OnnxNode, needed_nodes, open_model
 from convserve.client.onnx.reader import Reader
+from convserve.client.onnx.sizes import fix_sizes
 from convserve.client.onnx.windows import window_keywords
 from convserve.core.dtypes import Array
 from convserve.core.errors import InvalidArgumentError
@@ -49,6 +50,12 @@ def read_graph(source: Any, dtype: Any) -> Graph:
             raise InvalidArgumentError(text if "node '" in text else f"{node}: {text}") from error
     for output in model.graph.output:
         reader.graph.output(output.name, reader.tensor(output.name))
+    try:
+        fix_sizes(model, nodes, reader)
+    except InvalidArgumentError:
+        raise
+    except _MALFORMED as error:
+        raise InvalidArgumentError(f"the model is malformed: {error!r}") from error
     return reader.graph
 
 

@@ -835,14 +835,18 @@ class Node(_message.Message):
     def __init__(self, name: _Optional[str] = ..., operator: _Optional[_Union[Operator, str]] = ..., inputs: _Optional[_Iterable[str]] = ..., w_shape: _Optional[_Iterable[int]] = ..., bias: _Optional[bool] = ..., stride: _Optional[_Iterable[int]] = ..., padding: _Optional[_Iterable[int]] = ..., padding_mode: _Optional[_Union[PaddingMode, str]] = ..., dilation: _Optional[_Iterable[int]] = ..., groups: _Optional[int] = ..., flip: _Optional[bool] = ..., output_padding: _Optional[_Iterable[int]] = ..., window: _Optional[_Iterable[int]] = ..., ceil_mode: _Optional[bool] = ..., count_padding: _Optional[bool] = ..., axis: _Optional[int] = ..., slope: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ..., features: _Optional[int] = ...) -> None: ...
 
 class GraphInput(_message.Message):
-    __slots__ = ("name", "channels", "spatial_axes")
+    __slots__ = ("name", "channels", "spatial_axes", "fixed_size", "fixed_by")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CHANNELS_FIELD_NUMBER: _ClassVar[int]
     SPATIAL_AXES_FIELD_NUMBER: _ClassVar[int]
+    FIXED_SIZE_FIELD_NUMBER: _ClassVar[int]
+    FIXED_BY_FIELD_NUMBER: _ClassVar[int]
     name: str
     channels: int
     spatial_axes: int
-    def __init__(self, name: _Optional[str] = ..., channels: _Optional[int] = ..., spatial_axes: _Optional[int] = ...) -> None: ...
+    fixed_size: _containers.RepeatedScalarFieldContainer[int]
+    fixed_by: str
+    def __init__(self, name: _Optional[str] = ..., channels: _Optional[int] = ..., spatial_axes: _Optional[int] = ..., fixed_size: _Optional[_Iterable[int]] = ..., fixed_by: _Optional[str] = ...) -> None: ...
 
 class GraphOutput(_message.Message):
     __slots__ = ("name", "source")
@@ -853,16 +857,18 @@ class GraphOutput(_message.Message):
     def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("dtype", "inputs", "nodes", "outputs")
+    __slots__ = ("dtype", "inputs", "nodes", "outputs", "fallback_nodes")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_NODES_FIELD_NUMBER: _ClassVar[int]
     dtype: DType
     inputs: _containers.RepeatedCompositeFieldContainer[GraphInput]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     outputs: _containers.RepeatedCompositeFieldContainer[GraphOutput]
-    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., inputs: _Optional[_Iterable[_Union[GraphInput, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[GraphOutput, _Mapping]]] = ...) -> None: ...
+    fallback_nodes: int
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., inputs: _Optional[_Iterable[_Union[GraphInput, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[GraphOutput, _Mapping]]] = ..., fallback_nodes: _Optional[int] = ...) -> None: ...
 
 class PutProgramRequest(_message.Message):
     __slots__ = ("name", "graph", "policy")

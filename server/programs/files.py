@@ -3,28 +3,23 @@
 The header comes last because its digest is known only once the weights have arrived.
 """
 
-import hashlib
-import json
 import os
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 import numpy as np
 
-from convserve.core.dtypes import Array, DType
+from convserve.core.dtypes import Array
 from convserve.core.errors import StorageError
-from convserve.core.graph import Graph, Input, Node, Operator, Output
-from convserve.core.options import PaddingMode, Policy, Precision, Tuning
+from convserve.server.programs.header import Header, read_header, write_header
 
 _NAME, _VERSION = b"convserve program ", 1
 PREAMBLE = (_NAME + b"%d\n" % _VERSION).ljust(64, b"\0")
 # The header's length, its CRC-32, and that of the weights.
 _TRAILER = struct.Struct("<III")
-_CHOICES: dict[str, Any] = {"operator": Operator, "padding": PaddingMode, "precision": Precision, "tuning": Tuning}
 _DAMAGED = "the program's file is damaged on the server's disk; load the program again"
 
 
@@ -32,31 +27,10 @@ class DamagedProgramError(StorageError):
     pass
 
 
-@dataclass(frozen=True, eq=False)
-class Header:
-    name: str
-    owner: str
-    version: int
-    created: float
-    digest: str
-    graph: Graph
-    policy: Policy
-
-    def serialised(self, weights_checksum: int) -> bytes:
-        """What follows the weights."""
-        text = json.dumps(self, default=_without_defaults).encode()
-        return text + _TRAILER.pack(len(text), zlib.crc32(text), weights_checksum)
-
-
-def start_digest(graph: Graph, policy: Policy) -> "hashlib._Hash":
-    """It is still to be given the weights."""
-    return hashlib.sha256(json.dumps([graph, policy], default=_without_defaults, sort_keys=True).encode())
-
-
-def _without_defaults(value: Any) -> dict[str, Any]:
-    """So that a field which is added later changes neither the digest nor the file of a program without it."""
-    given = ((field, getattr(value, field.name)) for field in fields(value))
-    return {field.name: each for field, each in given if each != field.default}
+def file_ending(header: Header, weights_checksum: int) -> bytes:
+    """What follows the weights."""
+    text = write_header(header)
+    return text + _TRAILER.pack(len(text), zlib.crc32(text), weights_checksum)
 
 
 def file_identity(status: os.stat_result) -> tuple[int, ...]:
@@ -110,24 +84,6 @@ def _read_header(file: IO[bytes]) -> tuple[Header, int]:
     if not length or zlib.crc32(text := file.read(length)) != checksum:
         raise DamagedProgramError(_DAMAGED)
     try:
-        given = json.loads(text)
-        header = Header(**given | {"graph": _graph(**given["graph"]), "policy": Policy(**_typed(given["policy"]))})
-    except (TypeError, ValueError) as error:
+        return read_header(text), weights_checksum
+    except (TypeError, ValueError, LookupError) as error:
         raise StorageError(f"the program needs a later version of convserve: {error}") from None
-    return header, weights_checksum
-
-
-def _graph(dtype: str, inputs: Any, nodes: Any, outputs: Any) -> Graph:
-    return Graph(
-        DType(dtype),
-        tuple(Input(*each) for each in inputs),
-        tuple(Node(**_typed(each)) for each in nodes),
-        tuple(Output(*each) for each in outputs),
-    )
-
-
-def _typed(given: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: tuple(value) if isinstance(value, list) else _CHOICES[name](value) if name in _CHOICES else value
-        for name, value in given.items()
-    }

@@ -18,7 +18,8 @@ from convserve.server.metrics import DeviceMetrics
 from convserve.server.placement import Placement
 from convserve.server.planner import Choice, Planner
 from convserve.server.programs.executable import Executable
-from convserve.server.programs.files import Header, ProgramFile
+from convserve.server.programs.files import ProgramFile
+from convserve.server.programs.header import Header
 from convserve.server.programs.lowering import Lowered, lower
 from convserve.server.programs.shelf import Key, Shelf
 from convserve.server.searches import Search

@@ -26,14 +26,8 @@ from convserve.core.options import Policy
 from convserve.core.units import format_bytes
 from convserve.server import files
 from convserve.server.config import Config
-from convserve.server.programs.files import (
-    PREAMBLE,
-    DamagedProgramError,
-    Header,
-    ProgramFile,
-    file_identity,
-    start_digest,
-)
+from convserve.server.programs.files import PREAMBLE, DamagedProgramError, ProgramFile, file_ending, file_identity
+from convserve.server.programs.header import Header, start_digest
 from convserve.server.programs.retired import RetiredVersions
 
 # So that the quota bounds the number of programs too.
@@ -193,7 +187,7 @@ class ProgramUpload:
             self._require_open()
             os.fsync(self._file)
             with self._store.locked():
-                self._append(self._header().serialised(self._checksum))
+                self._append(file_ending(self._header(), self._checksum))
                 os.fsync(self._file)
                 os.replace(self._path, self._store.path_of(self._name))
                 files.sync_folder(self._store.folder)

@@ -1,0 +1,142 @@
+"""Fixes an input's spatial size where an exporter may have worked a window or a padding out from it.
+
+Most files declare a size that their network does not need, so the declaration alone fixes nothing.
+"""
+
+from collections import defaultdict
+
+import onnx
+
+from convserve.client.onnx import origins
+from convserve.client.onnx.model import OnnxNode, declared_shape
+from convserve.client.onnx.origins import PoolOrigin
+from convserve.client.onnx.reader import Reader
+from convserve.core.dtypes import Shape
+from convserve.core.errors import InvalidArgumentError
+from convserve.core.graph import UNKNOWN
+
+_POOLS = frozenset(("MaxPool", "AveragePool"))
+_WINDOWED = _POOLS | {"Conv", "ConvTranspose"}
+_GLOBAL_POOLS = frozenset(("GlobalMaxPool", "GlobalAveragePool", "ReduceMax", "ReduceMean"))
+_FLATTENS = frozenset(("Flatten", "Reshape"))
+
+
+def fix_sizes(model: onnx.ModelProto, nodes: list[OnnxNode], reader: Reader) -> None:
+    """Once all the nodes have been read."""
+    declared = {
+        each.name: tuple(size or UNKNOWN for size in declared_shape(each)[2:])
+        for each in model.graph.input
+        if each.name not in reader.constants
+    }
+    nodes = [node for node in nodes if node.proto.output[0] not in reader.constants]
+    analysis = _Analysis(model, nodes, reader, declared)
+    # For each tensor, the inputs that it is computed from.
+    sources = {name: {name} for name in declared}
+    unfixed = {name for name, size in declared.items() if set(size) - {UNKNOWN}}
+    for node in nodes:
+        inputs = sources[node.proto.output[0]] = {name for each in node.proto.input for name in sources.get(each, ())}
+        if part := analysis.size_dependent_part(node):
+            for name in inputs & unfixed:
+                reader.graph._fix_size(name, declared[name], f"the {part} of node {node.printable_name[-50:]!r}")
+            unfixed -= inputs
+
+
+class _Analysis:
+    def __init__(self, model: onnx.ModelProto, nodes: list[OnnxNode], reader: Reader, declared: dict[str, Shape]):
+        self._model, self._reader = model, reader
+        try:
+            self._shapes = reader.graph._shapes_at(declared)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"at the input size that the model declares, {error}") from None
+        # For each tensor, the operators that take it, and the first ones after it that work across pixels.
+        self._users: dict[str, set[str]] = defaultdict(set)
+        self._next_spatial: dict[str, set[str]] = defaultdict(set)
+        # For each pooling window, the sizes that it is applied to.
+        self._pooled_sizes: dict[Shape, set[Shape]] = defaultdict(set)
+        for node in reversed(nodes):
+            is_spatial = node.operator in _WINDOWED | _GLOBAL_POOLS | _FLATTENS
+            for name in node.proto.input:
+                self._users[name].add(node.operator)
+                self._next_spatial[name] |= {node.operator} if is_spatial else self._next_spatial[node.proto.output[0]]
+            if node.operator in _POOLS:
+                self._pooled_sizes[self._window(node)].add(self._size(node))
+
+    def size_dependent_part(self, node: OnnxNode) -> str | None:
+        """The part of the node that may hold only at the declared size."""
+        if node.operator in _POOLS and self._has_derived_window(node):
+            return "window"
+        if node.operator in _POOLS | {"Conv"} and self._has_derived_pads(node):
+            return "padding"
+        if node.operator == "ConvTranspose" and origins.was_given_output_size(node):
+            return "output padding"
+        # A Pad that was read adds nothing at this size, which nobody writes as a constant. Exporters put one before
+        # an AveragePool, though, and a sum or a concatenation refuses sizes at which more was needed.
+        if node.operator == "Pad" and self._users[node.proto.output[0]].isdisjoint(("AveragePool", "Add", "Concat")):
+            return "padding"
+        return None
+
+    def _has_derived_window(self, node: OnnxNode) -> bool:
+        origin, window = origins.pool_origin(self._model, node), self._window(node)
+        axes = list(zip(self._size(node), window, strict=True))
+        if origin is PoolOrigin.ADAPTIVE and any(size == UNKNOWN and taps > 1 for size, taps in axes):
+            raise InvalidArgumentError(
+                f"{node} is an adaptive pooling, whose window holds only at the size of the export, and the model "
+                "does not declare that size; export it with fixed spatial sizes"
+            )
+        if origin in (PoolOrigin.ADAPTIVE, PoolOrigin.LAYER):
+            return origin is PoolOrigin.ADAPTIVE
+        if any(node.attributes.get("pads", ())) or any(size == UNKNOWN and taps > 1 for size, taps in axes):
+            return False
+        could_be_adaptive = self._could_be_adaptive(node)
+        if origin is PoolOrigin.LIKELY_ADAPTIVE and could_be_adaptive:
+            return True
+        is_repeated = max(window) > 1 and len(self._pooled_sizes[window]) > 1
+        if any(size == taps > 1 for size, taps in axes) and not is_repeated:
+            return True
+        if origin is PoolOrigin.FUNCTION or not could_be_adaptive:
+            return False
+        # The file does not say. An ordinary pooling recurs, or halves the size on the way to more layers.
+        following = self._next_spatial[node.proto.output[0]]
+        return bool(following & _FLATTENS) or not (is_repeated or (max(window) == 2 and following))
+
+    def _could_be_adaptive(self, node: OnnxNode) -> bool:
+        """Whether its windows tile the input exactly."""
+        window, attributes = self._window(node), node.attributes
+        return (
+            self._per_axis(node, "strides") == window
+            and set(self._per_axis(node, "dilations")) == {1}
+            and not attributes.get("ceil_mode")
+            and attributes.get("auto_pad", b"") in (b"", b"NOTSET")
+            and all(size == UNKNOWN or size % taps == 0 for size, taps in zip(self._size(node), window, strict=True))
+        )
+
+    def _has_derived_pads(self, node: OnnxNode) -> bool:
+        """With a stride, SAME padding depends on the size. So does ceil_mode, which is pads before opset 10."""
+        sizes, pads = self._size(node), node.attributes.get("pads", ())
+        if len(pads) != 2 * len(sizes):
+            return False
+        steps = self._per_axis(node, "strides"), self._per_axis(node, "dilations")
+        for axis, (size, taps, stride, dilation) in enumerate(zip(sizes, self._window(node), *steps, strict=True)):
+            before, after = pads[axis], pads[axis + len(sizes)]
+            if size == UNKNOWN or stride == 1 or not (before or after):
+                continue
+            total = dilation * (taps - 1) - (size - 1) % stride
+            is_same = sorted((before, after)) == [total // 2, total - total // 2]
+            if before != after and (is_same or node.operator in _POOLS):
+                return True
+            if is_same and origins.has_computed_pads(self._model, node):
+                return True
+        return False
+
+    def _size(self, node: OnnxNode) -> Shape:
+        """The spatial size of the node's input, at the size that the model declares."""
+        return self._shapes[self._reader.tensor(node.input(0)).name][2:]
+
+    def _window(self, node: OnnxNode) -> Shape:
+        if node.operator in _POOLS:
+            return self._per_axis(node, "kernel_shape")
+        return self._reader.constants[node.input(1)].shape[2:]
+
+    def _per_axis(self, node: OnnxNode, name: str) -> Shape:
+        values = tuple(node.attributes.get(name, [1]))
+        return values * (len(self._size(node)) // len(values))

@@ -1,0 +1,33 @@
+"""Makes a server that predates fixed input sizes refuse other sizes all the same, with nodes that it knows."""
+
+from dataclasses import replace
+
+from convserve.core.geometry import MAX_STEP
+from convserve.core.graph import UNKNOWN, Graph, Input, Node, Operator, shape_text
+from convserve.core.graph_messages import encode_graph
+from convserve.protos.v1 import convserve_pb2 as pb
+
+
+def encode_with_size_checks(graph: Graph) -> pb.Graph:
+    """Later servers drop the added nodes."""
+    checks = [node for at, each in enumerate(graph.inputs) if each.fixed_size for node in _size_check(at, each)]
+    message = encode_graph(replace(graph, nodes=(*graph.nodes, *checks)))
+    message.fallback_nodes = len(checks)
+    return message
+
+
+def _size_check(position: int, given: Input) -> tuple[Node, Node]:
+    """A pooling that spans the fixed size fails on a smaller input, and leaves several pixels of a larger one.
+
+    The flatten then takes only one pixel. The error names the node that fails, so the names give the way out.
+    """
+    advice = f"input {position} must be {shape_text(given.shape)}; resize it, or export the model at its size"
+    pool = Node(
+        f"{advice} (too small)",
+        Operator.MAX_POOL,
+        (given.name,),
+        window=tuple(2 if size > 1 else 1 for size in given.fixed_size),
+        dilation=tuple(max(size - 1, 1) for size in given.fixed_size),
+        stride=tuple(MAX_STEP if size == UNKNOWN else 1 for size in given.fixed_size),
+    )
+    return pool, Node(f"{advice} (too large)", Operator.FLATTEN, (pool.name,), features=given.channels)

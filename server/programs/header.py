@@ -1,0 +1,206 @@
+"""A stored program's header as JSON, and the digest of its content.
+
+Every key, and every value that is left out as the default, is written here and not taken from the classes: both
+enter the digest, which jobs and clients hold on to. A new key must be left out of programs that do not use it.
+Readers refuse keys that they do not know, since those would change what a program computes.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from convserve.core.dtypes import DType
+from convserve.core.graph import Graph, Input, Node, Operator, Output
+from convserve.core.options import PaddingMode, Policy, Precision, Tuning
+
+_Json = dict[str, Any]
+
+_NODE_DEFAULTS: _Json = {
+    "w_shape": [],
+    "bias": False,
+    "stride": [1],
+    "padding": [0],
+    "dilation": [1],
+    "groups": 1,
+    "flip": False,
+    "output_padding": [0],
+    "window": [],
+    "ceil_mode": False,
+    "count_padding": False,
+    "axis": 1,
+    "slope": 0.0,
+    "low": None,
+    "high": None,
+    "features": 0,
+}
+_POLICY_DEFAULTS: _Json = {
+    "precision": "full",
+    "deterministic": False,
+    "algo": None,
+    "tuning": "wait",
+    "workspace_limit": None,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Header:
+    name: str
+    owner: str
+    version: int
+    created: float
+    digest: str
+    graph: Graph
+    policy: Policy
+
+
+def start_digest(graph: Graph, policy: Policy) -> "hashlib._Hash":
+    """It is still to be given the weights."""
+    return hashlib.sha256(json.dumps([_write_graph(graph), _write_policy(policy)], sort_keys=True).encode())
+
+
+def write_header(header: Header) -> bytes:
+    written = {
+        "name": header.name,
+        "owner": header.owner,
+        "version": header.version,
+        "created": header.created,
+        "digest": header.digest,
+        "graph": _write_graph(header.graph),
+        "policy": _write_policy(header.policy),
+    }
+    return json.dumps(written).encode()
+
+
+def read_header(text: bytes) -> Header:
+    """Raises TypeError, ValueError or LookupError for what this version does not know."""
+    given = dict(json.loads(text))
+    header = Header(
+        name=given.pop("name"),
+        owner=given.pop("owner"),
+        version=given.pop("version"),
+        created=given.pop("created"),
+        digest=given.pop("digest"),
+        graph=_read_graph(given.pop("graph")),
+        policy=_read_policy(given.pop("policy")),
+    )
+    _refuse_unread(given)
+    return header
+
+
+def _write_graph(graph: Graph) -> _Json:
+    return {
+        "dtype": graph.dtype.value,
+        "inputs": list(map(_write_input, graph.inputs)),
+        "nodes": list(map(_write_node, graph.nodes)),
+        "outputs": [[each.name, each.source] for each in graph.outputs],
+    }
+
+
+def _read_graph(written: _Json) -> Graph:
+    given = dict(written)
+    graph = Graph(
+        dtype=DType(given.pop("dtype")),
+        inputs=tuple(map(_read_input, given.pop("inputs"))),
+        nodes=tuple(map(_read_node, given.pop("nodes"))),
+        outputs=tuple(Output(name=name, source=source) for name, source in given.pop("outputs")),
+    )
+    _refuse_unread(given)
+    return graph
+
+
+def _write_input(given: Input) -> list[Any]:
+    fixed = [list(given.fixed_size), given.fixed_by] if given.fixed_size else []
+    return [given.name, given.channels, given.spatial_axes, *fixed]
+
+
+def _read_input(written: list[Any]) -> Input:
+    name, channels, spatial_axes, *fixed = written
+    size, cause = fixed or ([], "")
+    return Input(name=name, channels=channels, spatial_axes=spatial_axes, fixed_size=tuple(size), fixed_by=cause)
+
+
+def _write_node(node: Node) -> _Json:
+    written = {
+        "name": node.name,
+        "operator": node.operator.value,
+        "inputs": list(node.inputs),
+        "w_shape": list(node.w_shape),
+        "bias": node.bias,
+        "stride": list(node.stride),
+        "padding": node.padding.value if isinstance(node.padding, PaddingMode) else list(node.padding),
+        "dilation": list(node.dilation),
+        "groups": node.groups,
+        "flip": node.flip,
+        "output_padding": list(node.output_padding),
+        "window": list(node.window),
+        "ceil_mode": node.ceil_mode,
+        "count_padding": node.count_padding,
+        "axis": node.axis,
+        "slope": node.slope,
+        "low": node.low,
+        "high": node.high,
+        "features": node.features,
+    }
+    return _without_defaults(written, _NODE_DEFAULTS)
+
+
+def _read_node(written: _Json) -> Node:
+    given = _NODE_DEFAULTS | written
+    padding = given.pop("padding")
+    node = Node(
+        name=given.pop("name"),
+        operator=Operator(given.pop("operator")),
+        inputs=tuple(given.pop("inputs")),
+        w_shape=tuple(given.pop("w_shape")),
+        bias=given.pop("bias"),
+        stride=tuple(given.pop("stride")),
+        padding=PaddingMode(padding) if isinstance(padding, str) else tuple(padding),
+        dilation=tuple(given.pop("dilation")),
+        groups=given.pop("groups"),
+        flip=given.pop("flip"),
+        output_padding=tuple(given.pop("output_padding")),
+        window=tuple(given.pop("window")),
+        ceil_mode=given.pop("ceil_mode"),
+        count_padding=given.pop("count_padding"),
+        axis=given.pop("axis"),
+        slope=given.pop("slope"),
+        low=given.pop("low"),
+        high=given.pop("high"),
+        features=given.pop("features"),
+    )
+    _refuse_unread(given)
+    return node
+
+
+def _write_policy(policy: Policy) -> _Json:
+    written = {
+        "precision": policy.precision.value,
+        "deterministic": policy.deterministic,
+        "algo": policy.algo,
+        "tuning": policy.tuning.value,
+        "workspace_limit": policy.workspace_limit,
+    }
+    return _without_defaults(written, _POLICY_DEFAULTS)
+
+
+def _read_policy(written: _Json) -> Policy:
+    given = _POLICY_DEFAULTS | written
+    policy = Policy(
+        precision=Precision(given.pop("precision")),
+        deterministic=given.pop("deterministic"),
+        algo=given.pop("algo"),
+        tuning=Tuning(given.pop("tuning")),
+        workspace_limit=given.pop("workspace_limit"),
+    )
+    _refuse_unread(given)
+    return policy
+
+
+def _without_defaults(written: _Json, defaults: _Json) -> _Json:
+    return {key: value for key, value in written.items() if key not in defaults or value != defaults[key]}
+
+
+def _refuse_unread(rest: _Json) -> None:
+    if rest:
+        raise ValueError(f"{min(rest)!r} is unknown")
