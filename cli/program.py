@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ import typer
 from convserve.cli import common
 from convserve.cli.common import Address, AsJson, CommandError, Timeout, print_table
 from convserve.client import ProgramInfo, connect
+from convserve.client.programs import describe_replacement, name_of_file
 from convserve.client.settings import DEFAULT_ADDRESS
 from convserve.core.dtypes import Shape
 from convserve.core.graph import shape_text
@@ -35,10 +37,11 @@ def load(
 ) -> None:
     """Register an ONNX model, in place of your own program of that name."""
     with connect(address, timeout=timeout) as client:
+        before = client.programs()
         try:
             program = client.load_onnx(
                 model,
-                name=name,
+                name=name_of_file(model) if name is None else name,
                 dtype=dtype,
                 precision=precision,
                 deterministic=deterministic,
@@ -47,6 +50,8 @@ def load(
             )
         except ImportError as error:
             raise CommandError(str(error)) from None
+    if notice := describe_replacement(before, program.info):
+        print(f"convserve: {notice} (--name)", file=sys.stderr)
     print(json.dumps(dataclasses.asdict(program.info), indent=2)) if as_json else _print_all([program.info])
 
 

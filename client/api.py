@@ -1,5 +1,6 @@
 """The client."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, Unpack
 
@@ -217,7 +218,14 @@ class Client:
                 f"reading ONNX needs the onnx extra: {install_command('onnx')}", name=error.name
             ) from error
         graph = read_graph(model, dtype)
-        return self.load_program(graph, name=programs.name_of_file(model) if name is None else name, **keywords)
+        if name is not None:
+            return self.load_program(graph, name=name, **keywords)
+        # Files of different models often have one name, such as model.onnx.
+        name, before = programs.name_of_file(model), self.programs(timeout=keywords.get("timeout"))
+        program = self.load_program(graph, name=name, **keywords)
+        if notice := programs.describe_replacement(before, program.info):
+            logging.getLogger("convserve").warning("%s: %s", model, notice)
+        return program
 
     def program(self, name: str, *, version: int | None = None, timeout: float | None = None) -> Program:
         """One that any client has loaded. With `version`, its calls fail once another version has replaced that."""

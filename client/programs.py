@@ -15,10 +15,11 @@ from convserve.client.graph import Graph
 from convserve.client.interrupts import uninterrupted
 from convserve.client.keywords import LoadKeywords, ProgramKeywords, parse_timeout, refuse_unknown
 from convserve.client.results import ProgramInfo, from_message
+from convserve.client.size_checks import encode_with_size_checks
 from convserve.client.templates import Callee
 from convserve.core.errors import ConvError, InvalidArgumentError, ProgramNotFoundError
 from convserve.core.graph import check_program_name
-from convserve.core.graph_messages import decode_graph, encode_graph
+from convserve.core.graph_messages import decode_graph
 from convserve.core.messages import DTYPES, PROGRAM_SERVICE, decode_policy, encode_policy
 from convserve.core.options import parse_policy
 from convserve.protos.v1 import convserve_pb2 as pb
@@ -98,7 +99,9 @@ def load(fleet: Fleet, graph: Graph, name: str, keywords: LoadKeywords) -> pb.Pr
         raise InvalidArgumentError(f"graph is {type(graph).__name__}; give a Graph, or use load_onnx for a file")
     finished, weights = graph._finished()
     policy = encode_policy(parse_policy(keywords))
-    request = pb.PutProgramRequest(name=check_program_name(name), graph=encode_graph(finished), policy=policy)
+    request = pb.PutProgramRequest(
+        name=check_program_name(name), graph=encode_with_size_checks(finished), policy=policy
+    )
     first = pb.ProgramFrame(number=1, request=request).SerializeToString()
 
     def send(server: Server, deadline: Deadline) -> pb.Program:
@@ -107,6 +110,17 @@ def load(fleet: Fleet, graph: Graph, name: str, keywords: LoadKeywords) -> pb.Pr
         return pb.Program.FromString(reply)
 
     return fleet.on_each(send, parse_timeout(keywords.get("timeout")))[0]
+
+
+def describe_replacement(before: list[ProgramInfo], loaded: ProgramInfo) -> str | None:
+    """What a load has replaced, given the programs from before it. None if the name was new, or nothing differs."""
+    for earlier in before:
+        if earlier.name == loaded.name and earlier.digest != loaded.digest:
+            return (
+                f"this replaced version {earlier.version} of program {earlier.name!r}, which had other content; "
+                "to keep two models, give each a name of its own"
+            )
+    return None
 
 
 def name_of_file(model: Any) -> str:
