@@ -2,11 +2,11 @@
 
 import json
 import math
+import os
+import stat
 import zipfile
-import zlib
 from functools import lru_cache
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -20,14 +20,13 @@ SUFFIXES = (".npy", ".npz", ".safetensors")
 _LEAST_MAPPED_BYTES = 4 * 2**20
 _LONGEST_HEADER = 100 * 2**20
 _SAFETENSORS_DTYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8", "I8": "i1", "I32": "<i4", "BF16": "V2"}
-_DAMAGE = (EOFError, LookupError, SyntaxError, TokenError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
 def split_member(text: str) -> tuple[Path, str | None]:
     """FILE:KEY names one array of several, unless there is a file of that whole name."""
     for suffix in SUFFIXES[1:]:
         at = text.lower().find(f"{suffix}:")
-        if at >= 0 and not Path(text).exists():
+        if at >= 0 and not os.path.exists(text):
             return Path(text[: at + len(suffix)]), text[at + len(suffix) + 1 :]
     return Path(text), None
 
@@ -50,7 +49,10 @@ def load(path: Path, key: str | None = None) -> Array:
         )
     try:
         array = _read(path, key, index[key])
-    except (*_DAMAGE, MemoryError, RuntimeError) as error:
+    except CommandError:
+        raise
+    # NumPy, zipfile and its decompressors raise a dozen unrelated types for a damaged file.
+    except Exception as error:
         if "pickle" in str(error) or "Python objects" in str(error):
             raise CommandError(f"{path} holds pickled objects, which are never loaded; save plain numbers") from None
         raise CommandError(f"{path} cannot be read, or is cut short: {error}") from None
@@ -76,8 +78,13 @@ def _read(path: Path, key: str | None, entry: Any) -> Array:
     if entry["dtype"] not in _SAFETENSORS_DTYPES:
         raise CommandError(f"{key} in {path} is {entry['dtype']}; use one of {', '.join(_SAFETENSORS_DTYPES)}")
     dtype, shape, (start, end) = np.dtype(_SAFETENSORS_DTYPES[entry["dtype"]]), entry["shape"], entry["data_offsets"]
-    if start < 0 or end - start != math.prod(shape) * dtype.itemsize:
+    # NumPy would take a negative size for "the rest of the file".
+    if not all(type(each) is int and each >= 0 for each in (*shape, start, end)):
+        raise ValueError("its shape and offsets are not all whole numbers of 0 or more")
+    if end - start != math.prod(shape) * dtype.itemsize:
         raise ValueError("its offsets do not match its shape")
+    if entry["base"] + end > path.stat().st_size:
+        raise ValueError("its offsets pass the end of the file")
     if end - start >= _LEAST_MAPPED_BYTES:
         return np.memmap(path, dtype, "r", entry["base"] + start, tuple(shape))
     return np.fromfile(path, dtype, math.prod(shape), offset=entry["base"] + start).reshape(shape)
@@ -86,9 +93,12 @@ def _read(path: Path, key: str | None, entry: Any) -> Array:
 def _index(path: Path) -> dict[str | None, Any]:
     try:
         status = path.stat()
+        # Opening a named pipe would wait for a writer.
+        if not stat.S_ISREG(status.st_mode):
+            raise CommandError(f"{path} cannot be read: it is a folder, a device or a pipe")
         return _read_index(path, (status.st_dev, status.st_ino, status.st_ctime_ns, status.st_size))
-    except OSError as error:
-        raise CommandError(f"{path} cannot be read: {error.strerror}") from None
+    except (OSError, ValueError) as error:
+        raise CommandError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
 # One file may hold every item, and its table is then long.
@@ -106,6 +116,8 @@ def _read_index(path: Path, version: object) -> dict[str | None, Any]:
             if start[8:] == b"{" and (length := int.from_bytes(start[:8], "little")) <= _LONGEST_HEADER:
                 table = json.loads(b"{" + file.read(length - 1))
                 return {key: {**entry, "base": 8 + length} for key, entry in table.items() if key != "__metadata__"}
-    except (*_DAMAGE, RecursionError) as error:
+    except OSError:
+        raise
+    except Exception as error:
         raise CommandError(f"{path} cannot be read, or is cut short: {error}") from None
     raise CommandError(f"{path} is not a .npy file, nor .npz or safetensors; save one array with numpy.save")

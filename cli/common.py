@@ -22,11 +22,16 @@ class CommandError(Exception):
     """Shown as one message, with no traceback."""
 
 
+def printable(text: str) -> str:
+    """A file's name or another client's text may hold line breaks, a terminal's escape codes, or invalid Unicode."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def report_faults(faults: Sequence[str]) -> None:
     """Those of a file's rows, all at once."""
     if faults:
         more = [f"and {len(faults) - _MOST_FAULTS_SHOWN} more"] if len(faults) > _MOST_FAULTS_SHOWN else []
-        raise CommandError("\n".join([*faults[:_MOST_FAULTS_SHOWN], *more]))
+        raise CommandError("\n".join([*map(printable, faults[:_MOST_FAULTS_SHOWN]), *more]))
 
 
 def _size(text: str | int) -> int:
@@ -76,7 +81,7 @@ def print_table(headings: list[str], rows: list[list[str]]) -> None:
     for heading in headings:
         table.add_column(heading, overflow="fold", no_wrap=heading == "id")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     # Only a terminal has a width to fit.
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
@@ -114,7 +119,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole."""
     if path.exists() and not path.is_file():
         raise CommandError(f"cannot write {path}: it is a folder, a device or a pipe; name a file")
-    path = path.resolve()
+    # Path.resolve raises RuntimeError for a link that leads to itself.
+    path = Path(os.path.realpath(path))
     if not path.parent.is_dir():
         raise CommandError(f"cannot write {path}: there is no folder {path.parent}")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:

@@ -14,7 +14,7 @@ import typer
 
 from convserve.cli import array_files, common
 from convserve.cli.cells import parse_cell
-from convserve.cli.common import Address, AsJson, CommandError, Timeout, print_table, rate_bar
+from convserve.cli.common import Address, AsJson, CommandError, Timeout, print_table, printable, rate_bar
 from convserve.cli.job_inputs import find_sources
 from convserve.cli.job_outputs import OutputFolder
 from convserve.client import ConvError, Job, JobStatus, UnavailableError, connect
@@ -92,14 +92,14 @@ def submit(
             if not isinstance(error, ValueError | LookupError) and (
                 statuses or isinstance(error, KeyboardInterrupt | OSError)
             ):
-                print(f"convserve: to resume this upload, repeat the command with --key {key}", file=sys.stderr)
+                _warn(f"to resume this upload, repeat the command with --key {key}")
             raise
     (status,) = statuses
-    print(_as_json(status) if as_json else status.id)
+    print(_as_json(status) if as_json else printable(status.id))
     if status.failed == status.items:
-        raise CommandError(f"every item fails; first {_printable(status.first_failure or '')}")
+        raise CommandError(f"every item fails; first {printable(status.first_failure or '')}")
     if status.failed:
-        print(f"convserve: {status.failed} of {status.items} items fail; first {status.first_failure}", file=sys.stderr)
+        _warn(f"{status.failed} of {status.items} items fail; first {status.first_failure}")
 
 
 @app.command("list")
@@ -130,7 +130,7 @@ def watch(job_id: JobId, address: Address = DEFAULT_ADDRESS, timeout: Timeout = 
                 show(status.finished, status.items)
                 if status.obstacle and status.state != "failed" and status.obstacle not in obstacles:
                     obstacles.add(status.obstacle)
-                    print(f"convserve: the job is held up, and keeps trying: {status.obstacle}", file=sys.stderr)
+                    _warn(f"the job is held up, and keeps trying: {status.obstacle}")
 
             status = job.wait(on_progress=on_progress)
         failures = [_failure(each.item, each.name, each.error) for each in job.failures()]
@@ -174,11 +174,8 @@ def cancel(job_id: JobId, address: Address = DEFAULT_ADDRESS, timeout: Timeout =
     """Stop a job. Its results so far can still be fetched."""
     with _opened(job_id, address, timeout) as job:
         status = job.cancel()
-    print(
-        _as_json(status)
-        if as_json
-        else f"{status.id} is {status.state}, after {status.finished} of {status.items} items"
-    )
+    summary = f"{status.id} is {status.state}, after {status.finished} of {status.items} items"
+    print(_as_json(status) if as_json else printable(summary))
 
 
 @app.command()
@@ -186,7 +183,7 @@ def delete(job_id: JobId, address: Address = DEFAULT_ADDRESS, timeout: Timeout =
     """Remove a job with its results."""
     with _opened(job_id, address, timeout) as job:
         job.delete()
-    print(json.dumps({"id": job.id, "deleted": True}) if as_json else f"{job.id} is deleted")
+    print(json.dumps({"id": job.id, "deleted": True}) if as_json else printable(f"{job.id} is deleted"))
 
 
 @contextmanager
@@ -195,11 +192,11 @@ def _opened(job_id: str, address: str, timeout: float | None, waits: bool = Fals
         job = client.job(job_id.strip())
         if waits and (status := job.status()).state == "uploading":
             cure = f"If that has stopped, repeat its command with --key {status.key}"
-            print(f"convserve: waiting for the rest of the job's upload. {cure}", file=sys.stderr)
+            _warn(f"waiting for the rest of the job's upload. {cure}")
         try:
             yield job
         except KeyboardInterrupt:
-            print("convserve: the job goes on; repeat this command to carry on from here", file=sys.stderr)
+            _warn("the job goes on; repeat this command to carry on from here")
             raise
         except UnavailableError as error:
             raise CommandError(f"{error}\nThe job is safe; repeat this command when the server is back") from None
@@ -229,13 +226,13 @@ def _failure(item: int, name: str, error: Exception) -> dict[str, Any]:
 def _conclude(
     status: JobStatus, failures: list[dict[str, Any]], counts: dict[str, int], summary: str, as_json: bool
 ) -> None:
-    print(_as_json(status, **counts, failures=failures) if as_json else summary)
-    lines = [_printable(each["error"]) for each in failures[:_MOST_FAILURES_SHOWN]]
+    print(_as_json(status, **counts, failures=failures) if as_json else printable(summary))
+    lines = [printable(each["error"]) for each in failures[:_MOST_FAILURES_SHOWN]]
     lines += [f"and {len(failures) - len(lines)} more; --json lists all"] * (len(failures) > len(lines))
     if failures:
         raise CommandError("\n".join([f"{len(failures)} of {status.items} items failed:", *lines]))
     if error := unfinished(status):
-        raise CommandError(str(error))
+        raise CommandError(printable(str(error)))
 
 
 def _as_json(status: JobStatus, **more: Any) -> str:
@@ -247,7 +244,7 @@ def _row(job: JobStatus) -> list[str]:
         time.strftime("%Y-%m-%d %H:%M", time.localtime(each)) if each else "" for each in (job.created, job.expires)
     ]
     state, progress = "held up" if job.obstacle and job.state != "failed" else job.state, f"{job.finished}/{job.items}"
-    label = _printable(job.label or f"key {job.key}" * (job.state == "uploading"))
+    label = job.label or f"key {job.key}" * (job.state == "uploading")
     return [
         job.id,
         f"{job.op}:{job.program}" if job.program else job.op + " sum" * job.sum,
@@ -260,5 +257,5 @@ def _row(job: JobStatus) -> list[str]:
     ]
 
 
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else "?" for each in text)
+def _warn(message: str) -> None:
+    print(f"convserve: {printable(message)}", file=sys.stderr)

@@ -59,9 +59,9 @@ def find_sources(kind: str, inputs: Sequence[str], shared: Sequence[_Member]) ->
     sources, unwanted = list[Source](), {(path.resolve(), key) for path, key in shared}
     for text in inputs:
         path, key = array_files.split_member(os.path.expanduser(text))
-        if path.is_file() and path.suffix.lower() in _MANIFEST_SUFFIXES:
+        if os.path.isfile(path) and path.suffix.lower() in _MANIFEST_SUFFIXES:
             sources += _from_manifest(kind, path)
-        elif path.is_file():
+        elif os.path.isfile(path):
             sources += _from_file(kind, path, key, unwanted)
         else:
             # A link may lead to a file that is there under its own name too.
@@ -82,15 +82,33 @@ def find_sources(kind: str, inputs: Sequence[str], shared: Sequence[_Member]) ->
 
 
 def _expand(text: str, path: Path) -> list[str]:
-    pattern = os.path.join(glob.escape(str(path)), "**", "*") if path.is_dir() else str(path)
-    # glob leaves out hidden files, such as the ._ twins that macOS writes.
-    matches = glob.glob(pattern, recursive=True)
+    pattern = os.path.join(glob.escape(str(path)), "**", "*") if os.path.isdir(path) else str(path)
+    matches = list(_glob(pattern))
     files = [each for each in matches if Path(each).suffix.lower() in array_files.SUFFIXES and not os.path.isdir(each)]
     if not files:
         raise CommandError(
-            f"{text} has no .npy, .npz or .safetensors file" if matches or path.is_dir() else f"there is no {text}"
+            f"{text} has no .npy, .npz or .safetensors file"
+            if matches or os.path.isdir(path)
+            else f"there is no {text}"
         )
     return sorted(files, key=_in_natural_order)
+
+
+def _glob(pattern: str) -> Iterator[str]:
+    """As a recursive glob, but safe from circles of links. It leaves out hidden files, such as macOS's ._ twins."""
+    parts = Path(pattern).parts
+    if "**" not in parts:
+        yield from glob.glob(pattern)
+        return
+    at, visited = parts.index("**"), set[str]()
+    for top in sorted(glob.glob(str(Path(*parts[:at]))), key=_in_natural_order):
+        for folder, subfolders, _ in os.walk(top, followlinks=True):
+            if (real := os.path.realpath(folder)) in visited:
+                subfolders.clear()
+                continue
+            visited.add(real)
+            subfolders[:] = sorted((each for each in subfolders if not each.startswith(".")), key=_in_natural_order)
+            yield from _glob(os.path.join(glob.escape(folder), *parts[at + 1 :] or "*"))
 
 
 def _in_natural_order(text: str) -> list[Any]:

@@ -14,7 +14,7 @@ from convserve.client.jobs import Outcome
 from convserve.core.dtypes import Array
 
 _KNOWN_SUFFIX = re.compile(r"\.(npy|npz|safetensors)(?=:|$)", re.IGNORECASE)
-_UNSAFE = re.compile(r'[\x00-\x1f\x7f<>"|?*]')
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f<>"|?*]')
 _WINDOWS_DEVICE = re.compile(r"(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))", re.IGNORECASE)
 _LONGEST_PART = 200
 
@@ -69,7 +69,8 @@ class OutputFolder:
 
     def _make_folder(self, folder: Path) -> None:
         if folder != self._checked_folder:
-            if not folder.resolve().is_relative_to(self._root):
+            # Path.resolve raises RuntimeError for a link that leads to itself.
+            if not Path(os.path.realpath(folder)).is_relative_to(self._root):
                 raise CommandError(f"{folder} is a link that leads out of {self._root}")
             folder.mkdir(parents=True, exist_ok=True)
             self._checked_folder = folder

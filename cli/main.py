@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from convserve.cli import cache, demo, health, info, job, program, run, selftest, serve, tune
-from convserve.cli.common import CommandError
+from convserve.cli.common import CommandError, printable
 from convserve.client import ConvError
 
 app = typer.Typer(
@@ -41,4 +41,4 @@ def run_app() -> None:
     try:
         app(prog_name="convserve")
     except (CommandError, ConvError, OSError) as error:
-        sys.exit(f"convserve: {error}")
+        sys.exit("\n".join(map(printable, f"convserve: {error}".split("\n"))))

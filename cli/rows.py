@@ -37,6 +37,8 @@ def read_rows(path: Path, is_header: _Test, header_hint: str, has_data: _Test = 
             return list(_json_rows(uncommented))
         except json.JSONDecodeError as error:
             raise CommandError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        except (RecursionError, ValueError):
+            raise CommandError(f"{path} is not valid JSON: it is nested too deeply, or a number is too long") from None
     # A spreadsheet's header may itself start with a #, as in "#,x,w".
     for delimiter in _DELIMITERS:
         try:
