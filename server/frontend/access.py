@@ -41,11 +41,14 @@ class Access:
             return grpc.dynamic_ssl_server_credentials(first, self._new_certificates, bool(self._config.tls_client_ca))
         return None
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
+        """Whether the tokens have changed."""
         self._credentials.refresh(tells=False)
-        if (tokens := self._credentials.tokens) is not self._tokens:
-            self._tokens = tokens
-            self._identities = {self._digest(token): f"token:{name}" for token, name in tokens.items()}
+        if (tokens := self._credentials.tokens) is self._tokens:
+            return False
+        self._tokens = tokens
+        self._identities = {self._digest(token): f"token:{name}" for token, name in tokens.items()}
+        return True
 
     def identify(self, context: Any) -> Caller:
         """One who cannot be identified is refused by `confirm`."""

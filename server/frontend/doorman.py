@@ -1,5 +1,6 @@
 """Turns away every call that has no valid token, whatever its service, before any of its messages is read."""
 
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
@@ -12,6 +13,7 @@ from convserve.server.frontend.handlers import set_failure
 from convserve.server.health import HEALTH_SERVICE
 
 _PROBES = (f"/{HEALTH_SERVICE}/", f"/{INFERENCE_SERVICE}/ServerLive", f"/{INFERENCE_SERVICE}/ServerReady")
+_REFLECTION = "/grpc.reflection."
 
 
 class Doorman(grpc.aio.ServerInterceptor):
@@ -31,4 +33,20 @@ class Doorman(grpc.aio.ServerInterceptor):
                 set_failure(context, refusal, visit.request_id)
 
             return grpc.stream_stream_rpc_method_handler(refuse)
-        return await continuation(handler_call_details)
+        handler = await continuation(handler_call_details)
+        if handler and handler_call_details.method.startswith(_REFLECTION):
+            return self._checking_each_reply(handler, metadata)
+        return handler
+
+    def _checking_each_reply(self, handler: Any, metadata: Any) -> Any:
+        """The server's own streams notice a withdrawn token by themselves, but gRPC's reflection service does not."""
+
+        async def answer(requests: Any, context: Any) -> AsyncIterator[Any]:
+            try:
+                async for reply in handler.stream_stream(requests, context):
+                    self._desk.access.by_token(metadata)
+                    yield reply
+            except UnauthenticatedError as error:
+                set_failure(context, error, self._desk.new_request_id(metadata))
+
+        return grpc.stream_stream_rpc_method_handler(answer, handler.request_deserializer, handler.response_serializer)

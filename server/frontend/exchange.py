@@ -67,6 +67,13 @@ class Exchange:
             self._ending = error
             self._reading.cancel()
 
+    def check_token(self) -> None:
+        """A request that was admitted could otherwise go on sending or reading chunks after its token is withdrawn."""
+        try:
+            self._desk.access.confirm(self._caller)
+        except ConvError as error:
+            self.end(error)
+
     def look_for_stalls(self) -> None:
         limit = f"the server's stall_seconds limit of {self._desk.config.stall_seconds:g} s"
         write = self._writes if self._write_lock.locked() else None

@@ -89,7 +89,9 @@ async def _listen(desk: Desk) -> grpc.aio.Server:
 async def _make_rounds(desk: Desk) -> None:
     looked = time.monotonic()
     while True:
-        desk.access.refresh()
+        if desk.access.refresh():
+            for stream in list(desk.streams):
+                stream.check_token()
         if time.monotonic() - looked >= desk.config.stall_seconds:
             looked = time.monotonic()
             for stream in list(desk.streams):

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 from convserve.core.chunks import decode_frame
 from convserve.core.errors import DeadlineExceededError, InvalidArgumentError
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.frontend.desk import Desk, parse
+from convserve.server.frontend.desk import Desk, Visit, parse
 
 
 class _Closeable(Protocol):
@@ -28,6 +28,13 @@ async def unless_stalled(desk: Desk, step: Awaitable[_Outcome]) -> _Outcome:
         raise DeadlineExceededError(f"no frame moved for the server's stall_seconds limit of {seconds:g} s") from None
 
 
+async def next_frame(desk: Desk, visit: Visit, frames: AsyncIterator[bytes]) -> bytes | None:
+    """None at the end. The client decides how long that takes, so its token may have been withdrawn meanwhile."""
+    data = await unless_stalled(desk, anext(frames, None))
+    desk.access.confirm(visit.caller)
+    return data
+
+
 async def open_shielded(on_disk: Callable[..., "asyncio.Future[Any]"], make: Callable[[], _Opened]) -> _Opened:
     """If the call is cancelled meanwhile, what is made is closed."""
     opening = on_disk(make)
@@ -40,13 +47,13 @@ async def open_shielded(on_disk: Callable[..., "asyncio.Future[Any]"], make: Cal
 
 
 async def receive_chunks(
-    desk: Desk, frames: AsyncIterator[bytes], write: Callable[[memoryview], "asyncio.Future[None]"]
+    desk: Desk, visit: Visit, frames: AsyncIterator[bytes], write: Callable[[memoryview], "asyncio.Future[None]"]
 ) -> None:
     """From the second frame on. Each chunk is written while the next arrives."""
     writing = None
     try:
         for number in itertools.count(2):
-            data = await unless_stalled(desk, anext(frames, None))
+            data = await next_frame(desk, visit, frames)
             if writing:
                 await writing
             if data is None:

@@ -3,16 +3,19 @@
 import time
 from contextlib import suppress
 
-from convserve.core.errors import InvalidArgumentError, JobNotFoundError
+from convserve.core.errors import InvalidArgumentError, JobNotFoundError, OverloadedError, StorageError
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server import host
 from convserve.server.config import Config
 from convserve.server.jobs.items import spec_of
-from convserve.server.jobs.spool import INPUTS, PROGRAM, Spool
-from convserve.server.jobs.store import JobRow, State, Store
+from convserve.server.jobs.markers import CANCELLED, DELETED
+from convserve.server.jobs.records import ItemRow, JobRow, State
+from convserve.server.jobs.spool import INPUTS, PROGRAM, RESULTS, Spool
+from convserve.server.jobs.store import Store, storage_errors
 
 _JOBS_PER_PAGE = 200
 _RESULTS_PER_CALL, _RESULT_BYTES_PER_CALL = 128, 16 * 2**20
+_ITEMS_SEARCHED_PER_CALL = 4096
 _SECONDS_PER_DAY = 86_400
 
 
@@ -24,11 +27,12 @@ class Archive:
         self.retention_seconds = config.job_days * _SECONDS_PER_DAY
 
     def describe(self, job: JobRow) -> pb.Job:
-        copied = ("id", "key", "items", "finished", "failed", "first_failure", "obstacle", "created")
+        copied = ("id", "key", "items", "finished", "failed", "first_failure", "created")
         return pb.Job(
             **{name: getattr(job, name) for name in copied},
             spec=pb.JobSpec.FromString(job.spec),
             state=f"JOB_STATE_{job.state.upper()}",
+            obstacle=job.obstacle or ("" if job.has_ended else self.spool.obstacle()),
             stored_bytes=job.charge,
             expires=None if job.state == State.RUNNING else job.changed + self.retention_seconds,
         )
@@ -44,14 +48,18 @@ class Archive:
         for job in self.store.jobs("owner = ? AND key = ?", owner, key):
             if job.state != State.UPLOADING or job.boot == host.boot_id():
                 return job
-            self.remove(job)
+            if self.spool.has_only_results(job.id):
+                # The row is from an older copy of the database. The results are kept for the newer one.
+                self.store.remove(job.id)
+            else:
+                self.remove(job)
         return None
 
     def list_page(self, owner: str, request: pb.ListJobsRequest) -> pb.ListJobsReply:
         created, _, job_id = (request.page_token or "0").partition(" ")
         try:
-            condition = "owner = ? AND (created, id) > (?, ?) ORDER BY created, id LIMIT ?"
-            jobs = self.store.jobs(condition, owner, float(created), job_id, _JOBS_PER_PAGE)
+            condition = "owner = ? AND (created, id) > (?, ?) ORDER BY created, id"
+            jobs = self.store.jobs(condition, owner, float(created), job_id, limit=_JOBS_PER_PAGE)
         except ValueError:
             raise InvalidArgumentError("page_token is not one that ListJobs gave") from None
         token = f"{jobs[-1].created!r} {jobs[-1].id}" if len(jobs) == _JOBS_PER_PAGE else ""
@@ -61,11 +69,8 @@ class Archive:
         """Also returns the offset and size of each tensor that is to follow."""
         job = self.store.job(request.id, owner)
         reply, start = pb.Results(job=self.describe(job)), min(request.first_item, job.finished + 1)
-        sums = reply.job.spec.sum
-        rows = self.store.items(job, start, job.finished, _RESULTS_PER_CALL, request.failures_only or sums)
-        reply.next_item = (
-            rows[-1].number + 1 if len(rows) == _RESULTS_PER_CALL else max(job.finished, request.first_item)
-        )
+        rows, end = self._finished_items(job, start, request.failures_only or reply.job.spec.sum)
+        reply.next_item = max(end, request.first_item)
         extents, nbytes = [], 0
         for row in rows:
             if nbytes >= _RESULT_BYTES_PER_CALL:
@@ -85,10 +90,12 @@ class Archive:
 
     def cancel(self, owner: str, request: pb.CancelJobRequest) -> pb.Job:
         job = self.store.job(request.id, owner)
-        with self.store.changing():
-            if not (job := self.store.job(job.id)).has_ended:
-                job = self.store.update(job, state=State.CANCELLED, changed=time.time(), obstacle="")
-        return self.describe(self.drop_inputs(job))
+        # With the lock, the job cannot finish between the look and the marker.
+        with self.store.write_lock():
+            if not self.store.job(job.id).has_ended:
+                self.store.markers.add(job.id, CANCELLED, self.spool.paths(job.id, INPUTS))
+        self._finish_cancellation(job.id)
+        return self.describe(self.store.job(job.id))
 
     def delete(self, owner: str, request: pb.DeleteJobRequest) -> pb.DeleteJobReply:
         with suppress(JobNotFoundError):
@@ -109,22 +116,79 @@ class Archive:
             }
             return self.store.update(job, input_bytes=0, **changes)
 
-    def tidy(self) -> None:
-        """Removes the jobs that have expired, and what a killed process had not yet removed."""
-        expired = ("state != ? AND changed < ?", State.RUNNING, time.time() - self.retention_seconds)
-        if self.store.jobs(*expired):
-            # Looked at again, since an upload may just have been resumed.
-            with self.store.changing():
-                for job in self.store.jobs(*expired):
-                    self.store.remove(job)
-        for job in self.store.jobs("state NOT IN (?, ?) AND input_bytes", State.UPLOADING, State.RUNNING):
-            with suppress(JobNotFoundError):
-                self.drop_inputs(job)
-        # A job's row is older than its files, so the files are listed first.
-        for job_id in self.spool.job_ids() - {row[0] for row in self.store.rows("SELECT id FROM jobs")}:
-            self.spool.remove(job_id)
-
     def remove(self, job: JobRow) -> None:
-        with self.store.changing():
-            self.store.remove(job)
-        self.spool.remove(job.id)
+        """Once its marker is there, the job is gone for every reader."""
+        self._mark_deleted(job)
+        self._finish_deletion(job.id)
+
+    def finish_marked(self) -> None:
+        """The deletions and cancellations that a full disk or a killed process has left unrecorded."""
+        markers = self.store.markers.read()
+        for job_id in markers[DELETED]:
+            self._finish_deletion(job_id)
+        for job_id in markers[CANCELLED]:
+            self._finish_cancellation(job_id)
+
+    def tidy(self) -> None:
+        """Repairs damage, and removes the jobs that have expired and the inputs that a killed process has left."""
+        if self._expired():
+            # Looked at again, since an upload may just have been resumed.
+            with self.store.write_lock():
+                for job in self._expired():
+                    self._mark_deleted(job)
+            self.finish_marked()
+        self.store.repair()
+        for job in self.store.jobs("state NOT IN (?, ?) AND input_bytes", State.UPLOADING, State.RUNNING):
+            if job.has_ended:
+                with suppress(JobNotFoundError):
+                    self.drop_inputs(job)
+
+    def unknown_job_ids(self) -> set[str]:
+        """Of files that have no row, as when the database has been lost or replaced. They are never removed."""
+        # A job's row is made before its files and removed after them, so the files are listed before and after.
+        unknown = self.spool.job_ids() - {row[0] for row in self.store.rows("SELECT id FROM jobs")}
+        return unknown and unknown & self.spool.job_ids()
+
+    def _finished_items(self, job: JobRow, start: int, failures_only: bool) -> tuple[list[ItemRow], int]:
+        """The next few, and the number to go on from."""
+        if failures_only and not job.failed:
+            return [], job.finished
+        # Failures are picked here and not by the query, which would trust a flag that may be damaged.
+        end = min(start + (_ITEMS_SEARCHED_PER_CALL if failures_only else _RESULTS_PER_CALL), job.finished)
+        rows = [row for row in self.store.items(job, start, end) if row.failed or not failures_only]
+        if any(row.is_damaged for row in rows):
+            # Raises if they are missing because the job has just been deleted.
+            self.store.job(job.id)
+        return (rows[:_RESULTS_PER_CALL], rows[_RESULTS_PER_CALL].number) if rows[_RESULTS_PER_CALL:] else (rows, end)
+
+    def _expired(self) -> list[JobRow]:
+        limit = time.time() - self.retention_seconds
+        return [
+            job
+            for job in self.store.jobs("state != ? AND changed < ?", State.RUNNING, limit)
+            # In an older copy of the database, a job that has just finished may look like an abandoned upload.
+            if job.changed < limit and (job.has_ended or self.spool.last_written(job.id) < limit)
+        ]
+
+    def _mark_deleted(self, job: JobRow) -> None:
+        self.store.markers.add(job.id, DELETED, self.spool.paths(job.id, RESULTS, INPUTS))
+
+    def _finish_deletion(self, job_id: str) -> None:
+        """If that fails, the marker stays, and it is tried again later."""
+        with suppress(StorageError, OverloadedError), storage_errors():
+            # Files first, since the transactions need room.
+            self.spool.remove(job_id)
+            self.store.remove(job_id)
+            self.store.markers.remove(job_id, DELETED)
+
+    def _finish_cancellation(self, job_id: str) -> None:
+        """If that fails, the marker stays, and it is tried again later."""
+        with suppress(StorageError, OverloadedError), storage_errors():
+            with suppress(JobNotFoundError):
+                if self.store.job(job_id).state == State.CANCELLED:
+                    self.spool.remove(job_id, INPUTS)
+                    with self.store.changing():
+                        # As it is read, it has the marker's state already.
+                        job = self.store.update(self.store.job(job_id))
+                    self.drop_inputs(job)
+            self.store.markers.remove(job_id, CANCELLED)

@@ -16,9 +16,10 @@ from convserve.server.frontend.desk import Desk
 from convserve.server.frontend.estate import Estate
 from convserve.server.frontend.tether import Tether
 from convserve.server.jobs.archive import Archive
+from convserve.server.jobs.records import JobRow, State
 from convserve.server.jobs.shift import Shift
 from convserve.server.jobs.spool import DamageError
-from convserve.server.jobs.store import JobRow, State, storage_errors
+from convserve.server.jobs.store import storage_errors
 
 _NICENESS = 5
 _NEWS_SECONDS, _LOOKING_SECONDS, _TIDYING_SECONDS = 0.02, 1.0, 60.0
@@ -53,6 +54,7 @@ class _Clerk:
         self._last_turns: dict[str, float] = {}
         self._blocked_until: dict[str, float] = {}
         self._complaint = ""
+        self._unknown_ids: set[str] = set()
 
     async def work(self) -> None:
         news = self._desk.metrics.job_news
@@ -60,9 +62,8 @@ class _Clerk:
             heard, looked = news.total(), time.monotonic()
             try:
                 with storage_errors():
-                    job = (
-                        next(iter(self._archive.store.with_room(self._runnable)), None) if self._holds_lock() else None
-                    )
+                    # On a thread, since the first query may migrate the database.
+                    job = next(iter(await asyncio.to_thread(self._runnable)), None) if self._holds_lock() else None
             except ConvError as error:
                 job = None
                 self._complain(error)
@@ -73,14 +74,20 @@ class _Clerk:
                 await asyncio.sleep(_NEWS_SECONDS if self._lock else 5 * _NEWS_SECONDS)
 
     async def keep_house(self) -> None:
-        period, tidied = min(_TIDYING_SECONDS, self._archive.retention_seconds / 4), float("-inf")
+        period = min(_TIDYING_SECONDS, self._archive.retention_seconds / 4)
+        tidied = searched = float("-inf")
         while True:
             try:
                 with storage_errors():
-                    self._count()
+                    if time.monotonic() - searched > period:
+                        searched = time.monotonic()
+                        await asyncio.to_thread(self._report_unknown_files)
                     if self._lock and time.monotonic() - tidied > period:
                         tidied = time.monotonic()
                         await asyncio.to_thread(self._archive.tidy)
+                    if self._lock:
+                        await asyncio.to_thread(self._archive.finish_marked)
+                    await asyncio.to_thread(self._count)
             except ConvError as error:
                 self._complain(error)
             await asyncio.sleep(_LOOKING_SECONDS)
@@ -100,7 +107,7 @@ class _Clerk:
         """Identities take turns, and each one's oldest job goes first."""
         now, condition = time.monotonic(), "state = ? OR (state = ? AND finished < items)"
         self._blocked_until = {job_id: until for job_id, until in self._blocked_until.items() if until > now}
-        jobs = self._archive.store.jobs(condition, State.RUNNING, State.UPLOADING)
+        jobs = [job for job in self._archive.store.jobs(condition, State.RUNNING, State.UPLOADING) if not job.has_ended]
         self._last_turns = {job.owner: self._last_turns.get(job.owner, 0.0) for job in jobs}
         free = (job for job in jobs if job.id not in self._blocked_until)
         return sorted(free, key=lambda job: (self._last_turns[job.owner], job.created))
@@ -119,7 +126,11 @@ class _Clerk:
         except JobNotFoundError:
             pass
         except ConvError as error:
-            self._block(job, error)
+            await asyncio.to_thread(self._block, job, error)
+        except Exception as error:
+            # Ending this process would stop every other job too, again and again.
+            log.exception("a job cannot be run", extra=logs.fields(job=job.id))
+            await asyncio.to_thread(self._block, job, ConvError(f"the job failed in the server: {error!r}"))
 
     def _block(self, job: JobRow, error: ConvError) -> None:
         """It is tried again shortly, from its last record, unless it is damaged."""
@@ -128,8 +139,8 @@ class _Clerk:
 
         def note() -> None:
             with store.changing(durably=False):
-                if not store.job(job.id).has_ended:
-                    store.update(job, obstacle=str(error), **ending)
+                if not (current := store.job(job.id)).has_ended:
+                    store.update(current, obstacle=str(error), **ending)
 
         with suppress(ConvError), storage_errors():
             if not store.job(job.id).has_ended:
@@ -141,6 +152,16 @@ class _Clerk:
         if str(error) != self._complaint:
             self._complaint = str(error)
             log.error("jobs are held up: %s", error, extra=logs.fields(job=job_id))
+
+    def _report_unknown_files(self) -> None:
+        unknown = self._archive.unknown_job_ids()
+        if unknown - self._unknown_ids:
+            log.error(
+                "the job database does not know some jobs in the spool; it may have been lost or replaced by an older "
+                "copy. Their files are kept: restore the database, or delete them",
+                extra=logs.fields(folder=self._archive.folder, jobs=len(unknown), ids=",".join(sorted(unknown)[:20])),
+            )
+        self._unknown_ids = unknown
 
     def _count(self) -> None:
         metrics = self._desk.metrics

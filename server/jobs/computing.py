@@ -27,8 +27,8 @@ from convserve.server.frontend.intake import Intake
 from convserve.server.frontend.layouts import Layout
 from convserve.server.frontend.link import Link
 from convserve.server.jobs import items
+from convserve.server.jobs.records import ItemRow, JobRow
 from convserve.server.jobs.spool import SpoolFile
-from convserve.server.jobs.store import ItemRow, JobRow
 from convserve.server.memory import DeviceFullError
 from convserve.server.programs.store import Stored
 from convserve.server.tasks import Result

@@ -16,7 +16,7 @@ from convserve.core.messages import JOB_SERVICE
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.desk import Desk, Visit, parse
 from convserve.server.frontend.handlers import Context, answering, unary
-from convserve.server.frontend.uploading import open_shielded, receive_chunks, unless_stalled
+from convserve.server.frontend.uploading import next_frame, open_shielded, receive_chunks, unless_stalled
 from convserve.server.jobs.archive import Archive
 from convserve.server.jobs.spool import INPUTS, RESULTS
 from convserve.server.jobs.store import storage_errors
@@ -51,20 +51,20 @@ class JobService:
         return grpc.method_handlers_generic_handler(JOB_SERVICE, handlers)
 
     async def _for_caller(self, work: Callable[[str, Any], Any], visit: Visit, request: Any) -> Any:
-        return await self._on_disk(self._archive.store.with_room, partial(work, visit.caller.identity, request))
+        return await self._on_disk(work, visit.caller.identity, request)
 
     async def _submit(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
         with answering(self._desk, "submit_job", context) as visit:
             self._desk.admit(visit)
             frames = aiter(frames)
-            first = parse(pb.SubmitFrame, await unless_stalled(self._desk, anext(frames, b"")))
+            first = parse(pb.SubmitFrame, await next_frame(self._desk, visit, frames) or b"")
             if not first.HasField("request"):
                 raise InvalidArgumentError("the first frame must have the request")
             limits = max((each.limits for each in self._desk.crew.facts.values()), key=lambda each: each.tensor_bytes)
             begin = partial(Upload, self._archive, self._desk.programs, limits, visit.caller.identity, first.request)
             upload = await open_shielded(self._on_disk, begin)
             try:
-                await receive_chunks(self._desk, frames, partial(self._on_disk, upload.write))
+                await receive_chunks(self._desk, visit, frames, partial(self._on_disk, upload.write))
                 job = await self._on_disk(upload.commit)
             finally:
                 # The next segment needs the lock that this gives up.
@@ -85,6 +85,7 @@ class JobService:
             frames = self._frames(request.id, extents)
             frame: bytes | None = pb.ResultsFrame(number=1, results=results).SerializeToString()
             while frame is not None:
+                self._desk.access.confirm(visit.caller)
                 following = self._on_disk(next, frames, None)
                 try:
                     await unless_stalled(self._desk, context.write(frame))
@@ -98,7 +99,7 @@ class JobService:
     def _frames(self, job_id: str, extents: Iterable[tuple[int, int]]) -> Iterator[bytes]:
         buffer, filled, numbers = memoryview(bytearray(CHUNK_BYTES if extents else 0)), 0, itertools.count(2)
         if extents:
-            with closing(self._archive.spool.open(job_id, RESULTS)) as file:
+            with closing(self._archive.spool.open(job_id, RESULTS, writable=False)) as file:
                 for offset, nbytes in extents:
                     while nbytes:
                         count = min(nbytes, CHUNK_BYTES - filled)

@@ -20,8 +20,8 @@ from convserve.server.frontend.desk import Desk
 from convserve.server.jobs import items
 from convserve.server.jobs.archive import Archive
 from convserve.server.jobs.computing import Computer, Finished
-from convserve.server.jobs.spool import INPUTS, RESULTS
-from convserve.server.jobs.store import ItemRow, JobRow, State
+from convserve.server.jobs.records import ItemRow, JobRow, State
+from convserve.server.jobs.spool import INPUTS, RESULTS, DamageError
 from convserve.server.jobs.sums import Sum
 
 _ITEMS_PER_DEVICE = 4
@@ -90,10 +90,14 @@ class Shift:
         while len(self._running) < _ITEMS_PER_DEVICE * len(self._desk.crew.facts):
             if not self._waiting:
                 self._job = self._archive.store.job(self._job.id)
-                self._waiting += self._archive.store.items(self._job, self._next_number, 2**62, _ITEMS_PER_QUERY)
+                self._waiting += self._archive.store.items(
+                    self._job, self._next_number, self._next_number + _ITEMS_PER_QUERY
+                )
             if not self._waiting:
                 return
             row = self._waiting[0]
+            if row.is_damaged:
+                raise DamageError(f"the record of item {row.number} is damaged in the server's job database")
             nbytes = 0 if row.failed else _bytes_held(row)
             if self._running and nbytes + sum(held for _, held in self._running) > self._most_bytes:
                 return

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -12,9 +13,14 @@ from convserve.core.units import format_bytes
 from convserve.server import files
 from convserve.server.programs.store import Stored
 
-_FORMAT = b"convserve spool 1\n".ljust(64, b"\0")
-# Left to the database and the algorithm cache, so that jobs can finish and be deleted on a disk that is full.
+FORMAT_VERSION = 1
+# A file of inputs or results is this header, and then little-endian tensors with nothing between them.
+_HEADER_BYTES = 64
+_HEADER = re.compile(rb"convserve spool (\d+)\n\0+")
+# Left to the database and the algorithm cache, so that jobs can finish on a disk that is full.
 _HEADROOM_BYTES = 64 * 2**20
+# Less than one transaction may need.
+_FULL_DISK_BYTES = 2**16
 INPUTS, RESULTS, PROGRAM = "inputs", "results", "program"
 _PARTS = (INPUTS, RESULTS, PROGRAM)
 
@@ -23,15 +29,31 @@ class DamageError(StorageError):
     """It will not pass, so the job cannot go on."""
 
 
+def _write_header() -> bytes:
+    return f"convserve spool {FORMAT_VERSION}\n".encode().ljust(_HEADER_BYTES, b"\0")
+
+
+def _check_header(header: bytes) -> None:
+    if len(header) < _HEADER_BYTES or not (match := _HEADER.fullmatch(header)):
+        raise DamageError("a file of the job is damaged on the server's disk")
+    if int(match[1]) != FORMAT_VERSION:
+        # Not a DamageError, so that the job is left for a version that can read it.
+        raise StorageError(f"a file of the job has format {int(match[1])}, and this version reads {FORMAT_VERSION}")
+
+
 class SpoolFile:
-    def __init__(self, path: Path, create: bool) -> None:
-        self._file = open(os.open(path, os.O_RDWR | os.O_CREAT * create, 0o600), "r+b", buffering=0)  # noqa: SIM115
-        header = os.pread(self._file.fileno(), len(_FORMAT), 0)
-        if create and not header.strip(b"\0"):
-            self.write(-len(_FORMAT), memoryview(_FORMAT))
-        elif header != _FORMAT:
+    def __init__(self, path: Path, create: bool, writable: bool) -> None:
+        flags, mode = (os.O_RDWR, "r+b") if writable else (os.O_RDONLY, "rb")
+        self._file = open(os.open(path, flags | os.O_CREAT * create, 0o600), mode, buffering=0)  # noqa: SIM115
+        try:
+            header = os.pread(self._file.fileno(), _HEADER_BYTES, 0)
+            if create and not header.strip(b"\0"):
+                self.write(-_HEADER_BYTES, memoryview(_write_header()))
+            else:
+                _check_header(header)
+        except BaseException:
             self.close()
-            raise DamageError("a file of the job is damaged on the server's disk")
+            raise
 
     def try_lock(self) -> bool:
         """Until it is closed."""
@@ -44,22 +66,22 @@ class SpoolFile:
         """So that a full disk shows now, and not once the job has been acknowledged."""
         try:
             if nbytes and hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(self._file.fileno(), len(_FORMAT) + offset, nbytes)
+                os.posix_fallocate(self._file.fileno(), _HEADER_BYTES + offset, nbytes)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
                 raise
 
     def cut(self, length: int) -> None:
-        self._file.truncate(len(_FORMAT) + length)
+        self._file.truncate(_HEADER_BYTES + length)
 
     def write(self, offset: int, data: memoryview) -> None:
         while data.nbytes:
-            count = os.pwrite(self._file.fileno(), data, len(_FORMAT) + offset)
+            count = os.pwrite(self._file.fileno(), data, _HEADER_BYTES + offset)
             offset, data = offset + count, data[count:]
 
     def read(self, offset: int, into: memoryview) -> None:
         """What the file lacks reads as zeros, which a checksum then tells."""
-        while into.nbytes and (count := os.preadv(self._file.fileno(), [into], len(_FORMAT) + offset)):
+        while into.nbytes and (count := os.preadv(self._file.fileno(), [into], _HEADER_BYTES + offset)):
             offset, into = offset + count, into[count:]
         if into.nbytes:
             into[:] = bytes(into.nbytes)
@@ -75,11 +97,11 @@ class Spool:
     def __init__(self, folder: Path) -> None:
         self._path = folder.absolute() / "spool"
 
-    def open(self, job_id: str, part: str, create: bool = False) -> SpoolFile:
+    def open(self, job_id: str, part: str, create: bool = False, writable: bool = True) -> SpoolFile:
         if create:
             files.make_folder(self._path)
         try:
-            return SpoolFile(self._path / f"{job_id}.{part}", create)
+            return SpoolFile(self._path / f"{job_id}.{part}", create, writable)
         except FileNotFoundError:
             raise DamageError("a file of the job is missing on the server's disk") from None
 
@@ -114,12 +136,35 @@ class Spool:
                 f"{format_bytes(max(free - _HEADROOM_BYTES, 0))} to spare"
             )
 
+    def obstacle(self) -> str:
+        """Why nothing can be written here, if that is so. The database then cannot record it either."""
+        with suppress(FileNotFoundError):
+            if shutil.disk_usage(self._path).free < _FULL_DISK_BYTES:
+                return "the server's disk is full"
+            if not os.access(self._path, os.W_OK):
+                return "the server's job folder is read-only"
+        return ""
+
     def sync_names(self) -> None:
         for folder in (self._path, self._path.parent, self._path.parent.parent):
             files.sync_folder(folder)
 
     def job_ids(self) -> set[str]:
         return {path.stem for part in _PARTS for path in self._path.glob(f"*.{part}")}
+
+    def paths(self, job_id: str, *parts: str) -> list[Path]:
+        """Of those files that exist."""
+        return [path for part in parts or _PARTS if (path := self._path / f"{job_id}.{part}").exists()]
+
+    def last_written(self, job_id: str) -> float:
+        """In seconds since 1970; 0 if it has no results."""
+        with suppress(FileNotFoundError):
+            return (self._path / f"{job_id}.{RESULTS}").stat().st_mtime
+        return 0.0
+
+    def has_only_results(self, job_id: str) -> bool:
+        """The inputs are made first and removed when a job ends, so such a job has ended, whatever its row says."""
+        return bool(self.paths(job_id, RESULTS)) and not self.paths(job_id, INPUTS)
 
     def remove(self, job_id: str, *parts: str) -> None:
         for part in parts or _PARTS:

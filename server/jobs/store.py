@@ -3,95 +3,24 @@
 import os
 import secrets
 import sqlite3
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from enum import StrEnum
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from convserve.core.errors import ConvError, JobNotFoundError, OverloadedError, StorageError
 from convserve.server import files, host
-
-FORMAT_VERSION = 1
+from convserve.server.jobs import records, salvage, schema
+from convserve.server.jobs.connections import BUSY, Connections, is_write_failure, transaction
+from convserve.server.jobs.markers import CANCELLED, DELETED, Markers
+from convserve.server.jobs.records import ItemRow, JobRow, State
 
 _Outcome = TypeVar("_Outcome")
 
-_BUSY_SECONDS = 20
 _BALLAST_BYTES = 4 * 2**20
-_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
-# The blobs are messages of the contract, which only ever gains fields.
-_SCHEMA = (
-    """CREATE TABLE jobs (
-        id TEXT PRIMARY KEY, owner TEXT NOT NULL, key TEXT NOT NULL, spec BLOB NOT NULL,
-        created REAL NOT NULL, changed REAL NOT NULL, boot TEXT NOT NULL, state TEXT NOT NULL,
-        items INTEGER NOT NULL, finished INTEGER NOT NULL, failed INTEGER NOT NULL,
-        first_failure TEXT NOT NULL, obstacle TEXT NOT NULL,
-        input_bytes INTEGER NOT NULL, result_bytes INTEGER NOT NULL, row_bytes INTEGER NOT NULL,
-        charge INTEGER NOT NULL,
-        sum BLOB, sum_slot INTEGER, slot_checksum INTEGER,
-        UNIQUE (owner, key))""",
-    "CREATE INDEX jobs_by_state ON jobs (state, changed)",
-    """CREATE TABLE items (
-        job TEXT NOT NULL, number INTEGER NOT NULL, header BLOB NOT NULL, result BLOB NOT NULL,
-        input_at INTEGER NOT NULL, result_at INTEGER NOT NULL, failed INTEGER NOT NULL,
-        PRIMARY KEY (job, number)) WITHOUT ROWID""",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
-)
-
-
-class State(StrEnum):
-    UPLOADING = "uploading"
-    RUNNING = "running"
-    DONE = "done"
-    CANCELLED = "cancelled"
-    FAILED = "failed"
-
-
-class JobRow(NamedTuple):
-    id: str
-    owner: str
-    key: str
-    # A JobSpec.
-    spec: bytes
-    created: float
-    # When it last gained items, or ended.
-    changed: float
-    # Of the machine, when the upload began. Its bytes are synced only at its end, so it cannot outlast that boot.
-    boot: str
-    state: str = State.UPLOADING
-    items: int = 0
-    finished: int = 0
-    failed: int = 0
-    first_failure: str = ""
-    obstacle: str = ""
-    # The lengths of its spool files. That of the inputs is 0 once they have been removed.
-    input_bytes: int = 0
-    result_bytes: int = 0
-    # About what its items take in the database.
-    row_bytes: int = 0
-    # Against its owner's quota.
-    charge: int = 0
-    # For a job that sums: the JobTensor of its result, and which of two slots has the sum of the finished items.
-    sum: bytes | None = None
-    sum_slot: int | None = None
-    slot_checksum: int | None = None
-
-    @property
-    def has_ended(self) -> bool:
-        return self.state not in (State.UPLOADING, State.RUNNING)
-
-
-class ItemRow(NamedTuple):
-    job: str
-    number: int
-    # A JobItem, and a JobResult that lacks its checksum until the item has finished.
-    header: bytes
-    result: bytes
-    input_at: int
-    result_at: int
-    failed: bool
+# Assigning to these would rewrite their indexes.
+_FIXED_COLUMNS = ("id", "owner", "key")
 
 
 @contextmanager
@@ -102,7 +31,7 @@ def storage_errors() -> Iterator[None]:
         raise
     except sqlite3.Error as error:
         if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
-            raise OverloadedError("the server's job database is busy; try again") from error
+            raise OverloadedError(BUSY) from error
         raise StorageError(f"the server's job database cannot be used: {error}") from error
     except OSError as error:
         raise StorageError(f"the server's job folder cannot be used: {error.strerror}") from error
@@ -112,24 +41,36 @@ class Store:
     """For any thread of any process. Nothing is written until the first job comes."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "jobs.sqlite"
+        self._connections = Connections(folder)
         self._ballast = folder / "ballast"
-        self._local = threading.local()
-
-    def exists(self) -> bool:
-        return hasattr(self._local, "database") or self._path.exists()
+        # The next change then rebuilds the table of jobs.
+        self._has_seen_damage = False
+        self.markers = Markers(folder)
+        self.exists, self.write_lock = self._connections.exists, self._connections.write_lock
 
     @contextmanager
     def changing(self, durably: bool = True) -> Iterator[None]:
         """Every change is inside this. Any change survives its process; a durable one survives the machine too."""
-        database = self._database()
-        database.execute(f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}")
-        database.execute("BEGIN IMMEDIATE")
-        try:
-            yield
-            database.commit()
-        finally:
-            database.rollback()
+        with self.write_lock():
+            if self._has_seen_damage:
+                self.repair()
+            try:
+                with transaction(self._connections.writer(), durably):
+                    yield
+            except sqlite3.DatabaseError as error:
+                self._has_seen_damage |= salvage.is_corruption(error)
+                raise
+
+    def repair(self) -> None:
+        """Checks every job's row and the indexes, and records each damaged job as failed."""
+        database = self._connections.writer()
+        if not _jobs_are_intact(database):
+            # Damage to a whole page cannot be repaired, and must not stop the changes that avoid that page.
+            with self.write_lock(), salvage.ignoring_corruption():
+                intact, damaged = salvage.all_jobs(database, schema.FORMAT_VERSION)
+                with transaction(database):
+                    schema.rebuild_jobs(database, intact, damaged)
+        self._has_seen_damage = False
 
     def has_ballast(self) -> bool:
         return self._ballast.exists()
@@ -138,17 +79,34 @@ class Store:
         files.write_whole(self._ballast, os.urandom(_BALLAST_BYTES))
 
     def with_room(self, work: Callable[[], _Outcome]) -> _Outcome:
-        """On a full disk even deleting a job would fail, so a file is kept for giving up then."""
+        """On a full disk no job could record its progress, so a file is kept for giving up then."""
         try:
             return work()
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF not in _NO_ROOM or not self.has_ballast():
+            if not is_write_failure(error) or not self.has_ballast():
                 raise
         self._ballast.unlink(missing_ok=True)
         return work()
 
-    def jobs(self, condition: str, *values: object) -> list[JobRow]:
-        return [JobRow(*row) for row in self.rows(f"SELECT * FROM jobs WHERE {condition}", *values)]
+    def jobs(self, condition: str, *values: object, limit: int | None = None) -> list[JobRow]:
+        """The condition applies to the stored rows. In the result, the markers have taken effect."""
+        # A marker is removed after its transaction, so it is read first.
+        markers = self.markers.read()
+        deleted, cancelled = markers[DELETED], markers[CANCELLED]
+        most = -1 if limit is None else limit + len(deleted)
+
+        def select(database: sqlite3.Connection, version: int) -> list[JobRow] | None:
+            query = f"SELECT {records.job_columns(version)} FROM jobs WHERE {condition} LIMIT {most}"
+            jobs = [records.read_job(row, version) for row in database.execute(query, values)]
+            return list(filter(None, jobs)) if all(jobs) else None
+
+        return [
+            job._replace(state=State.CANCELLED, changed=cancelled[job.id], obstacle="")
+            if job.id in cancelled and not job.has_ended
+            else job
+            for job in self._read(select)
+            if job.id not in deleted
+        ][:limit]
 
     def job(self, job_id: str, owner: str | None = None) -> JobRow:
         for job in self.jobs("id = ?", job_id):
@@ -159,58 +117,60 @@ class Store:
             "`convserve job list` shows your ids"
         )
 
-    def items(self, job: JobRow, start: int, end: int, most: int, failures_only: bool = False) -> list[ItemRow]:
-        query = (
-            "SELECT * FROM items WHERE job = ? AND number >= ? AND number < ? AND failed >= ? ORDER BY number LIMIT ?"
-        )
-        return [ItemRow(*row) for row in self.rows(query, job.id, start, end, failures_only, most)]
+    def items(self, job: JobRow, start: int, end: int) -> list[ItemRow]:
+        with self._connections.reader() as (database, version):
+            return salvage.items(database, version, job.id, range(job.items)[start:end])
 
     def rows(self, query: str, *values: object) -> list[Any]:
-        return self._database().execute(query, values).fetchall() if self.exists() else []
+        """For totals over the table of jobs. Their rows are not checked."""
+        return self._read(lambda database, version: database.execute(query, values).fetchall())
 
     def add_job(self, owner: str, key: str, spec: bytes, charge: int) -> JobRow:
+        """It replaces the row of a job with this key whose deletion is not recorded yet."""
         job = JobRow(secrets.token_hex(8), owner, key, spec, time.time(), time.time(), host.boot_id(), charge=charge)
-        self._database().execute(f"INSERT INTO jobs VALUES ({', '.join('?' * len(job))})", job)
+        schema.put_jobs(self._connections.writer(), [job])
         return job
 
     def update(self, job: JobRow, **changes: Any) -> JobRow:
-        assignments = ", ".join(f"{name} = ?" for name in changes)
-        self._database().execute(f"UPDATE jobs SET {assignments} WHERE id = ?", (*changes.values(), job.id))
-        return job._replace(**changes)
+        """`job` must have been read in this transaction, since its other fields are written too."""
+        job = job._replace(**changes)
+        row = records.write_job(job)
+        assignments = ", ".join(f"{name} = :{name}" for name in row if name not in _FIXED_COLUMNS)
+        self._connections.writer().execute(f"UPDATE jobs SET {assignments} WHERE id = :id", row)
+        return job
 
     def put_items(self, items: list[ItemRow]) -> None:
-        self._database().executemany("INSERT OR REPLACE INTO items VALUES (?, ?, ?, ?, ?, ?, ?)", items)
+        schema.put_items(self._connections.writer(), items)
 
-    def remove(self, job: JobRow) -> None:
-        self._database().execute("DELETE FROM items WHERE job = ?", (job.id,))
-        self._database().execute("DELETE FROM jobs WHERE id = ?", (job.id,))
+    def remove(self, job_id: str) -> None:
+        """In transactions of its own. Items that cannot be deleted for damage must not keep their job."""
+        with salvage.ignoring_corruption(), self.changing(durably=False):
+            self._connections.writer().execute("DELETE FROM items WHERE job = ?", (job_id,))
+        with self.changing():
+            self._connections.writer().execute("DELETE FROM jobs WHERE id = ?", (job_id,))
 
-    def _database(self) -> sqlite3.Connection:
-        if not hasattr(self._local, "database"):
-            files.make_folder(self._path.parent)
-            database = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None)
-            try:
-                _prepare(database)
-            except BaseException:
-                database.close()
-                raise
-            self._local.database = database
-        connection: sqlite3.Connection = self._local.database
-        return connection
+    def _read(self, select: Callable[[sqlite3.Connection, int], list[_Outcome] | None]) -> list[_Outcome]:
+        """`select` gives None for a damaged row. It is then asked about a repaired copy, which needs no disk."""
+        if not self.exists():
+            return []
+        with self._connections.reader() as (database, version):
+            if not version:
+                return []
+            with salvage.ignoring_corruption():
+                if (found := select(database, version)) is not None:
+                    return found
+            self._has_seen_damage = True
+            intact, damaged = salvage.all_jobs(database, version)
+        with closing(sqlite3.connect(":memory:")) as copy:
+            schema.create(copy)
+            schema.put_jobs(copy, [*damaged, *intact])
+            return select(copy, schema.FORMAT_VERSION) or []
 
 
-def _prepare(database: sqlite3.Connection) -> None:
-    def version() -> int:
-        return int(database.execute("PRAGMA user_version").fetchone()[0])
-
-    if not version():
-        database.execute("PRAGMA journal_mode = WAL")
-        database.execute("BEGIN IMMEDIATE")
-        # Another process may have been quicker.
-        for statement in () if version() else _SCHEMA:
-            database.execute(statement)
-        database.commit()
-    if version() != FORMAT_VERSION:
-        raise StorageError(
-            f"the server's jobs have format {version()}, and this version reads {FORMAT_VERSION}; upgrade convserve"
-        )
+def _jobs_are_intact(database: sqlite3.Connection) -> bool:
+    version = schema.FORMAT_VERSION
+    with salvage.ignoring_corruption():
+        if database.execute("PRAGMA integrity_check(jobs)").fetchall() == [("ok",)]:
+            with closing(database.execute(f"SELECT {records.job_columns(version)} FROM jobs NOT INDEXED")) as rows:
+                return all(records.read_job(row, version) for row in rows)
+    return False

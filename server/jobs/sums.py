@@ -12,8 +12,8 @@ import numpy as np
 from convserve.core.dtypes import Array
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.jobs.items import running_sum, spec_of
+from convserve.server.jobs.records import JobRow
 from convserve.server.jobs.spool import DamageError, SpoolFile
-from convserve.server.jobs.store import JobRow
 
 
 class Sum:

@@ -19,8 +19,9 @@ from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.jobs import items
 from convserve.server.jobs.archive import Archive
-from convserve.server.jobs.spool import INPUTS, RESULTS
-from convserve.server.jobs.store import ItemRow, JobRow, State, storage_errors
+from convserve.server.jobs.records import ItemRow, JobRow, State
+from convserve.server.jobs.spool import INPUTS, RESULTS, DamageError
+from convserve.server.jobs.store import storage_errors
 from convserve.server.limits import DeviceLimits
 from convserve.server.programs.store import ProgramStore, Stored
 
@@ -128,6 +129,11 @@ class Upload:
 
     def _open_files(self, opened: ExitStack) -> None:
         spool, job = self._archive.spool, self._before
+        if spool.has_only_results(job.id):
+            # Unless the job has just ended or been removed, its row is from an older copy of the database.
+            if any(each.state == State.UPLOADING for each in self._store.jobs("id = ?", job.id)):
+                raise DamageError(f"job {job.id}, which has this key, lacks its inputs; delete it, or use another key")
+            raise OverloadedError("the job has just ended; try again")
         self._inputs, self._results = (
             opened.enter_context(closing(spool.open(job.id, part, create=not job.items))) for part in (INPUTS, RESULTS)
         )
@@ -136,6 +142,9 @@ class Upload:
         try:
             self._before = self._after = _require_usable(self._store.job(job.id))
         except JobNotFoundError:
+            if not job.items:
+                # The files may have been created after the removal.
+                spool.remove(job.id)
             raise OverloadedError("the job has just been removed; try again") from None
 
     def _take_program(self, programs: ProgramStore) -> None:
@@ -159,8 +168,10 @@ class Upload:
         end = request.first_item + len(request.items)
         if request.first_item + request.known_items > job.items:
             raise InvalidArgumentError(f"the job has {job.items} items, so those from that number on must be sent")
-        stored = self._store.items(job, request.first_item, end, _MOST_ITEMS)
+        stored = self._store.items(job, request.first_item, end)
         for row, item in zip(stored, request.items, strict=False):
+            if row.is_damaged:
+                raise DamageError(f"job {job.id}, which has this key, is damaged; delete it, or use another key")
             earlier = pb.JobItem.FromString(row.header)
             # Why it could not be read may be told in other words.
             if earlier != item and not (earlier.failure and item.failure and earlier.name == item.name):

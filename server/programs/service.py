@@ -23,7 +23,7 @@ from convserve.server.frontend.desk import Desk, Visit, parse
 from convserve.server.frontend.handlers import Answerer, Context, answering, unary
 from convserve.server.frontend.intake import Intake
 from convserve.server.frontend.layouts import ProgramRequest
-from convserve.server.frontend.uploading import open_shielded, receive_chunks, unless_stalled
+from convserve.server.frontend.uploading import next_frame, open_shielded, receive_chunks
 from convserve.server.programs.store import ProgramUpload, Stored, storage_errors
 
 _Outcome = TypeVar("_Outcome")
@@ -69,10 +69,10 @@ class ProgramService:
         with answering(self._desk, "put_program", context) as visit:
             self._desk.admit(visit)
             frames = aiter(frames)
-            first = await unless_stalled(self._desk, anext(frames, b""))
+            first = await next_frame(self._desk, visit, frames) or b""
             upload = await open_shielded(self._on_disk, partial(self._begin, visit.caller.identity, first))
             try:
-                await receive_chunks(self._desk, frames, partial(self._on_disk, upload.write))
+                await receive_chunks(self._desk, visit, frames, partial(self._on_disk, upload.write))
                 return _with_graph(await self._on_disk(upload.commit)).SerializeToString()
             finally:
                 await asyncio.shield(self._on_disk(upload.close))

@@ -9,7 +9,7 @@ import sqlite3
 import subprocess
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import grpc
 import numpy as np
@@ -30,6 +30,7 @@ from convserve.client import (
 )
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.protos.v1.convserve_pb2_grpc import JobServiceStub
+from convserve.server.jobs.store import Store
 from tests.support.oracle import Case, assert_close
 from tests.support.servers import eventually, run_command
 
@@ -308,8 +309,9 @@ def test_long_names_count_and_an_upload_starts_again_after_a_reboot(start_server
         server.client.submit("forward", {f"{n:1000}": None for n in range(100)}, W, key="long")
     (before,) = server.client.jobs()
     assert before.items < 40
-    with closing(sqlite3.connect(server.state_dir / "jobs/jobs.sqlite")) as database, database:
-        database.execute("UPDATE jobs SET boot = 'an earlier one'")
+    store = Store(server.state_dir / "jobs")
+    with store.changing():
+        store.update(store.job(before.id), boot="an earlier one")
     job = server.client.submit("forward", inputs(2), W, key="long", **GEOMETRY)
     assert [each.id for each in server.client.jobs()] == [job.id] != [before.id]
 
@@ -368,10 +370,10 @@ def test_damage_on_disk_is_never_a_wrong_result_and_later_formats_are_left_alone
         with pytest.raises(StorageError, match="is missing"):
             list(lost.results())
     with sqlite3.connect(server.state_dir / "jobs/jobs.sqlite") as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (1,)
-        database.execute("PRAGMA user_version = 2")
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
+        database.execute("PRAGMA user_version = 3")
     client = start_server().client
-    with pytest.raises(StorageError, match="format 2"):
+    with pytest.raises(StorageError, match="format 3"):
         client.jobs()
     CASE.check(client, "forward")
     assert (server.state_dir / f"jobs/spool/{job.id}.results").exists()
