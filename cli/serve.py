@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
 from convserve.cli.common import CommandError, StateDir, progress_bar, size_option
 from convserve.cli.shapes import Shape, read_shapes
@@ -219,6 +220,8 @@ def serve(
 def _run(config: Config, shapes: list[Shape], must_stop: Callable[[], bool], managed: bool) -> None:
     # With no thread to refresh it, since the supervisor forks.
     progress, waiting = progress_bar(auto_refresh=False), iter(shapes)
+    # The supervisor replaces descriptor 2 with a pipe, which would hide a terminal from the bar.
+    progress.live.console = Console(stderr=True, force_terminal=progress.console.is_terminal)
     bar = progress.add_task("warming", total=len(shapes))
 
     def on_news(news: Listening | Warmed) -> None:

@@ -1,4 +1,4 @@
-"""The supervisor's processes. It has one thread and no GPU, so it can fork at any time."""
+"""The supervisor's processes. It has no GPU, and no threads but the log relay's, so it can fork at any time."""
 
 import ctypes
 import logging

@@ -81,13 +81,16 @@ class Dispatcher:
 
     def _read(self, patience: float) -> bool:
         ready = self._selector.select(patience)
-        for key, _ in ready:
+        for key, events in ready:
             if key.data is None:
                 self._obey()
                 # A peer that was ready may have been replaced.
                 break
             try:
-                key.data.read()
+                if events & selectors.EVENT_WRITE:
+                    key.data.flush()
+                if events & selectors.EVENT_READ:
+                    key.data.read()
             except ConnectionError:
                 self._drop(key.data.row)
         return bool(ready)
@@ -102,22 +105,27 @@ class Dispatcher:
             if isinstance(message, Join):
                 self._drop(message.row)
                 connection = socket.socket(fileno=self._superior.inbox.take_descriptor())
-                self._peers[message.row] = peer = _Peer(self._executor, self._arena, connection, message.row)
-                self._selector.register(connection, selectors.EVENT_READ, peer)
+                self._peers[message.row] = _Peer(self._executor, self._arena, self._selector, connection, message.row)
             else:
                 self._executor.dossiers.hear(message)
 
     def _drop(self, row: int) -> None:
         if peer := self._peers.pop(row, None):
-            self._selector.unregister(peer.connection)
             peer.close()
 
 
 class _Peer:
     """One front end. Its tickets and regions are numbered by it."""
 
-    def __init__(self, executor: Executor, arena: Region, connection: socket.socket, row: int) -> None:
-        self.connection = connection
+    def __init__(
+        self, executor: Executor, arena: Region, selector: selectors.BaseSelector, connection: socket.socket, row: int
+    ) -> None:
+        connection.setblocking(False)
+        selector.register(connection, selectors.EVENT_READ, self)
+        self._selector = selector
+        self._connection = connection
+        # Replies that the socket had no room for. There is at most one for each ask, so this is bounded.
+        self._unsent = bytearray()
         self.row = row
         self._executor = executor
         self._inbox = Inbox(connection, wants_descriptors=True)
@@ -138,16 +146,35 @@ class _Peer:
             self._handlers[ask](number, *arguments)
 
     def send(self, number: int, outcome: object) -> None:
-        # `read` finds out that the front end has ended.
-        with suppress(OSError):
-            self.connection.sendall(framed(pickle.dumps((number, outcome))))
+        """Never blocks, since a frozen front end must not hold up the others."""
+        data = framed(pickle.dumps((number, outcome)))
+        if self._unsent:
+            self._unsent += data
+        elif (sent := self._write(data)) < len(data):
+            self._unsent += data[sent:]
+            self._selector.modify(self._connection, selectors.EVENT_READ | selectors.EVENT_WRITE, self)
+
+    def flush(self) -> None:
+        del self._unsent[: self._write(self._unsent)]
+        if not self._unsent:
+            self._selector.modify(self._connection, selectors.EVENT_READ, self)
 
     def close(self) -> None:
-        self.connection.close()
         for ticket in list(self._tickets.values()):
             ticket.cancel()
+        self._selector.unregister(self._connection)
+        self._connection.close()
         for region in self._regions.keys() - {ARENA}:
             self._unmap(0, region)
+
+    def _write(self, data: bytes | bytearray) -> int:
+        try:
+            return self._connection.send(data)
+        except BlockingIOError:
+            return 0
+        except ConnectionError:
+            # `read` finds out that the front end has ended.
+            return len(data)
 
     def _run(self, number: int, task: bytes, *fields: Any) -> None:
         job = Job(*fields)

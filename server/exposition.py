@@ -125,6 +125,8 @@ class Exposition(Collector):
         metrics, build = self._metrics, {(self._version, platform.python_version()): 1}
         yield _gauge("build_info", "The versions of convserve and Python", ("version", "python"), build)
         yield _counter("frontend_restarts", "Front ends that ended", (), {(): metrics.frontend_restarts})
+        dropped = {(): metrics.dropped_log_lines}
+        yield _counter("log_dropped_lines", "Log lines that standard error did not take", (), dropped)
         rows = len(metrics.pulses)
         roles = [
             ("supervisor", 0),

@@ -77,6 +77,14 @@ class Join:
 
 
 @dataclass(frozen=True)
+class Stuck:
+    """To a front end: the device's worker will answer nothing more, but may write to its buffers until `Gone`."""
+
+    device: int
+    why: str
+
+
+@dataclass(frozen=True)
 class Gone:
     """To a front end: the device's worker has ended, and touches no buffer any more."""
 

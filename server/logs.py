@@ -23,6 +23,12 @@ def configure(level: str, form: str, **standing: object) -> None:
     logging.getLogger("convserve").setLevel(level.upper())
 
 
+def format_line(level: int, message: str, **values: object) -> str:
+    """In the configured format, for a caller that must bypass the handler and its lock."""
+    record = logging.makeLogRecord({"levelname": logging.getLevelName(level), "msg": message, **fields(**values)})
+    return logging.root.handlers[0].format(record)
+
+
 def fields(**values: object) -> dict[str, object]:
     """For a logging call's `extra`. Empty values are left out."""
     return {"fields": {name: value for name, value in values.items() if value not in (None, "")}}

@@ -60,9 +60,9 @@ class Metrics:
         self.pending_items, self.job_bytes, self.job_storage_failures = ledger.tallies(3)
         # It changes when a job gains items, which wakes the clerk.
         self.job_news = ledger.tally()
-        self.pulses = ledger.numbers(rows)
+        self.pulses, self.monitor_pulse = ledger.numbers(rows), ledger.numbers(1)
         # The supervisor writes these. The process ids are of each row, each worker and then the monitor.
-        self.serving, self.frontend_restarts = ledger.tallies(2)
+        self.serving, self.frontend_restarts, self.dropped_log_lines = ledger.tallies(3)
         self.pids = ledger.numbers(rows + len(devices) + 1)
 
     @property

@@ -25,11 +25,25 @@ class Ending(NamedTuple):
 
 
 @dataclass(eq=False)
+class Exit:
+    """A child that has been dismissed or killed, and has not yet been reaped."""
+
+    child: Child
+    hung: bool
+    was_ready: bool
+    # By time.monotonic(). After that it is reported as stuck.
+    deadline: float
+    # Set once it has been reported.
+    ending: Ending | None = None
+
+
+@dataclass(eq=False)
 class Post:
     name: str
     # Its place in `Metrics.pids`.
     index: int
     child: Child | None = None
+    exit: Exit | None = None
     ready: bool = False
     # When to fill it, by time.monotonic().
     due: float = 0.0
@@ -53,19 +67,22 @@ class Post:
         self._pulse = pulse
         return self._silent_seconds > allowed
 
-    def vacate(self, child: Child, hung: bool) -> Ending:
-        """Returns once the child has gone."""
+    def vacate(self, child: Child, hung: bool) -> None:
+        """Does not wait for the child to exit."""
         if hung:
             child.kill()
         child.dismiss()
-        if (status := child.wait(_REAPING_SECONDS)) is None:
-            child.kill()
-        self.child, self.ready = None, False
+        self.exit = Exit(child, hung, self.ready, time.monotonic() + _REAPING_SECONDS)
+        self.child, self.ready, self.due = None, False, math.inf
+
+    def ending(self, hung: bool, status: int | None) -> Ending:
         if hung:
             return Ending("hang", f"{self.name} made no progress for {self._silent_seconds:.0f} s")
         if self.failure:
             return Ending("device_fault" if self.failure.device_lost else "failed_start", self.failure.cause)
-        if status is None or status >= 0:
+        if status is None:
+            return Ending("crash", f"{self.name} closed its connection to the supervisor")
+        if status >= 0:
             return Ending("crash", f"{self.name} ended with status {status}")
         kind = "killed" if -status == signal.SIGKILL else "crash"
         return Ending(kind, f"{self.name} was ended by signal {-status} ({signal.strsignal(-status)})")

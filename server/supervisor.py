@@ -21,14 +21,29 @@ from convserve.server.faults import Faults, Verdict
 from convserve.server.frontend import process as frontend
 from convserve.server.frontend.estate import Estate
 from convserve.server.jobs import clerk
-from convserve.server.lifecycle import Cleared, Drain, Facts, Failed, Gone, Join, Listen, Orders, Ready, Shapes, Warmed
+from convserve.server.lifecycle import (
+    Cleared,
+    Drain,
+    Facts,
+    Failed,
+    Gone,
+    Join,
+    Listen,
+    Orders,
+    Ready,
+    Shapes,
+    Stuck,
+    Warmed,
+)
+from convserve.server.log_relay import LogRelay
 from convserve.server.metrics import Metrics
-from convserve.server.posts import Ending, Post
+from convserve.server.posts import Ending, Exit, Post
 
-_TICK_SECONDS = 0.05
+_TICK_SECONDS, _REAPING_TICK_SECONDS = 0.05, 0.002
 # A replacement has clients waiting for it.
 _FIRST_PRELOAD_SECONDS, _LATER_PRELOAD_SECONDS = 20.0, 2.0
-_LEAST_FRONTEND_HANG_SECONDS = 10.0
+# For every child but a worker, since --hang-seconds may be set low for the workers' sake.
+_LEAST_HANG_SECONDS = 10.0
 _EXIT_SECONDS = 3.0
 
 log = logging.getLogger(__name__)
@@ -50,11 +65,12 @@ def supervise(
     os.umask(0o077)
     # Otherwise gRPC logs every failed handshake, in a format of its own.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    with ExitStack() as held:
+    relay = LogRelay()
+    with relay.running(), ExitStack() as held:
         config = startup.reserve(config.fitted_to_host(), held)
         metrics_socket, metrics_listen = listeners.listen_for_metrics(config.metrics_listen, held)
         config, engine_reason = startup.survey(replace(config, metrics_listen=metrics_listen))
-        supervisor = _Supervisor(config, engine_reason, warm, metrics_socket, on_news)
+        supervisor = _Supervisor(config, engine_reason, warm, metrics_socket, relay, on_news)
         held.callback(supervisor.dismiss_all)
         while not must_stop():
             supervisor.fill_posts()
@@ -76,11 +92,13 @@ class _Supervisor:
         engine_reason: str,
         warm: Shapes,
         metrics_socket: socket.socket | None,
+        relay: LogRelay,
         on_news: Callable[[Listening | Warmed], None],
     ) -> None:
         self._config = config
         self._engine_reason = engine_reason
         self._metrics_socket = metrics_socket
+        self._relay = relay
         self._on_news = on_news
         rows = (config.frontends or 1) + 1
         self._metrics = Metrics(rows, config.devices)
@@ -100,6 +118,8 @@ class _Supervisor:
         has_monitor = metrics_socket is not None or config.health_listen != "off"
         self._monitor = Post("the monitor", rows + len(self._workers), due=0 if has_monitor else math.inf)
         self._posts = [*self._workers, self._monitor, *self._senders]
+        # Killed and replaced, but not yet gone.
+        self._unreaped: list[Child] = []
         self._started = self._stopping = False
         self._looked = time.monotonic()
 
@@ -114,7 +134,9 @@ class _Supervisor:
 
     def attend(self) -> None:
         by_socket = {post.child.control: (post, post.child) for post in self._posts if post.child}
-        for control in select.select(list(by_socket), [], [], _TICK_SECONDS)[0]:
+        is_reaping = any(post.exit and not post.exit.ending for post in self._posts)
+        tick = _REAPING_TICK_SECONDS if is_reaping else _TICK_SECONDS
+        for control in select.select(list(by_socket), [], [], tick)[0]:
             post, child = by_socket[control]
             try:
                 messages = child.receive()
@@ -126,9 +148,13 @@ class _Supervisor:
         # If the whole server was paused, nobody has hung.
         now = time.monotonic()
         elapsed, self._looked = min(now - self._looked, 10 * _TICK_SECONDS), now
-        for post in (*self._senders, *self._workers):
+        for post in self._posts:
             if post.child and self._hangs(post, elapsed):
                 self._vacate(post, post.child, hung=True)
+            if post.exit:
+                self._reap(post, post.exit)
+        self._unreaped = [child for child in self._unreaped if child.wait(0) is None]
+        self._metrics.dropped_log_lines.set(self._relay.dropped_lines)
 
     def drain(self) -> None:
         self._stopping = True
@@ -144,6 +170,7 @@ class _Supervisor:
 
     def dismiss_all(self) -> None:
         children = [(post, post.child) for post in self._posts if post.child]
+        children += [(post, post.exit.child) for post in self._posts if post.exit]
         for _, child in children:
             child.dismiss()
         deadline = time.monotonic() + _EXIT_SECONDS
@@ -172,6 +199,8 @@ class _Supervisor:
             )
             for worker in self._workers:
                 self._join(post, worker)
+                if worker.exit:
+                    child.send(Stuck(worker.device, "the worker is being replaced"))
             child.send(Listen())
         return child
 
@@ -227,29 +256,59 @@ class _Supervisor:
         if isinstance(post, _WorkerPost):
             recorder = self._metrics.devices[post.device].recorder
             return post.hangs(recorder.pulse, elapsed, seconds + recorder.allowance)
-        return post.hangs(self._metrics.pulses[post.index], elapsed, max(seconds, _LEAST_FRONTEND_HANG_SECONDS))
+        pulse = self._metrics.monitor_pulse[0] if post is self._monitor else self._metrics.pulses[post.index]
+        return post.hangs(pulse, elapsed, max(seconds, _LEAST_HANG_SECONDS))
 
     def _vacate(self, post: Post, child: Child, hung: bool) -> None:
-        was_ready, post.ready = post.ready, False
+        post.vacate(child, hung)
         self._show_health()
-        ending = post.vacate(child, hung)
-        self._metrics.pids[post.index] = 0
+        if isinstance(post, _WorkerPost):
+            self._metrics.devices[post.device].up.set(0)
+
+    def _reap(self, post: Post, exit: Exit) -> None:
+        """A worker's buffers and device are used again only once it has gone, however long that takes."""
+        status, details = exit.child.wait(0), dict[str, object]()
+        if exit.ending is None:
+            if status is None and time.monotonic() < exit.deadline:
+                return
+            exit.child.kill()
+            exit.ending = post.ending(exit.hung, status)
+            details = self._record(post, exit.ending, exit.was_ready)
+            if status is None and isinstance(post, _WorkerPost):
+                message = "%s, and SIGKILL has not ended it; its device is out of service until process %d has gone"
+                log.error(message, exit.ending.cause, exit.child.pid, extra=logs.fields(**details))
+                for sender in self._senders:
+                    sender.tell(Stuck(post.device, exit.ending.cause))
+        if isinstance(post, _WorkerPost):
+            if status is None:
+                return
+            details["device"] = post.device
+            self._metrics.devices[post.device].vacate()
+            for sender in self._senders:
+                sender.tell(Gone(post.device, exit.ending.cause))
+        elif status is None:
+            self._unreaped.append(exit.child)
+        post.exit, self._metrics.pids[post.index] = None, 0
+        if not self._stopping:
+            log.error("%s; starting another in %g s", exit.ending.cause, post.postpone(), extra=logs.fields(**details))
+
+    def _record(self, post: Post, ending: Ending, was_ready: bool) -> dict[str, object]:
+        """Counts a child's end, and returns what to log. Raises if that end means that the server cannot start."""
         details: dict[str, object] = {}
         if isinstance(post, _WorkerPost):
             details = self._examine(post, ending, was_ready)
         if self._stopping:
-            return
+            return details
         # A problem that ends the worker while it warms will be refused, so that much is worth another start.
         if not (self._started or details.get("problem")):
             several = isinstance(post, _WorkerPost) and len(self._workers) > 1
             raise StartupError(f"device {details['device']}: {ending.cause}" if several else ending.cause)
         self._metrics.frontend_restarts.add(post in self._frontends)
-        log.error("%s; starting another in %g s", ending.cause, post.postpone(), extra=logs.fields(**details))
+        return details
 
     def _examine(self, worker: _WorkerPost, ending: Ending, was_ready: bool) -> dict[str, object]:
         """Returns what to log."""
         board = self._metrics.devices[worker.device]
-        board.vacate()
         board.endings[ending.kind].add(1)
         details: dict[str, object] = {"device": worker.device}
         if activity := board.recorder.activity:
@@ -260,8 +319,6 @@ class _Supervisor:
         if not was_ready:
             # The cached plans together may be what ended it.
             worker.preload_seconds = 0.0
-        for sender in self._senders:
-            sender.tell(Gone(worker.device, ending.cause))
         return details
 
     def _announce(self, verdict: Verdict) -> None:

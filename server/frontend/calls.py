@@ -10,7 +10,7 @@ from typing import Any
 from convserve.core.chunks import CHUNK_BYTES, NO_BYTES, Assembler
 from convserve.core.errors import ConvError
 from convserve.server.frontend.intake import Intake
-from convserve.server.frontend.link import Link
+from convserve.server.frontend.link import Link, WorkerStuckError
 from convserve.server.tasks import Job, Place, Result, Transfer, spec_in
 
 # Every part of a batch costs a whole run of its algorithm. Together they may take this long per byte uploaded,
@@ -165,7 +165,10 @@ class Call:
             raise self._outcome
 
     def _done(self, outcome: Any) -> None:
-        """Until now the worker could use the buffers."""
+        if isinstance(outcome, WorkerStuckError):
+            self.fail(outcome)
+            return
+        # Until now the worker could use the buffers.
         self._ticket = None
         if self._closed:
             self.intake.release()

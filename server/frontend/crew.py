@@ -16,6 +16,7 @@ from convserve.server.metrics import Metrics
 from convserve.server.tasks import ARENA, Ask, epoch_in
 
 _AWAITED_SECONDS = 8.0
+_POLL_SECONDS = 0.1
 
 
 class Crew:
@@ -27,6 +28,8 @@ class Crew:
         # Of each device's latest worker, even while it has none.
         self.facts = dict(sorted(facts.items()))
         self._by_epoch: dict[str, Link] = {}
+        # By device: the link, if there was one, to a worker that has been given up but has not exited.
+        self._stuck: dict[int, list[Link]] = {}
         self._awaited_until: dict[int, float] = {}
         self._regions: dict[int, Mappable] = {}
         self._region_numbers = itertools.count(ARENA + 1)
@@ -36,10 +39,23 @@ class Crew:
         self.facts[facts.device], queued = facts, self._queued[facts.device]
         self._by_epoch[facts.epoch] = Link(connection, facts, queued, self._queue_length, self._regions)
 
+    def abandon(self, device: int, why: str) -> None:
+        self._stuck.setdefault(device, []).extend(self._take_links(device))
+        for link in self._stuck[device]:
+            link.abandon(why)
+
     def leave(self, device: int, why: str) -> None:
-        for epoch in [epoch for epoch, link in self._by_epoch.items() if link.facts.device == device]:
-            self._by_epoch.pop(epoch).end(why)
+        for link in (*self._take_links(device), *self._stuck.pop(device, ())):
+            link.end(why)
             self._awaited_until[device] = time.monotonic() + _AWAITED_SECONDS
+
+    async def wait_for_exiting_workers(self) -> None:
+        while self._stuck or not all(link.is_up for link in self._by_epoch.values()):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _take_links(self, device: int) -> list[Link]:
+        epochs = [epoch for epoch, link in self._by_epoch.items() if link.facts.device == device]
+        return [self._by_epoch.pop(epoch) for epoch in epochs]
 
     def links(self) -> list[Link]:
         return [link for link in self._by_epoch.values() if link.is_up]

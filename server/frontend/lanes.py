@@ -14,6 +14,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.access import Caller
 from convserve.server.frontend.desk import Desk
 from convserve.server.frontend.exchange import MOST_OPEN_REQUESTS, Exchange
+from convserve.server.frontend.link import WorkerStuckError
 from convserve.server.frontend.pipe import Pipe
 from convserve.server.frontend.sharing import Session
 
@@ -128,6 +129,13 @@ class _Lane(Exchange):
                 await self._send_error(frame.request_id, error)
         else:
             await super()._receive_other(frame)
+
+    async def _send_error(self, request_id: int, error: ConvError) -> None:
+        if isinstance(error, WorkerStuckError):
+            # After an answer, the client would use the request's memory again.
+            self.pipe.close()
+        else:
+            await super()._send_error(request_id, error)
 
     def _map(self, frame: pb.ClientFrame) -> None:
         self._desk.access.confirm(self._caller)

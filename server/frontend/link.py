@@ -16,6 +16,10 @@ from convserve.server.tasks import ARENA, Ask, Job
 OnDone = Callable[[Any], None]
 
 
+class WorkerStuckError(UnavailableError):
+    """The task has failed, but its worker has not exited and may still write to the task's buffers."""
+
+
 class Mappable(NamedTuple):
     descriptor: int
     nbytes: int
@@ -23,7 +27,7 @@ class Mappable(NamedTuple):
 
 
 class Link:
-    """When its socket ends it takes no more, but answers nothing until `end`: a dying GPU may still write."""
+    """When its socket ends it takes no more, but frees no buffer until `end`: a dying GPU may still write."""
 
     def __init__(
         self, connection: socket.socket, facts: Facts, queued: Tally, queue_length: int, regions: Mapping[int, Mappable]
@@ -43,7 +47,10 @@ class Link:
         return not self._pipe.closed
 
     def run(self, task: bytes, job: Job, on_done: OnDone) -> int:
-        """Returns a ticket. The worker may use the job's places until `on_done` is called, cancelled or not."""
+        """Returns a ticket. The worker may use the job's places until `on_done` is called, cancelled or not.
+
+        A call of `on_done` with WorkerStuckError does not count: another follows once the worker has gone.
+        """
         if self._pipe.closed:
             raise UnavailableError("the worker has ended, and is being replaced; try again")
         for place in job.places:
@@ -73,6 +80,11 @@ class Link:
         answer = Answer()
         self._send(ask, answer.give, *arguments)
         return await answer.get()
+
+    def abandon(self, why: str) -> None:
+        self._pipe.close()
+        for on_done in list(self._waiting.values()):
+            on_done(WorkerStuckError(f"{why}, and it has not exited; try again"))
 
     def end(self, why: str) -> None:
         self._pipe.close()

@@ -24,6 +24,8 @@ from convserve.server.jobs.service import JobService
 from convserve.server.listeners import cannot_listen
 from convserve.server.programs.service import ProgramService
 
+# Each takes about 14 KB, and its first message.
+_MOST_PENDING_CALLS = 30_000
 _GRPC_OPTIONS = (
     # The front ends share one port. The supervisor has made sure that no other server has it.
     ("grpc.so_reuseport", 1),
@@ -34,6 +36,11 @@ _GRPC_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     # The SDK pings too, and by default that often would get it disconnected.
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    # By default gRPC's core cancels calls that wait for Python once there are 1,000, or after 30 s. No metric would
+    # count those, and their status would not tell a client to try again.
+    ("grpc.server.max_pending_requests", _MOST_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MOST_PENDING_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
 )
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_HEAP_BYTES = 32 * 2**20

@@ -12,7 +12,7 @@ from convserve.server.arena import Arena
 from convserve.server.children import exit_now
 from convserve.server.frontend.crew import Crew
 from convserve.server.frontend.pipe import Pipe
-from convserve.server.lifecycle import Drain, Failed, Gone, Join, Listen, Ready
+from convserve.server.lifecycle import Drain, Failed, Gone, Join, Listen, Ready, Stuck
 from convserve.server.metrics import Metrics
 from convserve.server.tasks import Ask
 
@@ -50,6 +50,8 @@ class Tether:
                 except OSError as error:
                     # Otherwise it would never reach that worker.
                     self.fail(f"a front end cannot reach its worker: {error}")
+            case Stuck(device, why):
+                self._crew.abandon(device, why)
             case Gone(device, why):
                 self._crew.leave(device, why)
             case Listen():
@@ -63,9 +65,10 @@ class Tether:
             await asyncio.sleep(_PULSE_SECONDS)
 
     async def _reclaim_arena(self) -> None:
-        """A worker that answers this process has finished with the buffers of the one that it replaces."""
+        """The buffers of the process that this one replaces are free once each worker has answered or exited."""
         if self._left_behind:
             pings = (link.ask(Ask.RENEW, [], "") for link in self._crew.links())
             await asyncio.gather(*pings, return_exceptions=True)
+            await self._crew.wait_for_exiting_workers()
             for offset, nbytes in self._left_behind:
                 self._arena.rejoin(offset, nbytes)

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -27,9 +28,17 @@ def fault_the_device(engine):
     engine.copier(Copy(view, view))(0x1000, 0x100000, 0)
 
 
+def print_as_a_library_does(engine):
+    lines = (b"noise " * 20 + b"\n") * 30
+    for _ in range(500):
+        ctypes.CDLL(None).write(1, lines, len(lines))
+
+
 FAULTS = {
+    "noise": print_as_a_library_does,
     "none": lambda engine: None,
     "slow": lambda engine: time.sleep(1),
+    "lag": lambda engine: time.sleep(0.05),
     "hang": lambda engine: ctypes.PyDLL(None).sleep(600),
     "segfault": lambda engine: ctypes.string_at(0),
     "device": fault_the_device,
@@ -80,5 +89,13 @@ def plant():
     recipes.build, registry.open_engine = build_with_fault, open_with_little_memory
 
 
+def withhold_sigkill():
+    """To the supervisor, the `unkillable` process is then like one that is stuck in a driver."""
+    kill = os.kill
+    os.kill = lambda pid, number: (pid, number) == (orders().get("unkillable"), signal.SIGKILL) or kill(pid, number)
+
+
 if "convserve.server.worker" in sys.orig_argv:
     plant()
+elif "serve" in sys.orig_argv:
+    withhold_sigkill()
