@@ -39,6 +39,10 @@ _OPTIONS = (
 )
 _MOST_IDLE_STREAMS = 16
 _START_HINT = ". Start one with `convserve serve`, or name another with CONVSERVE_ADDRESS"
+_PROXY_BODY_HINT = (
+    ". If nginx is in front of the server, set `client_max_body_size 0;`, since it allows 1 MiB by default"
+)
+_PROXY_TIMEOUT_HINT = ". For calls that take over a minute, raise its `grpc_read_timeout` and `client_body_timeout` too"
 # A HealthCheckResponse.
 _SERVING = b"\x08\x01"
 
@@ -274,7 +278,13 @@ class Connection:
             return errors.UnavailableError(
                 f"the convserve server at {self.address} is unreachable or has stopped: {error.details()}{hint}"
             )
-        return kind(f"the call to {self.address} ended with {error.code().name}: {error.details()}")
+        message = f"the call to {self.address} ended with {error.code().name}: {error.details()}"
+        # nginx refuses a large body with HTTP's 413, or by resetting the stream once the reply's headers have left.
+        if "status: 413" in message:
+            return errors.TooLargeError(message + _PROXY_BODY_HINT)
+        if "RST_STREAM" in message:
+            message += _PROXY_BODY_HINT + _PROXY_TIMEOUT_HINT
+        return kind(message)
 
     def _tls_hint(self) -> str:
         if self._credentials.tls:
