@@ -39,7 +39,7 @@ class LogRelay:
     @contextmanager
     def running(self) -> Iterator[None]:
         # A file has no reader to wait for. On macOS, system libraries abort in a fork of a process with threads.
-        if sys.platform != "linux" or sys.stderr is None or stat.S_ISREG(os.fstat(2).st_mode):
+        if sys.platform != "linux" or stat.S_ISREG(os.fstat(2).st_mode):
             yield
             return
         destination, (source, sink) = os.dup(2), os.pipe()
