@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Generator
 
-# Stalls may stretch a search by this many budgets.
-_MOST_FORGIVEN = 2.0
+# Stalls may stretch a search by this many budgets, but by no more than this many seconds.
+_MOST_FORGIVEN, _MOST_FORGIVEN_SECONDS = 2.0, 1.0
 
 
 class Budget:
@@ -22,10 +22,10 @@ class Budget:
 
     def forgive(self, seconds: float) -> None:
         """For loading a library or a kernel, which happens once, while a poor choice would be kept for good."""
-        self._forgiven = min(self._forgiven + max(seconds, 0.0), _MOST_FORGIVEN * self._seconds)
+        self._forgiven = min(self._forgiven + max(seconds, 0.0), _MOST_FORGIVEN * self._seconds, _MOST_FORGIVEN_SECONDS)
 
     def pause(self) -> Generator[None, None, None]:
-        """The budget does not pay for it."""
+        """Time spent paused is not charged to the budget."""
         paused = self._clock()
         yield
         self._started += self._clock() - paused

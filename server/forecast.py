@@ -12,6 +12,7 @@ FAR_SLOWER = 6.0
 # A family of candidates is worth more time if it should halve the best time, and by this much.
 _LEAST_GAIN_SECONDS = 20e-6
 _PROBE_SHARE = 1 / 64
+_QUICK_WORST_CASE_SECONDS = 0.2
 # Kernels need rows of certain multiples, so a probe's axes are shorter by whole multiples of this.
 _ALIGNED_ROWS = 16
 
@@ -22,6 +23,19 @@ def is_hopeless(expected: float, best: float) -> bool:
 
 def may_win_by_far(expected: float, best: float) -> bool:
     return expected < min(best / 2, best - _LEAST_GAIN_SECONDS)
+
+
+def probes_of(problem: Problem, worst_case: float) -> list[tuple[Convolution, float]]:
+    """Ever larger parts of the problem, each with how many times longer the whole should take.
+
+    The first is small enough to be quick even in the worst case. There are none if the whole is.
+    """
+    probes: list[tuple[Convolution, float]] = []
+    scale = 1.0
+    while worst_case / scale > _QUICK_WORST_CASE_SECONDS and (smaller := probe_of(problem)):
+        problem, scale = smaller[0], scale * smaller[1]
+        probes.insert(0, (smaller[0], scale))
+    return probes
 
 
 def probe_of(problem: Problem) -> tuple[Convolution, float] | None:

@@ -4,6 +4,7 @@ Each runs in two lanes: on the problem as it was asked, and, if it shows promise
 already have its layout and its transformed filter.
 """
 
+import itertools
 import math
 import random
 import statistics
@@ -18,7 +19,7 @@ from convserve.server.bench import Bench
 from convserve.server.budget import Budget
 from convserve.server.engines.base import Candidate, Engine, EngineError, Note, Plan
 from convserve.server.engines.rewrites import recipes
-from convserve.server.forecast import FAR_SLOWER, LONG_TRIAL_SECONDS, is_hopeless, may_win_by_far, probe_of
+from convserve.server.forecast import FAR_SLOWER, LONG_TRIAL_SECONDS, is_hopeless, may_win_by_far, probes_of
 from convserve.server.roster import Roster
 
 Steps = Generator[None, None, None]
@@ -27,6 +28,7 @@ Family = tuple[str, bool, bool]
 
 # Shares of the budget by which each stage ends. The rest is for the finals and the check.
 _LISTED_SHARE, _VARIATIONS_SHARE, _COMPILED_SHARE = 0.55, 0.7, 0.8
+_OVERRUN_SHARE = 1.2
 _OPENING_TRIALS = 3
 _FINALISTS, _FINAL_ROUNDS, _CLOSE_CALL = 4, 5, 1.5
 # A trial takes about this many runs and this long besides, unless it has to load something.
@@ -54,8 +56,7 @@ class Race:
         self._best_by_family: dict[Family, float] = {}
         # For the candidates whose two lanes differ, the problem of the second.
         self._resident_problems: dict[str, Problem] = {}
-        self._probe = probe_of(problem)
-        # What the whole problem should take, judged from a run on the probe.
+        # What the whole problem should take, judged from a run on a part of it.
         self._extrapolated: dict[str, float] = {}
 
     def run(self, admitted: dict[str, Candidate]) -> Steps:
@@ -119,7 +120,7 @@ class Race:
         postponed = []
         for key in self._likeliest_first(keys):
             if self._is_worth_a_trial(key, share) or self._leads_plausible_family(key):
-                yield from self._run_probe(key)
+                yield from self._run_probes(key)
                 if self._extrapolated.get(key, 0.0) > LONG_TRIAL_SECONDS:
                     postponed.append(key)
                 else:
@@ -157,21 +158,30 @@ class Race:
             seconds *= self._best / known
         return self._budget.allows(seconds, share)
 
-    def _run_probe(self, key: str) -> Steps:
-        """Of kernels with one estimate, the slowest can take a thousand times as long as the fastest."""
-        if not self._probe or self._candidates[key].worst_case < _SLOW_RUN_SECONDS:
-            return
-        (probe, scale), seconds = self._probe, 0.0
-        yield from self._budget.pause()
-        started = self._budget.spent
-        with self._roster.rejecting_on_failure(key):
-            if plan := self._roster.plan_for_probe(key, probe):
-                seconds = self._bench.time(plan)
-                if seconds - self._bench.stalled_seconds < LONG_TRIAL_SECONDS < seconds * scale:
-                    # The first run may have loaded the kernel.
-                    seconds = min(seconds, self._bench.time(plan))
+    def _run_probes(self, key: str) -> Steps:
+        """Of kernels with one estimate, the slowest can take ten thousand times as long as the fastest."""
+        probes = probes_of(self._problem, self._candidates[key].worst_case)
+        for (probe, scale), (_, next_scale) in itertools.pairwise([*probes, (self._problem, 1.0)]):
+            yield from self._budget.pause()
+            seconds = self._time_probe(key, probe, scale / next_scale)
+            if seconds is None:
+                continue
+            # A tiny probe leaves most of a device idle, so it counts only if even the next would outlast the best.
+            if next_scale == 1 or seconds * scale / next_scale > max(LONG_TRIAL_SECONDS, self._best):
                 self._extrapolated[key] = seconds * scale
-        self._forgive_loading(started, seconds)
+                return
+
+    def _time_probe(self, key: str, probe: Problem, scale: float) -> float | None:
+        started, seconds = self._budget.spent, None
+        if not self._roster.trials[key].rejection:
+            with self._roster.rejecting_on_failure(key):
+                if plan := self._roster.plan_for_probe(key, probe):
+                    seconds = self._bench.time(plan)
+                    if seconds - self._bench.stalled_seconds < LONG_TRIAL_SECONDS < seconds * scale:
+                        # The first run may have loaded the kernel.
+                        seconds = min(seconds, self._bench.time(plan))
+        self._forgive_loading(started, seconds or 0.0)
+        return seconds
 
     def _first_trial(self, key: str) -> Steps:
         if self._roster.trials[key].rejection:
@@ -213,7 +223,7 @@ class Race:
                 start = leader
                 for key in self._variations(start):
                     if self._budget.allows(share=_VARIATIONS_SHARE):
-                        yield from self._run_probe(key)
+                        yield from self._run_probes(key)
                         if not is_hopeless(self._extrapolated.get(key, 0.0), self._best):
                             yield from self._first_trial(key)
                     if self._seconds(key, resident=True) < _REAL_GAIN * self._seconds(leader, resident=True):
@@ -235,10 +245,10 @@ class Race:
         return []
 
     def _try_compiled(self, compiling: dict[Future[None], str]) -> Steps:
-        while compiling:
+        while any(self._expected(key) <= FAR_SLOWER * self._best for key in compiling.values()):
             ready, _ = wait(compiling, _COMPILER_POLL_SECONDS, FIRST_COMPLETED)
             # One that has been compiled is worth running over for.
-            if not self._budget.allows(share=1.5 if ready else _COMPILED_SHARE):
+            if not self._budget.allows(share=_OVERRUN_SHARE if ready else _COMPILED_SHARE):
                 return
             yield from self._budget.pause()
             if ready:

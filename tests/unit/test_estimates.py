@@ -36,7 +36,7 @@ def fft(seconds, estimate):
 
 
 class SimulatedEngine(CpuEngine):
-    """A run moves its clock by the recipe's seconds, in proportion to the batch. `runs` has each name and time."""
+    """A run moves its clock by the recipe's seconds, in proportion to its work. `runs` has each name and time."""
 
     def __init__(self, *listed):
         super().__init__()
@@ -61,7 +61,7 @@ class SimulatedEngine(CpuEngine):
         if recipe["seconds"] is None:
             raise EngineError(f"{recipe['name']} is broken")
         plan = super().build(problem, {"algorithm": "im2col", "tile": (64, 8, 8)})
-        run, seconds = plan.run, recipe["seconds"] * problem.batch / PROBLEM.batch
+        run, seconds = plan.run, recipe["seconds"] * problem.operations / PROBLEM.operations
 
         def timed(*addresses):
             self.now += seconds
@@ -99,8 +99,14 @@ def test_kernel_that_is_far_slower_than_its_estimate_runs_only_on_a_small_part()
     )
     entry = engine.search()
     assert entry.chosen.name == "fast"
-    assert max(seconds for _, seconds in engine.runs) == 2 / 64
+    assert max(seconds for _, seconds in engine.runs) == pytest.approx(2 / 64)
     assert entry.trials[1].rejection == "not tried: it should take about 2.00 s, far more than another"
+
+
+def test_kernel_for_which_even_that_part_would_be_long_runs_only_on_a_smaller_one():
+    engine = SimulatedEngine(kernel("fast", 0.001, 0.001, worst_case=100), kernel("slow", 64, 0.001, worst_case=100))
+    assert engine.search().chosen.name == "fast"
+    assert max(seconds for _, seconds in engine.runs) == pytest.approx(64 / 64 / 8)
 
 
 def test_least_slow_is_taken_when_every_probe_is_slow():

@@ -311,7 +311,7 @@ def test_compiler_that_fails_or_lags_holds_nothing_up():
     assert engine.compiled[0].cancelled()
 
 
-@pytest.mark.parametrize(("load", "chosen"), [(5, "0.001"), (10, "0.004")])
+@pytest.mark.parametrize(("load", "chosen"), [(2.8, "0.001"), (4, "0.004")])
 def test_loading_a_library_stretches_the_budget_up_to_a_point(load, chosen):
     engine = TimedEngine([{"seconds": 0.004, "load": load}, {"seconds": 0.001}])
     assert search(engine, budget=3, clock=engine.mark).chosen.name == chosen

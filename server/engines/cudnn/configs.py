@@ -7,20 +7,20 @@ import itertools
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution
 from convserve.server.engines.base import Candidate, EngineError, Note
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, NumericalNote, Type
-from convserve.server.engines.cudnn.estimates import Estimator
+from convserve.server.engines.cudnn.estimates import Estimator, Method, is_depthwise
 from convserve.server.engines.cudnn.library import Descriptors
 
 Knobs = Sequence[tuple[int, int]]
 
 _MAX_KNOBS = 24
 _MOST_VALUES_PER_KNOB = 80
-_FALLBACK_SLOWDOWN = 5
+# It solves any graph, with one thread for each result, and is often the only one that need not compile.
+_PLAIN_ENGINE = 0
 _NOTES = {
     NumericalNote.TENSOR_CORE: Note.TENSOR_CORE,
     NumericalNote.DOWN_CONVERT_INPUTS: Note.DOWN_CONVERTS,
@@ -48,16 +48,9 @@ def list_candidates(
     counters: dict[int, Iterator[int]] = defaultdict(itertools.count)
     turns = {choice: (next(counters[choice[0]]) + 1) * (rank + 1) for rank, choice in enumerate(choices)}
     allowed = [choice for choice in sorted(turns, key=turns.__getitem__) if choice[0] not in banned]
-    candidates = _described(made, graph, problem, estimator, allowed)
-    # The heuristics' first choice is taken to suit the problem. Another engine is often far slower, and one that
-    # cuDNN keeps as a fallback nearly always.
-    last_resorts = {index for index, _ in fallbacks}
-    return [
-        replace(each, estimate=each.estimate * _FALLBACK_SLOWDOWN)
-        if place and each.estimate and each.recipe["engine"] in last_resorts
-        else each
-        for place, each in enumerate(candidates)
-    ]
+    # What the heuristics suggest, and do not also keep as a fallback, was written for this kind of layer.
+    specialised = {index for index, _ in suggested} - {index for index, _ in fallbacks}
+    return _described(made, graph, problem, estimator, allowed, specialised)
 
 
 def list_variations(
@@ -82,11 +75,16 @@ def list_variations(
             changed = tuple(sorted({**current, knob: value}.items()))
             if value != current.get(knob) and _is_supported(made, graph, index, changed):
                 choices.append((index, changed))
-    return _described(made, graph, problem, estimator, choices)
+    return _described(made, graph, problem, estimator, choices, {index})
 
 
 def _described(
-    made: Descriptors, graph: int, problem: Convolution, estimator: Estimator, choices: Sequence[tuple[int, Knobs]]
+    made: Descriptors,
+    graph: int,
+    problem: Convolution,
+    estimator: Estimator,
+    choices: Sequence[tuple[int, Knobs]],
+    specialised: Container[int],
 ) -> list[Candidate]:
     candidates, worst = [], estimator.worst_kernel_seconds(problem)
     for index, knobs in dict.fromkeys(choices):
@@ -98,9 +96,18 @@ def _described(
                 compiles = Mode.BEHAVIOR_NOTE_RUNTIME_COMPILATION in behavior
                 recipe = {"engine": index, "knobs": knobs, "compiles": compiles}
                 notes = _notes(made, engine, problem.dtype)
-                estimate = estimator.kernel_seconds(problem, Note.TENSOR_CORE in notes)
+                method = _method(problem, index, notes, compiles or (index in specialised and problem.groups > 1))
+                estimate = estimator.kernel_seconds(problem, method)
                 candidates.append(Candidate(name, recipe, notes, compiles, estimate, worst))
     return candidates
+
+
+def _method(problem: Convolution, index: int, notes: frozenset[Note], is_specialised: bool) -> Method:
+    if index == _PLAIN_ENGINE:
+        return Method.PLAIN_LOOPS
+    if Note.TENSOR_CORE in notes:
+        return Method.TENSOR_CORES
+    return Method.DEPTHWISE if is_specialised and is_depthwise(problem) else Method.MATRIX_PRODUCT
 
 
 def configuration(made: Descriptors, graph: int, index: int, knobs: Knobs) -> int:

@@ -91,7 +91,7 @@ class CudnnEngine(CudaDevice):
         if not is_native(problem):
             return []
         spectral = []
-        if self._cufft and fft.suits(problem, workspace_limit):
+        if self._cufft and fft.suits(problem, workspace_limit, self._estimator):
             estimate = self._estimator.fft_seconds(problem)
             spectral.append(Candidate("cuFFT", _FFT_RECIPE, frozenset({Note.FFT}), estimate=estimate))
         with Descriptors(self._library) as made:

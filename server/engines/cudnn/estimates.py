@@ -5,10 +5,11 @@ deterministic choice. The rates are those of an H100.
 """
 
 import math
+from enum import Enum, auto
 from typing import NamedTuple
 
 from convserve.core.dtypes import DType
-from convserve.core.problem import Convolution, Direction, Role
+from convserve.core.problem import Convolution, Direction, Role, Storage
 from convserve.server.engines.fourier import planes, signal_size
 
 LAUNCH_SECONDS = 3e-6
@@ -19,12 +20,30 @@ _TENSOR_CORE_GAINS = {DType.FLOAT16: 12, DType.BFLOAT16: 12, DType.FLOAT32: 6, D
 # A kernel works on tiles of this many result channels, and idles through those that a layer lacks.
 _TILE_CHANNELS, _TENSOR_CORE_TILE_CHANNELS = 32, 64
 _TENSOR_CORE_DEPTH_BYTES = 16
-# Kernels made for depthwise layers reach this share of the peak, on filters up to this size.
-_DEPTHWISE_SHARE, _DEPTHWISE_TAPS = 0.25, 7
+# Shares of the peak: kernels made for depthwise layers, on filters up to this size; and the plain loops of engine 0,
+# which do better where neighbouring threads read neighbouring pixels of one channel.
+_DEPTHWISE_SHARE, _DEPTHWISE_TAPS = 1 / 4, 7
+_PLAIN_SHARE, _PLAIN_PLANAR_SHARE, _PLAIN_LAUNCHES = 1 / 64, 1 / 8, 4
+# A tile of wgrad spans this many of the filter's elements.
+_WGRAD_TILE_ELEMENTS = 64
 # How often the FFT route reads or writes each point of a signal, and how many kernels it launches.
 _FFT_PASSES, _FFT_LAUNCHES = 10, 20
-# The poorest kernels compute this much slower than the peak, or give one thread all the terms of a result.
-_POOREST_SHARE, _SERIAL_TERM_SECONDS = 1e-3, 1e-7
+# The poorest kernels compute at this share of the peak, or go through all the terms of a result, or all the products
+# of one image, one after another.
+_POOREST_SHARE, _SERIAL_TERM_SECONDS, _SERIAL_PRODUCT_SECONDS = 1e-3, 1e-7, 2e-8
+
+
+class Method(Enum):
+    """How a kernel goes about its sums."""
+
+    MATRIX_PRODUCT = auto()
+    TENSOR_CORES = auto()
+    DEPTHWISE = auto()
+    PLAIN_LOOPS = auto()
+
+
+def is_depthwise(problem: Convolution) -> bool:
+    return problem.group_channels == problem.group_filters == 1 and problem.rank == 2
 
 
 class Estimator(NamedTuple):
@@ -36,23 +55,17 @@ class Estimator(NamedTuple):
     def bytes_per_second(self) -> float:
         return _BYTES * self.processors
 
-    def kernel_seconds(self, problem: Convolution, tensor_cores: bool) -> float:
-        """Of a kernel that suits the problem."""
-        width, depth = problem.group_filters, problem.group_channels
-        if problem.direction is Direction.DGRAD:
-            width, depth = depth, width
-        share = min(width / _TILE_CHANNELS, 1)
-        if tensor_cores and problem.dtype in _TENSOR_CORE_GAINS:
-            filled = min(depth * problem.dtype.itemsize / _TENSOR_CORE_DEPTH_BYTES, 1)
-            share = _TENSOR_CORE_GAINS[problem.dtype] * min(width / _TENSOR_CORE_TILE_CHANNELS, 1) * filled
-        if width == depth == 1 and problem.rank == 2 and max(problem.w_size) <= _DEPTHWISE_TAPS:
-            share = _DEPTHWISE_SHARE
+    def kernel_seconds(self, problem: Convolution, method: Method) -> float:
+        launching = LAUNCH_SECONDS * (_PLAIN_LAUNCHES if method is Method.PLAIN_LOOPS else 1)
         moving = sum(spec.nbytes for spec in (*problem.inputs, problem.output)) / self.bytes_per_second
-        return LAUNCH_SECONDS + moving + problem.operations / (share * self._peak(problem))
+        return launching + moving + problem.operations / (_share_of_peak(problem, method) * self._peak(problem))
 
     def worst_kernel_seconds(self, problem: Convolution) -> float:
-        computing = problem.operations / (_POOREST_SHARE * self._peak(problem))
-        return max(computing, problem.reduction_length * _SERIAL_TERM_SECONDS)
+        return max(
+            problem.operations / (_POOREST_SHARE * self._peak(problem)),
+            problem.reduction_length * _SERIAL_TERM_SECONDS,
+            math.prod(problem.y_size) * math.prod(problem.w_size) * _SERIAL_PRODUCT_SECONDS,
+        )
 
     def fft_seconds(self, problem: Convolution) -> float:
         signal_bytes = math.prod(signal_size(problem)) * problem.dtype.accumulator.itemsize
@@ -63,3 +76,22 @@ class Estimator(NamedTuple):
 
     def _peak(self, problem: Convolution) -> float:
         return _FLOAT32_OPERATIONS * self.processors / (self.float64_slowdown if problem.dtype is DType.FLOAT64 else 1)
+
+
+def _share_of_peak(problem: Convolution, method: Method) -> float:
+    if method is Method.DEPTHWISE and max(problem.w_size) <= _DEPTHWISE_TAPS:
+        return _DEPTHWISE_SHARE
+    if method is Method.PLAIN_LOOPS:
+        is_planar = problem.data_storage is Storage.CHANNELS_FIRST or problem.channels == 1
+        is_quick = is_planar and is_depthwise(problem) and problem.direction is not Direction.WGRAD
+        return _PLAIN_PLANAR_SHARE if is_quick else _PLAIN_SHARE
+    width, depth = problem.group_filters, problem.group_channels
+    if problem.direction is Direction.DGRAD:
+        width, depth = depth, width
+    share = min(width / _TILE_CHANNELS, 1)
+    if method is Method.TENSOR_CORES and problem.dtype in _TENSOR_CORE_GAINS:
+        filled = min(depth * problem.dtype.itemsize / _TENSOR_CORE_DEPTH_BYTES, 1)
+        share = _TENSOR_CORE_GAINS[problem.dtype] * min(width / _TENSOR_CORE_TILE_CHANNELS, 1) * filled
+    if problem.direction is Direction.WGRAD:
+        share *= min(depth * math.prod(problem.w_size) / _WGRAD_TILE_ELEMENTS, 1)
+    return share

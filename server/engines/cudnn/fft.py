@@ -11,6 +11,7 @@ from convserve.server.engines.base import Copy, TwoStagePlan, aligned
 from convserve.server.engines.cudnn.copies import copier
 from convserve.server.engines.cudnn.cufft import Transform
 from convserve.server.engines.cudnn.device import CudaDevice
+from convserve.server.engines.cudnn.estimates import Estimator, Method
 from convserve.server.engines.cudnn.kernels import Kernels
 from convserve.server.engines.cudnn.nonfinite import NonFiniteGuard
 from convserve.server.engines.cudnn.spectra import multiplier
@@ -18,17 +19,19 @@ from convserve.server.engines.fourier import planes, signal_size
 from convserve.server.engines.rewrites.script import channels_first
 from convserve.server.engines.views import View
 
-# Of the filter's taps, how many must meet each element of x before transforms can pay.
-_FEWEST_TAPS = 32
+# Of the filter's taps, how many must meet each element of x before transforms can pay; and before they can on layers so
+# thin that cuDNN's kernels idle, as the estimates tell.
+_FEWEST_TAPS, _FEWEST_TAPS_IF_THIN = 32, 8
 _MOST_POINTS = 2**31 - 1
 
 
-def suits(problem: Convolution, workspace_limit: int) -> bool:
+def suits(problem: Convolution, workspace_limit: int, estimator: Estimator) -> bool:
     points = math.prod(signal_size(problem)) * sum(planes(problem, role) for role in (Role.X, Role.W, Role.Y))
+    is_thin = estimator.fft_seconds(problem) < 2 * estimator.kernel_seconds(problem, Method.MATRIX_PRODUCT)
     return (
         problem.dtype.is_real_float
         and not problem.has_epilogue
-        and math.prod(problem.w_size) >= _FEWEST_TAPS * math.prod(problem.stride)
+        and math.prod(problem.w_size) >= (_FEWEST_TAPS_IF_THIN if is_thin else _FEWEST_TAPS) * math.prod(problem.stride)
         and points <= min(_MOST_POINTS, workspace_limit // problem.dtype.accumulator.itemsize)
     )
 
