@@ -156,6 +156,17 @@ def test_filter_that_meets_only_padding_gives_zeros_with_any_usable_candidate(cl
         assert candidate.rejection or not case.check(client, op, algo=candidate).any()
 
 
+@pytest.mark.parametrize("op", OPS)
+def test_huge_dilation_on_a_tiny_input_needs_little_workspace(client, op):
+    case = Case((1, 2, 4, 4), (2, 2, 3, 3), padding=5000, dilation=5000, policy={"workspace_limit": 2**20})
+    centre = Case(case.x, (2, 2, 1, 1))
+    x, w, dy = centre.operands()
+    around = [(0, 0), (0, 0), (1, 1), (1, 1)]
+    expected = centre.expected(op, x, w, dy)
+    actual = case.call(client, op, x, np.pad(w, around, constant_values=7), dy)
+    assert_close(actual, np.pad(expected, around) if op == "wgrad" else expected, "float32")
+
+
 def test_huge_stride_and_padding_wider_than_the_filter(client):
     for op in OPS:
         Case((1, 2, 5, 4), (2, 2, 2, 1), stride=(2**31 - 1, 1), dilation=(1, 2**20), padding=((1, 0), (5, 7))).check(

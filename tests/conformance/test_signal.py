@@ -40,12 +40,12 @@ def test_matches_sigpy(client, served_or_refused, dtype, strided, batch, rank, m
 
 
 @pytest.mark.parametrize("name", signal.__all__)
-def test_signature_is_sigpys_plus_client(name):
+def test_signature_is_sigpys_plus_client_and_precision(name):
     ours, theirs = (
         [(each.name, each.default) for each in inspect.signature(getattr(module, name)).parameters.values()]
         for module in (signal, sigpy)
     )
-    assert ours == [*theirs, ("client", None)]
+    assert ours == [*theirs, ("client", None), ("precision", None)]
 
 
 @pytest.mark.parametrize(("first", "second"), [("complex64", "float64"), ("float32", "float64"), ("int32", "int32")])
