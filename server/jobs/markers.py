@@ -6,12 +6,15 @@ when no transaction can. It is also the only thing that ever lets the server rem
 
 import errno
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from convserve.server import files
 
 DELETED, CANCELLED = "deleted", "cancelled"
+# A marker is removed once it is obeyed, so a file of the operator's must not pass for one.
+_NAME = re.compile(rf"([0-9a-f]{{16}})\.({DELETED}|{CANCELLED})")
 
 
 class Markers:
@@ -34,8 +37,8 @@ class Markers:
         found: dict[str, dict[str, float]] = {DELETED: {}, CANCELLED: {}}
         with suppress(FileNotFoundError):
             for name in os.listdir(self._folder):
-                job_id, _, kind = name.rpartition(".")
-                if kind in found:
+                if marker := _NAME.fullmatch(name):
+                    job_id, kind = marker.groups()
                     with suppress(FileNotFoundError):
                         found[kind][job_id] = (self._folder / name).stat().st_mtime
         return found

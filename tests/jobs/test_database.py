@@ -75,11 +75,15 @@ def migrated(folder):
 
 
 @contextmanager
-def small_disk(path, options="size=2m"):
+def small_disk(path, options="rw"):
     path.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", path], capture_output=True).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", path], capture_output=True).returncode:
         pytest.skip("a small file system cannot be mounted here")
     try:
+        # A sandbox such as gVisor may mount one, and then refuse or ignore new options.
+        subprocess.run(["mount", "-o", f"remount,size=2m,{options}", path], capture_output=True)
+        if shutil.disk_usage(path).total != 2 * 2**20:
+            pytest.skip("a file system cannot be resized here")
         yield path
     finally:
         subprocess.run(["umount", "--lazy", path], check=True)
@@ -167,7 +171,7 @@ def fill(disk):
 
 @pytest.mark.parametrize("has_inodes", [True, False])
 def test_delete_and_cancel_need_no_room_and_are_recorded_later(folder, stored, tmp_path, monkeypatch, has_inodes):
-    with small_disk(tmp_path / "disk", "size=2m,nr_inodes=60") as disk:
+    with small_disk(tmp_path / "disk", "nr_inodes=60") as disk:
         archive = open_archive(shutil.copytree(folder, disk / "jobs"))
 
         def take_all_room():
@@ -202,6 +206,14 @@ def test_delete_and_cancel_need_no_room_and_are_recorded_later(folder, stored, t
         assert archive.store.rows("SELECT state FROM jobs WHERE id IN (?, ?)", done, waiting) == [("cancelled",)]
         assert archive.store.rows("SELECT count(*) FROM items WHERE job = ?", done) == [(0,)]
         assert not any(archive.store.markers.read().values())
+
+
+def test_other_files_in_the_job_folder_are_not_taken_for_markers(migrated):
+    others = [migrated / name for name in ("jobs.sqlite.deleted", "orders.cancelled")]
+    for path in others:
+        path.write_text("not the server's")
+    open_archive(migrated).finish_marked()
+    assert [path.exists() for path in others] == [True, True]
 
 
 def record_around(data, body_start):
