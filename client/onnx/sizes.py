@@ -122,7 +122,9 @@ class _Analysis:
                 continue
             total = dilation * (taps - 1) - (size - 1) % stride
             is_same = sorted((before, after)) == [total // 2, total - total // 2]
-            if before != after and (is_same or node.operator in _POOLS):
+            # Pads of (0, stride - 1) are the same as ceil_mode at every size.
+            is_ceil_for_one_size = node.operator in _POOLS and (before, after) != (0, stride - 1)
+            if before != after and (is_same or is_ceil_for_one_size):
                 return True
             if is_same and origins.has_computed_pads(self._model, node):
                 return True

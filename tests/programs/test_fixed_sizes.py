@@ -113,6 +113,8 @@ FREE = {
     "U-Net": ([Apply(u_net, conv(), nn.ConvTranspose2d(2, 2, 2, 2))], (8, 8), ALL),
     "decoder": ([nn.ConvTranspose2d(2, 2, 3, 2, 1, 1), nn.Conv2d(2, 2, 4, padding="same")], (8, 8), (SCRIPT,)),
     "ceil_mode": ([nn.MaxPool2d(2, ceil_mode=True)], (8, 8), (SCRIPT,)),
+    "ceil_mode as pads that hold at any size": ([nn.MaxPool2d(3, 2, ceil_mode=True)], (9, 9), (OLD,)),
+    "ResNet-D": ([nn.AvgPool2d(2, ceil_mode=True, count_include_pad=False)], (8, 8), (OLD,)),
     "1-D": (stack(nn.MaxPool1d(4), 2, 1), (32,), ALL),
     "3-D": (stack(nn.MaxPool3d((1, 2, 2)), 2, 3), (2, 8, 8), (OLD, SCRIPT)),
 }
