@@ -142,20 +142,25 @@ class _Operands:
 
     def compute(self, call: Callable[..., Array], first: Array, second: Array) -> Array:
         """With no precision given, NaNs and infinities end up exactly where sums of products put them."""
-        if self._precision or (np.isfinite(first).all() and np.isfinite(second).all()):
+        finite = np.isfinite(first), np.isfinite(second)
+        if self._precision or (finite[0].all() and finite[1].all()):
             return call(first, second, precision=self._precision)
-        if np.isinf(first).any() or np.isinf(second).any():
-            # Only the sums themselves tell an infinite result's sign.
-            return call(first, second, precision=Precision.DIRECT)
-        # Counting the NaNs that reach each result is a convolution too, so a large filter keeps FFT's speed.
-        nans, counting = (np.isnan(first), np.isnan(second)), np.result_type(first, np.float32)
-        result = call(np.where(nans[0], 0, first), np.where(nans[1], 0, second))
-        for own, marks in enumerate(nans):
-            if marks.any():
-                factors = [np.ones(first.shape, counting), np.ones(second.shape, counting)]
-                factors[own] = marks.astype(counting)
-                result[call(*factors).real > 0.5] *= np.nan
-        return result
+        result = call(np.where(finite[0], first, 0), np.where(finite[1], second, 0))
+
+        # Counting the products that are not finite is a convolution too, so a large filter keeps FFT's speed.
+        def count(left: Array, right: Array) -> Any:
+            dtype = np.result_type(first, np.float32)
+            return call(left.astype(dtype), right.astype(dtype)).real if left.any() and right.any() else 0
+
+        products = count(~finite[0], np.ones(second.shape)) + count(finite[0], ~finite[1])
+        if result.dtype.kind == "c":
+            result[products > 0.5] = complex(np.nan, np.nan)
+            return result
+        signs = np.nan_to_num(np.sign(first)), np.nan_to_num(np.sign(second))
+        balance = count(signs[0] * ~finite[0], signs[1]) + count(signs[0] * finite[0], signs[1] * ~finite[1])
+        # A sum is infinite only if all those products are infinities of one sign.
+        marks = np.where(products - np.abs(balance) < 0.5, np.copysign(np.inf, balance), np.nan)
+        return np.where(products > 0.5, marks, result)
 
     def finish(self, result: Array, shape: Shape) -> Array:
         # Through int64, so that an overflow wraps as it does in NumPy's own integer arithmetic.

@@ -62,7 +62,7 @@ def test_signal_adapter_equals_scipys_sums(client, dtype, values):
     rng = np.random.default_rng(0)
     data, taps, output = (random_array(rng, size, dtype) for size in (1000, 200, 1199))
     data[[100, 130]] = output[[10, 1150]] = values
-    data[900:] = 0
+    data[900:] = taps[50] = 0
 
     def direct(first, second, mode):
         return scipy.signal.convolve(wide(first), wide(second), mode, method="direct")
