@@ -8,7 +8,7 @@ import itertools
 import math
 import random
 import statistics
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 
@@ -62,16 +62,17 @@ class Race:
     def run(self, admitted: dict[str, Candidate]) -> Steps:
         self._candidates |= admitted
         cheapest = min((each.estimate for each in admitted.values() if each.estimate), default=math.inf)
-        compiling = {
-            recipes.precompile(self._engine, self._problem, candidate.recipe): key
-            for key, candidate in admitted.items()
-            if candidate.compiles and self._budget.allows() and not is_hopeless(self._expected(key), cheapest)
-        }
+        compiling: dict[Future[None], str] = {}
         try:
+            self._start_compiling(admitted, compiling, cheapest)
             share = _LISTED_SHARE if compiling else _VARIATIONS_SHARE
-            yield from self._try_listed([key for key, each in admitted.items() if not each.compiles], share)
+            postponed = yield from self._try_listed([key for key, each in admitted.items() if not each.compiles], share)
+            # The cheapest estimate may have proved wrong.
+            self._start_compiling(admitted, compiling, min([self._best, *map(self._expected, postponed)]))
+            postponed = yield from self._try_postponed(postponed, compiling.values())
             yield from self._try_variations(admitted)
             yield from self._try_compiled(compiling)
+            yield from self._try_postponed(postponed, ())
         finally:
             for future in compiling:
                 future.cancel()
@@ -115,8 +116,14 @@ class Race:
             return False
         return may_win_by_far(estimate, self._best)
 
-    def _try_listed(self, keys: list[str], share: float) -> Steps:
-        """Candidates whose probe shows a long trial wait until all others have had their turn."""
+    def _start_compiling(self, admitted: dict[str, Candidate], compiling: dict[Future[None], str], best: float) -> None:
+        for key, candidate in admitted.items():
+            is_new = candidate.compiles and key not in compiling.values()
+            if is_new and self._budget.allows() and not is_hopeless(self._expected(key), best):
+                compiling[recipes.precompile(self._engine, self._problem, candidate.recipe)] = key
+
+    def _try_listed(self, keys: list[str], share: float) -> Generator[None, None, list[str]]:
+        """Returns, untimed, those whose probe shows a long trial."""
         postponed = []
         for key in self._likeliest_first(keys):
             if self._is_worth_a_trial(key, share) or self._leads_plausible_family(key):
@@ -125,9 +132,17 @@ class Race:
                     postponed.append(key)
                 else:
                     yield from self._first_trial(key)
-        for key in sorted(postponed, key=self._expected):
-            if self._is_worth_a_trial(key, _VARIATIONS_SHARE) or may_win_by_far(self._expected(key), self._best):
+        return sorted(postponed, key=self._expected)
+
+    def _try_postponed(self, keys: list[str], untried: Collection[str]) -> Generator[None, None, list[str]]:
+        """Returns those that must wait for an untried candidate, which should be far faster."""
+        waiting = []
+        for key in keys:
+            if any(is_hopeless(self._expected(key), self._expected(other)) for other in untried):
+                waiting.append(key)
+            elif self._is_worth_a_trial(key, _VARIATIONS_SHARE) or may_win_by_far(self._expected(key), self._best):
                 yield from self._first_trial(key)
+        return waiting
 
     def _likeliest_first(self, keys: list[str]) -> Iterator[str]:
         """The first of every family, then a few more of each, and then the rest of those that have done best."""

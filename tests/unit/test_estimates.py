@@ -109,6 +109,15 @@ def test_kernel_for_which_even_that_part_would_be_long_runs_only_on_a_smaller_on
     assert max(seconds for _, seconds in engine.runs) == pytest.approx(64 / 64 / 8)
 
 
+@pytest.mark.parametrize(("slow_estimate", "compiled_seconds"), [(0.001, 0.001), (0.004, 0.03)])
+def test_long_trial_waits_for_a_compiled_kernel_that_should_be_far_faster(slow_estimate, compiled_seconds):
+    compiled = kernel("compiled", compiled_seconds, compiled_seconds, compiles=True)
+    engine = SimulatedEngine(kernel("slow", 2, slow_estimate, worst_case=10), compiled)
+    engine.compiling.append("the first attempt")
+    assert engine.search().chosen.name == "compiled"
+    assert max(seconds for _, seconds in engine.runs) < 0.1
+
+
 def test_least_slow_is_taken_when_every_probe_is_slow():
     engine = SimulatedEngine(*(kernel(str(seconds), seconds, 0.1, worst_case=10) for seconds in (9, 3, 4)))
     assert engine.search().chosen.name == "3"
