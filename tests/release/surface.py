@@ -4,17 +4,20 @@ import dataclasses
 import importlib
 import inspect
 import os
+import subprocess
+import sys
 import typing
 from unittest import mock
 
 import typer.main
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
 from prometheus_client.parser import text_string_to_metric_families
 
 from convserve.cli.main import app
 from convserve.client import connect
 from convserve.core import messages
-from convserve.protos.v1 import convserve_pb2, inference_pb2
+from convserve.protos.v1 import convserve_pb2
 
 MODULES = ("client", "client.dask", "client.signal", "client.torch")
 _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__aenter__", "__aexit__", "__array__")
@@ -107,13 +110,19 @@ def commands(subject="command convserve", command=None):
 
 def protocol():
     yield from (f"proto metadata {key}" for key in (messages.REASON_KEY, messages.REQUEST_ID_KEY))
-    for file in (convserve_pb2.DESCRIPTOR, inference_pb2.DESCRIPTOR):
+    for file in (convserve_pb2.DESCRIPTOR, _inference_file()):
         for service in file.services_by_name.values():
             for method in service.methods:
                 request = "stream " * method.client_streaming + method.input_type.full_name
                 reply = "stream " * method.server_streaming + method.output_type.full_name
                 yield f"proto rpc {method.full_name}({request}) returns {reply}"
         yield from _types(file.message_types_by_name.values(), file.enum_types_by_name.values())
+
+
+def _inference_file():
+    """From a process of its own, since other tests import tritonclient, whose stubs have the same names."""
+    script = "import os, convserve.protos.v1.inference_pb2 as m; os.write(1, m.DESCRIPTOR.serialized_pb)"
+    return DescriptorPool().AddSerializedFile(subprocess.check_output([sys.executable, "-P", "-c", script]))
 
 
 def _types(message_types, enum_types):

@@ -101,6 +101,6 @@ def test_check_tells_a_kernel_that_fuses_wrongly(curve, mistake, dtype):
         failures = []
         for solved in (problem, replace(problem, **mistake)):
             recipe = next(recipes.candidate_tiers(engine, solved, 2**30))[0].recipe
-            failures.append(bench.check(recipes.build(engine, solved, recipe)).failure)
+            failures.append(bench.check(recipes.build(engine, solved, recipe), notes=()).failure)
     assert failures[0] is None
     assert "its error is" in failures[1]
