@@ -8,6 +8,7 @@ import pytest
 
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Direction
+from convserve.server.engines.base import Candidate
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.rewrites.routes import follow, tiers
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
@@ -64,6 +65,23 @@ def test_tiny_input_takes_a_tiny_workspace(op, taps, padding):
     problem = problem_of(case, op)
     for candidate in next(recipes.candidate_tiers(engine, problem, 2**32)):
         assert recipes.build(engine, problem, candidate.recipe).workspace_bytes < 2**17
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_clipped_taps_equal_pytorch(seed):
+    engine, case = cpu_engine(), replace(random_case(seed), flip=False)
+    for op in OPS:
+        case = case if op == "forward" else replace(case, bias=False, relu=False)
+        check_all(engine, case, op, [Candidate("", {"rewrites": [], "kernel": {"algorithm": "clipped"}})])
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(("rank", "stride"), [(2, 5000), (3, 4999)])
+def test_huge_stride_as_well_takes_a_tiny_workspace(op, rank, stride):
+    case = Case((1, 1, *[4] * rank), (1, 1, *[3] * rank), stride=stride, dilation=5000, padding=10_000)
+    engine, problem = cpu_engine(), problem_of(case, op)
+    first = next(recipes.candidate_tiers(engine, problem, 2**32))[0]
+    assert recipes.build(engine, problem, first.recipe).workspace_bytes < 2**12
 
 
 def test_ordinary_dilation_is_left_alone():

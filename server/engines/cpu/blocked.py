@@ -30,6 +30,8 @@ def cost(problem: Convolution, algorithm: Algorithm, tile: Shape) -> float:
     moved = block.spec(Role.W).size
     if block.batch > 1 and block.data_storage is Storage.CHANNELS_FIRST:
         moved += block.spec(Role.X).size + block.spec(Role.Y).size
+    elif any(map(any, problem.padding)):
+        moved += block.spec(Role.X).size
     return count_tiles(problem, tile) * (algorithm.cost(block) + moved * ELEMENT_COST + _BLOCK_COST)
 
 
@@ -51,7 +53,7 @@ class BlockedPlan:
         # NumPy's own buffers lie outside the workspace, so threads share the size of one. `errstate` restores it.
         np.setbufsize(max(np.getbufsize() // self._threads // 16, 8) * 16)
         addresses = zip((*problem.input_roles, problem.output_role), (*inputs, output), strict=True)
-        given = {role: self._in_block_order(role, address) for role, address in addresses}
+        given = {role: in_block_order(problem, role, address) for role, address in addresses}
         w = given[Role.W]
         if w.dtype != self._algorithm.dtype(problem) or not w.flags.c_contiguous:
             w = carve(workspace, self._filter_buffers)["w"]
@@ -129,16 +131,17 @@ class BlockedPlan:
             if y is not y_part:
                 assign(y_part, y)
 
-    def _in_block_order(self, role: Role, address: int) -> Array:
-        problem = self._problem
-        array = dense_array(address, problem.spec(role))
-        if role is Role.BIAS:
-            return array.reshape(problem.groups, -1, *[1] * (1 + problem.rank))
-        if problem.storage(role) is Storage.CHANNELS_LAST:
-            array = np.moveaxis(array, -1, 1)
-        if role is not Role.W:
-            array = array.swapaxes(0, 1)
-        return array.reshape(problem.groups, -1, *array.shape[1:], copy=False)
+
+def in_block_order(problem: Convolution, role: Role, address: int) -> Array:
+    """An operand with its groups first, as `algorithms` describes."""
+    array = dense_array(address, problem.spec(role))
+    if role is Role.BIAS:
+        return array.reshape(problem.groups, -1, *[1] * (1 + problem.rank))
+    if problem.storage(role) is Storage.CHANNELS_LAST:
+        array = np.moveaxis(array, -1, 1)
+    if role is not Role.W:
+        array = array.swapaxes(0, 1)
+    return array.reshape(problem.groups, -1, *array.shape[1:], copy=False)
 
 
 def _filter_buffers(algorithm: Algorithm, problem: Convolution) -> Buffers:

@@ -25,7 +25,7 @@ from convserve.server.engines.base import (
     Recipe,
     Traits,
 )
-from convserve.server.engines.cpu import arrays
+from convserve.server.engines.cpu import arrays, clipped
 from convserve.server.engines.cpu.algorithms import COST_PER_SECOND, Algorithm, Im2col, Taps
 from convserve.server.engines.cpu.blocked import BlockedPlan, cost, workspace_bytes
 from convserve.server.engines.cpu.fft import Fft
@@ -35,6 +35,7 @@ from convserve.server.engines.cpu.threads import blas_threads, thread_count
 from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, largest_tile, smallest_efficient_tile
 
 _ALGORITHMS: dict[str, Algorithm] = {"im2col": Im2col(), "taps": Taps(), "fft": Fft()}
+_CLIPPED = {"algorithm": "clipped"}
 
 # A float32 sum of like-signed terms drifts, so a block of wgrad sums only this many; blocks add up in float64.
 _LONGEST_BLOCK_SUM = 2**15
@@ -72,11 +73,16 @@ class CpuEngine:
             listed[name, tile, 1] = seconds = costs[name, tile] / COST_PER_SECOND
             if place < _THREADED_CANDIDATES and (shared := _share_out(problem, name, tile, workspace_limit)):
                 listed.setdefault((name, *shared), seconds)
-        return [_candidate(*each, seconds) for each, seconds in listed.items()]
+        candidates = [_candidate(*each, seconds) for each, seconds in listed.items()]
+        if clipped.suits(problem):
+            candidates.append(Candidate("clipped taps", _CLIPPED, estimate=clipped.cost(problem) / COST_PER_SECOND))
+        return candidates
 
     def build(self, problem: Problem, recipe: Recipe) -> Plan:
         if isinstance(problem, Softmax):
             return SoftmaxPlan(problem, recipe["rows"])
+        if recipe == _CLIPPED:
+            return clipped.ClippedPlan(problem)
         return BlockedPlan(problem, _ALGORITHMS[recipe["algorithm"]], tuple(recipe["tile"]), recipe.get("threads", 1))
 
     def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
