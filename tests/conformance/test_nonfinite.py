@@ -13,20 +13,28 @@ from convserve.client import InvalidArgumentError, signal
 from convserve.client import torch as remote
 from tests.support.nonfinite import LARGE_FILTERS, assert_confined, poisoned
 from tests.support.oracle import OPS, Case, assert_close, random_array, wide
+from tests.support.servers import Server
 
 pytestmark = pytest.mark.conformance
 
 
+@pytest.fixture(scope="module")
+def patient(engine, tmp_path_factory):
+    """A client of a server with the time to try FFT on a problem so small that it will not win."""
+    with Server(tmp_path_factory.mktemp("state"), engine=engine, tuning_seconds=10) as server:
+        yield server.client
+
+
 @pytest.mark.parametrize("op", OPS)
-def test_no_usable_algorithm_carries_them_far(client, engine, op):
+def test_no_usable_algorithm_carries_them_far(patient, engine, op):
     case = Case((2, 1, 600), (1, 1, 65), padding=32)
     operands, expected = poisoned(case, op, [0])
     near = scipy.ndimage.maximum_filter1d(np.isnan(expected), 65)
-    usable = [each for each in case.tune(client, op) if not each.rejection]
+    usable = [each for each in case.tune(patient, op) if not each.rejection]
     by_kind = {each.notes: each for each in reversed(usable)}
     assert engine == "miopen" or any("fft" in notes for notes in by_kind)
     for candidate in by_kind.values():
-        actual = case.call(client, op, *operands, algo=candidate)
+        actual = case.call(patient, op, *operands, algo=candidate)
         if {"winograd", "zero-taps"} & set(candidate.notes):
             assert not np.isfinite(actual[np.isnan(expected)]).any()
             assert np.isfinite(actual[~near]).all()
@@ -34,10 +42,12 @@ def test_no_usable_algorithm_carries_them_far(client, engine, op):
             assert_confined(actual, expected, case.dtype)
 
 
-def test_resident_filter_keeps_its_own_marks_and_no_others(client, engine):
-    case = replace(LARGE_FILTERS[0], w=(3, 1, 65))
+def test_resident_filter_keeps_its_own_marks_and_no_others(patient, engine):
+    if engine == "miopen":
+        pytest.skip("MIOpen's FFT needs precision fast")
+    client, case = patient, replace(LARGE_FILTERS[0], w=(3, 1, 65))
     ranking = case.tune(client, "forward")
-    algorithm = next((each for each in ranking if "fft" in each.notes and not each.rejection), ranking[0])
+    algorithm = next(each for each in ranking if "fft" in each.notes and not each.rejection)
     x, w, dy = case.operands()
     w[1, 0, 7] = np.inf
     expected, holed = case.expected("forward", x, w, dy), x.copy()
