@@ -23,7 +23,7 @@ _HEADINGS = ("case", "taps", "convserve", "with NaNs", "CuPy", "against it", "fi
 
 class _Case(NamedTuple):
     size: Shape
-    # An odd number, along every axis.
+    # Along every axis.
     taps: int
     dtype: str = "float32"
 
@@ -32,9 +32,9 @@ class _Case(NamedTuple):
 
 
 _CASES = (
-    *(_Case((2**24,), taps) for taps in (3, 63, 511, 4095, 65535)),
+    *(_Case((2**24,), taps) for taps in (3, 63, 512, 4095, 65535)),
     _Case((50_000,), 501),
-    *(_Case((4096, 4096), taps) for taps in (3, 7, 15, 23, 63, 255)),
+    *(_Case((4096, 4096), taps) for taps in (3, 7, 15, 23, 64, 255)),
     *(_Case((500, 700), taps) for taps in (23, 301)),
     *(_Case((256, 256, 256), taps) for taps in (3, 7, 9, 31, 101)),
     _Case((64, 512, 512), 33),
@@ -71,7 +71,9 @@ def _measure(client: Client, case: _Case, direction: str) -> list[Any]:
     def ours() -> Array:
         shape = (1, 1, *((case.taps,) * first.ndim if direction == "wgrad" else case.size))
         operands = (first[None, None], second[None, None], *([] if direction == "forward" else [shape]))
-        result: Array = getattr(client, direction)(*operands, padding=case.taps // 2, on_stats=reports.append)
+        result: Array = getattr(client, direction)(
+            *operands, padding=[_padding(direction, case.taps)] * first.ndim, on_stats=reports.append
+        )
         return result.squeeze((0, 1))
 
     def our_microseconds() -> float:
@@ -90,6 +92,12 @@ def _measure(client: Client, case: _Case, direction: str) -> list[Any]:
     return [mine, our_microseconds(), theirs, theirs / mine, first_call, reports[0].algorithm]
 
 
+def _padding(direction: str, taps: int) -> tuple[int, int]:
+    """What centres a filter of even size as fftconvolve's "same" does."""
+    less, more = (taps - 1) // 2, taps // 2
+    return (less, more) if direction == "dgrad" else (more, less)
+
+
 def _random(random: np.random.Generator, shape: Shape, dtype: str) -> Array:
     values: Array = random.standard_normal(shape, np.float32).astype(dtype)
     return values + 1j * random.standard_normal(shape, np.float32) if dtype == "complex64" else values
@@ -101,7 +109,7 @@ def _by_cupy(direction: str, taps: int, first: Array, second: Array) -> Callable
     from cupyx.scipy.signal import fftconvolve
 
     if direction == "wgrad":
-        operands, mode = (np.pad(second.conj(), taps // 2), np.flip(first)), "valid"
+        operands, mode = (np.pad(second.conj(), _padding(direction, taps)), np.flip(first)), "valid"
     else:
         operands, mode = (first, np.flip(second) if direction == "forward" else second.conj()), "same"
     return partial(fftconvolve, *(cupy.asarray(np.ascontiguousarray(each)) for each in operands), mode)

@@ -115,8 +115,8 @@ class Traits:
     # For estimating a rewrite's copies: bytes read and written in a second, and the least time of one copy.
     bytes_per_second: float = 4e9
     step_seconds: float = 1e-5
-    # Its FFT takes a problem whole, so one that outgrows the workspace must come to it in tiles.
-    fft_needs_tiles: bool = False
+    # It has an FFT that takes complex operands and uneven padding as they are, but needs tiles to save workspace.
+    has_fft_route: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,23 @@ from convserve.core.problem import Convolution, Role
 
 @lru_cache(maxsize=1024)
 def fast_length(least: int) -> int:
-    """The next length whose only factors are 2, 3 and 5."""
+    """The next power of two times a few factors of 3 and 5."""
     odd_parts = (threes * fives for threes in (1, 3, 9, 27) for fives in (1, 5, 25))
     return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
 
 
-def signal_size(problem: Convolution) -> Shape:
+@lru_cache(maxsize=1024)
+def tight_length(least: int) -> int:
+    """The next length whose only factors are 2, 3, 5 and 7."""
+    odd_parts = [1]
+    for prime in (3, 5, 7):
+        odd_parts = [odd * prime**power for odd in odd_parts for power in range(21) if odd * prime**power < 2 * least]
+    return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
+
+
+def signal_size(problem: Convolution, tight: bool = False) -> Shape:
     """At least the padded x, so that nothing wraps around."""
-    return tuple(map(fast_length, problem.padded_size))
+    return tuple(map(tight_length if tight else fast_length, problem.padded_size))
 
 
 def planes(problem: Convolution, role: Role) -> int:

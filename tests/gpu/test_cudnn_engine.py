@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -118,23 +119,35 @@ def run_on_device(gpu, plan, problem, inputs):
         Case((1, 1, 19, 19, 19), (8, 1, 8, 8, 8)),
         Case((3, 4, 40, 37), (6, 2, 9, 8), "float16", (2, 1), ((3, 3), (1, 1)), (1, 2), 2, "channels_last"),
         Case((2, 3, 300), (2, 3, 65), "float64", 2, ((5, 40),), flip=True),
+        Case((2, 4, 41, 30), (6, 2, 8, 9), "complex64", (1, 2), ((4, 3), (0, 2)), (2, 1), 2, "channels_last"),
+        Case((2, 3, 301), (2, 3, 64), "complex128", padding=((31, 32),), flip=True),
+        Case((1, 2, 11, 13, 17), (2, 2, 4, 4, 4), "complex64", filter_layout="channels_last"),
     ],
 )
 def test_cufft_equals_pytorch(gpu, case, op):
     problem, operands = problem_of(case, op), case.operands()
     spectral = [each for each in next(recipes.candidate_tiers(gpu, problem, 2**30)) if "cuFFT" in each.name]
-    assert spectral
-    for candidate in spectral:
+    assert any("complex as real" not in each.name and "padded x" not in each.name for each in spectral)
+    for candidate in (*spectral, *recipes.variations(gpu, problem, spectral[0].recipe)):
         plan = recipes.build(gpu, problem, candidate.recipe)
         actual = run_on_device(gpu, plan, problem, inputs_of(case, op, *operands, None))
         assert_close(actual, case.expected(op, *operands), case.dtype)
+
+
+def test_cufft_leaves_the_filter_of_a_complex_transposed_convolution_unconjugated(gpu):
+    case = Case((2, 2, 30, 31), (3, 2, 7, 8), "complex64", padding=2)
+    problem, (x, w, dy) = replace(problem_of(case, "dgrad"), plain_transpose=True), case.operands()
+    (candidate,) = gpu.candidates(problem, 2**30)
+    actual = run_on_device(gpu, gpu.build(problem, candidate.recipe), problem, [dy, w])
+    assert_close(actual, case.expected("dgrad", x, w.conj(), dy), case.dtype)
 
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("case", [*LARGE_FILTERS, Case((1, 1, 1500, 1700), (1, 1, 6, 7), padding=2)])
 def test_cufft_confines_nans_and_infinities_also_when_replayed(gpu, case, op):
     problem = problem_of(case, op)
-    recipe = next(each for each in next(recipes.candidate_tiers(gpu, problem, 2**30)) if "cuFFT" in each.name).recipe
+    listed = next(recipes.candidate_tiers(gpu, problem, 2**30))
+    recipe = next(each for each in listed if "cuFFT" in each.name and "as real" not in each.name).recipe
     plan = recipes.build(gpu, problem, recipe)
     *inputs, output = (gpu.allocate(spec.nbytes) for spec in (*problem.inputs, problem.output))
     workspace, actual = gpu.allocate(plan.workspace_bytes), np.empty(problem.output.shape, problem.output.dtype.numpy)

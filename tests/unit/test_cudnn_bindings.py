@@ -61,6 +61,8 @@ def test_cufft_bindings_are_its_headers():
     header = re.sub(r"/\*.*?\*/|//[^\n]*", "", (folder / "cufft.h").read_text(), flags=re.DOTALL)
     for name, value in (*cufft.TYPES.items(), ("ALLOC_FAILED", cufft.ALLOC_FAILED)):
         assert int(re.search(rf"CUFFT_{name}\s*=\s*(\w+)", header)[1], 16) == value
+    for name in ("FORWARD", "INVERSE"):
+        assert int(re.search(rf"#define CUFFT_{name}\s+(\S+)", header)[1]) == getattr(cufft, name)
     for name, parameters in cufft.PROTOTYPES.items():
         (declared,) = re.findall(rf"cufftResult CUFFTAPI\s+{name}\((.*?)\);", header, re.DOTALL)
         theirs = [
@@ -137,6 +139,7 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
         kernels.Variant("gate.cu", DType.FLOAT32, DType.FLOAT32),
         kernels.Variant("spectra.cu", DType.FLOAT64, DType.FLOAT64),
         kernels.Variant("nonfinite.cu", DType.FLOAT32, DType.FLOAT32),
+        kernels.Variant("nonfinite.cu", DType.FLOAT64, DType.FLOAT64, lanes=2),
         kernels.Variant("log_softmax.cu", DType.FLOAT16, DType.FLOAT16),
         kernels.Variant("log_softmax.cu", DType.FLOAT64, DType.FLOAT64),
     ],

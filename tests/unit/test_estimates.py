@@ -163,12 +163,12 @@ def test_untimed_choice_counts_a_rewrites_copies_and_a_fallback_kernel():
 @pytest.mark.parametrize("op", OPS)
 def test_large_filter_is_also_offered_in_tiles_that_an_fft_can_take(op):
     problem = problem_of(Case((1, 1, 1024, 1024, 1024), (1, 1, 31, 31, 31), padding=15), op)
-    whole, more = (next(tiers(problem, replace(GPU_TRAITS, fft_needs_tiles=each), 2**32)) for each in (False, True))
+    whole, more = (next(tiers(problem, replace(GPU_TRAITS, has_fft_route=each), 2**32)) for each in (False, True))
     (route,) = (each for each in more if each not in whole)
     reached = follow(problem, route)
     assert 5 * reached.problem.spec(Role.X).nbytes < 2**32
     assert reached.solves * reached.problem.operations < 3 * problem.operations
-    assert len(next(tiers(problem, Traits(fft_needs_tiles=True), 2**36))) == 1
+    assert len(next(tiers(problem, Traits(has_fft_route=True), 2**36))) == 1
 
 
 @pytest.mark.parametrize("seed", range(30))

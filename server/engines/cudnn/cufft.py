@@ -1,4 +1,4 @@
-"""libcufft through ctypes: batches of transforms between real signals and their spectra."""
+"""libcufft through ctypes: batches of transforms between signals and their spectra."""
 
 import ctypes
 from ctypes import POINTER, byref, c_int, c_longlong, c_size_t, c_void_p
@@ -10,7 +10,15 @@ from convserve.core.dtypes import DType, Shape
 from convserve.server.engines.base import EngineError, OutOfMemoryError
 
 ALLOC_FAILED = 2
-TYPES = {"R2C": 0x2A, "C2R": 0x2C, "D2Z": 0x6A, "Z2D": 0x6C}
+TYPES = {"R2C": 0x2A, "C2R": 0x2C, "C2C": 0x29, "D2Z": 0x6A, "Z2D": 0x6C, "Z2Z": 0x69}
+FORWARD, INVERSE = -1, 1
+# By the signal's dtype, forward and inverse.
+_TYPE_NAMES = {
+    DType.FLOAT32: ("R2C", "C2R"),
+    DType.FLOAT64: ("D2Z", "Z2D"),
+    DType.COMPLEX64: ("C2C", "C2C"),
+    DType.COMPLEX128: ("Z2Z", "Z2Z"),
+}
 
 _Sizes = POINTER(c_longlong)
 _Placement = (_Sizes, c_longlong, c_longlong)
@@ -23,7 +31,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cufftSetStream": (c_int, c_void_p),
     "cufftSetWorkArea": (c_int, c_void_p),
     "cufftMakePlanMany64": (c_int, c_int, _Sizes, *_Placement, *_Placement, c_int, c_longlong, POINTER(c_size_t)),
-    **{f"cufftExec{name}": (c_int, c_void_p, c_void_p) for name in TYPES},
+    **{f"cufftExec{name}": (c_int, c_void_p, c_void_p) for name in ("R2C", "C2R", "D2Z", "Z2D")},
+    **{f"cufftExec{name}": (c_int, c_void_p, c_void_p, c_int) for name in ("C2C", "Z2Z")},
 }
 
 
@@ -46,10 +55,11 @@ def version(dll: ctypes.CDLL) -> str:
 
 
 class Transform:
-    """Unscaled. The inverse overwrites its spectra."""
+    """Unscaled. The inverse of a real transform overwrites its spectra."""
 
     def __init__(self, dll: ctypes.CDLL, stream: int, dtype: DType, size: Shape, count: int, inverse: bool) -> None:
-        name = (("D2Z", "Z2D") if dtype is DType.FLOAT64 else ("R2C", "C2R"))[inverse]
+        name = _TYPE_NAMES[dtype][inverse]
+        self._direction = (INVERSE if inverse else FORWARD,) if dtype.is_complex else ()
         self._dll, self._execute = dll, getattr(dll, f"cufftExec{name}")
         self._handle, workspace = c_int(), c_size_t()
         dll.cufftCreate(byref(self._handle))
@@ -68,7 +78,7 @@ class Transform:
     def run(self, source: int, target: int, workspace: int) -> None:
         if self.workspace_bytes:
             self._dll.cufftSetWorkArea(self._handle, workspace)
-        self._execute(self._handle, source, target)
+        self._execute(self._handle, source, target, *self._direction)
 
     def close(self) -> None:
         self._dll.cufftDestroy(self._handle)

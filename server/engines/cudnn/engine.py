@@ -36,11 +36,14 @@ from convserve.server.engines.cudnn.meter import Meter
 from convserve.server.engines.cudnn.plans import ConvolutionPlan, SoftmaxPlan
 from convserve.server.engines.cudnn.pooling import PoolingPlan
 from convserve.server.engines.cudnn.recording import CudaGraph
+from convserve.server.engines.fourier import signal_size
 from convserve.server.engines.kernel_store import KernelStore
 from convserve.server.engines.self_check import build_one
 from convserve.server.engines.views import View
 
-_FFT_RECIPE = {"library": "cufft"}
+_FFT_RECIPE: Recipe = {"library": "cufft"}
+# Shorter transforms, with more odd factors, are sometimes faster.
+_TIGHT_FFT_RECIPE: Recipe = {"library": "cufft", "tight": True}
 
 
 class CudnnEngine(CudaDevice):
@@ -67,7 +70,7 @@ class CudnnEngine(CudaDevice):
             max_batch=2**16 - 1,
             bytes_per_second=self._estimator.bytes_per_second,
             step_seconds=LAUNCH_SECONDS,
-            fft_needs_tiles=self._cufft is not None,
+            has_fft_route=self._cufft is not None,
         )
         self._meter = Meter(self.uuid)
         self._kernels = Kernels(self, store)
@@ -88,12 +91,10 @@ class CudnnEngine(CudaDevice):
             return []
         if isinstance(problem, Softmax):
             return [Candidate("cudnnSoftmaxForward", {})]
+        suits_fft = self._cufft and problem.rank >= 2 and fft.suits(problem, workspace_limit, self._estimator)
+        spectral = [self._fft_candidate("cuFFT", _FFT_RECIPE, problem)] if suits_fft else []
         if not is_native(problem):
-            return []
-        spectral = []
-        if self._cufft and fft.suits(problem, workspace_limit, self._estimator):
-            estimate = self._estimator.fft_seconds(problem)
-            spectral.append(Candidate("cuFFT", _FFT_RECIPE, frozenset({Note.FFT}), estimate=estimate))
+            return spectral
         with Descriptors(self._library) as made:
             try:
                 graph = operation_graph(made, self._handle, problem)
@@ -104,8 +105,11 @@ class CudnnEngine(CudaDevice):
         return [*listed[:1], *spectral, *listed[1:]]
 
     def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
-        if isinstance(problem, Softmax) or recipe == _FFT_RECIPE:
+        if isinstance(problem, Softmax):
             return []
+        if recipe in (_FFT_RECIPE, _TIGHT_FFT_RECIPE):
+            differs = signal_size(problem, tight=True) != signal_size(problem)
+            return [self._fft_candidate("cuFFT, tight", _TIGHT_FFT_RECIPE, problem)] if differs else []
         with Descriptors(self._library) as made:
             graph = operation_graph(made, self._handle, problem)
             return list_variations(made, graph, problem, self._estimator, recipe["engine"], recipe["knobs"])
@@ -116,8 +120,8 @@ class CudnnEngine(CudaDevice):
     def build(self, problem: Problem, recipe: Recipe) -> Plan:
         if isinstance(problem, Softmax):
             return SoftmaxPlan(self._library, self._handle, self._kernels, problem)
-        if self._cufft and recipe == _FFT_RECIPE:
-            return fft.FftPlan(self, self._cufft, self._kernels, problem)
+        if self._cufft and recipe in (_FFT_RECIPE, _TIGHT_FFT_RECIPE):
+            return fft.FftPlan(self, self._cufft, self._kernels, problem, tight=recipe == _TIGHT_FFT_RECIPE)
         return ConvolutionPlan(self._library, self._handle, self._compiler, problem, recipe)
 
     def copier(self, copy: Copy) -> Copier:
@@ -142,6 +146,9 @@ class CudnnEngine(CudaDevice):
         self._kernels.close()
         self._library.cudnnDestroy(self._handle)
         super().close()
+
+    def _fft_candidate(self, name: str, recipe: Recipe, problem: Convolution) -> Candidate:
+        return Candidate(name, recipe, frozenset({Note.FFT}), estimate=self._estimator.fft_seconds(problem))
 
     def _load_libraries(self) -> None:
         """cuDNN and NVRTC take seconds to load on first use, which would be the first problem's whole tuning budget."""

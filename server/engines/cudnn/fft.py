@@ -14,7 +14,7 @@ from convserve.server.engines.cudnn.device import CudaDevice
 from convserve.server.engines.cudnn.estimates import Estimator, Method
 from convserve.server.engines.cudnn.kernels import Kernels
 from convserve.server.engines.cudnn.nonfinite import NonFiniteGuard
-from convserve.server.engines.cudnn.spectra import multiplier
+from convserve.server.engines.cudnn.spectra import Product, multiplier
 from convserve.server.engines.fourier import planes, signal_size
 from convserve.server.engines.rewrites.script import channels_first
 from convserve.server.engines.views import View
@@ -29,8 +29,10 @@ def suits(problem: Convolution, workspace_limit: int, estimator: Estimator) -> b
     points = math.prod(signal_size(problem)) * sum(planes(problem, role) for role in (Role.X, Role.W, Role.Y))
     is_thin = estimator.fft_seconds(problem) < 2 * estimator.kernel_seconds(problem, Method.MATRIX_PRODUCT)
     return (
-        problem.dtype.is_real_float
-        and not problem.has_epilogue
+        not problem.dtype.is_integer
+        and problem.out_dtype is problem.dtype
+        and not (problem.has_epilogue or problem.flip)
+        and all(after >= 0 for _, after in problem.padding)
         and math.prod(problem.w_size) >= (_FEWEST_TAPS_IF_THIN if is_thin else _FEWEST_TAPS) * math.prod(problem.stride)
         and points <= min(_MOST_POINTS, workspace_limit // problem.dtype.accumulator.itemsize)
     )
@@ -39,23 +41,28 @@ def suits(problem: Convolution, workspace_limit: int, estimator: Estimator) -> b
 class FftPlan(TwoStagePlan):
     """The scratch memory holds each operand's marks and spectra, then one operand's signals, then cuFFT's own."""
 
-    def __init__(self, device: CudaDevice, dll: ctypes.CDLL, kernels: Kernels, problem: Convolution) -> None:
+    def __init__(
+        self, device: CudaDevice, dll: ctypes.CDLL, kernels: Kernels, problem: Convolution, tight: bool
+    ) -> None:
         self._device = device
         self._roles = (*problem.input_roles, problem.output_role)
-        real, size = problem.dtype.accumulator, signal_size(problem)
+        dtype, size = problem.dtype.accumulator, signal_size(problem, tight)
         lengths = tuple(length for length in size if length > 1)
-        frequencies = math.prod(lengths[:-1]) * (lengths[-1] // 2 + 1)
-        self._signal_bytes = {role: planes(problem, role) * math.prod(size) * real.itemsize for role in self._roles}
+        frequencies = math.prod(lengths[:-1]) * (lengths[-1] if dtype.is_complex else lengths[-1] // 2 + 1)
+        self._signal_bytes = {role: planes(problem, role) * math.prod(size) * dtype.itemsize for role in self._roles}
         self._copies = {role: _signal_copy(problem, role, size) for role in self._roles}
         self._copiers = {role: copier(kernels, copy) for role, copy in self._copies.items()}
         self._multiply = multiplier(kernels, problem, frequencies, 1 / math.prod(size))
-        self._guard = NonFiniteGuard(device, kernels, problem, size)
+        used = {role: _used_points(problem, role, size) for role in problem.input_roles}
+        self._guard = NonFiniteGuard(device, kernels, problem, size, used)
 
         self._mark_bytes = {role: self._guard.mark_bytes(role) for role in problem.input_roles}
         self._offsets: dict[Role, int] = {}
         self._signal_offset = 0
         for role in self._roles:
-            nbytes = self._mark_bytes.get(role, 0) + aligned(planes(problem, role) * frequencies * 2 * real.itemsize)
+            nbytes = self._mark_bytes.get(role, 0) + aligned(
+                planes(problem, role) * frequencies * 2 * dtype.real.itemsize
+            )
             if role is Role.W and problem.direction is not Direction.WGRAD:
                 self.filter_bytes = nbytes
             else:
@@ -66,8 +73,8 @@ class FftPlan(TwoStagePlan):
         self._transforms: dict[Role, Transform] = {}
         with ExitStack() as cleanup:
             for role in self._roles:
-                inverse = role is problem.output_role
-                transform = Transform(dll, int(device.stream), real, lengths, planes(problem, role), inverse)
+                inverse = role in Product.of(problem).inverted
+                transform = Transform(dll, int(device.stream), dtype, lengths, planes(problem, role), inverse)
                 cleanup.callback(transform.close)
                 self._transforms[role] = transform
             self._cleanup = cleanup.pop_all()
@@ -101,12 +108,21 @@ class FftPlan(TwoStagePlan):
         self._transforms[role].run(signal, marks + self._mark_bytes[role], scratch + self._library_offset)
 
 
-def _signal_copy(problem: Convolution, role: Role, size: Shape) -> Copy:
-    """Between an operand and its places among the zeros of its signals."""
-    outer, channels, spatial = problem.extents(role)
+def _window(problem: Convolution, role: Role) -> list[slice]:
+    """An operand's places among the zeros of its signals."""
     starts = [before if role is Role.X else 0 for before, _ in problem.padding]
     steps = {Role.X: (1,) * problem.rank, Role.W: problem.dilation, Role.Y: problem.stride}[role]
-    window = [slice(at, at + count * step, step) for at, count, step in zip(starts, spatial, steps, strict=True)]
-    signal = View.dense(TensorSpec(problem.dtype.accumulator, (outer, channels, *size)))[[slice(None)] * 2 + window]
-    operand = channels_first(View.dense(problem.spec(role)), problem.storage(role))
+    axes = zip(starts, problem.extents(role)[2], steps, strict=True)
+    return [slice(at, at + (count - 1) * step + 1, step) for at, count, step in axes]
+
+
+def _used_points(problem: Convolution, role: Role, size: Shape) -> int:
+    return 1 + sum((part.stop - 1) * math.prod(size[axis + 1 :]) for axis, part in enumerate(_window(problem, role)))
+
+
+def _signal_copy(problem: Convolution, role: Role, size: Shape) -> Copy:
+    outer, channels, _ = problem.extents(role)
+    signals = View.dense(TensorSpec(problem.dtype.accumulator, (outer, channels, *size)))
+    signal = signals[[slice(None)] * 2 + _window(problem, role)].as_real()
+    operand = channels_first(View.dense(problem.spec(role)), problem.storage(role)).as_real()
     return Copy(operand, signal) if role is problem.output_role else Copy(signal, operand)

@@ -5,38 +5,42 @@
 #define ALL_LANES 0xffffffffu
 #define WORDS_AT_ONCE 4
 
-// All structures are mirrored in nonfinite.py. The header is zero before mask_nonfinite runs.
+// LANES is 2 in a complex signal.
+struct alignas(LANES * sizeof(TARGET)) Point { TARGET part[LANES]; };
+
+// The other structures are mirrored in nonfinite.py. The header and the marks are zero before mask_nonfinite runs.
 struct Header { unsigned found, arrivals; };
 
 struct MaskArguments {
-    TARGET* signal;
+    Point* signal;
     Header* header;
     unsigned* marks;
-    long long planes, points, words;
+    // Past its first `used` points, a signal is zero.
+    long long planes, points, words, used;
 };
 
 // One warp takes a few words at a time, one lane for each point.
 // A kernel named just "mask" crashes the assembler for GPUs before sm_90.
 extern "C" __global__ void mask_nonfinite(const MaskArguments a) {
-    const unsigned lane = threadIdx.x % 32, runs = (a.words + WORDS_AT_ONCE - 1) / WORDS_AT_ONCE;
+    const unsigned lane = threadIdx.x % 32, runs = (a.used + 32 * WORDS_AT_ONCE - 1) / (32 * WORDS_AT_ONCE);
     for (unsigned i = blockIdx.x * 8 + threadIdx.x / 32; i < a.planes * runs; i += gridDim.x * 8) {
         const unsigned plane = i / runs, first = i % runs * WORDS_AT_ONCE;
-        TARGET* signal = a.signal + plane * a.points;
-        TARGET values[WORDS_AT_ONCE];
+        Point* signal = a.signal + plane * a.points;
+        Point values[WORDS_AT_ONCE];
 #pragma unroll
         for (int k = 0; k < WORDS_AT_ONCE; ++k) {
             const unsigned point = (first + k) * 32 + lane;
-            values[k] = point < a.points ? signal[point] : 0;
+            values[k] = point < a.used ? signal[point] : Point{};
         }
         unsigned mine = 0;
 #pragma unroll
         for (int k = 0; k < WORDS_AT_ONCE; ++k) {
-            const bool bad = !isfinite(values[k]);
-            if (bad) signal[(first + k) * 32 + lane] = 0;
+            const bool bad = !isfinite(values[k].part[0]) || !isfinite(values[k].part[LANES - 1]);
+            if (bad) signal[(first + k) * 32 + lane] = Point{};
             const unsigned word = __ballot_sync(ALL_LANES, bad);
             if (lane == k) mine = word;
         }
-        if (lane < WORDS_AT_ONCE && first + lane < a.words) a.marks[plane * a.words + first + lane] = mine;
+        if (mine) a.marks[plane * a.words + first + lane] = mine;
         if (mine && !a.header->found) a.header->found = 1;
     }
 }
@@ -52,7 +56,7 @@ struct Operand {
 };
 
 struct SpreadArguments {
-    TARGET* result;
+    Point* result;
     unsigned* scratch;
     long long points, words, groups, ps, qs, js, result_g, result_p, result_q;
     Operand operands[2];
@@ -125,7 +129,8 @@ extern "C" __global__ void __launch_bounds__(256, 4) spread(const __grid_constan
             for (unsigned todo = __ballot_sync(ALL_LANES, mine); todo; todo &= todo - 1) {
                 const int owner = __ffs(todo) - 1;
                 const long long at = __shfl_sync(ALL_LANES, start, owner) + lane;
-                if (__shfl_sync(ALL_LANES, mine, owner) >> lane & 1) a.result[at] = __int_as_float(0x7fc00000);
+                if (__shfl_sync(ALL_LANES, mine, owner) >> lane & 1)
+                    a.result[at].part[0] = a.result[at].part[LANES - 1] = __int_as_float(0x7fc00000);
             }
         }
         wait_for_all_blocks(arrivals, expected);

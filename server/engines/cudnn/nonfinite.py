@@ -18,13 +18,12 @@ from convserve.server.engines.fourier import dependency_shifts, planes
 # A signal has under 2**31 points, and each of three axes may round its number of shifts up.
 _MAX_SHIFTS = 40
 _WORD_BITS, _WORDS_AT_ONCE = 32, 4
-_HEADER_BYTES = 8
 
 
 class _MaskArguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("signal", "header", "marks")),
-        *((name, ctypes.c_int64) for name in ("planes", "points", "words")),
+        *((name, ctypes.c_int64) for name in ("planes", "points", "words", "used")),
     )
 
 
@@ -48,17 +47,21 @@ class _SpreadArguments(ctypes.Structure):
 class NonFiniteGuard:
     """An operand's marks are a header and then, aligned, a bit for each point of its signals."""
 
-    def __init__(self, device: CudaDevice, kernels: Kernels, problem: Convolution, size: Shape) -> None:
+    def __init__(
+        self, device: CudaDevice, kernels: Kernels, problem: Convolution, size: Shape, used: Mapping[Role, int]
+    ) -> None:
+        """`used` is how many of the first points of each signal may be other than zero."""
+        self._used = used
         self._device, self._problem, product = device, problem, Product.of(problem)
         self._sources = product.roles[1:]
-        points, real = math.prod(size), problem.dtype.accumulator
+        points, real = math.prod(size), problem.dtype.accumulator.real
         self._words = words = -(-points // _WORD_BITS)
-        variant = Variant("nonfinite.cu", real, real)
+        variant = Variant("nonfinite.cu", real, real, lanes=2 if problem.dtype.is_complex else 1)
 
-        self._mask_arguments = _MaskArguments(None, None, None, 0, points, words)
+        self._mask_arguments = _MaskArguments(None, None, None, 0, points, words, 0)
         self._masks = {}
         for role in self._sources:
-            warps = planes(problem, role) * -(-words // _WORDS_AT_ONCE)
+            warps = planes(problem, role) * -(-used[role] // (_WORD_BITS * _WORDS_AT_ONCE))
             self._masks[role] = kernels.launcher(
                 variant, "mask_nonfinite", -(-warps * 32 // THREADS), self._mask_arguments
             )
@@ -85,8 +88,8 @@ class NonFiniteGuard:
         """Zeroes and marks what is not finite in an operand's signals."""
         arguments = self._mask_arguments
         arguments.signal, arguments.header, arguments.marks = signal, marks, marks + ALIGNMENT
-        arguments.planes = planes(self._problem, role)
-        self._device.fill(marks, 0, _HEADER_BYTES)
+        arguments.planes, arguments.used = planes(self._problem, role), self._used[role]
+        self._device.fill(marks, 0, self.mark_bytes(role))
         self._masks[role]()
 
     def spread(self, result: int, marks: Mapping[Role, int], scratch: int) -> None:

@@ -1,5 +1,5 @@
 // The product of spectra that a convolution becomes: result[g, p, q] = scale * the sum over j of
-// left[g, p, j] * right[g, q, j], at each frequency. `left` may be conjugated.
+// left[g, p, j] * right[g, q, j], at each frequency. Either may be conjugated.
 
 struct alignas(2 * sizeof(TARGET)) Complex { TARGET re, im; };
 
@@ -9,7 +9,7 @@ struct Operand { Complex* start; long long g, p, q, j; };
 // Mirrored in spectra.py.
 struct Arguments {
     Operand result, left, right;
-    long long frequencies, groups, ps, qs, js, conjugate;
+    long long frequencies, groups, ps, qs, js, conjugate_left, conjugate_right;
     double scale;
 };
 
@@ -24,9 +24,9 @@ extern "C" __global__ void multiply(const Arguments a) {
 #pragma unroll 4
         for (long long j = 0; j < a.js; ++j, left += a.left.j * a.frequencies, right += a.right.j * a.frequencies) {
             const Complex l = *left, r = *right;
-            const TARGET l_im = a.conjugate ? -l.im : l.im;
-            re += l.re * r.re - l_im * r.im;
-            im += l.re * r.im + l_im * r.re;
+            const TARGET l_im = a.conjugate_left ? -l.im : l.im, r_im = a.conjugate_right ? -r.im : r.im;
+            re += l.re * r.re - l_im * r_im;
+            im += l.re * r_im + l_im * r.re;
         }
         const TARGET scale = a.scale;
         a.result.start[(g * a.result.g + p * a.result.p + q * a.result.q) * a.frequencies + frequency] = {re * scale, im * scale};

@@ -89,11 +89,11 @@ def _routes_to_fft_in_tiles(problem: Convolution, traits: Traits, workspace_limi
     def fits(tile: Convolution) -> bool:
         counts = [planes(tile, role) for role in (Role.X, Role.W, Role.Y)]
         # Every spectrum; and the largest operand's signals, the library's scratch memory and the tile's own x and y.
-        signals = (sum(counts) + 4 * max(counts)) * (2 if tile.dtype.is_complex else 1)
+        signals = sum(counts) + 4 * max(counts)
         return signals * math.prod(signal_size(tile)) * tile.out_dtype.accumulator.itemsize <= workspace_limit
 
     is_large = math.prod(problem.w_size) >= _LARGE_FILTER_TAPS * math.prod(problem.stride)
-    if not (traits.fft_needs_tiles and is_large) or problem.dtype.is_integer or fits(problem):
+    if not (traits.has_fft_route and is_large) or problem.dtype.is_integer or fits(problem):
         return []
     return _split_routes(problem, traits, fits, fallback=False, most_tiles=_MOST_FFT_TILES)[:1]
 
@@ -121,8 +121,11 @@ def _starts(problem: Convolution) -> list[Route]:
 
 def _routes(problem: Convolution, traits: Traits, fallback: bool) -> list[Route]:
     last = (AddAxis(),) if problem.rank < traits.min_rank else ()
-    routes = []
+    routes: list[Route] = []
     for start in _starts(problem):
+        if traits.has_fft_route and not fallback and problem.out_dtype is problem.dtype:
+            plain = Repack(problem.data_storage, pad_x=any(after < 0 for _, after in problem.padding))
+            routes.append((*start, *_needed(plain, follow(problem, start).problem), *last))
         first = (*start, *_lowering(problem))
         lowered = follow(problem, first).problem
         forms = _fallback_forms(lowered, traits) if fallback else _forms(lowered, traits)
