@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import cast
 
 from convserve.core import geometry
@@ -91,8 +92,7 @@ class CudnnEngine(CudaDevice):
             return []
         if isinstance(problem, Softmax):
             return [Candidate("cudnnSoftmaxForward", {})]
-        suits_fft = self._cufft and problem.rank >= 2 and fft.suits(problem, workspace_limit, self._estimator)
-        spectral = [self._fft_candidate("cuFFT", _FFT_RECIPE, problem)] if suits_fft else []
+        spectral = self._fft_candidates(problem, workspace_limit)
         if not is_native(problem):
             return spectral
         with Descriptors(self._library) as made:
@@ -105,11 +105,8 @@ class CudnnEngine(CudaDevice):
         return [*listed[:1], *spectral, *listed[1:]]
 
     def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
-        if isinstance(problem, Softmax):
+        if isinstance(problem, Softmax) or recipe in (_FFT_RECIPE, _TIGHT_FFT_RECIPE):
             return []
-        if recipe in (_FFT_RECIPE, _TIGHT_FFT_RECIPE):
-            differs = signal_size(problem, tight=True) != signal_size(problem)
-            return [self._fft_candidate("cuFFT, tight", _TIGHT_FFT_RECIPE, problem)] if differs else []
         with Descriptors(self._library) as made:
             graph = operation_graph(made, self._handle, problem)
             return list_variations(made, graph, problem, self._estimator, recipe["engine"], recipe["knobs"])
@@ -147,8 +144,13 @@ class CudnnEngine(CudaDevice):
         self._library.cudnnDestroy(self._handle)
         super().close()
 
-    def _fft_candidate(self, name: str, recipe: Recipe, problem: Convolution) -> Candidate:
-        return Candidate(name, recipe, frozenset({Note.FFT}), estimate=self._estimator.fft_seconds(problem))
+    def _fft_candidates(self, problem: Convolution, workspace_limit: int) -> list[Candidate]:
+        if not (self._cufft and problem.rank >= 2 and fft.suits(problem, workspace_limit, self._estimator)):
+            return []
+        usual = Candidate("cuFFT", _FFT_RECIPE, frozenset({Note.FFT}), estimate=self._estimator.fft_seconds(problem))
+        if signal_size(problem, tight=True) == signal_size(problem):
+            return [usual]
+        return [usual, replace(usual, name="cuFFT, tight", recipe=_TIGHT_FFT_RECIPE)]
 
     def _load_libraries(self) -> None:
         """cuDNN and NVRTC take seconds to load on first use, which would be the first problem's whole tuning budget."""
