@@ -116,6 +116,11 @@ class Race:
             return False
         return may_win_by_far(estimate, self._best)
 
+    def _varies_best_fft(self, key: str) -> bool:
+        """Whether a quick FFT leads, and this is its other length. Listing cuDNN's kernels can use up the budget."""
+        leads = self._best_by_family.get(self._family(key)) == self._best
+        return leads and self._best < LONG_TRIAL_SECONDS and self._candidates[key].notes == {Note.FFT}
+
     def _start_compiling(self, admitted: dict[str, Candidate], compiling: dict[Future[None], str], best: float) -> None:
         for key, candidate in admitted.items():
             is_new = candidate.compiles and key not in compiling.values()
@@ -126,7 +131,7 @@ class Race:
         """Returns, untimed, those whose probe shows a long trial."""
         postponed = []
         for key in self._likeliest_first(keys):
-            if self._is_worth_a_trial(key, share) or self._leads_plausible_family(key):
+            if self._is_worth_a_trial(key, share) or self._leads_plausible_family(key) or self._varies_best_fft(key):
                 yield from self._run_probes(key)
                 if self._extrapolated.get(key, 0.0) > LONG_TRIAL_SECONDS:
                     postponed.append(key)

@@ -23,7 +23,7 @@ from convserve.client import (
     UnavailableError,
     connect,
 )
-from convserve.server.algo_cache import CacheFolder, Entry, Record
+from convserve.server.algo_cache import UNFINISHED, CacheFolder, Entry, Record
 from tests.support.faults import health_of
 from tests.support.oracle import OPS, Case, assert_close
 from tests.support.servers import children_of, eventually, is_running, run_command
@@ -214,16 +214,17 @@ def test_call_with_a_shared_out_is_not_repeated_while_its_worker_may_write(start
 
 def test_short_of_memory_it_releases_then_takes_a_leaner_algorithm_then_refuses(start_server, saboteur):
     server = start_server(environment=saboteur.environment, shared_bytes=0, tuning_seconds=2)
-    client, case, reports = server.client, Case((2, 16, 64, 64), (16, 16, 5, 5), padding=2), []
-    hungriest = max(
-        (each for each in case.tune(client, "forward") if each.error), key=lambda each: each.workspace_bytes
-    )
+    client, case, reports = server.client, Case((2, 16, 64, 64), (16, 16, 7, 7), padding=3), []
+    usable = (each for each in case.tune(client, "forward") if not each.rejection)
+    hungriest = max(usable, key=lambda each: each.workspace_bytes)
     assert hungriest.workspace_bytes > 5e6
 
     def make_it_the_cached_choice():
         (path,) = (server.state_dir / "algorithms").iterdir()
         record = Record.from_json(json.loads(path.read_text()))
-        trials = sorted(record.entry.trials, key=lambda trial: trial.algorithm_id != hungriest.algorithm_id)
+        # An unfinished search would go on, and choose anew.
+        finished = (trial for trial in record.entry.trials if trial.rejection != UNFINISHED)
+        trials = sorted(finished, key=lambda trial: trial.algorithm_id != hungriest.algorithm_id)
         CacheFolder(server.state_dir).write(Record(record.signature, Entry(tuple(trials))))
 
     make_it_the_cached_choice()

@@ -96,7 +96,8 @@ def test_out_may_be_an_operand(client):
 @either_size
 def test_backward_takes_wrt_out_and_algo_per_gradient(client, case):
     x, w, dy = case.operands()
-    out, reports, pin = np.empty_like(w), [], case.tune(client, "wgrad")[1]
+    *_, pin = (each for each in case.tune(client, "wgrad") if not each.rejection)
+    out, reports = np.empty_like(w), []
     dx, dw, db = client.backward(
         dy, x, w, wrt=("bias", "w"), out={"w": out}, algo=(None, pin, None), on_stats=reports.append
     )

@@ -93,6 +93,12 @@ def test_plausible_family_is_timed_though_a_wrong_estimate_used_up_the_budget():
     assert (entry.chosen.name, entry.is_final) == ("fft", True)
 
 
+@pytest.mark.parametrize(("seconds", "chosen"), [(0.001, "tight"), (1, "fft")])
+def test_other_length_of_a_leading_fft_is_timed_past_the_budget_if_that_is_quick(seconds, chosen):
+    tight = kernel("tight", 0.9 * seconds, seconds, notes=frozenset({Note.FFT}))
+    assert SimulatedEngine(fft(seconds, seconds), tight).search(budget=0).chosen.name == chosen
+
+
 def test_kernel_that_is_far_slower_than_its_estimate_runs_only_on_a_small_part():
     engine = SimulatedEngine(
         *(kernel(name, seconds, 0.001, worst_case=10) for name, seconds in (("slow", 2), ("fast", 0.001), ("poor", 1)))
