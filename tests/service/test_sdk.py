@@ -94,9 +94,11 @@ def test_out_may_be_an_operand(client):
 
 @every_transport
 @either_size
-def test_backward_takes_wrt_out_and_algo_per_gradient(client, case):
+def test_backward_takes_wrt_out_and_algo_per_gradient(client, case, engine):
     x, w, dy = case.operands()
     *_, pin = (each for each in case.tune(client, "wgrad") if not each.rejection)
+    # On a busy GPU, the tests' short budget may time only one candidate.
+    assert engine == "cudnn" or not pin.chosen
     out, reports = np.empty_like(w), []
     dx, dw, db = client.backward(
         dy, x, w, wrt=("bias", "w"), out={"w": out}, algo=(None, pin, None), on_stats=reports.append

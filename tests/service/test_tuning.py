@@ -112,8 +112,8 @@ def test_ranking_reports_every_candidate_and_decides_what_is_served(start_server
     assert len(usable) >= 2
     assert all(0 < each.error < 1e-5 and each.workspace_bytes is not None for each in usable)
     assert [candidate.chosen for candidate in ranking] == [True] + [False] * (len(ranking) - 1)
-    fft = next(candidate for candidate in ranking if "fft" in candidate.notes)
-    assert fft.rejection.startswith("precision direct forbids fft")
+    fft = next(candidate for candidate in ranking if candidate.notes in (("fft",), ("fft", "spreads-nan")))
+    assert fft.rejection == f"precision direct forbids {', '.join(fft.notes)}"
 
     served = stats_of(server.client, case)
     assert (served.cache_hit, served.algorithm_id) == (True, ranking[0].algorithm_id)
