@@ -1,3 +1,4 @@
+import gc
 import sys
 from dataclasses import dataclass
 
@@ -121,6 +122,8 @@ def test_work_between_requests_does_not_grow_with_the_queue(awaited):
             lines.append(event)
             return trace
 
+        # A garbage collection would add the lines of other tests' finalizers and of Hypothesis's callback.
+        gc.disable()
         before = sys.gettrace()
         sys.settrace(trace)
         try:
@@ -130,6 +133,7 @@ def test_work_between_requests_does_not_grow_with_the_queue(awaited):
                 searches.step(Urgency.NOBODY)
         finally:
             sys.settrace(before)
+            gc.enable()
         return len(lines)
 
     assert lines_run(500) == lines_run(5)
