@@ -169,6 +169,7 @@ def test_normalisation_with_no_layer_before_it_keeps_channels_apart(server, load
 
 @pytest.mark.slow
 def test_commands(start_server, tmp_path):
+    torch.manual_seed(0)
     address, model = ("--address", start_server().address), nn.Conv2d(3, 4, 3).requires_grad_(False)
     path = export(model, x := torch.randn(1, 3, 5, 5), tmp_path / "edges.onnx")
     assert "x ?x3x?x?" in run_command("program", "load", path, "--dtype", "float16", *address).stdout

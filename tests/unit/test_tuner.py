@@ -130,9 +130,13 @@ def spreads_nans(run, y, **_):
     y += 0 * y.sum()
 
 
+# Two random offsets this small may round to the same float32.
+JITTER = itertools.cycle((0, 5e-5, 1e-4))
+
+
 def jitters(run, y, **_):
     run()
-    y.flat[5] += 1e-4 * np.random.default_rng().random()
+    y.flat[5] += next(JITTER)
 
 
 def fails(run, **_):
