@@ -96,8 +96,9 @@ def test_out_may_be_an_operand(client):
 @either_size
 def test_backward_takes_wrt_out_and_algo_per_gradient(client, case, engine):
     x, w, dy = case.operands()
-    *_, pin = (each for each in case.tune(client, "wgrad") if not each.rejection)
-    # On a busy GPU, the tests' short budget may time only one candidate.
+    # The tests' short budget may time only one candidate. An untimed one is sure to work on the CPU engine alone.
+    ranking = case.tune(client, "wgrad")
+    *_, pin = (each for each in ranking if not each.rejection or (engine == "cpu" and "not tried" in each.rejection))
     assert engine == "cudnn" or not pin.chosen
     out, reports = np.empty_like(w), []
     dx, dw, db = client.backward(
