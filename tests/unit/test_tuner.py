@@ -130,7 +130,7 @@ def spreads_nans(run, y, **_):
     y += 0 * y.sum()
 
 
-# Two random offsets this small may round to the same float32.
+# The offsets pass the error check, and differ between any two runs in a row.
 JITTER = itertools.cycle((0, 5e-5, 1e-4))
 
 
