@@ -19,12 +19,12 @@ from convserve.core import geometry
 from convserve.core.dtypes import Array, DType, TensorSpec
 from convserve.core.options import Policy, Precision, parse_settings
 from convserve.core.problem import Direction
-from convserve.server.config import Config
+from convserve.server.common.config import Config
 from convserve.server.engines.base import Engine
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.kernel_cache import KernelStore
 from convserve.server.engines.registry import open_engine
-from convserve.server.executor import Executor
-from convserve.server.metrics import DeviceMetrics
+from convserve.server.metrics.registry import DeviceMetrics
+from convserve.server.runtime.scheduler import Executor
 from convserve.server.tasks import Compute, Job, Result, Step, Transfer, Tune
 
 _ROUNDS = 9

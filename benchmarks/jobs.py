@@ -23,7 +23,7 @@ from benchmarks.timing import check
 from convserve.cli.main import app
 from convserve.client import Client, connect
 from convserve.core.dtypes import Array
-from convserve.server import host
+from convserve.server.common import host
 
 _LAYER, _SMALL_LAYER = ((1, 64, 56, 56), (64, 64, 3, 3)), ((1, 8, 32, 32), (8, 8, 3, 3))
 _ROUNDS, _LATENCY_SECONDS, _MIB = 3, 4.0, 2**20

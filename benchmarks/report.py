@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from convserve.server import host
+from convserve.server.common import host
 
 
 def options(name: str, description: str | None) -> argparse.ArgumentParser:

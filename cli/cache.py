@@ -10,8 +10,8 @@ import typer
 from convserve.cli.common import AsJson, CommandError, StateDir, print_table, replacing
 from convserve.core.units import format_seconds
 from convserve.server.algo_cache import CacheFolder, Record
-from convserve.server.config import default_state_dir
-from convserve.server.faults import BarredFolder
+from convserve.server.common.config import default_state_dir
+from convserve.server.faults.history import BarredFolder
 
 _EXPORT_FORMAT_VERSION = 1
 

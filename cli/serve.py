@@ -19,11 +19,12 @@ from rich.console import Console
 
 from convserve.cli.common import CommandError, StateDir, progress_bar, size_option
 from convserve.cli.shapes import Shape, read_shapes
-from convserve.server import logs
-from convserve.server.config import Config, StartupError
+from convserve.server.common import logs
+from convserve.server.common.config import Config
+from convserve.server.common.errors import StartupError
 from convserve.server.engines.registry import ENGINE_CHOICES
-from convserve.server.lifecycle import Warmed
-from convserve.server.supervisor import Listening, supervise
+from convserve.server.ipc.messages import Warmed
+from convserve.server.supervisor.supervisor import Listening, supervise
 
 _MOST_DEVICES = 64
 _LOG_LEVELS = ("debug", "info", "warning", "error")

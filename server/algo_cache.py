@@ -16,8 +16,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from convserve.server import files
-from convserve.server.metrics import DeviceMetrics
+from convserve.server.common import files
+from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature, digest
 
 FORMAT_VERSION = 1

@@ -4,16 +4,18 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import TooLargeError
 from convserve.core.options import Policy, Precision
 from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Problem
 from convserve.core.units import format_bytes
-from convserve.server.config import Config
-from convserve.server.engines.base import Engine
+from convserve.server.common.config import Config
 
 _WORKSPACE_LIMIT = 4 * 2**30
 _CPU_OPERATIONS, _GPU_OPERATIONS = 1e13, 1e14
+# A minimum charge makes resident_bytes bound the number of tensors too.
+_MIN_RESIDENT_CHARGE = 512
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,7 @@ class DeviceLimits:
     request_operations: float
 
     @staticmethod
-    def of(engine: Engine, config: Config) -> "DeviceLimits":
-        capacity, on_host = engine.identity.memory_bytes, engine.traits.shares_host_memory
+    def of(config: Config, capacity: int, on_host: bool) -> "DeviceLimits":
         defaults = {
             # A power of two, so that machines whose memory differs a little share signatures.
             "workspace_limit": min(_WORKSPACE_LIMIT, 1 << (capacity // 4).bit_length() - 1),
@@ -63,3 +64,16 @@ def _by_fft(problem: Problem | Pooling, policy: Policy) -> float:
     size, filters = math.prod(problem.padded_size), problem.filters * problem.group_channels
     transforms = problem.batch * (problem.channels + problem.filters) + filters
     return size * (5 * math.log2(size + 1) * transforms + 8 * problem.batch * filters)
+
+
+def require_room(spec: TensorSpec, held_bytes: int, budget: int) -> None:
+    if held_bytes + resident_charge(spec) > budget:
+        raise TooLargeError(
+            f"a tensor of {format_bytes(spec.nbytes)} does not fit beside the {format_bytes(held_bytes)} "
+            f"already resident: the server's resident_bytes limit is {format_bytes(budget)}"
+        )
+
+
+def resident_charge(spec: TensorSpec) -> int:
+    """What a tensor counts against the resident_bytes limit."""
+    return max(spec.nbytes, _MIN_RESIDENT_CHARGE)

@@ -8,7 +8,7 @@ from typing import Any
 
 from convserve.core.options import Precision
 from convserve.core.problem import Problem
-from convserve.server.engines.problem_format import problem_from_json, problem_to_json
+from convserve.server.common.problem_format import problem_from_json, problem_to_json
 
 # Raise this when a change to the tuner, a rewrite or an engine should make old results be tuned again.
 TUNER_VERSION = 4

@@ -14,16 +14,10 @@ from typing import Any, NamedTuple, Protocol
 
 from convserve.core.pooling import Pooling
 from convserve.core.problem import Curve, Problem, Storage
+from convserve.server.common.engine_info import Identity
 from convserve.server.engines.views import View
 
-# Of every address that an engine hands out, and of every operand given to a plan.
-ALIGNMENT = 256
-
 Recipe = Mapping[str, Any]
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 class EngineUnavailableError(Exception):
@@ -69,24 +63,6 @@ class Candidate:
     estimate: float | None = None
     # Its time if the estimate is far off. Where that is long, the tuner first runs it on a part of the problem.
     worst_case: float = 0.0
-
-
-@dataclass(frozen=True)
-class Identity:
-    name: str
-    device: str
-    # Of everything that decides which algorithms exist and what they compute.
-    versions: Mapping[str, str]
-    processors: int
-    memory_bytes: int
-    # How many devices of its kind this process can see.
-    device_count: int = 1
-
-    @property
-    def fingerprint(self) -> str:
-        """Equal on machines that can share tuning results."""
-        versions = " ".join(f"{name}={version}" for name, version in sorted(self.versions.items()))
-        return f"{self.name} on {self.device} x{self.processors} {versions}"
 
 
 class Load(NamedTuple):

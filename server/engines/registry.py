@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from convserve.core.extras import install_command
 from convserve.server.engines.base import Engine, EngineUnavailableError
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.kernel_cache import KernelStore
 
 
 def _open_cudnn(device: int, store: KernelStore) -> Engine:

@@ -12,7 +12,7 @@ import grpc
 from convserve.core.errors import ConvError
 from convserve.core.messages import REASON_KEY, REQUEST_ID_KEY
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.frontend.desk import Desk, Visit, parse
+from convserve.server.requests.tracker import Desk, Visit, parse
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Answerer = Callable[[Visit, Any], Awaitable[Any]]

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from convserve.core.errors import OverloadedError
-from convserve.server import files, logs
+from convserve.server.common import files, logs
 from convserve.server.jobs import schema
 
 _BUSY_SECONDS, _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 20, 0.0005, 0.01

@@ -8,14 +8,14 @@ from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import DIRECTIONS, JOB_TENSORS, OPERANDS, encode_error
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.frontend import forms
-from convserve.server.frontend.layouts import Layout, envelope_of
-from convserve.server.frontend.sources import Source
 from convserve.server.programs.store import Stored
+from convserve.server.requests import validation
+from convserve.server.requests.operands import Source
+from convserve.server.requests.prepared import Layout, envelope_of
 
 
 def spec_of(tensor: pb.JobTensor, name: str = "a tensor") -> TensorSpec:
-    return forms.spec_of(name, tensor)
+    return validation.spec_of(name, tensor)
 
 
 def extents(item: pb.JobItem, start: int = 0) -> tuple[dict[str, tuple[int, int]], int]:
@@ -43,7 +43,7 @@ def layout_for(spec: pb.JobSpec, item: pb.JobItem, shared_ids: Mapping[str, str]
     if program:
         if operands(spec, item).get("x") is not item:
             raise InvalidArgumentError("x is missing")
-        form = forms.program_form(program, (spec_of(item.x, "x"),), keep=False, as_values=False)
+        form = validation.program_form(program, (spec_of(item.x, "x"),), keep=False, as_values=False)
         return Layout(form, dict.fromkeys(form.used, Source(chunked=True)), streaming=True)
     kind, fields = DIRECTIONS.require("direction", spec.direction), dict[str, Any]()
     for name, holder in operands(spec, item).items():

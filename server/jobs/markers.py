@@ -10,7 +10,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from convserve.server import files
+from convserve.server.common import files
 
 DELETED, CANCELLED = "deleted", "cancelled"
 # A marker is removed once it is obeyed, so a file of the operator's must not pass for one.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from convserve.core.errors import StorageError
-from convserve.server import logs
+from convserve.server.common import logs
 from convserve.server.jobs import records, salvage
 from convserve.server.jobs.records import ItemRow, JobRow
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from convserve.core.errors import StorageError
 from convserve.core.units import format_bytes
-from convserve.server import files
+from convserve.server.common import files
 from convserve.server.programs.store import Stored
 
 FORMAT_VERSION = 1

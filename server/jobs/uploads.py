@@ -18,10 +18,10 @@ from convserve.core.problem import Direction
 from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.jobs import items
-from convserve.server.jobs.archive import Archive
+from convserve.server.jobs.database import storage_errors
 from convserve.server.jobs.records import ItemRow, JobRow, State
+from convserve.server.jobs.repository import Archive
 from convserve.server.jobs.spool import INPUTS, RESULTS, DamageError
-from convserve.server.jobs.store import storage_errors
 from convserve.server.limits import DeviceLimits
 from convserve.server.programs.store import ProgramStore, Stored
 

@@ -1,1 +1,1 @@
-"""Programs: how they are stored, asked for, and run."""
+"""The stored programs: their file format and their folder."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from convserve.core.errors import StorageError
-from convserve.server import files
+from convserve.server.common import files
 
 _FORMAT = 1
 _MOST_NAMES = 4096

@@ -24,9 +24,9 @@ from convserve.core.errors import (
 from convserve.core.graph import Graph, check_program_name
 from convserve.core.options import Policy
 from convserve.core.units import format_bytes
-from convserve.server import files
-from convserve.server.config import Config
-from convserve.server.programs.files import PREAMBLE, DamagedProgramError, ProgramFile, file_ending, file_identity
+from convserve.server.common import files
+from convserve.server.common.config import Config
+from convserve.server.programs.file_format import PREAMBLE, DamagedProgramError, ProgramFile, file_ending, file_identity
 from convserve.server.programs.header import Header, start_digest
 from convserve.server.programs.retired import RetiredVersions
 

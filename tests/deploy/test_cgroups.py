@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from convserve.server import host
+from convserve.server.common import host
 
 MIB = 2**20
 CORES = 64

@@ -17,10 +17,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from convserve.cli.main import app
 from convserve.core.units import parse_bytes
-from convserve.server.config import Config
-from convserve.server.credentials import read_tokens
+from convserve.server.common.config import Config
+from convserve.server.common.credentials import read_tokens
 from convserve.server.engines.registry import ENGINE_CHOICES
-from convserve.server.listeners import is_private
+from convserve.server.supervisor.ports import is_private
 from tests.deploy.files import DEPLOY, alert_rules, dashboard, image_environment, instructions, read_yaml
 from tests.support.docs import ROOT, table
 

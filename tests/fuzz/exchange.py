@@ -20,22 +20,22 @@ with atheris.instrument_imports(include=["convserve"], exclude=["convserve.proto
     from convserve.core.errors import InvalidArgumentError
     from convserve.core.framing import Inbox, framed
     from convserve.protos.v1 import convserve_pb2 as pb
-    from convserve.server.frontend import exchange
-    from convserve.server.frontend.access import Caller
-    from convserve.server.frontend.crew import Crew
-    from convserve.server.frontend.desk import Desk
+    from convserve.server.frontend.transports import exchange
+    from convserve.server.requests.auth import Caller
+    from convserve.server.requests.tracker import Desk
+    from convserve.server.requests.worker_pool import Crew
 
 from convserve.core.options import Policy
-from convserve.server.arena import Arena
-from convserve.server.config import Config
-from convserve.server.credentials import Credentials
-from convserve.server.dispatch import Dispatcher, Superior
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.common.config import Config
+from convserve.server.common.credentials import Credentials
+from convserve.server.engines.kernel_cache import KernelStore
 from convserve.server.engines.registry import open_engine
-from convserve.server.executor import Executor
-from convserve.server.lifecycle import Facts, Join
-from convserve.server.metrics import Metrics
+from convserve.server.ipc.arena import Arena
+from convserve.server.ipc.messages import Facts, Join
+from convserve.server.metrics.registry import Metrics
 from convserve.server.programs.store import ProgramUpload
+from convserve.server.runtime.scheduler import Executor
+from convserve.server.worker.loop import Dispatcher, Superior
 from tests.fuzz.conversations import SMALL_LIMITS, check_answers, conversations, small_graph
 
 

@@ -15,7 +15,7 @@ from convserve.core.dtypes import DType
 from convserve.core.options import Settings
 from convserve.core.problem import RELU, Direction
 from convserve.server.engines.base import Copy, EngineError
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.kernel_cache import KernelStore
 from convserve.server.engines.registry import open_engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.views import View

@@ -20,10 +20,10 @@ import pytest
 from convserve.core.errors import JobNotFoundError, StorageError
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.jobs import records, schema
-from convserve.server.jobs.archive import Archive
+from convserve.server.jobs.database import storage_errors
 from convserve.server.jobs.records import ItemRow, JobRow, State
+from convserve.server.jobs.repository import Archive
 from convserve.server.jobs.spool import DamageError, Spool
-from convserve.server.jobs.store import storage_errors
 from tests.release import contents
 
 RELEASED, OWNER = contents.HERE / "0.1.0/state/jobs", f"token:{contents.OWNER}"

@@ -15,7 +15,7 @@ from convserve.client import (
     StorageError,
     TooLargeError,
 )
-from convserve.server.jobs.store import Store
+from convserve.server.jobs.database import Store
 from tests.support.jobs import CASE, GEOMETRY, W, assert_forward, inputs
 from tests.support.oracle import Case
 from tests.support.servers import eventually, run_command

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.kernel_cache import KernelStore
 from convserve.server.engines.registry import open_engine
 from tests.miopen import reports
 from tests.support.docs import ROOT

@@ -12,9 +12,9 @@ import numpy as np
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Direction, Role, Storage
 from convserve.server.engines.base import EngineError
+from convserve.server.engines.hip.context import HipDevice
 from convserve.server.engines.miopen import descriptors, plans, solvers
 from convserve.server.engines.miopen.constants import Attribute
-from convserve.server.engines.miopen.device import HipDevice
 from convserve.server.engines.miopen.library import Library, Objects
 
 PLAIN = Convolution(

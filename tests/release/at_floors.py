@@ -24,7 +24,9 @@ from convserve.core import geometry
 from convserve.core.dtypes import DType
 from convserve.core.options import Settings
 from convserve.core.problem import Direction
-from convserve.server.engines.cudnn import cufft, graph, kernels, library, meter
+from convserve.server.engines.cuda import kernels, load
+from convserve.server.engines.cudnn import graph, library
+from convserve.server.engines.cufft import library as cufft
 from tests.support.docs import ROOT
 from tests.support.faults import health_of
 from tests.support.servers import Server, run_command
@@ -117,9 +119,15 @@ def test_nvidias_libraries_load_and_work_as_far_as_they_do_with_no_gpu():
     assert cufft.version(cufft.load()).startswith("12.")
     for name in ("cudnn", "cublasLt", "cufft"):
         assert "site-packages" in pathfinder.load_nvidia_dynamic_lib(name).abs_path
-    for source in ("copy.cu", "pooling.cu", "spectra.cu", "log_softmax.cu", "gate.cu"):
+    for source in (
+        "cuda/copy.cu",
+        "cuda/pooling.cu",
+        "cufft/spectra.cu",
+        "cudnn/log_softmax.cu",
+        "cuda/stream_pause.cu",
+    ):
         assert kernels.compile_variant(kernels.Variant(source, DType.FLOAT32, DType.FLOAT32), 90).startswith(b"\x7fELF")
-    assert meter.Meter(uuid.UUID(int=0)).read() == (None, None)
+    assert load.Meter(uuid.UUID(int=0)).read() == (None, None)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from convserve.cli.main import app
 from convserve.client import InvalidArgumentError, ProgramNotFoundError
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.kernel_cache import KernelStore
 from convserve.server.signature import TUNER_VERSION
 from tests.release import contents
 from tests.support.oracle import assert_close

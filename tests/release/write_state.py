@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.kernel_cache import KernelStore
 from tests.release import contents
 from tests.support.faults import Saboteur
 from tests.support.servers import eventually

@@ -21,8 +21,9 @@ from convserve.client import (
     local,
 )
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.config import Config, StartupError
-from convserve.server.credentials import check, read_tokens
+from convserve.server.common.config import Config
+from convserve.server.common.credentials import check, read_tokens
+from convserve.server.common.errors import StartupError
 from tests.support.certificates import Authority
 from tests.support.faults import health_of
 from tests.support.oracle import Case

@@ -19,7 +19,7 @@ import pytest
 from convserve.client import InvalidArgumentError, UnavailableError, connect
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
-from convserve.server.arena import Arena
+from convserve.server.ipc.arena import Arena
 from tests.support.faults import health_of
 from tests.support.oracle import Case
 from tests.support.servers import eventually

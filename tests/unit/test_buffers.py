@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from convserve.core.chunks import Assembler, decode_frame, encode_chunk, encode_head
 from convserve.core.errors import TooLargeError
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.arena import Arena
-from convserve.server.engines.base import ALIGNMENT, OutOfMemoryError
-from convserve.server.memory import DeviceMemory
-from convserve.server.metrics import DeviceMetrics
+from convserve.server.common.alignment import ALIGNMENT
+from convserve.server.engines.base import OutOfMemoryError
+from convserve.server.ipc.arena import Arena
+from convserve.server.memory.pool import DeviceMemory
+from convserve.server.metrics.registry import DeviceMetrics
 from tests.support.inprocess import cpu_engine
 
 

@@ -22,7 +22,9 @@ from convserve.core.dtypes import DType
 from convserve.core.options import Activation, Layout, Settings
 from convserve.core.problem import Direction
 from convserve.server.engines.base import EngineError
-from convserve.server.engines.cudnn import constants, copies, cufft, errata, graph, kernels, library
+from convserve.server.engines.cuda import copies, kernels
+from convserve.server.engines.cudnn import constants, errata, graph, library
+from convserve.server.engines.cufft import library as cufft
 
 
 @pytest.fixture(scope="module")
@@ -128,20 +130,20 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
 @pytest.mark.parametrize(
     "variant",
     [
-        kernels.Variant("copy.cu", DType.BFLOAT16, DType.FLOAT32),
-        kernels.Variant("copy.cu", DType.INT32, DType.FLOAT64, huge=True),
-        kernels.Variant("copy.cu", DType.INT8, DType.INT8),
-        kernels.Variant("copy.cu", DType.FLOAT16, DType.FLOAT16, lanes=8),
-        kernels.Variant("copy.cu", DType.FLOAT32, DType.FLOAT32, lanes=4, moves_bits=True),
-        kernels.Variant("copy.cu", DType.FLOAT16, DType.FLOAT16, moves_bits=True),
-        kernels.Variant("pooling.cu", DType.FLOAT16, DType.FLOAT16, lanes=8),
-        kernels.Variant("pooling.cu", DType.FLOAT64, DType.FLOAT64, huge=True),
-        kernels.Variant("gate.cu", DType.FLOAT32, DType.FLOAT32),
-        kernels.Variant("spectra.cu", DType.FLOAT64, DType.FLOAT64),
-        kernels.Variant("nonfinite.cu", DType.FLOAT32, DType.FLOAT32),
-        kernels.Variant("nonfinite.cu", DType.FLOAT64, DType.FLOAT64, lanes=2),
-        kernels.Variant("log_softmax.cu", DType.FLOAT16, DType.FLOAT16),
-        kernels.Variant("log_softmax.cu", DType.FLOAT64, DType.FLOAT64),
+        kernels.Variant("cuda/copy.cu", DType.BFLOAT16, DType.FLOAT32),
+        kernels.Variant("cuda/copy.cu", DType.INT32, DType.FLOAT64, huge=True),
+        kernels.Variant("cuda/copy.cu", DType.INT8, DType.INT8),
+        kernels.Variant("cuda/copy.cu", DType.FLOAT16, DType.FLOAT16, lanes=8),
+        kernels.Variant("cuda/copy.cu", DType.FLOAT32, DType.FLOAT32, lanes=4, moves_bits=True),
+        kernels.Variant("cuda/copy.cu", DType.FLOAT16, DType.FLOAT16, moves_bits=True),
+        kernels.Variant("cuda/pooling.cu", DType.FLOAT16, DType.FLOAT16, lanes=8),
+        kernels.Variant("cuda/pooling.cu", DType.FLOAT64, DType.FLOAT64, huge=True),
+        kernels.Variant("cuda/stream_pause.cu", DType.FLOAT32, DType.FLOAT32),
+        kernels.Variant("cufft/spectra.cu", DType.FLOAT64, DType.FLOAT64),
+        kernels.Variant("cufft/nonfinite.cu", DType.FLOAT32, DType.FLOAT32),
+        kernels.Variant("cufft/nonfinite.cu", DType.FLOAT64, DType.FLOAT64, lanes=2),
+        kernels.Variant("cudnn/log_softmax.cu", DType.FLOAT16, DType.FLOAT16),
+        kernels.Variant("cudnn/log_softmax.cu", DType.FLOAT64, DType.FLOAT64),
     ],
 )
 def test_helper_kernel_compiles(variant, architecture):

@@ -8,17 +8,17 @@ import pytest
 from convserve.core.options import Policy, Tuning
 from convserve.core.problem import Role
 from convserve.server.algo_cache import CacheFolder
-from convserve.server.config import Config
+from convserve.server.common.config import Config
 from convserve.server.engines.base import Candidate, EngineError, Note, Traits
 from convserve.server.engines.cpu.engine import CpuEngine
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.kernel_cache import KernelStore
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.rewrites.routes import follow, tiers
 from convserve.server.engines.self_check import build_one
-from convserve.server.executor import Executor
-from convserve.server.forecast import probe_of
-from convserve.server.metrics import DeviceMetrics
+from convserve.server.metrics.registry import DeviceMetrics
+from convserve.server.runtime.scheduler import Executor
 from convserve.server.tasks import Tune
+from convserve.server.tuning.probes import probe_of
 from tests.support.inprocess import GPU_TRAITS, problem_of
 from tests.support.oracle import OPS, Case, random_case
 from tests.unit.test_tuner import search

@@ -1,8 +1,8 @@
 import pytest
 
-from convserve.server.faults import BarredFolder, Faults
-from convserve.server.posts import Post
-from convserve.server.recorder import Activity
+from convserve.server.faults.history import BarredFolder, Faults
+from convserve.server.metrics.heartbeat import Activity
+from convserve.server.supervisor.slots import Post
 
 RUN, TRIAL = (Activity("key", "a problem", "algorithm", on_trial) for on_trial in (False, True))
 

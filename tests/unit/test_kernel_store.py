@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from convserve.server.engines import kernel_store
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines import kernel_cache
+from convserve.server.engines.kernel_cache import KernelStore
 
 
 def test_only_kernels_that_are_kept_outlast_the_store(tmp_path):
@@ -29,7 +29,7 @@ def test_damaged_or_newer_file_is_a_miss(tmp_path, damage):
 
 
 def test_least_recently_used_files_make_room(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel_store, "_DISK_BYTES", 2500)
+    monkeypatch.setattr(kernel_cache, "_DISK_BYTES", 2500)
     store = KernelStore(tmp_path)
     with store.keeping():
         for name in "ab":

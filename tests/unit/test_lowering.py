@@ -9,14 +9,14 @@ import pytest
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.options import Precision
 from convserve.core.problem import RELU, Convolution, Curve, Storage
-from convserve.server.bench import Bench
+from convserve.server.compiler.lowering import lower
+from convserve.server.compiler.memory_plan import arrange
 from convserve.server.engines.base import Copy
 from convserve.server.engines.rewrites import recipes
-from convserve.server.memory import DeviceMemory
-from convserve.server.metrics import DeviceMetrics
-from convserve.server.programs.lowering import lower
-from convserve.server.programs.offsets import arrange
+from convserve.server.memory.pool import DeviceMemory
+from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature
+from convserve.server.tuning.harness import Bench
 from tests.support.graphs import CURVES, Twin, block, fused_case, random_network
 from tests.support.inprocess import GPU_TRAITS, cpu_engine, run_plan
 from tests.support.oracle import assert_close

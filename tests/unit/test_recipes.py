@@ -14,10 +14,10 @@ from convserve.core.options import Settings
 from convserve.core.problem import Softmax
 from convserve.server.engines.base import Note, Traits
 from convserve.server.engines.rewrites import recipes
-from convserve.server.engines.rewrites.fold import Fold
 from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.routes import follow, tiers
 from convserve.server.engines.rewrites.simple import Epilogue
+from convserve.server.engines.rewrites.space_to_depth import Fold
 from convserve.server.engines.tiles import whole
 from tests.support.inprocess import GPU_TRAITS, cpu_engine, inputs_of, problem_of, run_plan
 from tests.support.oracle import FLOATS, OPS, Case, assert_close, random_array, random_case, relative_error, wide

@@ -10,11 +10,11 @@ from convserve.core.errors import ConvError
 from convserve.core.geometry import Operation
 from convserve.core.options import Policy, Precision
 from convserve.core.problem import Storage
-from convserve.server.config import Config
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.common.config import Config
+from convserve.server.engines.kernel_cache import KernelStore
 from convserve.server.engines.rewrites.script import ScriptPlan
-from convserve.server.executor import Executor
-from convserve.server.metrics import DeviceMetrics
+from convserve.server.metrics.registry import DeviceMetrics
+from convserve.server.runtime.scheduler import Executor
 from convserve.server.tasks import Compute, Step, Transfer
 from tests.support.inprocess import GPU_TRAITS, cpu_engine, inputs_of, problem_of
 from tests.support.oracle import OPS, Case, assert_close, random_case

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from convserve.server.algo_cache import Entry
-from convserve.server.searches import Searches, Urgency
+from convserve.server.tuning.queue import Searches, Urgency
 
 
 @dataclass(eq=False)

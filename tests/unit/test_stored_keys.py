@@ -11,11 +11,12 @@ from convserve.core.options import Precision
 from convserve.core.problem import Convolution, Curve, Direction, Softmax, Storage
 from convserve.server import signature as signatures
 from convserve.server.algo_cache import Trial
-from convserve.server.dossiers import Dossiers
-from convserve.server.engines.base import Identity, Traits
-from convserve.server.engines.problem_format import problem_from_json, problem_to_json
+from convserve.server.common.engine_info import Identity
+from convserve.server.common.problem_format import problem_from_json, problem_to_json
+from convserve.server.engines.base import Traits
 from convserve.server.engines.rewrites import recipes
-from convserve.server.metrics import DeviceMetrics
+from convserve.server.faults.guard import Dossiers
+from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature, digest
 
 PLAIN = Convolution(Direction.FORWARD, DType.FLOAT32, DType.FLOAT32, 2, 4, 6, 1, (9,), (3,), (1,), ((0, 0),), (1,))

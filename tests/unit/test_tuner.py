@@ -13,19 +13,19 @@ import pytest
 from convserve.core.errors import InvalidArgumentError, NoAlgorithmError, TooLargeError
 from convserve.core.options import Policy, Precision
 from convserve.core.problem import Storage
-from convserve.server.config import Config
-from convserve.server.dossiers import Dossiers
+from convserve.server.common.config import Config
 from convserve.server.engines.base import Candidate, DeviceLostError, EngineError, Note, OutOfMemoryError, Traits
 from convserve.server.engines.cpu.arrays import dense_array
 from convserve.server.engines.cpu.engine import CpuEngine
-from convserve.server.engines.kernel_store import KernelStore
-from convserve.server.executor import Executor
-from convserve.server.memory import DeviceMemory
-from convserve.server.metrics import DeviceMetrics
-from convserve.server.reference import Reference
+from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.faults.guard import Dossiers
+from convserve.server.memory.pool import DeviceMemory
+from convserve.server.metrics.registry import DeviceMetrics
+from convserve.server.runtime.scheduler import Executor
 from convserve.server.signature import Signature
 from convserve.server.tasks import Tune
-from convserve.server.tuner import Tuner
+from convserve.server.tuning.reference import Reference
+from convserve.server.tuning.tuner import Tuner
 from tests.support.inprocess import problem_of
 from tests.support.oracle import OPS, Case, random_case
 

@@ -1,1 +1,1 @@
-"""The NumPy engine."""
+"""The host as a device, and a kernel provider in NumPy."""

@@ -9,7 +9,8 @@ import numpy as np
 
 from convserve.core.dtypes import Array, DType, Shape, TensorSpec
 from convserve.core.problem import RELU, Curve
-from convserve.server.engines.base import Copier, Copy, aligned
+from convserve.server.common.alignment import aligned
+from convserve.server.engines.base import Copier, Copy
 from convserve.server.engines.views import View
 
 Buffers = Mapping[str, tuple[Shape, np.dtype[Any]]]

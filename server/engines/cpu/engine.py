@@ -12,19 +12,10 @@ import numpy as np
 from convserve.core.dtypes import Array, Shape
 from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
-from convserve.server import host
-from convserve.server.engines.base import (
-    ALIGNMENT,
-    Candidate,
-    Copier,
-    Copy,
-    Identity,
-    Load,
-    OutOfMemoryError,
-    Plan,
-    Recipe,
-    Traits,
-)
+from convserve.server.common import host
+from convserve.server.common.alignment import ALIGNMENT
+from convserve.server.common.engine_info import Identity
+from convserve.server.engines.base import Candidate, Copier, Copy, Load, OutOfMemoryError, Plan, Recipe, Traits
 from convserve.server.engines.cpu import arrays, clipped
 from convserve.server.engines.cpu.algorithms import COST_PER_SECOND, Algorithm, Im2col, Taps
 from convserve.server.engines.cpu.blocked import BlockedPlan, cost, workspace_bytes

@@ -7,7 +7,7 @@ import numpy as np
 
 from convserve.core.dtypes import Array
 from convserve.core.problem import Softmax
-from convserve.server.engines.base import ALIGNMENT
+from convserve.server.common.alignment import ALIGNMENT
 from convserve.server.engines.cpu.arrays import Buffers, carve, dense_array, total_bytes, working_dtype
 
 _BLOCK_BYTES = 4 * 2**20

@@ -1,1 +1,1 @@
-"""The cuDNN engine."""
+"""The kernel provider for cuDNN."""

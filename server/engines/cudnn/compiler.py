@@ -6,15 +6,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from convserve.core.problem import Convolution
-from convserve.server import host
+from convserve.server.common import host
+from convserve.server.common.problem_format import problem_to_json
 from convserve.server.engines.base import EngineError, Recipe
+from convserve.server.engines.cuda.context import CudaDevice
 from convserve.server.engines.cudnn.configs import configuration
 from convserve.server.engines.cudnn.constants import Attr, Kind, Type
-from convserve.server.engines.cudnn.device import CudaDevice
 from convserve.server.engines.cudnn.graph import operation_graph
 from convserve.server.engines.cudnn.library import Descriptors, Library
-from convserve.server.engines.kernel_store import KernelStore
-from convserve.server.engines.problem_format import problem_to_json
+from convserve.server.engines.kernel_cache import KernelStore
 
 _MOST_THREADS = 8
 

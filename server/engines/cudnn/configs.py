@@ -11,8 +11,8 @@ from contextlib import suppress
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution
 from convserve.server.engines.base import Candidate, EngineError, Note
+from convserve.server.engines.cuda.estimates import Estimator, Method, is_depthwise
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, NumericalNote, Type
-from convserve.server.engines.cudnn.estimates import Estimator, Method, is_depthwise
 from convserve.server.engines.cudnn.library import Descriptors
 
 Knobs = Sequence[tuple[int, int]]

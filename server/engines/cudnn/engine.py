@@ -10,35 +10,37 @@ from convserve.core.dtypes import DType
 from convserve.core.options import Settings
 from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
+from convserve.server.common.engine_info import Identity
 from convserve.server.engines.base import (
     Candidate,
     Copier,
     Copy,
     EngineError,
     EngineUnavailableError,
-    Identity,
     Load,
     Note,
     Plan,
     Recipe,
     Traits,
 )
-from convserve.server.engines.cudnn import copies, cufft, fft
+from convserve.server.engines.cuda import copies
+from convserve.server.engines.cuda.context import CudaDevice
+from convserve.server.engines.cuda.estimates import LAUNCH_SECONDS, Estimator
+from convserve.server.engines.cuda.graph import CudaGraph
+from convserve.server.engines.cuda.kernels import Kernels, nvrtc_version
+from convserve.server.engines.cuda.load import Meter
+from convserve.server.engines.cuda.pooling import PoolingPlan
+from convserve.server.engines.cuda.stream_pause import Gate
 from convserve.server.engines.cudnn.compiler import Compiler
 from convserve.server.engines.cudnn.configs import list_candidates, list_variations
-from convserve.server.engines.cudnn.device import CudaDevice
 from convserve.server.engines.cudnn.errata import Platform, banned_engines
-from convserve.server.engines.cudnn.estimates import LAUNCH_SECONDS, Estimator
-from convserve.server.engines.cudnn.gate import Gate
 from convserve.server.engines.cudnn.graph import is_native, operation_graph
-from convserve.server.engines.cudnn.kernels import Kernels, nvrtc_version
 from convserve.server.engines.cudnn.library import Descriptors, Library, cublas_version
-from convserve.server.engines.cudnn.meter import Meter
 from convserve.server.engines.cudnn.plans import ConvolutionPlan, SoftmaxPlan
-from convserve.server.engines.cudnn.pooling import PoolingPlan
-from convserve.server.engines.cudnn.recording import CudaGraph
+from convserve.server.engines.cufft import library as cufft
+from convserve.server.engines.cufft import plans
 from convserve.server.engines.fourier import signal_size
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.kernel_cache import KernelStore
 from convserve.server.engines.self_check import build_one
 from convserve.server.engines.views import View
 
@@ -118,7 +120,7 @@ class CudnnEngine(CudaDevice):
         if isinstance(problem, Softmax):
             return SoftmaxPlan(self._library, self._handle, self._kernels, problem)
         if self._cufft and recipe in (_FFT_RECIPE, _TIGHT_FFT_RECIPE):
-            return fft.FftPlan(self, self._cufft, self._kernels, problem, tight=recipe == _TIGHT_FFT_RECIPE)
+            return plans.FftPlan(self, self._cufft, self._kernels, problem, tight=recipe == _TIGHT_FFT_RECIPE)
         return ConvolutionPlan(self._library, self._handle, self._compiler, problem, recipe)
 
     def copier(self, copy: Copy) -> Copier:
@@ -145,7 +147,7 @@ class CudnnEngine(CudaDevice):
         super().close()
 
     def _fft_candidates(self, problem: Convolution, workspace_limit: int) -> list[Candidate]:
-        if not (self._cufft and problem.rank >= 2 and fft.suits(problem, workspace_limit, self._estimator)):
+        if not (self._cufft and problem.rank >= 2 and plans.suits(problem, workspace_limit, self._estimator)):
             return []
         usual = Candidate("cuFFT", _FFT_RECIPE, frozenset({Note.FFT}), estimate=self._estimator.fft_seconds(problem))
         if signal_size(problem, tight=True) == signal_size(problem):

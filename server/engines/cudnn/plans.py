@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Softmax
 from convserve.server.engines.base import Recipe
+from convserve.server.engines.cuda.kernels import THREADS, Kernels, Variant
 from convserve.server.engines.cudnn.compiler import Compiler
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, Type
 from convserve.server.engines.cudnn.graph import UIDS
-from convserve.server.engines.cudnn.kernels import THREADS, Kernels, Variant
 from convserve.server.engines.cudnn.library import DATA_TYPES, Descriptors, Library
 
 # Pooled buffers come back at a few addresses, and each combination needs a variant pack.
@@ -109,7 +109,7 @@ class _PeakArguments(ctypes.Structure):
 def _peak_refiner(kernels: Kernels, problem: Softmax) -> Callable[[int, int], None]:
     rows, lanes = problem.outer * problem.inner, _WARP if problem.inner < _WARP <= problem.length else 1
     arguments = _PeakArguments(None, None, rows, problem.length, problem.inner, lanes)
-    variant = Variant("log_softmax.cu", problem.dtype, problem.dtype)
+    variant = Variant("cudnn/log_softmax.cu", problem.dtype, problem.dtype)
     launch = kernels.launcher(variant, "refine_peak", -(-rows * lanes // THREADS), arguments)
 
     def run(y: int, x: int) -> None:

@@ -1,1 +1,1 @@
-"""The MIOpen engine."""
+"""The kernel provider for MIOpen."""

@@ -17,8 +17,10 @@ from convserve.core.dtypes import DType
 from convserve.core.errors import TooLargeError
 from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Direction, Problem, Softmax
+from convserve.server.common.alignment import ALIGNMENT
+from convserve.server.common.engine_info import Identity
+from convserve.server.common.problem_format import problem_to_json
 from convserve.server.engines.base import (
-    ALIGNMENT,
     Candidate,
     Copier,
     Copy,
@@ -26,22 +28,21 @@ from convserve.server.engines.base import (
     Engine,
     EngineError,
     EngineUnavailableError,
-    Identity,
     Note,
     OutOfMemoryError,
     Plan,
     Recipe,
     Traits,
 )
-from convserve.server.engines.kernel_store import KernelStore
-from convserve.server.engines.miopen import copies, plans, solvers
+from convserve.server.engines.hip import copies
+from convserve.server.engines.hip.context import HipDevice
+from convserve.server.engines.hip.host_fallback import HostPlan
+from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.miopen import plans, solvers
 from convserve.server.engines.miopen.constants import Family
 from convserve.server.engines.miopen.descriptors import MAX_ELEMENTS, Described, is_native, survives_saving
-from convserve.server.engines.miopen.detours import HostPlan
-from convserve.server.engines.miopen.device import HipDevice
 from convserve.server.engines.miopen.library import Library, Objects
 from convserve.server.engines.miopen.settings import Settings
-from convserve.server.engines.problem_format import problem_to_json
 from convserve.server.engines.self_check import build_one
 
 _FAMILIES: dict[int, tuple[str, set[Note]]] = {

@@ -10,8 +10,8 @@ from typing import Any
 from rocm.bindings.util.paths import get_library_path
 
 from convserve.server.engines.base import EngineError, EngineUnavailableError, OutOfMemoryError
+from convserve.server.engines.hip.context import INSTALL_ROCM
 from convserve.server.engines.miopen.constants import Attribute, MathType, Status
-from convserve.server.engines.miopen.device import INSTALL_ROCM
 
 OLDEST_VERSION = (3, 4)
 

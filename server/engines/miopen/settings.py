@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from convserve.server.engines.base import DeviceLostError
-from convserve.server.engines.kernel_store import KernelStore
+from convserve.server.engines.kernel_cache import KernelStore
 
 _ROOM_TO_START_BYTES = 64 * 2**20
 _ROOM_TO_GO_ON_BYTES = 16 * 2**20

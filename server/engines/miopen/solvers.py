@@ -9,9 +9,9 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p, create_string_buf
 from typing import NamedTuple
 
 from convserve.core.problem import Convolution, Direction
+from convserve.server.engines.hip.context import HipDevice
 from convserve.server.engines.miopen.constants import ProblemDirection
 from convserve.server.engines.miopen.descriptors import ARGUMENTS, Described
-from convserve.server.engines.miopen.device import HipDevice
 from convserve.server.engines.miopen.library import ConvSolution, Library, Objects
 
 _MOST_SOLVERS = 64

@@ -14,12 +14,12 @@ from convserve.core.errors import NoAlgorithmError
 from convserve.core.problem import Convolution, Direction, Problem, Storage
 from convserve.server.engines.base import Candidate, Engine, EngineError, OutOfMemoryError, Plan, Recipe, Traits
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
-from convserve.server.engines.rewrites.fold import Fold
 from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.routes import Destination, Route, follow, tiers
 from convserve.server.engines.rewrites.script import Script, ScriptPlan
 from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
+from convserve.server.engines.rewrites.space_to_depth import Fold
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
 
 # Each rewrite's stored name and stored fields. They make up an algorithm's id, which pins and bars refer to.

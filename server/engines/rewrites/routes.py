@@ -11,11 +11,11 @@ from convserve.core.problem import Convolution, Problem, Role, Softmax, Storage
 from convserve.server.engines.base import Note, Traits
 from convserve.server.engines.fourier import planes, signal_size
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
-from convserve.server.engines.rewrites.fold import Fold, can_fold
 from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.script import Rewrite, Script
 from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
+from convserve.server.engines.rewrites.space_to_depth import Fold, can_fold
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
 from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, whole
 

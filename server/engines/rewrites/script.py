@@ -8,7 +8,8 @@ from typing import Protocol, TypeVar
 
 from convserve.core.dtypes import TensorSpec
 from convserve.core.problem import Convolution, Curve, Direction, Problem, Role, Storage
-from convserve.server.engines.base import Copy, Engine, Note, Plan, TwoStagePlan, aligned
+from convserve.server.common.alignment import aligned
+from convserve.server.engines.base import Copy, Engine, Note, Plan, TwoStagePlan
 from convserve.server.engines.views import View
 
 # A script's buffers. The inputs follow these three.

@@ -1,0 +1,1 @@
+"""What every process of the server may use: settings, errors, logs, files and facts about the host."""

@@ -1,0 +1,1 @@
+"""Turns a program's graph into instructions over buffers. It touches no device."""

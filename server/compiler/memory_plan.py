@@ -1,0 +1,27 @@
+"""Lays a program's buffers out in one block, so that each takes the place of those that are done with."""
+
+import bisect
+
+from convserve.server.common.alignment import aligned
+from convserve.server.compiler.lowering import Lowered
+
+
+def arrange(lowered: Lowered) -> tuple[dict[int, int], int]:
+    """The offset of each buffer but the weights, and the size of the block."""
+    last_use = {buffer: at for at, step in enumerate(lowered.steps) for buffer in (*step.inputs, step.output)}
+    last_use |= {buffer: len(lowered.steps) for buffer, _ in lowered.outputs}
+    births = [*((-1, buffer) for buffer in lowered.inputs), *enumerate(step.output for step in lowered.steps)]
+    offsets: dict[int, int] = {}
+    # The start, end and last use of each, by start.
+    live: list[tuple[int, int, int]] = []
+    total = 0
+    for moment, buffer in births:
+        if buffer not in offsets:
+            live, size, start = [each for each in live if each[2] >= moment], aligned(lowered.sizes[buffer]), 0
+            for other_start, other_end, _ in live:
+                if start + size <= other_start:
+                    break
+                start = max(start, other_end)
+            bisect.insort(live, (start, start + size, last_use.get(buffer, moment)))
+            offsets[buffer], total = start, max(total, start + size)
+    return offsets, total

@@ -1,0 +1,1 @@
+"""The kernel provider that convolves by FFT, through cuFFT."""

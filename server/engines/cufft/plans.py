@@ -1,0 +1,129 @@
+"""Convolution as a product of spectra, through cuFFT. It wins on large filters with few channels."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from convserve.core.dtypes import Shape, TensorSpec
+from convserve.core.problem import Convolution, Direction, Role
+from convserve.server.common.alignment import aligned
+from convserve.server.engines.base import Copy, TwoStagePlan
+from convserve.server.engines.cuda.context import CudaDevice
+from convserve.server.engines.cuda.copies import copier
+from convserve.server.engines.cuda.estimates import Estimator, Method
+from convserve.server.engines.cuda.kernels import Kernels
+from convserve.server.engines.cufft.library import Transform
+from convserve.server.engines.cufft.nonfinite import NonFiniteGuard
+from convserve.server.engines.cufft.spectra import Product, multiplier
+from convserve.server.engines.fourier import planes, signal_size
+from convserve.server.engines.rewrites.script import channels_first
+from convserve.server.engines.views import View
+
+# Of the filter's taps, how many must meet each element of x before transforms can pay; and before they can on layers so
+# thin that cuDNN's kernels idle, as the estimates tell.
+_FEWEST_TAPS, _FEWEST_TAPS_IF_THIN = 32, 8
+_MOST_POINTS = 2**31 - 1
+
+
+def suits(problem: Convolution, workspace_limit: int, estimator: Estimator) -> bool:
+    points = math.prod(signal_size(problem)) * sum(planes(problem, role) for role in (Role.X, Role.W, Role.Y))
+    is_thin = estimator.fft_seconds(problem) < 2 * estimator.kernel_seconds(problem, Method.MATRIX_PRODUCT)
+    return (
+        not problem.dtype.is_integer
+        and problem.out_dtype is problem.dtype
+        and not (problem.has_epilogue or problem.flip)
+        and all(after >= 0 for _, after in problem.padding)
+        and math.prod(problem.w_size) >= (_FEWEST_TAPS_IF_THIN if is_thin else _FEWEST_TAPS) * math.prod(problem.stride)
+        and points <= min(_MOST_POINTS, workspace_limit // problem.dtype.accumulator.itemsize)
+    )
+
+
+class FftPlan(TwoStagePlan):
+    """The scratch memory holds each operand's marks and spectra, then one operand's signals, then cuFFT's own."""
+
+    def __init__(
+        self, device: CudaDevice, dll: ctypes.CDLL, kernels: Kernels, problem: Convolution, tight: bool
+    ) -> None:
+        self._device = device
+        self._roles = (*problem.input_roles, problem.output_role)
+        dtype, size = problem.dtype.accumulator, signal_size(problem, tight)
+        lengths = tuple(length for length in size if length > 1)
+        frequencies = math.prod(lengths[:-1]) * (lengths[-1] if dtype.is_complex else lengths[-1] // 2 + 1)
+        self._signal_bytes = {role: planes(problem, role) * math.prod(size) * dtype.itemsize for role in self._roles}
+        self._copies = {role: _signal_copy(problem, role, size) for role in self._roles}
+        self._copiers = {role: copier(kernels, copy) for role, copy in self._copies.items()}
+        self._multiply = multiplier(kernels, problem, frequencies, 1 / math.prod(size))
+        used = {role: _used_points(problem, role, size) for role in problem.input_roles}
+        self._guard = NonFiniteGuard(device, kernels, problem, size, used)
+
+        self._mark_bytes = {role: self._guard.mark_bytes(role) for role in problem.input_roles}
+        self._offsets: dict[Role, int] = {}
+        self._signal_offset = 0
+        for role in self._roles:
+            nbytes = self._mark_bytes.get(role, 0) + aligned(
+                planes(problem, role) * frequencies * 2 * dtype.real.itemsize
+            )
+            if role is Role.W and problem.direction is not Direction.WGRAD:
+                self.filter_bytes = nbytes
+            else:
+                self._offsets[role] = self._signal_offset
+                self._signal_offset += nbytes
+        self._library_offset = self._signal_offset + aligned(max(self._signal_bytes.values()))
+
+        self._transforms: dict[Role, Transform] = {}
+        with ExitStack() as cleanup:
+            for role in self._roles:
+                inverse = role in Product.of(problem).inverted
+                transform = Transform(dll, int(device.stream), dtype, lengths, planes(problem, role), inverse)
+                cleanup.callback(transform.close)
+                self._transforms[role] = transform
+            self._cleanup = cleanup.pop_all()
+        self.scratch_bytes = self._library_offset + max(each.workspace_bytes for each in self._transforms.values())
+
+    def transform_filter(self, w: int, transformed: int, scratch: int) -> None:
+        if self.filter_bytes:
+            self._to_spectrum(Role.W, w, transformed, scratch)
+
+    def run_transformed(self, inputs: Sequence[int], output: int, scratch: int, transformed: int) -> None:
+        marks = {Role.W: transformed} | {role: scratch + at for role, at in self._offsets.items()}
+        spectra = {role: at + self._mark_bytes.get(role, 0) for role, at in marks.items()}
+        for role, address in zip(self._roles, inputs, strict=False):
+            if role in self._offsets:
+                self._to_spectrum(role, address, marks[role], scratch)
+        self._multiply(spectra)
+        role, signal = self._roles[-1], scratch + self._signal_offset
+        self._transforms[role].run(spectra[role], signal, scratch + self._library_offset)
+        self._guard.spread(signal, marks, spectra[role])
+        copy = self._copies[role]
+        self._copiers[role](output + copy.target.offset, signal + copy.source.offset, 0)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _to_spectrum(self, role: Role, address: int, marks: int, scratch: int) -> None:
+        signal, copy = scratch + self._signal_offset, self._copies[role]
+        self._device.fill(signal, 0, self._signal_bytes[role])
+        self._copiers[role](signal + copy.target.offset, address + copy.source.offset, 0)
+        self._guard.mask(role, signal, marks)
+        self._transforms[role].run(signal, marks + self._mark_bytes[role], scratch + self._library_offset)
+
+
+def _window(problem: Convolution, role: Role) -> list[slice]:
+    """An operand's places among the zeros of its signals."""
+    starts = [before if role is Role.X else 0 for before, _ in problem.padding]
+    steps = {Role.X: (1,) * problem.rank, Role.W: problem.dilation, Role.Y: problem.stride}[role]
+    axes = zip(starts, problem.extents(role)[2], steps, strict=True)
+    return [slice(at, at + (count - 1) * step + 1, step) for at, count, step in axes]
+
+
+def _used_points(problem: Convolution, role: Role, size: Shape) -> int:
+    return 1 + sum((part.stop - 1) * math.prod(size[axis + 1 :]) for axis, part in enumerate(_window(problem, role)))
+
+
+def _signal_copy(problem: Convolution, role: Role, size: Shape) -> Copy:
+    outer, channels, _ = problem.extents(role)
+    signals = View.dense(TensorSpec(problem.dtype.accumulator, (outer, channels, *size)))
+    signal = signals[[slice(None)] * 2 + _window(problem, role)].as_real()
+    operand = channels_first(View.dense(problem.spec(role)), problem.storage(role)).as_real()
+    return Copy(operand, signal) if role is problem.output_role else Copy(signal, operand)

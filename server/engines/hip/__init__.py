@@ -1,0 +1,1 @@
+"""An AMD GPU as a device."""

@@ -1,0 +1,48 @@
+"""Strided copies: by HIP where they only move rows of bytes, and otherwise through the host."""
+
+import itertools
+import math
+
+from convserve.server.engines.base import Copier, Copy, Engine
+from convserve.server.engines.hip.context import HipDevice
+from convserve.server.engines.hip.host_fallback import host_copier, reach
+from convserve.server.engines.strided_copy import Axis, merged_axes
+
+_LONGEST_PITCH_BYTES = 2**31 - 1
+# A detour through the host is reckoned at this many calls, and one more for each so many bytes that it moves.
+_CALLS_PER_DETOUR, _BYTES_PER_CALL = 16, 2**16
+
+
+def copier(device: HipDevice, host: Engine, copy: Copy) -> Copier:
+    return _row_copier(device, copy) or host_copier(device, host, copy)
+
+
+def _row_copier(device: HipDevice, copy: Copy) -> Copier | None:
+    """One call takes two axes, the inner of them dense. Each index of the other axes takes a call of its own."""
+    row, *outer = merged_axes(copy)
+    computes = copy.target.dtype is not copy.source.dtype or copy.addend or copy.negate or copy.activation
+    if computes or (row.size > 1 and (row.target, row.source) != (1, 1)):
+        return None
+    itemsize = copy.target.dtype.itemsize
+    pitched = [
+        axis
+        for axis in outer
+        if all(row.size <= pitch <= _LONGEST_PITCH_BYTES // itemsize for pitch in (axis.target, axis.source))
+    ]
+    rows = max(pitched, key=lambda axis: axis.size, default=Axis(1, row.size, row.size, 0))
+    looped = [axis for axis in outer if axis is not rows]
+    detour_bytes = 2 * len(reach(copy.target)) + len(reach(copy.source))
+    if math.prod(axis.size for axis in looped) > _CALLS_PER_DETOUR + detour_bytes // _BYTES_PER_CALL:
+        return None
+    steps = ([(index * axis.target, index * axis.source) for index in range(axis.size)] for axis in looped)
+    offsets = [[itemsize * sum(side) for side in zip((0, 0), *each, strict=True)] for each in itertools.product(*steps)]
+    width, target_pitch, source_pitch = (itemsize * count for count in (row.size, rows.target, rows.source))
+
+    def run(target: int, source: int, addend: int) -> None:
+        for to, start in offsets:
+            if rows.size == 1:
+                device.duplicate(target + to, source + start, width)
+            else:
+                device.duplicate_rows(target + to, target_pitch, source + start, source_pitch, width, rows.size)
+
+    return run

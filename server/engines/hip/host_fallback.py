@@ -1,0 +1,79 @@
+"""Work that neither HIP nor MIOpen can do: its operands travel to the host, and the result travels back."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from convserve.core.pooling import Pooling
+from convserve.core.problem import Problem
+from convserve.server.engines.base import Copier, Copy, Engine, Plan
+from convserve.server.engines.hip.context import HipDevice
+from convserve.server.engines.views import View
+
+
+class HostPlan:
+    """One of the host engine's plans, on tensors that are on the device."""
+
+    workspace_bytes = 0
+
+    def __init__(self, device: HipDevice, host: Engine, problem: Problem | Pooling, plan: Plan) -> None:
+        self._device = device
+        self._host = host
+        self._problem = problem
+        self._plan = plan
+
+    def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
+        with _Visit(self._device, self._host) as visit:
+            given = zip(inputs, self._problem.inputs, strict=True)
+            operands = [visit.fetch(address, spec.nbytes) for address, spec in given]
+            result = visit.room(self._problem.output.nbytes)
+            self._device.synchronize()
+            self._plan.run(operands, result, visit.room(self._plan.workspace_bytes))
+            self._device.upload(output, result, self._problem.output.nbytes)
+
+    def close(self) -> None:
+        self._plan.close()
+
+
+def host_copier(device: HipDevice, host: Engine, copy: Copy) -> Copier:
+    """Each view travels with all that lies between its elements, so the target's gaps come back as they were."""
+    views = (copy.target, copy.source, copy.addend or copy.target)
+    reaches = [reach(view) for view in views]
+    on_host = host.copier(copy)
+
+    def run(target: int, source: int, addend: int) -> None:
+        firsts = (target, source, addend if copy.addend else target)
+        spans = [(first + part.start, len(part)) for first, part in zip(firsts, reaches, strict=True)]
+        with _Visit(device, host) as visit:
+            staged = {span: visit.fetch(*span) for span in set(spans)}
+            device.synchronize()
+            on_host(*(staged[span] - part.start for span, part in zip(spans, reaches, strict=True)))
+            device.upload(spans[0][0], staged[spans[0]], spans[0][1])
+
+    return run
+
+
+def reach(view: View) -> range:
+    """The offsets, from its first element, of the bytes from its lowest to its highest."""
+    ends = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
+    return range(sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + view.dtype.itemsize)
+
+
+class _Visit(ExitStack):
+    """Host memory, which is freed once the device has done with it."""
+
+    def __init__(self, device: HipDevice, host: Engine) -> None:
+        super().__init__()
+        self._device = device
+        self._host = host
+
+    def room(self, nbytes: int) -> int:
+        address = self._host.allocate(nbytes)
+        self.callback(self._host.free, address)
+        self.callback(self._device.synchronize)
+        return address
+
+    def fetch(self, address: int, nbytes: int) -> int:
+        """Only enqueues the download."""
+        copy = self.room(nbytes)
+        self._device.download(copy, address, nbytes)
+        return copy

@@ -1,0 +1,109 @@
+"""What a worker knows of a problem before it runs it: how long it may take, and the harm that it has done."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+
+from convserve.core.errors import NoAlgorithmError
+from convserve.core.problem import Convolution, Problem
+from convserve.server.common.errors import SuspendedError
+from convserve.server.common.problem_format import problem_to_json
+from convserve.server.engines.base import Candidate, Engine, Note
+from convserve.server.faults.history import MOST_ENDINGS, BarredFolder, Verdict
+from convserve.server.limits import too_many_operations
+from convserve.server.metrics.heartbeat import Recorder
+from convserve.server.signature import digest
+
+# Rates that a working device beats many times over, even while the tuner checks a poor algorithm.
+_SLOWEST_CPU_OPERATIONS, _SLOWEST_GPU_OPERATIONS = 1e9, 5e10
+_SLOWEST_BYTES = 1e8
+# The CPU engine may take a step of Python for each tap of a filter.
+_CPU_TAP_SECONDS = 2e-4
+BARRED = "it has crashed or hung a worker (`convserve cache clear` and a restart lift the bar)"
+
+
+@dataclass(frozen=True)
+class Errand:
+    """Work that is no one problem, such as a transfer or a program. Its summary tells it from all others."""
+
+    summary: str
+    operations: int
+    nbytes: int
+    taps: int = 0
+
+    @staticmethod
+    def of(problem: Problem) -> "Errand":
+        nbytes = sum(spec.nbytes for spec in (*problem.inputs, problem.output))
+        taps = math.prod(problem.w_size) if isinstance(problem, Convolution) else 0
+        return Errand(str(problem), problem.operations, nbytes, taps)
+
+
+class Dossiers:
+    def __init__(self, engine: Engine, state_dir: Path, most_operations: float, recorder: Recorder) -> None:
+        # Stored bars are keyed without cuBLAS's version, and would be lost if it entered the key.
+        versions = {name: version for name, version in engine.identity.versions.items() if name != "cublas"}
+        self.fingerprint = replace(engine.identity, versions=versions).fingerprint
+        self.slowest = _SLOWEST_CPU_OPERATIONS if engine.traits.shares_host_memory else _SLOWEST_GPU_OPERATIONS
+        self.tap_seconds = _CPU_TAP_SECONDS * engine.traits.shares_host_memory
+        self.folder = BarredFolder(state_dir)
+        self.most_operations = most_operations
+        self.recorder = recorder
+        self.verdicts: dict[str, Verdict] = {}
+        # Hears the key of a suspected problem that has succeeded.
+        self.on_cleared: Callable[[str], None] = lambda key: None
+        self.of = lru_cache(maxsize=1024)(lambda problem: Dossier(self, problem))
+
+    def hear(self, verdict: Verdict) -> None:
+        self.verdicts[verdict.key] = verdict
+
+
+class Dossier:
+    def __init__(self, dossiers: Dossiers, problem: Problem | Errand) -> None:
+        self._dossiers = dossiers
+        subject = problem.summary if isinstance(problem, Errand) else problem_to_json(problem)
+        self._key = digest([dossiers.fingerprint, subject])
+        self._barred_earlier = dossiers.folder.read(self._key)
+        # Elsewhere one fault of the device would bar the only algorithm, and so the problem, for good.
+        self._has_rivals = isinstance(problem, Convolution)
+        errand = problem if isinstance(problem, Errand) else Errand.of(problem)
+        self._summary, self.operations = errand.summary, errand.operations
+        self._allowance = (
+            min(self.operations, dossiers.most_operations) / dossiers.slowest
+            + errand.nbytes / _SLOWEST_BYTES
+            + errand.taps * dossiers.tap_seconds
+        )
+
+    def require_harmless(self) -> None:
+        verdict = self._dossiers.verdicts.get(self._key)
+        if verdict and (seconds := verdict.refused_until - time.monotonic()) > 0:
+            raise (NoAlgorithmError if verdict.is_hopeless else SuspendedError)(
+                f"{self._summary} has crashed or hung the server's worker {MOST_ENDINGS} times or more, and is "
+                f"refused for the next {seconds:.0f} s"
+            )
+
+    def bars(self, algorithm_id: str) -> bool:
+        if not self._has_rivals:
+            return False
+        verdict = self._dossiers.verdicts.get(self._key)
+        return algorithm_id in self._barred_earlier or (verdict is not None and algorithm_id in verdict.barred)
+
+    def objection(self, algorithm_id: str, candidate: Candidate) -> str | None:
+        if self.bars(algorithm_id):
+            return BARRED
+        # The request was let in on what an FFT would take.
+        if self.operations > self._dossiers.most_operations and Note.FFT not in candidate.notes:
+            return too_many_operations("it", self.operations, self._dossiers.most_operations)
+        return None
+
+    def begin(self, algorithm_id: str = "", on_trial: bool = False) -> None:
+        """If the worker ends or hangs from now on, this problem is blamed."""
+        self._dossiers.recorder.begin(self._key, self._summary, algorithm_id, on_trial, self._allowance)
+
+    def succeeded(self) -> None:
+        verdict = self._dossiers.verdicts.get(self._key)
+        if verdict and verdict.suspected:
+            self._dossiers.hear(verdict._replace(suspected=False))
+            self._dossiers.on_cleared(self._key)

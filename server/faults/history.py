@@ -1,0 +1,118 @@
+"""Decides, from how workers have ended, which algorithms are barred and which problems are refused."""
+
+import json
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from convserve.server.common import files
+from convserve.server.metrics.heartbeat import Activity
+
+FORMAT_VERSION = 1
+
+MOST_ENDINGS = 3
+_REFUSAL_SECONDS, _FORGETTING_SECONDS = 600, 3600
+_MOST_PROBLEMS = 1000
+
+log = logging.getLogger(__name__)
+
+
+class Verdict(NamedTuple):
+    """On one problem. Every worker is told."""
+
+    key: str
+    barred: frozenset[str] = frozenset()
+    # By time.monotonic().
+    refused_until: float = 0.0
+    # A worker was killed from outside while it ran. A success clears it of that.
+    suspected: bool = False
+    # It has crashed new algorithms too, or has ended a worker again after its refusal.
+    is_hopeless: bool = False
+
+
+class BarredFolder:
+    """One file per problem. Without the folder, a bar lasts as long as the supervisor."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self.path = state_dir / "barred"
+
+    def read(self, key: str) -> frozenset[str]:
+        try:
+            content = json.loads((self.path / f"{key}.json").read_bytes())
+            return frozenset(content["algorithms"] if content["format"] == FORMAT_VERSION else ())
+        except (OSError, LookupError, TypeError, ValueError, RecursionError):
+            return frozenset()
+
+    def add(self, activity: Activity) -> None:
+        algorithms = sorted(self.read(activity.key) | {activity.algorithm_id})
+        content = {"format": FORMAT_VERSION, "problem": activity.problem, "algorithms": algorithms}
+        try:
+            files.write_whole(self.path / f"{activity.key}.json", json.dumps(content).encode())
+        except OSError as error:
+            log.warning("the bar on an algorithm will not outlast this server: %s", error)
+
+    def clear(self) -> int:
+        paths = list(self.path.glob("*.json"))
+        for path in paths:
+            path.unlink(missing_ok=True)
+        return len(paths)
+
+
+@dataclass
+class _Record:
+    barred: set[str] = field(default_factory=set)
+    # The algorithm that was running at each crash or hang.
+    crashes: list[str] = field(default_factory=list)
+    kills: int = 0
+    crashed_a_trial: bool = False
+    latest: float = 0.0
+
+
+class Faults:
+    def __init__(self, state_dir: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self._folder = BarredFolder(state_dir)
+        self._clock = clock
+        self._records: OrderedDict[str, _Record] = OrderedDict()
+
+    def verdicts(self) -> tuple[Verdict, ...]:
+        return tuple(map(self._verdict, self._records))
+
+    def blame(self, activity: Activity, killed: bool) -> Verdict:
+        """A kill from outside may be the system's answer to the problem's memory, or have nothing to do with it."""
+        record = self._records[activity.key] = self._records.pop(activity.key, _Record())
+        if len(self._records) > _MOST_PROBLEMS:
+            self._records.popitem(last=False)
+        if self._clock() - record.latest > _FORGETTING_SECONDS:
+            record.crashes, record.kills, record.crashed_a_trial = [], 0, False
+        record.latest = self._clock()
+        if killed:
+            record.kills += 1
+        else:
+            # One that passed the check gets a second chance, since the device may have been at fault.
+            if activity.algorithm_id and (activity.on_trial or activity.algorithm_id in record.crashes):
+                log.error("algorithm %s is barred from %s", activity.algorithm_id, activity.problem)
+                record.barred.add(activity.algorithm_id)
+                self._folder.add(activity)
+            record.crashed_a_trial |= activity.on_trial
+            record.crashes = [*record.crashes[-MOST_ENDINGS:], activity.algorithm_id]
+        verdict = self._verdict(activity.key)
+        if verdict.refused_until:
+            log.error("%s keeps ending workers, and is refused for %d s", activity.problem, _REFUSAL_SECONDS)
+        return verdict
+
+    def clear(self, key: str) -> Verdict:
+        if key not in self._records:
+            return Verdict(key)
+        self._records[key].kills = 0
+        return self._verdict(key)
+
+    def _verdict(self, key: str) -> Verdict:
+        record = self._records[key]
+        endings = len(record.crashes) + record.kills
+        until = record.latest + _REFUSAL_SECONDS if endings >= MOST_ENDINGS else 0.0
+        is_hopeless = endings > MOST_ENDINGS or (record.crashed_a_trial and len(record.crashes) >= MOST_ENDINGS)
+        return Verdict(key, frozenset(record.barred), until, record.kills > 0, is_hopeless)

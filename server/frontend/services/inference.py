@@ -1,0 +1,169 @@
+"""The Open Inference Protocol: each program is a model.
+
+Its stubs have the same protobuf names as tritonclient's, so only a front end's own process may import this.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from importlib import metadata
+from typing import Any
+
+import grpc
+import numpy as np
+
+from convserve.core.chunks import split_off
+from convserve.core.dtypes import DType, TensorSpec
+from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError
+from convserve.core.messages import INFERENCE_SERVICE
+from convserve.protos.v1 import inference_pb2 as oip
+from convserve.server.frontend.handlers import Answerer, Context, answering, unary
+from convserve.server.frontend.services.programs import describe
+from convserve.server.programs.store import Stored
+from convserve.server.requests.operands import Source
+from convserve.server.requests.prepared import Layout
+from convserve.server.requests.reply import Intake
+from convserve.server.requests.request import Call
+from convserve.server.requests.tracker import Desk, Visit, parse
+from convserve.server.requests.validation import program_form
+
+_DATATYPES = {DType.FLOAT16: "FP16", DType.BFLOAT16: "BF16", DType.FLOAT32: "FP32", DType.FLOAT64: "FP64"}
+_PLATFORM = "convserve"
+# Triton's extensions that change where a tensor is, or what a result means. Other parameters are ignored.
+_UNSUPPORTED = ("shared_memory_region", "classification")
+
+_Raw = Sequence[bytes | memoryview]
+
+
+class InferenceService:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._version = metadata.version("convserve")
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        answerers: dict[str, Answerer] = {
+            "ModelReady": self._model_ready,
+            "ServerMetadata": self._server_metadata,
+            "ModelMetadata": self._model_metadata,
+            "ModelConfig": self._model_config,
+            "RepositoryIndex": self._index,
+        }
+        handlers = {name: unary(self._desk, "model_metadata", name, each, oip) for name, each in answerers.items()}
+        handlers["ModelInfer"] = grpc.unary_unary_rpc_method_handler(self._infer)
+        handlers["ServerLive"] = _probe(lambda: oip.ServerLiveResponse(live=True))
+        handlers["ServerReady"] = _probe(lambda: oip.ServerReadyResponse(ready=self._desk.is_serving()))
+        return grpc.method_handlers_generic_handler(INFERENCE_SERVICE, handlers)
+
+    async def _model_ready(self, visit: Visit, request: oip.ModelReadyRequest) -> oip.ModelReadyResponse:
+        with suppress(InvalidArgumentError, ProgramNotFoundError):
+            self._find(request.name, request.version)
+            return oip.ModelReadyResponse(ready=self._desk.is_serving())
+        return oip.ModelReadyResponse(ready=False)
+
+    async def _server_metadata(self, visit: Visit, request: oip.ServerMetadataRequest) -> oip.ServerMetadataResponse:
+        return oip.ServerMetadataResponse(name="convserve", version=self._version)
+
+    async def _model_metadata(self, visit: Visit, request: oip.ModelMetadataRequest) -> oip.ModelMetadataResponse:
+        stored = self._find(request.name, request.version)
+        program, datatype = describe(stored), _DATATYPES[stored.header.graph.dtype]
+        inputs, outputs = (
+            [{"name": each.name, "datatype": datatype, "shape": each.shape} for each in tensors]
+            for tensors in (program.inputs, program.outputs)
+        )
+        return oip.ModelMetadataResponse(
+            name=program.name, versions=[str(program.version)], platform=_PLATFORM, inputs=inputs, outputs=outputs
+        )
+
+    async def _model_config(self, visit: Visit, request: oip.ModelConfigRequest) -> oip.ModelConfigResponse:
+        stored = self._find(request.name, request.version)
+        program, data_type = describe(stored), f"TYPE_{_DATATYPES[stored.header.graph.dtype]}"
+        inputs, outputs = (
+            [{"name": each.name, "data_type": data_type, "dims": each.shape} for each in tensors]
+            for tensors in (program.inputs, program.outputs)
+        )
+        config = oip.ModelConfig(name=program.name, platform=_PLATFORM, input=inputs, output=outputs)
+        return oip.ModelConfigResponse(config=config)
+
+    async def _index(self, visit: Visit, request: oip.RepositoryIndexRequest) -> oip.RepositoryIndexResponse:
+        headers = [stored.header for stored in await asyncio.to_thread(self._desk.programs.all)]
+        state = "READY" if self._desk.is_serving() else "UNAVAILABLE"
+        models = [{"name": each.name, "version": str(each.version), "state": state} for each in headers]
+        return oip.RepositoryIndexResponse(models=models if state == "READY" or not request.ready else [])
+
+    async def _infer(self, data: bytes, context: Context) -> bytes:
+        with answering(self._desk, "model_infer", context) as visit:
+            self._desk.admit(visit)
+            head, uncopied = split_off(data, oip.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER)
+            request = parse(oip.ModelInferRequest, head)
+            raw = uncopied or request.raw_input_contents
+            # These clients do not repeat a call that a new version has overtaken.
+            with suppress(ProgramNotFoundError):
+                return (await self._run(visit, request, raw)).SerializeToString()
+            return (await self._run(visit, request, raw)).SerializeToString()
+        return b""
+
+    async def _run(self, visit: Visit, request: oip.ModelInferRequest, raw: _Raw) -> oip.ModelInferResponse:
+        stored = self._find(request.model_name, request.model_version)
+        graph = stored.header.graph
+        names = [each.name for each in graph.outputs]
+        wanted = [_known("output", each, names) for each in request.outputs] or names
+        given = _inputs(request, raw, graph.dtype, [each.name for each in graph.inputs])
+        form = program_form(stored, tuple(spec for spec, _ in given), keep=False, as_values=False)
+        sources = {name: source for name, (_, source) in zip(form.used, given, strict=True)}
+        intake = Intake(self._desk, visit, Layout(form, sources, streaming=False))
+        with closing(Call(intake, timed=False)) as call:
+            await call.results()
+            reply = oip.ModelInferResponse(
+                model_name=stored.header.name, model_version=str(stored.header.version), id=request.id
+            )
+            for name in dict.fromkeys(wanted):
+                reply.outputs.add(name=name, datatype=_DATATYPES[graph.dtype], shape=form.results[name].shape)
+                reply.raw_output_contents.append(bytes(intake.outgoing[names.index(name)]))
+            return reply
+
+    def _find(self, name: str, version: str) -> Stored:
+        stored = self._desk.programs.get(name)
+        if version not in ("", str(stored.header.version)):
+            raise ProgramNotFoundError(f"program {name!r} has version {stored.header.version}, not {version!r:.50}")
+        return stored
+
+
+def _probe(answer: Callable[[], Any]) -> "grpc.RpcMethodHandler[Any, Any]":
+    async def handle(data: bytes, context: Context) -> bytes:
+        reply: bytes = answer().SerializeToString()
+        return reply
+
+    return grpc.unary_unary_rpc_method_handler(handle)
+
+
+def _inputs(
+    request: oip.ModelInferRequest, raw: _Raw, dtype: DType, names: list[str]
+) -> list[tuple[TensorSpec, Source]]:
+    """In the program's order."""
+    datatype = _DATATYPES[dtype]
+    if sorted(_known("input", each, names) for each in request.inputs) != sorted(names):
+        raise InvalidArgumentError(f"the request must have each of these inputs once: {', '.join(names)}")
+    if len(raw) not in (0, len(names)) or (raw and any(each.contents.ByteSize() for each in request.inputs)):
+        raise InvalidArgumentError("give raw_input_contents for every input, or contents for every input")
+    found: dict[str, tuple[TensorSpec, Source]] = {}
+    for position, tensor in enumerate(request.inputs):
+        if tensor.datatype != datatype:
+            raise InvalidArgumentError(f"input {tensor.name!r} is {tensor.datatype:.50}; the model takes {datatype}")
+        typed: Mapping[DType, Iterable[float]] = {
+            DType.FLOAT32: tensor.contents.fp32_contents,
+            DType.FLOAT64: tensor.contents.fp64_contents,
+        }
+        if not (raw or dtype in typed):
+            raise InvalidArgumentError(f"{datatype} travels only in raw_input_contents")
+        source = Source(raw[position]) if raw else Source(values=np.array(typed[dtype]))
+        found[tensor.name] = TensorSpec(dtype, tuple(tensor.shape)), source
+    return [found[name] for name in names]
+
+
+def _known(kind: str, tensor: Any, names: list[str]) -> str:
+    if tensor.name not in names:
+        raise InvalidArgumentError(f"the model has no {kind} {tensor.name!r:.300}; it has {', '.join(names)}")
+    for parameter in _UNSUPPORTED:
+        if parameter in tensor.parameters:
+            raise InvalidArgumentError(f"{kind} {tensor.name!r} has the parameter {parameter}, which is not supported")
+    return str(tensor.name)

@@ -1,0 +1,75 @@
+"""What the calls that stream bytes to the disk have in common: numbered frames, each within the stall limit."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+from convserve.core.chunks import decode_frame
+from convserve.core.errors import DeadlineExceededError, InvalidArgumentError
+from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.requests.tracker import Desk, Visit, parse
+
+
+class _Closeable(Protocol):
+    def close(self) -> None: ...
+
+
+_Outcome = TypeVar("_Outcome")
+_Opened = TypeVar("_Opened", bound=_Closeable)
+
+
+async def unless_stalled(desk: Desk, step: Awaitable[_Outcome]) -> _Outcome:
+    seconds = desk.config.stall_seconds
+    try:
+        async with asyncio.timeout(seconds):
+            return await step
+    except TimeoutError:
+        raise DeadlineExceededError(f"no frame moved for the server's stall_seconds limit of {seconds:g} s") from None
+
+
+async def next_frame(desk: Desk, visit: Visit, frames: AsyncIterator[bytes]) -> bytes | None:
+    """None at the end. The client decides how long that takes, so its token may have been withdrawn meanwhile."""
+    data = await unless_stalled(desk, anext(frames, None))
+    desk.access.confirm(visit.caller)
+    return data
+
+
+async def open_shielded(on_disk: Callable[..., "asyncio.Future[Any]"], make: Callable[[], _Opened]) -> _Opened:
+    """If the call is cancelled meanwhile, what is made is closed."""
+    opening = on_disk(make)
+    try:
+        opened: _Opened = await asyncio.shield(opening)
+        return opened
+    except asyncio.CancelledError:
+        opening.add_done_callback(lambda done: done.exception() or on_disk(done.result().close))
+        raise
+
+
+async def receive_chunks(
+    desk: Desk, visit: Visit, frames: AsyncIterator[bytes], write: Callable[[memoryview], "asyncio.Future[None]"]
+) -> None:
+    """From the second frame on. Each chunk is written while the next arrives."""
+    writing = None
+    try:
+        for number in itertools.count(2):
+            data = await next_frame(desk, visit, frames)
+            if writing:
+                await writing
+            if data is None:
+                return
+            writing = write(_chunk_in(data, number))
+    finally:
+        if writing:
+            writing.cancel()
+
+
+def _chunk_in(data: bytes, number: int) -> memoryview:
+    decoded = decode_frame(data)
+    if not decoded:
+        # A ProgramFrame has its number and its chunk in the same fields.
+        frame = parse(pb.SubmitFrame, data)
+        decoded = frame.number, None if frame.HasField("chunk") else b"", memoryview(frame.chunk)
+    if decoded[0] != number or decoded[1] is not None:
+        raise InvalidArgumentError(f"frame {number} must have that number, and a chunk")
+    return decoded[2]

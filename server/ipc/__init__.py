@@ -1,0 +1,1 @@
+"""How the server's processes talk to each other: their messages, sockets and shared staging memory."""

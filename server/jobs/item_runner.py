@@ -1,0 +1,164 @@
+"""Takes one job's items from the spool through a worker and back, by the way that any request goes."""
+
+import asyncio
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from convserve.core.dtypes import Array
+from convserve.core.errors import (
+    ConvError,
+    OverloadedError,
+    StorageError,
+    TensorNotFoundError,
+    TooLargeError,
+    UnavailableError,
+)
+from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.common.errors import DeviceFullError, SuspendedError
+from convserve.server.jobs import items
+from convserve.server.jobs.records import ItemRow, JobRow
+from convserve.server.jobs.spool import SpoolFile
+from convserve.server.programs.store import Stored
+from convserve.server.requests.auth import Caller
+from convserve.server.requests.prepared import Layout
+from convserve.server.requests.reply import Intake
+from convserve.server.requests.request import Call
+from convserve.server.requests.tracker import Desk, Visit
+from convserve.server.requests.worker_client import Link
+from convserve.server.tasks import Result
+
+_Outcome = TypeVar("_Outcome")
+# An offset in the inputs, and the checksum of what lies there.
+_Source = tuple[int, int]
+
+_RETRY_SECONDS = 0.1
+# Another program may have the device's memory for a while.
+_SHORTAGE_SECONDS = 60.0
+_MOST_BYTES_WITHOUT_A_THREAD = 4 * 2**20
+
+
+class Finished(NamedTuple):
+    row: ItemRow
+    # Of an item that is to be summed.
+    addend: Array | None = None
+    # If it has failed only now.
+    failure: str = ""
+
+
+class Computer:
+    def __init__(self, desk: Desk, job: JobRow, inputs: SpoolFile, results: SpoolFile, program: Stored | None) -> None:
+        self._desk = desk
+        self._job_id = job.id
+        self._spec = pb.JobSpec.FromString(job.spec)
+        self._inputs, self._results, self._program = inputs, results, program
+        self._caller = Caller(f"job:{job.id}")
+        self._shared_extents = items.extents(self._spec.shared)[0]
+        # For each worker, the ids of the job's own tensors that it holds.
+        self._resident: dict[Link, dict[str, str]] = {}
+        self._putting = asyncio.Lock()
+        self._short_since: float | None = None
+        self.stopped = False
+
+    async def compute(self, row: ItemRow) -> Finished | None:
+        """None once it has been stopped. Raises what holds the whole job up."""
+        if row.failed:
+            return Finished(row)
+        item = pb.JobItem.FromString(row.header)
+        while not self.stopped:
+            try:
+                finished, self._short_since = await self._attempt(row, item), None
+                return finished
+            except SuspendedError:
+                raise SuspendedError(
+                    "workers have ended while they ran its next item, so it waits ten minutes"
+                ) from None
+            except ConvError as error:
+                if not self._may_pass(error):
+                    result = items.failure(row.number, item, error)
+                    row = row._replace(result=result.SerializeToString(), failed=True)
+                    return Finished(row, failure=items.describe_failure(result))
+            await asyncio.sleep(_RETRY_SECONDS)
+        return None
+
+    def close(self) -> None:
+        while self._resident:
+            self._forget(next(iter(self._resident)))
+
+    def _may_pass(self, error: ConvError) -> bool:
+        if isinstance(error, DeviceFullError):
+            self._short_since = self._short_since or time.monotonic()
+            return time.monotonic() - self._short_since < _SHORTAGE_SECONDS
+        return isinstance(error, OverloadedError | TensorNotFoundError | UnavailableError)
+
+    async def _attempt(self, row: ItemRow, item: pb.JobItem) -> Finished:
+        link, extents = self._desk.crew.pick(), items.extents(item, row.input_at)[0]
+        ids = self._resident[link] if link in self._resident else await self._put_shared(link)
+        sources = [
+            ((extents if holder is item else self._shared_extents)[name][0], getattr(holder, name).checksum)
+            for name, holder in items.operands(self._spec, item).items()
+            if holder is item or name not in ids
+        ]
+        with closing(self._call(items.layout_for(self._spec, item, ids, self._program), link, str(row.number))) as call:
+            try:
+                await self._run(call, sources)
+            except TensorNotFoundError:
+                if self._resident.get(link) is ids:
+                    self._forget(link)
+                raise
+            (output,) = call.intake.outgoing
+            if self._spec.sum:
+                (spec,) = call.intake.layout.form.results.values()
+                return Finished(row, addend=np.frombuffer(bytes(output), spec.dtype.numpy))
+            result = pb.JobResult.FromString(row.result)
+            result.tensor.checksum = await _on_disk(output.nbytes, lambda: self._write(row.result_at, output))
+        return Finished(row._replace(result=result.SerializeToString()))
+
+    async def _put_shared(self, link: Link) -> dict[str, str]:
+        async with self._putting:
+            if link not in self._resident:
+                ids = {}
+                for name, (offset, _) in self._shared_extents.items():
+                    tensor = getattr(self._spec.shared, name)
+                    # One that has no room, or is damaged, goes with each item that needs it.
+                    with (
+                        suppress(StorageError, TooLargeError),
+                        closing(self._call(items.layout_for_put(tensor), link, name)) as call,
+                    ):
+                        ids[name] = Result(*(await self._run(call, [(offset, tensor.checksum)]))).tensor_id or ""
+                self._resident[link] = ids
+            return self._resident[link]
+
+    def _forget(self, link: Link) -> None:
+        link.free(list(self._resident.pop(link).values()), self._caller.identity)
+
+    def _call(self, layout: Layout, link: Link, name: str) -> Call:
+        visit = Visit("unknown", self._caller, f"job-{self._job_id}.{name}", is_batch=True)
+        return Call(Intake(self._desk, visit, layout, link=link), timed=False)
+
+    async def _run(self, call: Call, sources: Sequence[_Source]) -> Result:
+        views = call.intake.incoming
+        await _on_disk(sum(view.nbytes for view in views), lambda: self._read(sources, views))
+        call.mark_received()
+        result: Result = (await call.results())[0]
+        return result
+
+    def _read(self, sources: Sequence[_Source], views: Sequence[memoryview]) -> None:
+        for (offset, checksum), view in zip(sources, views, strict=True):
+            self._inputs.read(offset, view)
+            if zlib.crc32(view) != checksum:
+                raise StorageError(
+                    "an input does not match its checksum: it changed while it was sent, or is damaged on the server"
+                )
+
+    def _write(self, offset: int, output: memoryview) -> int:
+        self._results.write(offset, output)
+        return zlib.crc32(output)
+
+
+async def _on_disk(nbytes: int, work: Callable[[], _Outcome]) -> _Outcome:
+    return work() if nbytes <= _MOST_BYTES_WITHOUT_A_THREAD else await asyncio.to_thread(work)

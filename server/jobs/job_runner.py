@@ -1,0 +1,152 @@
+"""One turn of one job: a few of its items at a time, recorded in order.
+
+An item counts as finished only in the transaction that follows the sync of its result. A crash before that has it
+computed again, into the same place, so each is recorded exactly once.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+from convserve.core.dtypes import Array
+from convserve.core.errors import JobNotFoundError
+from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.common import logs
+from convserve.server.jobs import items
+from convserve.server.jobs.item_runner import Computer, Finished
+from convserve.server.jobs.records import ItemRow, JobRow, State
+from convserve.server.jobs.repository import Archive
+from convserve.server.jobs.running_sum import Sum
+from convserve.server.jobs.spool import INPUTS, RESULTS, DamageError
+from convserve.server.requests.tracker import Desk
+
+_ITEMS_PER_DEVICE = 4
+_ITEMS_PER_QUERY = 128
+_RECORDING_SECONDS = 0.05
+
+log = logging.getLogger(__name__)
+
+
+class Shift:
+    def __init__(self, desk: Desk, archive: Archive, job: JobRow) -> None:
+        self._desk = desk
+        self._archive = archive
+        self._job = job
+        self._sums = pb.JobSpec.FromString(job.spec).sum
+        self._sum: Sum | None = None
+        self._next_number = job.finished
+        self._waiting: deque[ItemRow] = deque()
+        # With the bytes that each holds.
+        self._running: deque[tuple[asyncio.Task[Finished | None], int]] = deque()
+        self._unrecorded: list[Finished] = []
+        self._recording: asyncio.Future[JobRow] | None = None
+        self._recorded = time.monotonic()
+        # Most of the host's memory is left to interactive requests.
+        self._most_bytes = min((desk.config.inflight_bytes or 0) // 8, desk.config.staging_bytes // 2)
+
+    async def run(self, must_yield: Callable[[], bool]) -> None:
+        """Until the job has nothing more to compute for now, has ended, or must let another have a turn."""
+        spool = self._archive.spool
+        with ExitStack() as held:
+            inputs = held.enter_context(closing(spool.open(self._job.id, INPUTS)))
+            self._results = held.enter_context(closing(spool.open(self._job.id, RESULTS)))
+            program = spool.program(self._job.id) if pb.JobSpec.FromString(self._job.spec).program else None
+            self._computer = Computer(self._desk, self._job, inputs, self._results, program)
+            held.callback(self._computer.close)
+            try:
+                await self._work(must_yield)
+            finally:
+                # They use the files and the arena, so none is cancelled.
+                self._computer.stopped = True
+                await asyncio.gather(*(task for task, _ in self._running), return_exceptions=True)
+                await asyncio.gather(*filter(None, [self._recording]), return_exceptions=True)
+
+    async def _work(self, must_yield: Callable[[], bool]) -> None:
+        yielding = False
+        while not self._job.has_ended:
+            if not (yielding := yielding or must_yield()):
+                self._start_items()
+            if not self._running:
+                break
+            if not self._running[0][0].done():
+                # What has finished is recorded even while the next item takes long.
+                await asyncio.wait([self._running[0][0]], timeout=_RECORDING_SECONDS)
+            if self._running[0][0].done():
+                self._take(self._running.popleft()[0].result())
+            if self._recording and self._recording.done():
+                self._job, self._recording = self._recording.result(), None
+            if self._unrecorded and not self._recording and time.monotonic() - self._recorded > _RECORDING_SECONDS:
+                self._recording = self._begin_recording()
+        if self._recording:
+            self._job = await self._recording
+        self._recording = self._begin_recording()
+        await self._recording
+
+    def _start_items(self) -> None:
+        while len(self._running) < _ITEMS_PER_DEVICE * len(self._desk.crew.facts):
+            if not self._waiting:
+                self._job = self._archive.store.job(self._job.id)
+                self._waiting += self._archive.store.items(
+                    self._job, self._next_number, self._next_number + _ITEMS_PER_QUERY
+                )
+            if not self._waiting:
+                return
+            row = self._waiting[0]
+            if row.is_damaged:
+                raise DamageError(f"the record of item {row.number} is damaged in the server's job database")
+            nbytes = 0 if row.failed else _bytes_held(row)
+            if self._running and nbytes + sum(held for _, held in self._running) > self._most_bytes:
+                return
+            self._next_number = self._waiting.popleft().number + 1
+            self._running.append((asyncio.create_task(self._computer.compute(row)), nbytes))
+
+    def _take(self, finished: Finished | None) -> None:
+        if finished is not None:
+            if finished.addend is not None:
+                self._load_sum().add(finished.addend)
+            self._unrecorded.append(finished._replace(addend=None))
+
+    def _load_sum(self) -> Sum:
+        # Read anew, since the first item that can be summed may have come only now.
+        self._sum = self._sum or Sum(self._archive.store.job(self._job.id), self._results)
+        return self._sum
+
+    def _begin_recording(self) -> "asyncio.Future[JobRow]":
+        batch, self._unrecorded, self._recorded = self._unrecorded, [], time.monotonic()
+        job = self._archive.store.job(self._job.id)
+        is_final = job.state == State.RUNNING and job.finished + len(batch) == job.items
+        total = self._load_sum().total.copy() if self._sums and job.sum and (batch or is_final) else None
+        return asyncio.ensure_future(asyncio.to_thread(self._record, job, batch, total, is_final))
+
+    def _record(self, job: JobRow, batch: list[Finished], total: Array | None, is_final: bool) -> JobRow:
+        if job.has_ended or not (batch or is_final):
+            return job
+        store, failures = self._archive.store, [each.failure for each in batch if each.failure]
+        changes: dict[str, Any] = self._sum.save(total, is_final) if self._sum and total is not None else {}
+        changes |= {"state": State.DONE, "changed": time.time()} if is_final else {}
+        self._results.sync()
+        with store.changing():
+            if (job := store.job(job.id)).has_ended:
+                return job
+            if batch and batch[0].row.number != job.finished:
+                raise JobNotFoundError("another server has taken the job over")
+            store.put_items([each.row for each in batch])
+            first_failure = job.first_failure or next(iter(failures), "")
+            counts = {"finished": job.finished + len(batch), "failed": job.failed + len(failures)}
+            job = store.update(job, **changes, **counts, first_failure=first_failure, obstacle="")
+        for each in batch:
+            self._desk.metrics.job_items["failed" if each.row.failed else "succeeded"].add(1)
+        if is_final:
+            counts = {"items": job.items, "failed": job.failed}
+            log.info("job done", extra=logs.fields(job=job.id, identity=job.owner, **counts))
+            self._archive.drop_inputs(job)
+        return job
+
+
+def _bytes_held(row: ItemRow) -> int:
+    result = items.spec_of(pb.JobResult.FromString(row.result).tensor)
+    return items.extents(pb.JobItem.FromString(row.header))[1] + result.nbytes

@@ -1,0 +1,173 @@
+"""The process that runs jobs. To the workers it is one more front end, whose tasks give way to all others."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import socket
+import time
+from contextlib import suppress
+from typing import IO
+
+from convserve.core.errors import ConvError, JobNotFoundError, StorageError
+from convserve.server.common import logs
+from convserve.server.common.process import name_process
+from convserve.server.jobs.database import storage_errors
+from convserve.server.jobs.job_runner import Shift
+from convserve.server.jobs.records import JobRow, State
+from convserve.server.jobs.repository import Archive
+from convserve.server.jobs.spool import DamageError
+from convserve.server.requests.app import Estate
+from convserve.server.requests.supervisor_client import Tether
+from convserve.server.requests.tracker import Desk
+
+_NICENESS = 5
+_NEWS_SECONDS, _LOOKING_SECONDS, _TIDYING_SECONDS = 0.02, 1.0, 60.0
+_TURN_SECONDS, _OBSTACLE_SECONDS = 1.0, 2.0
+
+log = logging.getLogger(__name__)
+
+
+def run(estate: Estate, row: int, control: socket.socket) -> None:
+    name_process("jobs")
+
+    async def serve() -> None:
+        desk = estate.open_desk(row, for_batch=True)
+        tether, clerk = Tether(control, desk.crew, estate.arena, estate.metrics), _Clerk(desk)
+        await tether.may_start.wait()
+        async with tether.ready() as chores:
+            os.nice(_NICENESS)
+            chores.create_task(clerk.keep_house())
+            chores.create_task(clerk.work())
+            # What it has not recorded is computed again after the restart.
+            await tether.must_drain.wait()
+
+    asyncio.run(serve())
+
+
+class _Clerk:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._archive = Archive(desk.config)
+        self._lock: IO[bytes] | None = None
+        # By owner, and by job, in time.monotonic().
+        self._last_turns: dict[str, float] = {}
+        self._blocked_until: dict[str, float] = {}
+        self._complaint = ""
+        self._unknown_ids: set[str] = set()
+
+    async def work(self) -> None:
+        news = self._desk.metrics.job_news
+        while True:
+            heard, looked = news.total(), time.monotonic()
+            try:
+                with storage_errors():
+                    # On a thread, since the first query may migrate the database.
+                    job = next(iter(await asyncio.to_thread(self._runnable)), None) if self._holds_lock() else None
+            except ConvError as error:
+                job = None
+                self._complain(error)
+            if job:
+                await self._give_turn(job)
+                await asyncio.sleep(0)
+            while not job and news.total() == heard and time.monotonic() - looked < _LOOKING_SECONDS:
+                await asyncio.sleep(_NEWS_SECONDS if self._lock else 5 * _NEWS_SECONDS)
+
+    async def keep_house(self) -> None:
+        period = min(_TIDYING_SECONDS, self._archive.retention_seconds / 4)
+        tidied = searched = float("-inf")
+        while True:
+            try:
+                with storage_errors():
+                    if time.monotonic() - searched > period:
+                        searched = time.monotonic()
+                        await asyncio.to_thread(self._report_unknown_files)
+                    if self._lock and time.monotonic() - tidied > period:
+                        tidied = time.monotonic()
+                        await asyncio.to_thread(self._archive.tidy)
+                    if self._lock:
+                        await asyncio.to_thread(self._archive.finish_marked)
+                    await asyncio.to_thread(self._count)
+            except ConvError as error:
+                self._complain(error)
+            await asyncio.sleep(_LOOKING_SECONDS)
+
+    def _holds_lock(self) -> bool:
+        """Of the servers that share a job folder, one runs the jobs."""
+        if self._lock is None and self._archive.store.exists():
+            lock = open(self._archive.folder / "lock", "ab")  # noqa: SIM115
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._lock = lock
+            except BlockingIOError:
+                lock.close()
+        return self._lock is not None
+
+    def _runnable(self) -> list[JobRow]:
+        """Identities take turns, and each one's oldest job goes first."""
+        now, condition = time.monotonic(), "state = ? OR (state = ? AND finished < items)"
+        self._blocked_until = {job_id: until for job_id, until in self._blocked_until.items() if until > now}
+        jobs = [job for job in self._archive.store.jobs(condition, State.RUNNING, State.UPLOADING) if not job.has_ended]
+        self._last_turns = {job.owner: self._last_turns.get(job.owner, 0.0) for job in jobs}
+        free = (job for job in jobs if job.id not in self._blocked_until)
+        return sorted(free, key=lambda job: (self._last_turns[job.owner], job.created))
+
+    async def _give_turn(self, job: JobRow) -> None:
+        def must_yield() -> bool:
+            if time.monotonic() - self._last_turns.get(job.owner, 0.0) < _TURN_SECONDS:
+                return False
+            self._last_turns[job.owner] = time.monotonic()
+            return [each.id for each in self._runnable()[:1]] != [job.id]
+
+        self._last_turns[job.owner] = time.monotonic()
+        try:
+            with storage_errors():
+                await Shift(self._desk, self._archive, job).run(must_yield)
+        except JobNotFoundError:
+            pass
+        except ConvError as error:
+            await asyncio.to_thread(self._block, job, error)
+        except Exception as error:
+            # Ending this process would stop every other job too, again and again.
+            log.exception("a job cannot be run", extra=logs.fields(job=job.id))
+            await asyncio.to_thread(self._block, job, ConvError(f"the job failed in the server: {error!r}"))
+
+    def _block(self, job: JobRow, error: ConvError) -> None:
+        """It is tried again shortly, from its last record, unless it is damaged."""
+        self._blocked_until[job.id], store = time.monotonic() + _OBSTACLE_SECONDS, self._archive.store
+        ending = {"state": State.FAILED, "changed": time.time()} if isinstance(error, DamageError) else {}
+
+        def note() -> None:
+            with store.changing(durably=False):
+                if not (current := store.job(job.id)).has_ended:
+                    store.update(current, obstacle=str(error), **ending)
+
+        with suppress(ConvError), storage_errors():
+            if not store.job(job.id).has_ended:
+                self._complain(error, job.id)
+                store.with_room(note)
+
+    def _complain(self, error: ConvError, job_id: str = "") -> None:
+        self._desk.metrics.job_storage_failures.add(isinstance(error, StorageError))
+        if str(error) != self._complaint:
+            self._complaint = str(error)
+            log.error("jobs are held up: %s", error, extra=logs.fields(job=job_id))
+
+    def _report_unknown_files(self) -> None:
+        unknown = self._archive.unknown_job_ids()
+        if unknown - self._unknown_ids:
+            log.error(
+                "the job database does not know some jobs in the spool; it may have been lost or replaced by an older "
+                "copy. Their files are kept: restore the database, or delete them",
+                extra=logs.fields(folder=self._archive.folder, jobs=len(unknown), ids=",".join(sorted(unknown)[:20])),
+            )
+        self._unknown_ids = unknown
+
+    def _count(self) -> None:
+        metrics = self._desk.metrics
+        query = "SELECT state, count(*), total(items - finished), total(charge) FROM jobs GROUP BY state"
+        by_state = {state: figures for state, *figures in self._archive.store.rows(query)}
+        for state, tally in metrics.jobs.items():
+            tally.set(by_state.get(state, [0])[0])
+        metrics.pending_items.set(sum(by_state.get(state, [0, 0])[1] for state in (State.UPLOADING, State.RUNNING)))
+        metrics.job_bytes.set(sum(figures[2] for figures in by_state.values()))

@@ -1,0 +1,1 @@
+"""Device memory: the pool, resident tensors, and one task's buffers."""

@@ -1,0 +1,106 @@
+"""Resident tensors: their ids, leases and byte budget, and the form in which each is stored."""
+
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from convserve.core.dtypes import TensorSpec
+from convserve.core.errors import TensorNotFoundError, TooLargeError
+from convserve.server.limits import require_room, resident_charge
+from convserve.server.memory.pool import Block, DeviceMemory
+from convserve.server.memory.transposition import Transposition
+from convserve.server.metrics.registry import DeviceMetrics
+from convserve.server.tasks import new_tensor_id
+
+_MOST_TRANSFORMS_PER_FILTER = 8
+# Transformed filters may take this share of the budget, on top of it.
+_TRANSFORMED_SHARE = 0.25
+
+
+@dataclass
+class Resident:
+    spec: TensorSpec
+    block: Block
+    expires: float
+    owner: str
+    # How the block differs from what the client sees.
+    form: Transposition | None = None
+    # Of a filter, by the plan that made each.
+    transformed: dict[Hashable, Block] = field(default_factory=dict)
+
+
+class ResidentTensors:
+    """Work on the device is in order, so a block may be reused as soon as its last use is enqueued."""
+
+    def __init__(self, memory: DeviceMemory, budget: int, lease_seconds: float, metrics: DeviceMetrics) -> None:
+        self._memory = memory
+        self._budget = budget
+        self._lease_seconds = lease_seconds
+        self._held, self._count = metrics.resident_bytes, metrics.resident_tensors
+        self._transformed_bytes = 0
+        self.epoch = secrets.token_hex(6)
+        # The next to expire comes first.
+        self._by_id: OrderedDict[str, Resident] = OrderedDict()
+
+    def use(self, tensor_id: str, owner: str = "") -> Resident:
+        """Starts its lease anew."""
+        if not self.renew(tensor_id, owner):
+            raise TensorNotFoundError(
+                f"no resident tensor has this id: it was freed, went {self._lease_seconds:g} s without use or "
+                "renewal, or belongs to another identity"
+            )
+        return self._by_id[tensor_id]
+
+    def renew(self, tensor_id: str, owner: str) -> bool:
+        tensor = self._by_id.get(tensor_id)
+        if tensor is None or tensor.owner != owner:
+            return False
+        tensor.expires = time.monotonic() + self._lease_seconds
+        self._by_id.move_to_end(tensor_id)
+        return True
+
+    def create(self, spec: TensorSpec, form: Transposition | None = None, owner: str = "") -> tuple[str, int]:
+        """The id and the address of a new tensor."""
+        require_room(spec, int(self._held.total()), self._budget)
+        block, tensor_id = self._memory.borrow(spec.nbytes), new_tensor_id(self.epoch, spec)
+        self._by_id[tensor_id] = Resident(spec, block, time.monotonic() + self._lease_seconds, owner, form)
+        self._held.add(resident_charge(spec))
+        self._count.add(1)
+        return tensor_id, block.address
+
+    def room_for_transformed(self, tensor: Resident, plan: Hashable, nbytes: int) -> Block | None:
+        """None if there is no room to spare. The caller fills it, or else calls `drop_transformed`."""
+        if len(tensor.transformed) == _MOST_TRANSFORMS_PER_FILTER:
+            self.drop_transformed(tensor, next(iter(tensor.transformed)))
+        if self._transformed_bytes + nbytes > _TRANSFORMED_SHARE * self._budget:
+            return None
+        try:
+            block = tensor.transformed[plan] = self._memory.borrow(nbytes)
+        except TooLargeError:
+            return None
+        self._transformed_bytes += block.nbytes
+        return block
+
+    def drop_transformed(self, tensor: Resident, plan: Hashable) -> None:
+        block = tensor.transformed.pop(plan)
+        self._transformed_bytes -= block.nbytes
+        self._memory.give_back(block)
+
+    def drop_all_transformed(self) -> None:
+        for tensor in self._by_id.values():
+            for plan in list(tensor.transformed):
+                self.drop_transformed(tensor, plan)
+
+    def free(self, tensor_id: str) -> None:
+        if tensor := self._by_id.pop(tensor_id, None):
+            self._held.add(-resident_charge(tensor.spec))
+            self._count.add(-1)
+            self._memory.give_back(tensor.block)
+            for plan in list(tensor.transformed):
+                self.drop_transformed(tensor, plan)
+
+    def expire(self, moment: float) -> None:
+        while self._by_id and self._by_id[oldest := next(iter(self._by_id))].expires <= moment:
+            self.free(oldest)

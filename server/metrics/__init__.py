@@ -1,0 +1,1 @@
+"""Counters and heartbeats in shared memory, and the page that Prometheus scrapes."""

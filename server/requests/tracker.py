@@ -1,0 +1,156 @@
+"""What every request of one front end shares."""
+
+import asyncio
+import itertools
+import logging
+import math
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from convserve.core.errors import (
+    CancelledError,
+    ConvError,
+    DeadlineExceededError,
+    InvalidArgumentError,
+    UnavailableError,
+)
+from convserve.core.messages import REQUEST_ID_KEY
+from convserve.server.common import logs
+from convserve.server.common.config import Config
+from convserve.server.common.credentials import Credentials
+from convserve.server.ipc.arena import Arena
+from convserve.server.metrics.registry import Metrics
+from convserve.server.programs.store import ProgramStore
+from convserve.server.requests.auth import Access, Caller
+from convserve.server.requests.busy_poll import Spinner
+from convserve.server.requests.staging import Staging
+from convserve.server.requests.worker_pool import Crew
+
+_Message = TypeVar("_Message", bound=Message)
+
+_USABLE_REQUEST_ID = re.compile(r"[\w.:/-]{1,64}", re.ASCII)
+_LOGGED_FAILURES_PER_SECOND = 20
+_STOPPING = "the server is stopping"
+
+log = logging.getLogger(__name__)
+
+
+def parse(kind: type[_Message], data: bytes) -> _Message:
+    """Not left to gRPC, which would report bad bytes as INTERNAL."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidArgumentError(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+class Visit(NamedTuple):
+    """One request."""
+
+    op: str
+    caller: Caller
+    request_id: str
+    # By time.monotonic().
+    deadline: float = math.inf
+    is_batch: bool = False
+
+
+class Stream(Protocol):
+    def look_for_stalls(self) -> None: ...
+
+    def check_token(self) -> None: ...
+
+    def end(self, error: ConvError) -> None: ...
+
+
+class Desk:
+    def __init__(self, config: Config, crew: Crew, arena: Arena, metrics: Metrics, credentials: Credentials) -> None:
+        self.config = config
+        self.crew = crew
+        self.metrics = metrics
+        self.access = Access(config, credentials)
+        self.staging = Staging(arena, crew, metrics.inflight_bytes, config.inflight_bytes or 0)
+        self.programs = ProgramStore(config)
+        self.streams: set[Stream] = set()
+        self._spinner = Spinner(config.spin_seconds or 0)
+        self._stopping = False
+        self._active = 0
+        self._id_prefix, self._id_numbers = secrets.token_hex(4), itertools.count(1)
+        self._ration = logs.Ration(_LOGGED_FAILURES_PER_SECOND)
+        self._logs_successes = log.isEnabledFor(logging.DEBUG)
+
+    def is_serving(self) -> bool:
+        return not self._stopping and bool(self.crew.links())
+
+    def new_request_id(self, metadata: Any = None) -> str:
+        """The client's own, if it has sent one that is fit for a log."""
+        for key, value in metadata or ():
+            if key == REQUEST_ID_KEY and _USABLE_REQUEST_ID.fullmatch(value):
+                return str(value)
+        return f"{self._id_prefix}-{next(self._id_numbers)}"
+
+    @contextmanager
+    def attending(self, visit: Visit) -> Iterator[None]:
+        """Counts, times and logs a request, and lets only ConvError and cancellation out."""
+        started = time.perf_counter()
+        self._active += 1
+        self._spinner.extend()
+        try:
+            yield
+        except (asyncio.CancelledError, GeneratorExit):
+            # gRPC ends a call at its deadline by cancelling it, and the client's clock may be a little ahead.
+            is_late = visit.deadline - time.monotonic() < 0.05
+            ending = DeadlineExceededError("its deadline passed") if is_late else CancelledError("its client has gone")
+            self.note_failure(visit, ending, time.perf_counter() - started)
+            raise
+        except ConvError as error:
+            self.note_failure(visit, error, time.perf_counter() - started)
+            raise
+        except Exception as error:
+            log.exception("%s failed", visit.op, extra=logs.fields(request_id=visit.request_id))
+            failure = ConvError(f"{visit.op} failed in the server: {error!r}")
+            self.note_failure(visit, failure, time.perf_counter() - started)
+            raise failure from error
+        else:
+            seconds = time.perf_counter() - started
+            self.metrics.requests[visit.op]["OK"].add(1)
+            self.metrics.durations[visit.op].observe(seconds)
+            if self._logs_successes:
+                log.debug("request served", extra=_fields(visit, seconds))
+        finally:
+            self._active -= 1
+            self._spinner.extend()
+
+    def admit(self, visit: Visit) -> None:
+        """The first step of attending."""
+        if self._stopping:
+            raise UnavailableError(_STOPPING)
+        self.access.confirm(visit.caller)
+
+    def note_failure(self, visit: Visit, error: ConvError, seconds: float = 0.0) -> None:
+        self.metrics.requests[visit.op][error.code].add(1)
+        self.metrics.failures[error.reason].add(1)
+        self.metrics.durations[visit.op].observe(seconds)
+        if (skipped := self._ration.take()) is not None:
+            more = {"reason": error.reason, "error": str(error)[:500], "skipped_lines": skipped or None}
+            level = logging.ERROR if type(error) is ConvError else logging.INFO
+            log.log(level, "request failed", extra=_fields(visit, seconds, **more))
+
+    async def drain(self) -> None:
+        """Refuses new requests, waits for those in progress, and ends the streams."""
+        self._stopping = True
+        deadline = time.monotonic() + self.config.drain_seconds
+        while self._active and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        for stream in list(self.streams):
+            stream.end(UnavailableError(_STOPPING))
+
+
+def _fields(visit: Visit, seconds: float, **more: object) -> dict[str, object]:
+    named = {"request_id": visit.request_id, "op": visit.op, "identity": visit.caller.identity}
+    return logs.fields(**named, seconds=round(seconds, 6), **more)

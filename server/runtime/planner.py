@@ -1,0 +1,237 @@
+"""From a problem to a built plan: the cache, and on a miss the tuner."""
+
+import itertools
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple, cast
+
+from convserve.core.options import Policy, Precision, Tuning
+from convserve.core.problem import Problem
+from convserve.server.algo_cache import AlgoCache, Entry, Trial
+from convserve.server.common.errors import DeviceFullError
+from convserve.server.engines.base import Candidate, DeviceLostError, Engine, Note, OutOfMemoryError, Plan
+from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.rewrites import recipes
+from convserve.server.faults.guard import Dossier, Dossiers
+from convserve.server.metrics.registry import DeviceMetrics
+from convserve.server.signature import Signature
+from convserve.server.tasks import Ranking
+from convserve.server.tuning.queue import Search, Searches
+from convserve.server.tuning.tuner import Tuner, needs_audit
+
+_MOST_PLANS = 1024
+
+log = logging.getLogger(__name__)
+
+
+class Choice(NamedTuple):
+    signature: Signature
+    entry: Entry
+    trial: Trial
+    # As the plan takes it: for resident tensors, in the recipe's own layout.
+    problem: Problem
+    dossier: Dossier
+    cache_hit: bool = True
+    tuning_seconds: float = 0.0
+
+
+class Planner:
+    """The generators yield the search that they wait for."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        kernels: KernelStore,
+        tuner: Tuner,
+        cache: AlgoCache,
+        dossiers: Dossiers,
+        metrics: DeviceMetrics,
+        workspace_limit: int,
+    ) -> None:
+        self._engine = engine
+        self._fingerprint = engine.identity.fingerprint
+        self._kernels = kernels
+        self._tuner = tuner
+        self._cache = cache
+        self._dossiers = dossiers
+        self._metrics = metrics
+        self._workspace_limit = workspace_limit
+        self._plans: OrderedDict[tuple[Problem, str], Plan] = OrderedDict()
+        self._subject = lru_cache(maxsize=_MOST_PLANS)(self._new_subject)
+        self.searches = Searches()
+
+    def choose(self, problem: Problem, policy: Policy, resident: bool = False) -> Generator[Search, None, Choice]:
+        signature, dossier = self._subject(problem, policy)
+        dossier.require_harmless()
+        choice = self._cached(signature, dossier, resident)
+        if choice is None and signature.timed and policy.tuning is not Tuning.WAIT:
+            if policy.tuning is Tuning.BACKGROUND:
+                timed = signature
+                self.searches.queue_for_idle_time(timed, lambda: self._blamed(timed, self._search(timed)))
+            signature = replace(signature, timed=False)
+            choice = self._cached(signature, dossier, resident)
+        if choice is not None:
+            self._metrics.cache_hits.add(1)
+        else:
+            self._metrics.cache_misses.add(1)
+            started = time.perf_counter()
+            entry = yield from self._await_search(signature)
+            seconds = time.perf_counter() - started
+            choice = _choice(signature, entry, dossier, resident)._replace(cache_hit=False, tuning_seconds=seconds)
+        if not choice.entry.is_final and policy.tuning is not Tuning.OFF:
+            self.searches.queue_for_idle_time(
+                (signature, "last"), lambda: self._blamed(signature, self._search(signature, last=True))
+            )
+        return choice
+
+    def rank(self, problem: Problem, policy: Policy) -> Generator[Search, None, Ranking]:
+        choice = yield from self.choose(problem, replace(policy, tuning=Tuning.WAIT))
+        # A deterministic choice is not timed, but its rivals are reported all the same.
+        signature = replace(choice.signature, timed=True)
+        entry = choice.entry
+        if signature != choice.signature:
+            timed = self._cached(signature, choice.dossier)
+            entry = timed.entry if timed else (yield from self._await_search(signature))
+        if any(map(needs_audit, entry.trials)):
+            key = (signature, "audit")
+            search = self.searches.join(key, lambda: self._blamed(signature, self._audit(signature, entry)), False)
+            yield search
+            entry = search.result()
+        chosen = (choice.entry.chosen.algorithm_id, choice.entry.chosen_for_resident.algorithm_id)
+        return Ranking(entry.trials, *chosen, choice.cache_hit)
+
+    def last_used(self) -> Iterator[list[Choice]]:
+        """Of each cached signature, the choices for arrays and for resident tensors."""
+        for signature, entry in self._cache.last_used(self._fingerprint):
+            with suppress(LookupError, TypeError, ValueError):
+                dossier = self._dossiers.of(signature.problem)
+                dossier.require_harmless()
+                choices = [_choice(signature, entry, dossier, resident) for resident in (False, True)]
+                yield [choice for choice in choices if not dossier.bars(choice.trial.algorithm_id)]
+
+    def plan(self, problem: Problem, trial: Trial) -> Plan:
+        """Valid until the next call."""
+        key = (problem, trial.algorithm_id)
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = self._plans[key] = self.build(problem, trial)
+            if len(self._plans) > _MOST_PLANS:
+                self._plans.popitem(last=False)[1].close()
+        self._plans.move_to_end(key)
+        return plan
+
+    def build(self, problem: Problem, trial: Trial) -> Plan:
+        """One that the caller owns."""
+        with self._kernels.keeping():
+            plan = recipes.build(self._engine, problem, trial.recipe)
+        self._metrics.plans_built.add(1)
+        return plan
+
+    def forget(self, choice: Choice) -> None:
+        """The next request for this signature tunes again."""
+        self._cache.discard(choice.signature)
+
+    def close(self) -> None:
+        self.searches.close()
+        while self._plans:
+            self._plans.popitem()[1].close()
+
+    def _new_subject(self, problem: Problem, policy: Policy) -> tuple[Signature, Dossier]:
+        limit = self._workspace_limit
+        signature = Signature(
+            problem,
+            # Integer results are exact.
+            Precision.DIRECT if problem.dtype.is_integer else policy.precision,
+            policy.deterministic,
+            limit if policy.workspace_limit is None else min(policy.workspace_limit, limit),
+            self._fingerprint,
+            timed=not (policy.deterministic or policy.algo),
+            pin=policy.algo,
+        )
+        return signature, self._dossiers.of(problem)
+
+    def _cached(self, signature: Signature, dossier: Dossier, resident: bool = False) -> Choice | None:
+        entry = self._cache.get(signature)
+        if entry is None:
+            return None
+        try:
+            choice = _choice(signature, entry, dossier, resident)
+            if dossier.bars(choice.trial.algorithm_id):
+                self._cache.discard(signature)
+                return None
+            dossier.begin(choice.trial.algorithm_id)
+            self.plan(choice.problem, choice.trial)
+        except DeviceLostError:
+            raise
+        except OutOfMemoryError as error:
+            raise DeviceFullError(f"the device has too little free memory to build a plan: {error}") from error
+        except Exception as error:
+            log.warning("the cached algorithm for %s cannot be rebuilt: %r", signature.problem, error)
+            self._cache.discard(signature)
+            return None
+        return choice
+
+    def _await_search(self, signature: Signature) -> Generator[Search, None, Entry]:
+        quick = not signature.timed
+        search = self.searches.join(signature, lambda: self._blamed(signature, self._search(signature)), quick)
+        yield search
+        return search.result()
+
+    def _blamed(self, signature: Signature, steps: Generator[None, None, Entry]) -> Generator[None, None, Entry]:
+        """Other tasks run between the steps, so each step says anew whose it is."""
+        dossier = self._dossiers.of(signature.problem)
+        with closing(steps):
+            while True:
+                dossier.require_harmless()
+                dossier.begin()
+                try:
+                    next(steps)
+                except StopIteration as end:
+                    return cast(Entry, end.value)
+                yield
+
+    def _search(self, signature: Signature, last: bool = False) -> Generator[None, None, Entry]:
+        started, dossier = time.perf_counter(), self._dossiers.of(signature.problem)
+        # Another server may have stored it while this search was queued.
+        choice = self._cached(signature, dossier) and self._cached(signature, dossier, resident=True)
+        if choice and (choice.entry.is_final or not last):
+            return choice.entry
+        dossier.begin()
+        entry = yield from self._tuner.search(signature, self._found_earlier(signature), last)
+        # Now, while their compiled kernels are still in memory.
+        for choice in (_choice(signature, entry, dossier, resident) for resident in (False, True)):
+            self.plan(choice.problem, choice.trial)
+        self._cache.put(signature, entry)
+        self._metrics.tunings.add(signature.timed)
+        self._metrics.tuning.observe(time.perf_counter() - started)
+        log.info("chose %s for %s", entry.chosen.name, signature.problem)
+        return entry
+
+    def _audit(self, signature: Signature, entry: Entry) -> Generator[None, None, Entry]:
+        entry = yield from self._tuner.audit(signature, entry)
+        self._cache.put(signature, entry)
+        return entry
+
+    def _found_earlier(self, signature: Signature) -> list[Candidate]:
+        """A pin may name a variation, which the engine lists only on the way from another candidate."""
+        if signature.pin is None:
+            return []
+        limits = {signature.workspace_limit, self._workspace_limit}
+        for precision, deterministic, limit in itertools.product(Precision, (False, True), limits):
+            ranked = Signature(signature.problem, precision, deterministic, limit, self._fingerprint, timed=True)
+            for trial in entry.trials if (entry := self._cache.get(ranked)) else ():
+                if trial.algorithm_id == signature.pin and trial.recipe:
+                    return [Candidate(trial.name, trial.recipe, frozenset(map(Note, trial.notes)))]
+        return []
+
+
+def _choice(signature: Signature, entry: Entry, dossier: Dossier, resident: bool) -> Choice:
+    if not resident:
+        return Choice(signature, entry, entry.chosen, signature.problem, dossier)
+    trial = entry.chosen_for_resident
+    return Choice(signature, entry, trial, recipes.in_own_layout(signature.problem, trial.recipe), dossier)

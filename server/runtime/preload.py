@@ -1,0 +1,56 @@
+"""Rebuilds the latest used plans at start-up, so that no request waits for one."""
+
+import itertools
+import logging
+import time
+
+from convserve.core.problem import Problem
+from convserve.server.engines.base import DeviceLostError, Engine, Plan
+from convserve.server.memory.pool import Block, DeviceMemory
+from convserve.server.memory.transposition import transpositions
+from convserve.server.runtime.planner import Planner
+
+# A run on more than this would cost more than loading its kernels does.
+_MOST_REHEARSED_BYTES = 2**29
+
+log = logging.getLogger(__name__)
+
+
+def preload(engine: Engine, memory: DeviceMemory, planner: Planner, most: int, seconds: float) -> int:
+    """Returns how many cache entries it rebuilt."""
+    deadline, count = time.monotonic() + seconds, 0
+    for choices in itertools.islice(filter(None, planner.last_used()), most if seconds else 0):
+        try:
+            for choice in choices:
+                choice.dossier.begin(choice.trial.algorithm_id)
+                plan = planner.plan(choice.problem, choice.trial)
+                for form in filter(None, transpositions(choice.signature.problem, choice.problem)):
+                    engine.copier(form.copy)
+                if not engine.traits.shares_host_memory:
+                    _rehearse(engine, memory, choice.problem, plan)
+            count += 1
+        except DeviceLostError:
+            raise
+        except Exception as error:
+            # Its first request deals with it.
+            log.debug("%s is not preloaded: %r", choices[0].signature.problem, error)
+        if time.monotonic() > deadline:
+            break
+    return count
+
+
+def _rehearse(engine: Engine, memory: DeviceMemory, problem: Problem, plan: Plan) -> None:
+    """A device loads a kernel on its first launch. The run also stocks the pool with blocks of the right sizes."""
+    sizes = [spec.nbytes for spec in (*problem.inputs, problem.output)]
+    if sum(sizes) + plan.workspace_bytes > _MOST_REHEARSED_BYTES:
+        return
+    blocks: list[Block] = []
+    try:
+        for nbytes in sizes:
+            blocks.append(memory.borrow(nbytes))
+        *inputs, output = (block.address for block in blocks)
+        plan.run(inputs, output, memory.workspace(plan.workspace_bytes))
+        engine.synchronize()
+    finally:
+        for block in blocks:
+            memory.give_back(block)

@@ -1,0 +1,36 @@
+"""Turns the marks around a run into times."""
+
+from collections import deque
+from typing import Any
+
+from convserve.server.engines.base import Engine
+from convserve.server.metrics.registry import DeviceMetrics
+
+# Before the uploads, before the algorithm, after it, and after the download.
+Marks = tuple[Any, Any, Any, Any]
+# An engine keeps only its latest marks valid.
+_MOST_UNREAD = 8
+
+
+class Stopwatch:
+    def __init__(self, engine: Engine, metrics: DeviceMetrics) -> None:
+        self._engine = engine
+        self._metrics = metrics
+        self._unread: deque[Marks] = deque(maxlen=_MOST_UNREAD)
+
+    def read(self, marks: Marks) -> tuple[float, float]:
+        """The seconds of transfer and of compute."""
+        (start, uploaded, computed, end), between = marks, self._engine.seconds_between
+        transfer, compute = between(computed, end) + between(start, uploaded), between(uploaded, computed)
+        self._metrics.transfer.observe(transfer)
+        self._metrics.compute.observe(compute)
+        return transfer, compute
+
+    def read_later(self, marks: Marks) -> tuple[float, float]:
+        """For the metrics alone, so that the reply need not wait."""
+        self._unread.append(marks)
+        return 0.0, 0.0
+
+    def read_all(self) -> None:
+        while self._unread:
+            self.read(self._unread.popleft())

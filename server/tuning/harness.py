@@ -1,0 +1,230 @@
+"""Where candidates are timed and checked: one problem's test data on the device, between guard bands."""
+
+import math
+import time
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from convserve.core.dtypes import Array, DType
+from convserve.core.options import Precision
+from convserve.core.problem import Convolution
+from convserve.server.engines.base import Engine, Note, Plan, TwoStagePlan
+from convserve.server.memory.pool import Block, DeviceMemory
+from convserve.server.signature import Signature
+from convserve.server.tuning.reference import Reference, Sample, nan_probe, tolerance
+
+_GUARD_BYTES = 16384
+_SCAN_BYTES = 4 * 2**20
+# A Winograd tile or a fold carries a NaN at most this many pixels beyond the results that depend on it.
+_TILE_PIXELS = 32
+# A NaN in every floating-point type.
+_NAN_BYTE = 0xFF
+# As an int32, beyond any sum of int8 products.
+_IMPOSSIBLE_INTEGER_BYTE = 0x80
+_INFINITY_BITS = {
+    DType.FLOAT16: 0x7C00,
+    DType.BFLOAT16: 0x7F80,
+    DType.FLOAT32: 0x7F80 << 16,
+    DType.FLOAT64: 0x7FF0 << 48,
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float | None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class _Scan:
+    sampled: Array
+    # Numbers that are not finite, or were never written.
+    invalid: int
+    nans: int
+    checksum: int
+
+
+class Bench:
+    def __init__(self, engine: Engine, memory: DeviceMemory, signature: Signature) -> None:
+        self._engine = engine
+        self._memory = memory
+        self._signature = signature
+        self._problem = problem = signature.problem
+        self._workspace = Block(0, 0)
+        # How much of the latest timing may have been the device waiting for the host, as when a kernel is loaded.
+        self.stalled_seconds = 0.0
+        self._samples: list[Sample] = []
+        self._poison = _IMPOSSIBLE_INTEGER_BYTE if problem.output.dtype.is_integer else _NAN_BYTE
+        with ExitStack() as cleanup:
+            addresses = []
+            for spec in (*problem.inputs, problem.output):
+                block = memory.allocate(spec.nbytes + 2 * _GUARD_BYTES)
+                cleanup.callback(memory.free, block)
+                addresses.append(block.address + _GUARD_BYTES)
+            *self._inputs, self._output = addresses
+            self._reference = Reference(problem)
+            self._reset(0)
+            self._cleanup = cleanup.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._engine.synchronize()
+        self._memory.free(self._workspace)
+        self._cleanup.close()
+
+    def compute_reference(self) -> Iterator[None]:
+        """Pauses after each sample. Must be run to its end before `check`."""
+        for sample in self._reference.samples():
+            self._samples.append(sample)
+            yield
+
+    def time(self, plan: Plan, runs: int = 1, filter_once: bool = False) -> float:
+        """`filter_once` leaves out the work that a resident filter needs only once."""
+        workspace = self._reserve(plan.workspace_bytes)
+        run = partial(plan.run, self._inputs, self._output, workspace)
+        if filter_once and isinstance(plan, TwoStagePlan) and plan.filter_bytes:
+            scratch = workspace + plan.filter_bytes
+            plan.transform_filter(self._inputs[1], workspace, scratch)
+            run = partial(plan.run_transformed, self._inputs, self._output, scratch, workspace)
+        with self._engine.held_back():
+            start, began = self._engine.mark(), time.perf_counter()
+            for _ in range(runs):
+                run()
+            end = self._engine.mark()
+            self.stalled_seconds = 0.0 if self._engine.traits.shares_host_memory else time.perf_counter() - began
+        return self._engine.seconds_between(start, end) / runs
+
+    def check(self, plan: Plan, notes: Collection[str]) -> Verdict:
+        scan = self._run_afresh(plan)
+        if failure := self._misconduct(plan, scan):
+            return Verdict(None, failure)
+        expected = np.array([sample.value for sample in self._samples])
+        # A filter that meets only padding has no scale, and must give exact zeros.
+        scale = math.hypot(*(sample.scale for sample in self._samples)) or 1e-100
+        error = float(np.linalg.norm(scan.sampled - expected)) / scale
+        allowed = tolerance(self._problem, self._signature.precision)
+        if error > allowed:
+            return Verdict(error, f"its error is {error:.1e}, and {allowed:.1e} is allowed")
+        if self._signature.deterministic and self._run_afresh(plan).checksum != scan.checksum:
+            return Verdict(error, "gives other bits on a second run")
+        return Verdict(error, self._mishandling_of_nan(plan, notes))
+
+    def misconduct_on_resident_tensors(self, plan: Plan) -> str | None:
+        """There a kernel gets the tensors themselves, and a filter that lasts, where `check` gave it staged copies.
+
+        The plan may be for another layout of the problem, so its values are not compared again.
+        """
+        workspace = self._reset(plan.workspace_bytes)
+        if isinstance(plan, TwoStagePlan) and plan.filter_bytes:
+            scratch, before = workspace + plan.filter_bytes, np.empty(min(plan.filter_bytes, _SCAN_BYTES), np.uint8)
+            plan.transform_filter(self._inputs[1], workspace, scratch)
+            self._download(workspace, before)
+            plan.run_transformed(self._inputs, self._output, scratch, workspace)
+            if not np.array_equal(self._download(workspace, np.empty_like(before)), before):
+                return "changes its filter"
+        else:
+            plan.run(self._inputs, self._output, workspace)
+        return self._misconduct(plan, self._scan())
+
+    def _misconduct(self, plan: Plan, scan: _Scan) -> str | None:
+        if not self._guards_hold(plan.workspace_bytes):
+            return "writes outside its buffers"
+        if not self._inputs_hold():
+            return "changes its inputs"
+        return f"leaves {scan.invalid} numbers unwritten or not finite" if scan.invalid else None
+
+    def _mishandling_of_nan(self, plan: Plan, notes: Collection[str]) -> str | None:
+        problem = self._problem
+        if not isinstance(problem, Convolution) or problem.dtype.is_integer:
+            return None
+        position, index, dependents = nan_probe(problem)
+        scan = self._run_afresh(plan, nan_at=self._inputs[position] + index * problem.dtype.itemsize)
+        parts = 2 if problem.dtype.is_complex else 1
+        if scan.nans < dependents * parts:
+            return "turns a NaN into a number or an infinity"
+        if Note.WINOGRAD in notes or Note.ZERO_TAPS in notes:
+            *_, dependents = nan_probe(problem, _TILE_PIXELS)
+        if self._signature.precision is not Precision.FAST and scan.invalid > dependents * parts:
+            return "spreads a NaN to results that do not depend on it"
+        return None
+
+    def _run_afresh(self, plan: Plan, nan_at: int | None = None) -> _Scan:
+        workspace = self._reset(plan.workspace_bytes)
+        if nan_at is not None:
+            self._engine.fill(nan_at, _NAN_BYTE, self._problem.dtype.itemsize)
+        plan.run(self._inputs, self._output, workspace)
+        return self._scan()
+
+    def _reset(self, workspace_bytes: int) -> int:
+        """Restores the inputs, which an earlier candidate may have harmed, and poisons everything else."""
+        engine = self._engine
+        for address, spec, pattern in zip(self._inputs, self._problem.inputs, self._reference.patterns, strict=True):
+            for guard in (address - _GUARD_BYTES, address + spec.nbytes):
+                engine.fill(guard, _NAN_BYTE, _GUARD_BYTES)
+            filled = pattern.nbytes
+            engine.upload(address, pattern.ctypes.data, filled)
+            while filled < spec.nbytes:
+                engine.duplicate(address + filled, address, min(filled, spec.nbytes - filled))
+                filled *= 2
+        workspace = self._reserve(workspace_bytes)
+        for address, nbytes in ((self._output, self._problem.output.nbytes), (workspace, workspace_bytes)):
+            engine.fill(address - _GUARD_BYTES, self._poison, nbytes + 2 * _GUARD_BYTES)
+        return workspace
+
+    def _reserve(self, workspace_bytes: int) -> int:
+        if workspace_bytes + 2 * _GUARD_BYTES > self._workspace.nbytes:
+            outgrown, self._workspace = self._workspace, Block(0, 0)
+            self._memory.free(outgrown)
+            self._workspace = self._memory.allocate(workspace_bytes + 2 * _GUARD_BYTES)
+        return self._workspace.address + _GUARD_BYTES
+
+    def _guards_hold(self, workspace_bytes: int) -> bool:
+        written = (
+            (self._output, self._problem.output.nbytes),
+            (self._reserve(workspace_bytes), workspace_bytes),
+        )
+        guards = (guard for address, nbytes in written for guard in (address - _GUARD_BYTES, address + nbytes))
+        band = np.empty(_GUARD_BYTES, np.uint8)
+        return all((self._download(guard, band) == self._poison).all() for guard in guards)
+
+    def _inputs_hold(self) -> bool:
+        """Looks at the first period of each."""
+        given = zip(self._inputs, self._reference.patterns, strict=True)
+        return all(self._download(at, np.empty_like(pattern)).tobytes() == pattern.tobytes() for at, pattern in given)
+
+    def _scan(self) -> _Scan:
+        spec = self._problem.output
+        indexes = np.array([sample.index for sample in self._samples])
+        sampled = np.empty(len(indexes), np.complex128 if spec.dtype.is_complex else np.float64)
+        buffer = np.empty(min(_SCAN_BYTES // spec.dtype.itemsize, spec.size), spec.dtype.numpy)
+        invalid = nans = checksum = 0
+        for start in range(0, spec.size, len(buffer)):
+            part = self._download(self._output + start * buffer.itemsize, buffer[: spec.size - start])
+            within = (indexes >= start) & (indexes < start + len(part))
+            with np.errstate(invalid="ignore"):
+                sampled[within] = part[indexes[within] - start]
+            bits = part.view(f"u{spec.dtype.real.itemsize}")
+            if self._signature.deterministic:
+                checksum = zlib.crc32(bits.data, checksum)
+            if spec.dtype.is_integer:
+                invalid += int(np.count_nonzero(bits == _IMPOSSIBLE_INTEGER_BYTE * 0x01010101))
+            else:
+                # Without the sign, the bits of an infinity are above every number's, and a NaN's above those.
+                bits &= 2 ** (8 * bits.itemsize - 1) - 1
+                if bits.max() >= (infinity := _INFINITY_BITS[spec.dtype.real]):
+                    invalid += int(np.count_nonzero(bits >= infinity))
+                    nans += int(np.count_nonzero(bits > infinity))
+        return _Scan(sampled, invalid, nans, checksum)
+
+    def _download(self, address: int, into: Array) -> Array:
+        self._engine.download(into.ctypes.data, address, into.nbytes)
+        self._engine.synchronize()
+        return into

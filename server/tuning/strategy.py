@@ -1,0 +1,319 @@
+"""Times candidates within a budget.
+
+Each runs in two lanes: on the problem as it was asked, and, if it shows promise, on resident tensors, which
+already have its layout and its transformed filter.
+"""
+
+import itertools
+import math
+import random
+import statistics
+from collections.abc import Collection, Generator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+
+from convserve.core.problem import Convolution, Problem
+from convserve.core.units import format_seconds
+from convserve.server.algo_cache import UNFINISHED
+from convserve.server.engines.base import Candidate, Engine, EngineError, Note, Plan
+from convserve.server.engines.rewrites import recipes
+from convserve.server.tuning.budget import Budget
+from convserve.server.tuning.candidates import Roster
+from convserve.server.tuning.harness import Bench
+from convserve.server.tuning.probes import FAR_SLOWER, LONG_TRIAL_SECONDS, is_hopeless, may_win_by_far, probes_of
+
+Steps = Generator[None, None, None]
+# Candidates that tend to be fast or slow together: their rewrites, whether they are FFTs, and whether they compile.
+Family = tuple[str, bool, bool]
+
+# Shares of the budget by which each stage ends. The rest is for the finals and the check.
+_LISTED_SHARE, _VARIATIONS_SHARE, _COMPILED_SHARE = 0.55, 0.7, 0.8
+_OVERRUN_SHARE = 1.2
+_OPENING_TRIALS = 3
+_FINALISTS, _FINAL_ROUNDS, _CLOSE_CALL = 4, 5, 1.5
+# A trial takes about this many runs and this long besides, unless it has to load something.
+_RUNS_PER_TRIAL, _USUAL_TRIAL_SECONDS = 4, 0.02
+# A first run this slow is not worth repeating.
+_SLOW_RUN_SECONDS = 0.5
+_SHORTEST_TIMING_SECONDS = 200e-6
+_MOST_RUNS_PER_TIMING = 8
+_COMPILER_POLL_SECONDS = 0.002
+# Beside the best of its family, a candidate this much slower is not timed on resident tensors.
+_PROMISING = 1.25
+_VARIED_LEADERS, _VARIATION_ROUNDS, _REAL_GAIN = 2, 3, 0.98
+# A layout other than the preferred one would cost the neighbouring layers a transposition.
+_UNUSUAL_LAYOUT_HANDICAP = 1.05
+
+
+class Race:
+    def __init__(self, engine: Engine, bench: Bench, roster: Roster, problem: Problem, budget: Budget) -> None:
+        self._engine = engine
+        self._bench = bench
+        self._roster = roster
+        self._problem = problem
+        self._budget = budget
+        self._candidates: dict[str, Candidate] = {}
+        self._best_by_family: dict[Family, float] = {}
+        # For the candidates whose two lanes differ, the problem of the second.
+        self._resident_problems: dict[str, Problem] = {}
+        # What the whole problem should take, judged from a run on a part of it.
+        self._extrapolated: dict[str, float] = {}
+
+    def run(self, admitted: dict[str, Candidate]) -> Steps:
+        self._candidates |= admitted
+        cheapest = min((each.estimate for each in admitted.values() if each.estimate), default=math.inf)
+        compiling: dict[Future[None], str] = {}
+        try:
+            self._start_compiling(admitted, compiling, cheapest)
+            share = _LISTED_SHARE if compiling else _VARIATIONS_SHARE
+            postponed = yield from self._try_listed([key for key, each in admitted.items() if not each.compiles], share)
+            # The cheapest estimate may have proved wrong.
+            self._start_compiling(admitted, compiling, min([self._best, *map(self._expected, postponed)]))
+            postponed = yield from self._try_postponed(postponed, compiling.values())
+            yield from self._try_variations(admitted)
+            yield from self._try_compiled(compiling)
+            yield from self._try_postponed(postponed, ())
+        finally:
+            for future in compiling:
+                future.cancel()
+        yield from self._run_finals(self.fastest_first(), resident=False)
+        yield from self._run_finals(self.fastest_on_resident_tensors(), resident=True)
+
+    def why_untimed(self, key: str, last: bool) -> str:
+        if is_hopeless(self._expected(key), self._best):
+            return f"not tried: it should take about {format_seconds(self._expected(key))}, far more than another"
+        if self._leads_plausible_family(key) and not last:
+            return UNFINISHED
+        return "not tried: the tuning time would run out"
+
+    def fastest_first(self) -> list[str]:
+        timed = [trial for trial in self._roster.trials.values() if trial.seconds and not trial.rejection]
+        return [trial.algorithm_id for trial in sorted(timed, key=lambda trial: trial.seconds or 0.0)]
+
+    def fastest_on_resident_tensors(self) -> list[str]:
+        """Empty if it would be the same order."""
+        if not self._resident_problems:
+            return []
+        timed = [key for key in self.fastest_first() if self._roster.trials[key].resident_seconds]
+        return sorted(timed, key=lambda key: self._seconds(key, resident=True) * self._handicap(key))
+
+    @property
+    def _best(self) -> float:
+        return min((self._seconds(key, resident=False) for key in self._roster.trials), default=math.inf)
+
+    def _expected(self, key: str) -> float:
+        """0 if nothing is known."""
+        return self._extrapolated.get(key) or self._candidates[key].estimate or 0.0
+
+    def _family(self, key: str) -> Family:
+        candidate = self._candidates[key]
+        return str(candidate.recipe["rewrites"]), Note.FFT in candidate.notes, candidate.compiles
+
+    def _leads_plausible_family(self, key: str) -> bool:
+        """Whether none of its family has been run, and it may win by far."""
+        family, estimate = self._family(key), self._candidates[key].estimate
+        if not estimate or family in self._best_by_family or family in map(self._family, self._extrapolated):
+            return False
+        return may_win_by_far(estimate, self._best)
+
+    def _varies_best_fft(self, key: str) -> bool:
+        """Whether a quick FFT leads, and this is its other length. Listing cuDNN's kernels can use up the budget."""
+        leads = self._best_by_family.get(self._family(key)) == self._best
+        return leads and self._best < LONG_TRIAL_SECONDS and self._candidates[key].notes == {Note.FFT}
+
+    def _start_compiling(self, admitted: dict[str, Candidate], compiling: dict[Future[None], str], best: float) -> None:
+        for key, candidate in admitted.items():
+            is_new = candidate.compiles and key not in compiling.values()
+            if is_new and self._budget.allows() and not is_hopeless(self._expected(key), best):
+                compiling[recipes.precompile(self._engine, self._problem, candidate.recipe)] = key
+
+    def _try_listed(self, keys: list[str], share: float) -> Generator[None, None, list[str]]:
+        """Returns, untimed, those whose probe shows a long trial."""
+        postponed = []
+        for key in self._likeliest_first(keys):
+            if self._is_worth_a_trial(key, share) or self._leads_plausible_family(key) or self._varies_best_fft(key):
+                yield from self._run_probes(key)
+                if self._extrapolated.get(key, 0.0) > LONG_TRIAL_SECONDS:
+                    postponed.append(key)
+                else:
+                    yield from self._first_trial(key)
+        return sorted(postponed, key=self._expected)
+
+    def _try_postponed(self, keys: list[str], untried: Collection[str]) -> Generator[None, None, list[str]]:
+        """Returns those that must wait for an untried candidate, which should be far faster."""
+        waiting = []
+        for key in keys:
+            if any(is_hopeless(self._expected(key), self._expected(other)) for other in untried):
+                waiting.append(key)
+            elif self._is_worth_a_trial(key, _VARIATIONS_SHARE) or may_win_by_far(self._expected(key), self._best):
+                yield from self._first_trial(key)
+        return waiting
+
+    def _likeliest_first(self, keys: list[str]) -> Iterator[str]:
+        """The first of every family, then a few more of each, and then the rest of those that have done best."""
+        families: dict[Family, list[str]] = {}
+        for key in keys:
+            families.setdefault(self._family(key), []).append(key)
+        opening = [
+            key for rank in range(_OPENING_TRIALS) for each in families.values() for key in each[rank : rank + 1]
+        ]
+        yield from opening
+        best = {lane: min((self._seconds(key, lane) for key in opening), default=0) for lane in (False, True)}
+
+        def lag(family: list[str]) -> float:
+            times = ((self._seconds(key, lane), best[lane]) for key in family[:_OPENING_TRIALS] for lane in best)
+            return min(1.0 if own == least else own / least for own, least in times)
+
+        # A family that lags twice as far moves on at an eighth of the pace.
+        turns = {key: rank * lag(family) ** 3 for family in families.values() for rank, key in enumerate(family, 1)}
+        yield from sorted((key for key in keys if key not in opening), key=turns.__getitem__)
+
+    def _is_worth_a_trial(self, key: str, share: float) -> bool:
+        """A trial cannot be interrupted, so one that is hopeless or would overrun the budget must not begin."""
+        seconds, fastest = self._expected(key), next(iter(self.fastest_first()), None)
+        if is_hopeless(seconds, self._best):
+            return False
+        if fastest and key not in self._extrapolated and (known := self._candidates[fastest].estimate):
+            # Estimates are scaled by how far the fastest one's was off.
+            seconds *= self._best / known
+        return self._budget.allows(seconds, share)
+
+    def _run_probes(self, key: str) -> Steps:
+        """Of kernels with one estimate, the slowest can take ten thousand times as long as the fastest."""
+        probes = probes_of(self._problem, self._candidates[key].worst_case)
+        for (probe, scale), (_, next_scale) in itertools.pairwise([*probes, (self._problem, 1.0)]):
+            yield from self._budget.pause()
+            seconds = self._time_probe(key, probe, scale / next_scale)
+            if seconds is None:
+                continue
+            # A tiny probe leaves most of a device idle, so it counts only if even the next would outlast the best.
+            if next_scale == 1 or seconds * scale / next_scale > max(LONG_TRIAL_SECONDS, self._best):
+                self._extrapolated[key] = seconds * scale
+                return
+
+    def _time_probe(self, key: str, probe: Problem, scale: float) -> float | None:
+        started, seconds = self._budget.spent, None
+        if not self._roster.trials[key].rejection:
+            with self._roster.rejecting_on_failure(key):
+                if plan := self._roster.plan_for_probe(key, probe):
+                    seconds = self._bench.time(plan)
+                    if seconds - self._bench.stalled_seconds < LONG_TRIAL_SECONDS < seconds * scale:
+                        # The first run may have loaded the kernel.
+                        seconds = min(seconds, self._bench.time(plan))
+        self._forgive_loading(started, seconds or 0.0)
+        return seconds
+
+    def _first_trial(self, key: str) -> Steps:
+        if self._roster.trials[key].rejection:
+            return
+        yield from self._budget.pause()
+        started = self._budget.spent
+        with self._roster.rejecting_on_failure(key):
+            if plan := self._roster.plan(key):
+                self._time_both_lanes(key, plan)
+        self._forgive_loading(started, self._roster.trials[key].seconds or 0.0)
+
+    def _forgive_loading(self, started: float, run_seconds: float) -> None:
+        self._budget.forgive(self._budget.spent - started - _RUNS_PER_TRIAL * run_seconds - _USUAL_TRIAL_SECONDS)
+
+    def _time_both_lanes(self, key: str, plan: Plan) -> None:
+        family = self._family(key)
+        best = self._best_by_family.get(family, math.inf)
+        seconds = self._bench.time(plan)
+        if seconds - self._bench.stalled_seconds < min(_SLOW_RUN_SECONDS, _CLOSE_CALL * best + _USUAL_TRIAL_SECONDS):
+            seconds = min(seconds, self._bench.time(plan))
+        if seconds < min(_SHORTEST_TIMING_SECONDS, 2 * _CLOSE_CALL * best):
+            seconds = min(seconds, self._bench.time(plan, _runs_for(seconds)))
+        self._best_by_family[family] = min(best, seconds)
+        self._roster.record(key, seconds=seconds)
+        if seconds <= _PROMISING * best:
+            if own := self._roster.resident_problem(key):
+                self._resident_problems[key] = own
+                # This plan too has a first run.
+                seconds = min(self._time(key, resident=True) for _ in range(2))
+            self._roster.record(key, resident_seconds=seconds)
+
+    def _try_variations(self, admitted: dict[str, Candidate]) -> Steps:
+        """Climbs from the leaders, and keeps only the variations that gain."""
+        leaders = [key for key in self.fastest_on_resident_tensors() or self.fastest_first() if key in admitted]
+        leaders = [key for key in leaders if self._seconds(key, resident=True) <= FAR_SLOWER * self._best]
+        losers: list[str] = []
+        for leader in leaders[:_VARIED_LEADERS]:
+            for _ in range(_VARIATION_ROUNDS):
+                start = leader
+                for key in self._variations(start):
+                    if self._budget.allows(share=_VARIATIONS_SHARE):
+                        yield from self._run_probes(key)
+                        if not is_hopeless(self._extrapolated.get(key, 0.0), self._best):
+                            yield from self._first_trial(key)
+                    if self._seconds(key, resident=True) < _REAL_GAIN * self._seconds(leader, resident=True):
+                        leader = key
+                    else:
+                        losers.append(key)
+                if leader == start:
+                    break
+        for key in losers:
+            del self._roster.trials[key]
+
+    def _variations(self, key: str) -> list[str]:
+        if self._budget.allows(share=_VARIATIONS_SHARE):
+            with suppress(EngineError):
+                near = recipes.variations(self._engine, self._problem, self._roster.trials[key].recipe)
+                admitted = {new: candidate for candidate in near if (new := self._roster.admit(candidate))}
+                self._candidates |= admitted
+                return list(admitted)
+        return []
+
+    def _try_compiled(self, compiling: dict[Future[None], str]) -> Steps:
+        while any(self._expected(key) <= FAR_SLOWER * self._best for key in compiling.values()):
+            ready, _ = wait(compiling, _COMPILER_POLL_SECONDS, FIRST_COMPLETED)
+            # One that has been compiled is worth running over for.
+            if not self._budget.allows(share=_OVERRUN_SHARE if ready else _COMPILED_SHARE):
+                return
+            yield from self._budget.pause()
+            if ready:
+                future = next(each for each in compiling if each in ready)
+                key = compiling.pop(future)
+                with self._roster.rejecting_on_failure(key):
+                    future.result()
+                    if not is_hopeless(self._expected(key), self._best):
+                        yield from self._first_trial(key)
+
+    def _run_finals(self, ranked: list[str], resident: bool) -> Steps:
+        """Times the close rivals in shuffled rounds, so that a drifting clock rate favours none."""
+        first_times = {key: self._seconds(key, resident) for key in ranked[:_FINALISTS]}
+        times = {key: [t] for key, t in first_times.items() if t <= _CLOSE_CALL * min(first_times.values())}
+        for _ in range(_FINAL_ROUNDS if len(times) > 1 else 0):
+            round_seconds = sum(each[0] for each in times.values())
+            if round_seconds > _USUAL_TRIAL_SECONDS and not self._budget.allows(round_seconds):
+                break
+            for key in random.sample(list(times), len(times)):
+                yield from self._budget.pause()
+                with self._roster.rejecting_on_failure(key):
+                    times[key].append(self._time(key, resident))
+                    self._record_time(key, resident, statistics.median(times[key]))
+
+    def _record_time(self, key: str, resident: bool, seconds: float) -> None:
+        lanes_agree = key not in self._resident_problems and self._roster.trials[key].resident_seconds is not None
+        if resident or lanes_agree:
+            self._roster.record(key, resident_seconds=seconds)
+        if not resident or lanes_agree:
+            self._roster.record(key, seconds=seconds)
+
+    def _time(self, key: str, resident: bool) -> float:
+        problem = self._resident_problems.get(key, self._problem) if resident else self._problem
+        runs = _runs_for(min(self._seconds(key, resident), self._seconds(key, resident=False)))
+        return self._bench.time(self._roster.built(key, problem), runs, filter_once=resident)
+
+    def _seconds(self, key: str, resident: bool) -> float:
+        trial = self._roster.trials[key]
+        return (None if trial.rejection else trial.resident_seconds if resident else trial.seconds) or math.inf
+
+    def _handicap(self, key: str) -> float:
+        problem = self._resident_problems.get(key, self._problem)
+        unusual = isinstance(problem, Convolution) and problem.data_storage is not self._engine.traits.preferred_storage
+        return _UNUSUAL_LAYOUT_HANDICAP if unusual else 1.0
+
+
+def _runs_for(estimate: float) -> int:
+    return min(int(_SHORTEST_TIMING_SECONDS / max(estimate, 1e-6)) + 1, _MOST_RUNS_PER_TIMING)

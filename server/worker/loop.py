@@ -1,0 +1,228 @@
+"""The worker's loop: it reads what the front ends ask, and gives the executor its turns.
+
+It is one thread, so that a request waits for no handover and no other thread holds the interpreter.
+"""
+
+import logging
+import os
+import pickle
+import selectors
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+
+from convserve.core.errors import OverloadedError
+from convserve.core.framing import Inbox, framed
+from convserve.server.common.shared_memory import Region
+from convserve.server.engines.base import EngineError
+from convserve.server.ipc.messages import Join
+from convserve.server.runtime.scheduler import Executor, Ticket
+from convserve.server.tasks import ARENA, Ask, Job
+
+log = logging.getLogger(__name__)
+
+_task_from = lru_cache(maxsize=4096)(pickle.loads)
+
+
+class Superior:
+    """The worker's socket to the supervisor."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.inbox = Inbox(connection, wants_descriptors=True)
+        self._unread: list[bytes] = []
+
+    def first_message(self) -> Any:
+        while not self._unread:
+            self._unread = self.inbox.read()
+        return pickle.loads(self._unread.pop(0))
+
+    def read(self) -> list[Any]:
+        messages, self._unread = self._unread + self.inbox.read(), []
+        return list(map(pickle.loads, messages))
+
+    def tell(self, message: object) -> None:
+        with suppress(ConnectionError):
+            self.connection.sendall(framed(pickle.dumps(message)))
+
+
+class Dispatcher:
+    def __init__(self, executor: Executor, arena: Region, superior: Superior) -> None:
+        self._executor = executor
+        self._arena = arena
+        self._superior = superior
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(superior.connection, selectors.EVENT_READ)
+        # By row.
+        self._peers: dict[int, _Peer] = {}
+        self._dismissed = False
+        _pin(executor, arena)
+
+    def serve(self, spin_seconds: float) -> None:
+        """Until the supervisor's socket ends. After a request it polls for a moment, to stay quick."""
+        executor = self._executor
+        looked = spin_until = time.monotonic()
+        while not self._dismissed:
+            now = time.monotonic()
+            spinning = now < spin_until
+            if self._read(0 if spinning else executor.patience):
+                executor.work()
+                spin_until = time.monotonic() + spin_seconds
+            elif spinning and executor.patience:
+                os.sched_yield()
+            else:
+                executor.work()
+            # By the moment of the pass before, so that a renewal which a long task held up has been read.
+            executor.keep_house(looked)
+            looked = now
+
+    def _read(self, patience: float) -> bool:
+        ready = self._selector.select(patience)
+        for key, events in ready:
+            if key.data is None:
+                self._obey()
+                # A peer that was ready may have been replaced.
+                break
+            try:
+                if events & selectors.EVENT_WRITE:
+                    key.data.flush()
+                if events & selectors.EVENT_READ:
+                    key.data.read()
+            except ConnectionError:
+                self._drop(key.data.row)
+        return bool(ready)
+
+    def _obey(self) -> None:
+        try:
+            messages = self._superior.read()
+        except ConnectionError:
+            self._dismissed = True
+            return
+        for message in messages:
+            if isinstance(message, Join):
+                self._drop(message.row)
+                connection = socket.socket(fileno=self._superior.inbox.take_descriptor())
+                self._peers[message.row] = _Peer(self._executor, self._arena, self._selector, connection, message.row)
+            else:
+                self._executor.dossiers.hear(message)
+
+    def _drop(self, row: int) -> None:
+        if peer := self._peers.pop(row, None):
+            peer.close()
+
+
+class _Peer:
+    """One front end. Its tickets and regions are numbered by it."""
+
+    def __init__(
+        self, executor: Executor, arena: Region, selector: selectors.BaseSelector, connection: socket.socket, row: int
+    ) -> None:
+        connection.setblocking(False)
+        selector.register(connection, selectors.EVENT_READ, self)
+        self._selector = selector
+        self._connection = connection
+        # Replies that the socket had no room for. There is at most one for each ask, so this is bounded.
+        self._unsent = bytearray()
+        self.row = row
+        self._executor = executor
+        self._inbox = Inbox(connection, wants_descriptors=True)
+        self._regions = {ARENA: arena}
+        self._tickets: dict[int, Ticket] = {}
+        self._handlers: dict[int, Callable[..., None]] = {
+            Ask.RUN: self._run,
+            Ask.CANCEL: self._cancel,
+            Ask.MAP: self._map,
+            Ask.UNMAP: self._unmap,
+            Ask.FREE: self._free,
+            Ask.RENEW: self._renew,
+        }
+
+    def read(self) -> None:
+        for message in self._inbox.read():
+            ask, number, *arguments = pickle.loads(message)
+            self._handlers[ask](number, *arguments)
+
+    def send(self, number: int, outcome: object) -> None:
+        """Never blocks, since a frozen front end must not hold up the others."""
+        data = framed(pickle.dumps((number, outcome)))
+        if self._unsent:
+            self._unsent += data
+        elif (sent := self._write(data)) < len(data):
+            self._unsent += data[sent:]
+            self._selector.modify(self._connection, selectors.EVENT_READ | selectors.EVENT_WRITE, self)
+
+    def flush(self) -> None:
+        del self._unsent[: self._write(self._unsent)]
+        if not self._unsent:
+            self._selector.modify(self._connection, selectors.EVENT_READ, self)
+
+    def close(self) -> None:
+        for ticket in list(self._tickets.values()):
+            ticket.cancel()
+        self._selector.unregister(self._connection)
+        self._connection.close()
+        for region in self._regions.keys() - {ARENA}:
+            self._unmap(0, region)
+
+    def _write(self, data: bytes | bytearray) -> int:
+        try:
+            return self._connection.send(data)
+        except BlockingIOError:
+            return 0
+        except ConnectionError:
+            # `read` finds out that the front end has ended.
+            return len(data)
+
+    def _run(self, number: int, task: bytes, *fields: Any) -> None:
+        job = Job(*fields)
+        try:
+            locations = [at if isinstance(at, str) else self._regions[at[0]].address + at[1] for at in job.places]
+        except KeyError:
+            self.send(number, OverloadedError("the worker could not map host memory for the request; try again"))
+        else:
+            self._tickets[number] = self._executor.submit(_task_from(task), job, locations, partial(self._done, number))
+
+    def _done(self, number: int, outcome: Any) -> None:
+        del self._tickets[number]
+        # Plain tuples pickle several times faster than named ones.
+        self.send(number, list(map(tuple, outcome)) if isinstance(outcome, list) else outcome)
+
+    def _cancel(self, number: int) -> None:
+        if number in self._tickets:
+            self._tickets[number].cancel()
+
+    def _map(self, number: int, region: int, nbytes: int, pin: bool) -> None:
+        try:
+            with open(self._inbox.take_descriptor(), "r+b", buffering=0) as file:
+                self._regions[region] = Region(file.fileno(), nbytes)
+        except OSError as error:
+            self.send(number, OverloadedError(f"the worker cannot map host memory: {error}"))
+            return
+        if pin:
+            _pin(self._executor, self._regions[region])
+        self.send(number, True)
+
+    def _unmap(self, number: int, region: int) -> None:
+        """The front end asks only once no task of its own uses the region."""
+        if mapped := self._regions.pop(region, None):
+            self._executor.engine.unpin(mapped.address)
+
+    def _free(self, number: int, ids: list[str], owner: str) -> None:
+        tensors = self._executor.tensors
+        for tensor_id in ids:
+            if tensors.renew(tensor_id, owner):
+                tensors.free(tensor_id)
+        self.send(number, [])
+
+    def _renew(self, number: int, ids: list[str], owner: str) -> None:
+        self.send(number, [tensor_id for tensor_id in ids if not self._executor.tensors.renew(tensor_id, owner)])
+
+
+def _pin(executor: Executor, region: Region) -> None:
+    try:
+        executor.engine.pin(region.address, region.nbytes)
+    except EngineError as error:
+        log.warning("host memory cannot be pinned, so transfers will be slower: %s", error)
