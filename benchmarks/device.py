@@ -111,4 +111,4 @@ _rig = cache(Rig)
 
 def _measure(paths: tuple[Path, Path], case: Case) -> tuple[str, Row]:
     rig = _rig(*paths)
-    return report.machine(rig.identity.device, rig.identity.versions.items()), rig.measure(case)
+    return report.machine(rig.info.device, rig.info.versions.items()), rig.measure(case)

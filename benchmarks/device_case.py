@@ -13,23 +13,23 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from benchmarks.turns import Turns, TurnTakingEngine
+from benchmarks.turns import Turns, TurnTakingDevice
 from benchmarks.workloads import Workload, check
 from convserve.core import geometry
 from convserve.core.dtypes import Array, DType, TensorSpec
 from convserve.core.options import Policy, Precision, parse_settings
 from convserve.core.problem import Direction
 from convserve.server.common.config import Config
-from convserve.server.engines.base import Engine
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.device import Device
+from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.registry import open_engine
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.scheduler import Executor
-from convserve.server.tasks import Compute, Job, Result, Step, Transfer, Tune
+from convserve.server.tasks import Compute, ComputeStep, Result, TaskContext, Transfer, Tune
 
 _ROUNDS = 9
 _NAN_BYTE = 0xFF
-_GRAPH_SECONDS, _MOST_RUNS_PER_GRAPH = 400e-6, 20
+_GRAPH_SECONDS, _MAX_RUNS_PER_GRAPH = 400e-6, 20
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,13 @@ class Case:
 
 class Rig:
     def __init__(self, state_dir: Path, lock_file: Path) -> None:
-        self._turns, kernels = Turns(lock_file), KernelStore(state_dir / "kernels")
-        self._engine = TurnTakingEngine(open_engine("cudnn", 0, kernels)[0], self._turns)
-        engine, config = cast(Engine, self._engine), Config(state_dir=state_dir)
+        self._turns, kernels = Turns(lock_file), KernelCache(state_dir / "kernels")
+        engine, config = open_engine("cudnn", 0, kernels)[0], Config(state_dir=state_dir)
+        self._device = TurnTakingDevice(engine.device, self._turns)
+        engine.device = cast(Device, self._device)
         self._executor = Executor(engine, kernels, config, DeviceMetrics(), clock=self._turns.clock)
-        self._stream = torch.cuda.ExternalStream(int(self._engine.stream))
-        self.identity = engine.identity
+        self._stream = torch.cuda.ExternalStream(int(self._device.stream))
+        self.info = engine.info
         torch.backends.cudnn.benchmark = True
 
     def measure(self, case: Case) -> dict[str, Any]:
@@ -64,7 +65,9 @@ class Rig:
         started = self._turns.clock()
         self._tune(Tune(problem, policy, chosen_only=True))
         figures: dict[str, Any] = {"tuning_seconds": round(self._turns.clock() - started, 2)}
-        step = partial(Step, geometry.Operation(problem, problem.output), policy, tuple(range(len(problem.inputs))))
+        step = partial(
+            ComputeStep, geometry.Operation(problem, problem.output), policy, tuple(range(len(problem.inputs)))
+        )
 
         torch.backends.cudnn.allow_tf32 = case.precision == "fast"
         with self._turns.kept(), torch.cuda.stream(self._stream):
@@ -106,36 +109,36 @@ class Rig:
     def _tune(self, task: Tune) -> None:
         """Other processes get the GPU between its trials."""
         outcomes: list[object] = []
-        self._executor.submit(task, Job(), (), outcomes.append)
+        self._executor.submit(task, TaskContext(), (), outcomes.append)
         while not outcomes:
             self._executor.work()
             if self._turns.is_mine:
-                self._engine.synchronize()
+                self._device.synchronize()
                 self._turns.give()
         if isinstance(outcomes[0], Exception):
             raise outcomes[0]
 
     def _put(self, tensor: torch.Tensor, spec: TensorSpec) -> str:
         tensor_id, address = self._executor.tensors.create(spec)
-        self._engine.duplicate(address, tensor.data_ptr(), spec.nbytes)
+        self._device.copy_bytes(address, tensor.data_ptr(), spec.nbytes)
         return tensor_id
 
     def _replay_on_arrays(self, call: Callable[[], object]) -> None:
         """A graph like the timed one overwrites a poisoned result, which shows that it holds all the work."""
         call()
         graph = self._capture(call, 1)
-        host, address, nbytes = self._engine.skipped_download
-        self._engine.fill(address, _NAN_BYTE, nbytes)
+        host, address, nbytes = self._device.skipped_download
+        self._device.fill(address, _NAN_BYTE, nbytes)
         graph.replay()
-        self._engine.download(host, address, nbytes)
-        self._engine.synchronize()
+        self._device.download(host, address, nbytes)
+        self._device.synchronize()
 
     def _replay_on_resident(self, call: Callable[[], Any], spec: TensorSpec, result: Array) -> str:
         """The same for a kept result. Returns its algorithm."""
         outcomes: list[Result] = []
         graph = self._capture(lambda: outcomes.extend(call()), 1)
         tensors, tensor_id = self._executor.tensors, outcomes[0].tensor_id or ""
-        self._engine.fill(tensors.use(tensor_id).block.address, _NAN_BYTE, spec.nbytes)
+        self._device.fill(tensors.use(tensor_id).block.address, _NAN_BYTE, spec.nbytes)
         graph.replay()
         self._executor.complete(Transfer(spec), (tensor_id, result.ctypes.data))
         tensors.free(tensor_id)
@@ -145,7 +148,7 @@ class Rig:
         graphs = {}
         for name, call in calls.items():
             call()
-            runs = min(int(_GRAPH_SECONDS / _replay_seconds(self._capture(call, 1))) + 1, _MOST_RUNS_PER_GRAPH)
+            runs = min(int(_GRAPH_SECONDS / _replay_seconds(self._capture(call, 1))) + 1, _MAX_RUNS_PER_GRAPH)
             graphs[name] = self._capture(call, runs), runs
         rounds = [
             {name: _replay_seconds(graph) / runs for name, (graph, runs) in graphs.items()} for _ in range(_ROUNDS)
@@ -154,13 +157,13 @@ class Rig:
 
     def _capture(self, call: Callable[[], object], runs: int) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        self._engine.capturing = True
+        self._device.capturing = True
         graph.capture_begin(capture_error_mode="relaxed")
         try:
             for _ in range(runs):
                 call()
         finally:
-            self._engine.capturing = False
+            self._device.capturing = False
             graph.capture_end()
         return graph
 

@@ -12,10 +12,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 from benchmarks import report, servers
@@ -23,7 +25,6 @@ from benchmarks.timing import check
 from convserve.cli.main import app
 from convserve.client import Client, connect
 from convserve.core.dtypes import Array
-from convserve.server.common import host
 
 _LAYER, _SMALL_LAYER = ((1, 64, 56, 56), (64, 64, 3, 3)), ((1, 8, 32, 32), (8, 8, 3, 3))
 _ROUNDS, _LATENCY_SECONDS, _MIB = 3, 4.0, 2**20
@@ -184,8 +185,9 @@ def _watch(server: servers.Running, peaks: dict[str, int], verb: str, *arguments
         watched = {pid: name[:11] for pid, name in server.processes().items()} | {process.pid: verb}
         while process.poll() is None:
             for pid, name in watched.items():
-                if use := host.process_use(pid):
-                    peaks[name] = max(peaks.get(name, 0), use.private_bytes)
+                with suppress(psutil.Error):
+                    usage = psutil.Process(pid).memory_info()
+                    peaks[name] = max(peaks.get(name, 0), usage.rss - usage.shared)
             time.sleep(0.05)
         if process.returncode:
             raise RuntimeError(f"job {verb} failed")

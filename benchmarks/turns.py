@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from convserve.server.engines.base import Engine
+from convserve.server.engines.device import Device
 
-_STARTS_WORK = {"upload", "download", "duplicate", "fill", "held_back", "mark", "synchronize"}
-_NOT_CAPTURED = {"upload", "download", "mark", "synchronize"}
+_STARTS_WORK = {"upload", "download", "copy_bytes", "fill", "paused_stream", "record_event", "synchronize"}
+_NOT_CAPTURED = {"upload", "download", "record_event", "synchronize"}
 
 
 class Turns:
@@ -43,17 +43,17 @@ class Turns:
             self.give()
 
 
-class TurnTakingEngine:
-    """An engine that waits for its turn. While `capturing`, it leaves out what is not the device's own work."""
+class TurnTakingDevice:
+    """A device that waits for its turn. While `capturing`, it leaves out what is not the device's own work."""
 
-    def __init__(self, engine: Engine, turns: Turns) -> None:
-        self._engine = engine
+    def __init__(self, device: Device, turns: Turns) -> None:
+        self._device = device
         self._turns = turns
         self.capturing = False
         self.skipped_download: tuple[Any, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self._engine, name)
+        attribute = getattr(self._device, name)
         if name not in _STARTS_WORK:
             return attribute
 

@@ -11,7 +11,7 @@ from convserve.cli.common import AsJson, CommandError, StateDir, print_table, re
 from convserve.core.units import format_seconds
 from convserve.server.algo_cache import CacheFolder, Record
 from convserve.server.common.config import default_state_dir
-from convserve.server.faults.history import BarredFolder
+from convserve.server.faults.history import BarredAlgorithms
 
 _EXPORT_FORMAT_VERSION = 1
 
@@ -50,7 +50,7 @@ def clear(state_dir: StateDir = None) -> None:
     for key in keys:
         folder.remove(key)
     print(f"removed {len(keys)} entries from {folder.path}")
-    if count := BarredFolder(folder.path.parent).clear():
+    if count := BarredAlgorithms(folder.path.parent).clear():
         print(f"lifted the bars on the algorithms of {count} problems")
 
 

@@ -30,7 +30,7 @@ _ALLOWED = {
 _DIRECTIONS = ("forward", "dgrad", "wgrad")
 _TUNING_SECONDS = 1
 # A library may have to compile every kernel that it tries.
-_LONGEST_SECONDS = 600
+_MAX_SECONDS = 600
 
 _LAYER = Geometry((2, 16, 10, 9), (16, 16, 3, 3), padding=(1, 1))
 _GROUPED = Geometry((2, 8, 11, 10), (6, 4, 3, 2), stride=2, padding=(2, 2), dilation=2, groups=2)
@@ -63,7 +63,7 @@ def selftest(
         raise CommandError(f"--engine is {engine!r}; use one of {', '.join(ENGINE_CHOICES)}")
     checks = list(_checks())
     with tempfile.TemporaryDirectory() as state_dir:
-        seconds = {"timeout": _LONGEST_SECONDS, "hang_seconds": _LONGEST_SECONDS, "tuning_seconds": _TUNING_SECONDS}
+        seconds = {"timeout": _MAX_SECONDS, "hang_seconds": _MAX_SECONDS, "tuning_seconds": _TUNING_SECONDS}
         start = partial(local, device=device, state_dir=state_dir, **seconds)
         with start(engine=engine) as client:
             info = client.info()
@@ -120,10 +120,10 @@ def report(engine: str, checks: list[Check], outcomes: list[Outcome]) -> None:
         for check, (verdict, error, detail) in zip(checks, outcomes, strict=True)
     ]
     print_table(["", "check", "dtype", "error", "allowed", "algorithm"], rows)
-    verdicts = [outcome.verdict for outcome in outcomes]
-    if failed := verdicts.count("FAILED"):
+    quarantines = [outcome.verdict for outcome in outcomes]
+    if failed := quarantines.count("FAILED"):
         raise CommandError(f"{failed} of {len(checks)} checks failed on the {engine} engine")
-    print(f"\nThe {engine} engine passed all {verdicts.count('ok')} checks that it supports.")
+    print(f"\nThe {engine} engine passed all {quarantines.count('ok')} checks that it supports.")
 
 
 def _checks() -> Iterator[Check]:

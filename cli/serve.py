@@ -26,7 +26,7 @@ from convserve.server.engines.registry import ENGINE_CHOICES
 from convserve.server.ipc.messages import Warmed
 from convserve.server.supervisor.supervisor import Listening, supervise
 
-_MOST_DEVICES = 64
+_MAX_DEVICES = 64
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -53,7 +53,7 @@ def _parse_devices(text: str) -> tuple[int, ...]:
         return ()
     numbers = re.split(r"\s*,\s*", text.strip())
     devices = tuple(int(each) for each in numbers if re.fullmatch(r"[0-9]{1,4}", each))
-    if len(set(devices)) != len(numbers) or len(devices) > _MOST_DEVICES:
+    if len(set(devices)) != len(numbers) or len(devices) > _MAX_DEVICES:
         raise typer.BadParameter(f"{text!r} is not all, or different numbers like 0 or 0,2,3", param_hint="--device")
     return devices
 
@@ -218,14 +218,14 @@ def serve(
                 folder.rmdir()
 
 
-def _run(config: Config, shapes: list[Shape], must_stop: Callable[[], bool], managed: bool) -> None:
+def _run(config: Config, shapes: list[Shape], should_stop: Callable[[], bool], managed: bool) -> None:
     # With no thread to refresh it, since the supervisor forks.
     progress, waiting = progress_bar(auto_refresh=False), iter(shapes)
     # The supervisor replaces descriptor 2 with a pipe, which would hide a terminal from the bar.
     progress.live.console = Console(stderr=True, force_terminal=progress.console.is_terminal)
     bar = progress.add_task("warming", total=len(shapes))
 
-    def on_news(news: Listening | Warmed) -> None:
+    def on_event(news: Listening | Warmed) -> None:
         if isinstance(news, Listening):
             if managed:
                 print(json.dumps(dataclasses.asdict(news)), flush=True)
@@ -240,7 +240,7 @@ def _run(config: Config, shapes: list[Shape], must_stop: Callable[[], bool], man
     if shapes:
         progress.start()
     try:
-        supervise(config, tuple((shape.problem, shape.policy) for shape in shapes), must_stop, on_news)
+        supervise(config, tuple((shape.problem, shape.policy) for shape in shapes), should_stop, on_event)
     finally:
         if not progress.finished and shapes:
             progress.stop()

@@ -83,12 +83,12 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Entry:
+class TuningResult:
     """Every candidate's trial. The first one passed the check, and is the one that is served."""
 
     trials: tuple[Trial, ...]
     # False keeps it off the disk: a passing shortage of memory shaped it.
-    lasting: bool = True
+    persistent: bool = True
 
     @property
     def chosen(self) -> Trial:
@@ -109,7 +109,7 @@ class Record:
     """An entry as a file holds it."""
 
     signature: Mapping[str, Any]
-    entry: Entry
+    entry: TuningResult
 
     @cached_property
     def key(self) -> str:
@@ -127,7 +127,7 @@ class Record:
                 raise ValueError(f"its format is {data['format']!r}, and this version reads {FORMAT_VERSION}")
             if data["checksum"] != digest({"signature": data["signature"], "trials": data["trials"]}):
                 raise ValueError("its checksum does not match")
-            entry = Entry(tuple(map(Trial.from_json, data["trials"])))
+            entry = TuningResult(tuple(map(Trial.from_json, data["trials"])))
             if not entry.chosen.passed:
                 raise ValueError("its algorithm was never checked")
             return Record(dict(data["signature"]), entry)
@@ -155,7 +155,7 @@ class CacheFolder:
         return record
 
     def write(self, record: Record) -> None:
-        files.write_whole(self._file(record.key), json.dumps(record.to_json(), separators=(",", ":")).encode())
+        files.write_atomic(self._file(record.key), json.dumps(record.to_json(), separators=(",", ":")).encode())
 
     def keys(self) -> list[str]:
         try:
@@ -219,7 +219,7 @@ class AlgoCache:
         with suppress(OSError):
             metrics.cache_entries.set(len(self._folder.keys()))
 
-    def get(self, signature: Signature) -> Entry | None:
+    def get(self, signature: Signature) -> TuningResult | None:
         remembered = self._recent.get(signature)
         if remembered is None:
             record = self._folder.read(digest(signature.to_json()))
@@ -232,7 +232,7 @@ class AlgoCache:
             self._folder.touch(remembered.record.key)
         return remembered.record.entry
 
-    def last_used(self, fingerprint: str) -> Iterator[tuple[Signature, Entry]]:
+    def last_used(self, fingerprint: str) -> Iterator[tuple[Signature, TuningResult]]:
         """This machine's entries, the latest first. Reading them does not count as a use."""
         keys: list[str] = []
         with suppress(OSError):
@@ -243,10 +243,10 @@ class AlgoCache:
                     signature = Signature.from_json(record.signature)
                     yield signature, self._remember(signature, record).record.entry
 
-    def put(self, signature: Signature, entry: Entry) -> None:
+    def put(self, signature: Signature, entry: TuningResult) -> None:
         record = Record(signature.to_json(), entry)
         self._remember(signature, record)
-        if not entry.lasting:
+        if not entry.persistent:
             return
         try:
             self._folder.write(record)

@@ -39,7 +39,7 @@ class DeviceLimits:
         given = {name: value for name in defaults if (value := getattr(config, name)) is not None}
         return DeviceLimits(**defaults | given)  # type: ignore[arg-type]
 
-    def judge(self, largest_tensor_bytes: int, operations: float) -> None:
+    def check(self, largest_tensor_bytes: int, operations: float) -> None:
         if largest_tensor_bytes > self.tensor_bytes:
             raise TooLargeError(
                 f"an operand or result takes {format_bytes(largest_tensor_bytes)}, "
@@ -53,7 +53,7 @@ def too_many_operations(subject: str, operations: float, limit: float) -> str:
     return f"{subject} takes {operations:.3g} operations, and the server's request_operations limit is {limit:.3g}"
 
 
-def fewest_operations(problems: Iterable[Problem | Pooling], policy: Policy) -> float:
+def min_operations(problems: Iterable[Problem | Pooling], policy: Policy) -> float:
     """By sums of products, or by FFT where the policy admits one and it takes fewer."""
     return sum(min(each.operations, _by_fft(each, policy)) for each in problems)
 

@@ -19,13 +19,13 @@ from convserve.core.problem import Problem
 from convserve.server.algo_cache import Trial
 
 # The id of a resident tensor, or a region's number and an offset in it.
-Place = str | tuple[int, int]
+BufferRef = str | tuple[int, int]
 # The region that every process has from the start.
 ARENA = 0
 
 
 @dataclass(frozen=True)
-class Step:
+class ComputeStep:
     """Its tensors are positions among the request's places."""
 
     operation: Operation
@@ -39,7 +39,7 @@ class Step:
 class Compute:
     """Gives one `Result` per step. An input that several steps share is uploaded once."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[ComputeStep, ...]
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Tune:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunProgram:
     """A program's call. Its places are the inputs, then the outputs unless they are kept. Gives a `Result` for each."""
 
     path: str
@@ -70,13 +70,13 @@ class Run:
     keep: bool
 
 
-Task = Compute | Transfer | Tune | Run
+Task = Compute | Transfer | Tune | RunProgram
 
 
-class Job(NamedTuple):
+class TaskContext(NamedTuple):
     """What differs between two requests with one task."""
 
-    places: Sequence[Place] = ()
+    places: Sequence[BufferRef] = ()
     # By time.monotonic(), which all processes share.
     submitted: float = 0.0
     timed: bool = False
@@ -112,7 +112,7 @@ class Ranking:
     cache_hit: bool
 
 
-class Ask(IntEnum):
+class WorkerOp(IntEnum):
     """A front end sends (ask, ticket, *arguments), pickled. All but CANCEL and UNMAP get (ticket, outcome) back."""
 
     RUN = auto()  # The pickled task, then the fields of its job.
@@ -123,16 +123,16 @@ class Ask(IntEnum):
     RENEW = auto()  # The same; gives the unknown ones.
 
 
-def new_tensor_id(epoch: str, spec: TensorSpec) -> str:
+def new_tensor_id(worker_id: str, spec: TensorSpec) -> str:
     """It names its worker and carries the spec, so that a front end can route and judge a request by itself."""
-    return f"{epoch}-{secrets.token_hex(16)}/{spec.dtype}/{'x'.join(map(str, spec.shape))}"
+    return f"{worker_id}-{secrets.token_hex(16)}/{spec.dtype}/{'x'.join(map(str, spec.shape))}"
 
 
-def epoch_in(tensor_id: str) -> str:
+def worker_id_of(tensor_id: str) -> str:
     return tensor_id.partition("-")[0]
 
 
-def spec_in(tensor_id: str) -> TensorSpec:
+def spec_of_id(tensor_id: str) -> TensorSpec:
     """Only the worker knows whether the tensor exists."""
     try:
         return _parse_spec(tensor_id.partition("/")[2])

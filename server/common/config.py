@@ -8,8 +8,8 @@ from pathlib import Path
 from convserve.server.common import host
 
 _CORES_PER_FRONTEND = 3
-_MOST_DEFAULT_FRONTENDS = 8
-_SPIN_SECONDS, _FEWEST_CORES_TO_SPIN = 0.002, 8
+_MAX_DEFAULT_FRONTENDS = 8
+_SPIN_SECONDS, _MIN_CORES_TO_SPIN = 0.002, 8
 
 
 def default_state_dir() -> Path:
@@ -66,8 +66,8 @@ class Config:
 
     def fitted_to_host(self) -> "Config":
         cores, memory = host.cpu_count(), host.memory_bytes()
-        frontends = self.frontends or min(max(cores // _CORES_PER_FRONTEND, 1), _MOST_DEFAULT_FRONTENDS)
-        spin_seconds = _SPIN_SECONDS * (cores >= _FEWEST_CORES_TO_SPIN)
+        frontends = self.frontends or min(max(cores // _CORES_PER_FRONTEND, 1), _MAX_DEFAULT_FRONTENDS)
+        spin_seconds = _SPIN_SECONDS * (cores >= _MIN_CORES_TO_SPIN)
         shared_bytes = memory // 4 if self.shared_bytes is None else self.shared_bytes
         return replace(
             self,

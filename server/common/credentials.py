@@ -12,8 +12,8 @@ from typing import NamedTuple, NoReturn
 from convserve.server.common.config import Config
 from convserve.server.common.errors import StartupError
 
-_SHORTEST_TOKEN = 16
-_LOOKING_SECONDS = 0.2
+_MIN_TOKEN = 16
+_POLL_SECONDS = 0.2
 _LINE = re.compile(r"(?P<name>[\w.@-]{1,64})\s+(?P<token>[!-~]+)(?:\s+#.*)?")
 
 log = logging.getLogger(__name__)
@@ -25,48 +25,48 @@ class Certificates(NamedTuple):
     client_ca: bytes | None
 
 
-class Credentials:
+class CredentialFiles:
     """The latest that could be read. The supervisor follows the files too, so that a new front end inherits them."""
 
     def __init__(self, config: Config) -> None:
         self.tokens: dict[str, str] = {}
         self.certificates: Certificates | None = None
-        self._watches: list[_Watch] = []
-        self._looked = 0.0
+        self._watchers: list[_FileWatcher] = []
+        self._last_poll = 0.0
         if token_file := config.token_file:
-            self._watches.append(_Watch([token_file], lambda: setattr(self, "tokens", read_tokens(token_file))))
+            self._watchers.append(_FileWatcher([token_file], lambda: setattr(self, "tokens", read_tokens(token_file))))
         if config.tls_cert:
             paths = list(filter(None, (config.tls_cert, config.tls_key, config.tls_client_ca)))
-            self._watches.append(_Watch(paths, lambda: setattr(self, "certificates", read_certificates(config))))
+            self._watchers.append(_FileWatcher(paths, lambda: setattr(self, "certificates", read_certificates(config))))
 
-    def refresh(self, tells: bool) -> None:
-        if time.monotonic() - self._looked >= _LOOKING_SECONDS:
-            self._looked = time.monotonic()
-            for watch in self._watches:
-                watch.look(tells)
+    def refresh(self, should_log: bool) -> None:
+        if time.monotonic() - self._last_poll >= _POLL_SECONDS:
+            self._last_poll = time.monotonic()
+            for watcher in self._watchers:
+                watcher.poll(should_log)
 
 
-class _Watch:
+class _FileWatcher:
     def __init__(self, paths: Sequence[Path], read: Callable[[], object]) -> None:
         self._paths = paths
         self._read = read
-        self._seen = self._taken = self._refused = self._state()
+        self._seen = self._loaded = self._failed = self._state()
         read()
 
-    def look(self, tells: bool) -> None:
+    def poll(self, should_log: bool) -> None:
         """A change is taken once it has stood from one look to the next, since it may be half written."""
         state, before = self._state(), self._seen
         self._seen = state
-        if state == before != self._taken:
+        if state == before != self._loaded:
             try:
                 self._read()
             except StartupError as error:
-                if tells and state != self._refused:
+                if should_log and state != self._failed:
                     log.error("the earlier credentials stay in force: %s", error)
-                self._refused = state
+                self._failed = state
             else:
-                self._taken = state
-                if tells:
+                self._loaded = state
+                if should_log:
                     log.info("%s has been read again", self._paths[0])
 
     def _state(self) -> list[tuple[int, ...]]:
@@ -109,10 +109,10 @@ def read_tokens(path: Path) -> dict[str, str]:
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         match = _LINE.fullmatch(line.strip())
-        if not match or len(match["token"]) < _SHORTEST_TOKEN or match["token"].startswith("#"):
+        if not match or len(match["token"]) < _MIN_TOKEN or match["token"].startswith("#"):
             raise StartupError(
                 f"line {number} of {path} is not NAME TOKEN. A name has letters, digits and . _ @ -, and a token "
-                f"{_SHORTEST_TOKEN} or more ASCII characters with no space; `openssl rand -hex 32` makes one"
+                f"{_MIN_TOKEN} or more ASCII characters with no space; `openssl rand -hex 32` makes one"
             )
         if names.setdefault(match["token"], match["name"]) != match["name"]:
             raise StartupError(f"line {number} of {path} gives another name to the token of an earlier line")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Identity:
+class EngineInfo:
     name: str
     device: str
     # Of everything that decides which algorithms exist and what they compute.

@@ -22,7 +22,7 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomic(path: Path, content: bytes) -> None:
     """A crash never leaves half a file, and processes can share the folder with no lock."""
     make_folder(path.parent)
     descriptor, temporary = tempfile.mkstemp(".tmp", dir=path.parent)

@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+
+import psutil
 
 _THIS_PROCESS = Path("/proc/self")
 
 
 def memory_bytes() -> int:
     """Physical memory, or the lower limit that a container, Slurm or systemd has set."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    total = psutil.virtual_memory().total
     for folder in _cgroups("memory"):
         for limit in _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes"):
             total = min(total, limit)
@@ -51,48 +52,6 @@ def _numbers(*paths: Path) -> list[int]:
     with suppress(OSError, ValueError):
         return [int(word) for path in paths for word in path.read_text().split()]
     return []
-
-
-def used_memory_bytes() -> int | None:
-    with suppress(OSError, LookupError, ValueError):
-        fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-        return 1024 * (int(fields["MemTotal:"]) - int(fields["MemAvailable:"]))
-    return None
-
-
-class Utilisation:
-    """The share of time that the machine's cores are busy."""
-
-    def __init__(self) -> None:
-        self._busy = self._total = 0
-
-    def since_last_asked(self) -> float | None:
-        with suppress(OSError, ValueError, ZeroDivisionError):
-            user, nice, system, idle, waiting, *others = map(int, Path("/proc/stat").read_text().split()[1:9])
-            busy = user + nice + system + sum(others)
-            share = (busy - self._busy) / (busy + idle + waiting - self._total)
-            self._busy, self._total = busy, busy + idle + waiting
-            return min(max(share, 0.0), 1.0)
-        return None
-
-
-class ProcessUse(NamedTuple):
-    private_bytes: int
-    threads: int
-    descriptors: int
-    cpu_seconds: float
-
-
-def process_use(pid: int) -> ProcessUse | None:
-    """None if there is no such process, and outside Linux."""
-    with suppress(OSError, LookupError, ValueError):
-        folder = Path(f"/proc/{pid}")
-        resident, shared = map(int, (folder / "statm").read_text().split()[1:3])
-        # From the third field on, since the second may hold spaces.
-        stat = (folder / "stat").read_text().rpartition(")")[2].split()
-        nbytes, ticks = (resident - shared) * os.sysconf("SC_PAGE_SIZE"), int(stat[11]) + int(stat[12])
-        return ProcessUse(nbytes, int(stat[17]), len(os.listdir(folder / "fd")), ticks / os.sysconf("SC_CLK_TCK"))
-    return None
 
 
 def cpu_count() -> int:

@@ -34,7 +34,7 @@ def fields(**values: object) -> dict[str, object]:
     return {"fields": {name: value for name, value in values.items() if value not in (None, "")}}
 
 
-class Ration:
+class RateLimiter:
     """So that a flood of failing requests does not fill a disk."""
 
     def __init__(self, per_second: int) -> None:

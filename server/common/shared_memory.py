@@ -27,7 +27,7 @@ def create_memory(name: str, nbytes: int) -> int:
     return descriptor
 
 
-class Region:
+class SharedRegion:
     """Mapped for as long as this object or a view of it lives."""
 
     def __init__(self, descriptor: int, nbytes: int) -> None:

@@ -14,12 +14,11 @@ from convserve.core.graph import Graph, Node, Operator
 from convserve.core.graph_rules import Resolved, resolve_call
 from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
-from convserve.server.engines.base import Copy
-from convserve.server.engines.rewrites.script import channels_first
-from convserve.server.engines.views import View
+from convserve.server.engines.strided_copy import Copy
+from convserve.server.engines.views import View, channels_first
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     work: Problem | Pooling | Copy
     # Those of a copy are its source, and its addend if it has one.
     inputs: tuple[int, ...]
@@ -32,13 +31,19 @@ class Lowered:
 
     weight_count: int
     sizes: list[int]
-    steps: list[Step] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)
     outputs: list[tuple[int, TensorSpec]] = field(default_factory=list)
 
     @property
     def problems(self) -> list[Problem]:
-        return list(dict.fromkeys(step.work for step in self.steps if isinstance(step.work, Convolution | Softmax)))
+        return list(
+            dict.fromkeys(
+                instruction.work
+                for instruction in self.instructions
+                if isinstance(instruction.work, Convolution | Softmax)
+            )
+        )
 
 
 class _Value(NamedTuple):
@@ -97,7 +102,7 @@ class _Lowering:
         else:
             source, result = self._value(first), self._new(shape, storage)
             stored = replace(work, storage=storage) if isinstance(work, Pooling) else self._softmax(node, source)
-            self._emit(Step(stored, (source.buffer,), result.buffer))
+            self._emit(Instruction(stored, (source.buffer,), result.buffer))
             self._values[node.name] = result
 
     def _sum(self, node: Node) -> _Pending:
@@ -130,7 +135,7 @@ class _Lowering:
         result = self._new(shape, self._storage)
         for source in sources:
             part = self._view(result)[[slice(None)] * axis + [slice(start, start := start + source.shape[axis])]]
-            self._emit(Step(Copy(part, self._view(source)), (source.buffer,), result.buffer))
+            self._emit(Instruction(Copy(part, self._view(source)), (source.buffer,), result.buffer))
         return result
 
     def _softmax(self, node: Node, source: _Value) -> Problem:
@@ -141,23 +146,23 @@ class _Lowering:
         """Computed by now, and by default in the program's storage."""
         if pending := self._pending.pop(name, None):
             self._values[name] = self._new(self._resolved[name].shape, self._storage)
-            self._emit(Step(pending.work, pending.inputs, self._values[name].buffer))
+            self._emit(Instruction(pending.work, pending.inputs, self._values[name].buffer))
         value, storage = self._values[name], storage or self._storage
         if self._view(value).lies_like(self._view(same := value._replace(storage=storage))):
             return same
         if (value, storage) not in self._converted:
             result = self._converted[value, storage] = self._new(value.shape, storage)
-            self._emit(Step(Copy(self._view(result), self._view(value)), (value.buffer,), result.buffer))
+            self._emit(Instruction(Copy(self._view(result), self._view(value)), (value.buffer,), result.buffer))
         return self._converted[value, storage]
 
     def _new(self, shape: Shape, storage: Storage) -> _Value:
         self.lowered.sizes.append(TensorSpec(self._dtype, shape).nbytes)
         return _Value(len(self.lowered.sizes) - 1, shape, storage)
 
-    def _emit(self, step: Step) -> None:
+    def _emit(self, instruction: Instruction) -> None:
         # An empty batch leaves nothing to do.
-        if self.lowered.sizes[step.inputs[0]]:
-            self.lowered.steps.append(step)
+        if self.lowered.sizes[instruction.inputs[0]]:
+            self.lowered.instructions.append(instruction)
 
     def _spec(self, value: _Value) -> TensorSpec:
         return TensorSpec(self._dtype, value.storage.shape(value.shape[0], value.shape[1], value.shape[2:]))

@@ -6,11 +6,18 @@ from convserve.server.common.alignment import aligned
 from convserve.server.compiler.lowering import Lowered
 
 
-def arrange(lowered: Lowered) -> tuple[dict[int, int], int]:
+def plan_memory(lowered: Lowered) -> tuple[dict[int, int], int]:
     """The offset of each buffer but the weights, and the size of the block."""
-    last_use = {buffer: at for at, step in enumerate(lowered.steps) for buffer in (*step.inputs, step.output)}
-    last_use |= {buffer: len(lowered.steps) for buffer, _ in lowered.outputs}
-    births = [*((-1, buffer) for buffer in lowered.inputs), *enumerate(step.output for step in lowered.steps)]
+    last_use = {
+        buffer: at
+        for at, instruction in enumerate(lowered.instructions)
+        for buffer in (*instruction.inputs, instruction.output)
+    }
+    last_use |= {buffer: len(lowered.instructions) for buffer, _ in lowered.outputs}
+    births = [
+        *((-1, buffer) for buffer in lowered.inputs),
+        *enumerate(instruction.output for instruction in lowered.instructions),
+    ]
     offsets: dict[int, int] = {}
     # The start, end and last use of each, by start.
     live: list[tuple[int, int, int]] = []

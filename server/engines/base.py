@@ -5,17 +5,12 @@ in order on one stream, and is complete only after `synchronize`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from convserve.core.pooling import Pooling
-from convserve.core.problem import Curve, Problem, Storage
-from convserve.server.common.engine_info import Identity
-from convserve.server.engines.views import View
+from convserve.core.problem import Storage
 
 Recipe = Mapping[str, Any]
 
@@ -65,14 +60,6 @@ class Candidate:
     worst_case: float = 0.0
 
 
-class Load(NamedTuple):
-    """Of the whole device, other programs included. None is what cannot be measured."""
-
-    # From 0 to 1, lately.
-    utilisation: float | None = None
-    used_bytes: int | None = None
-
-
 @dataclass(frozen=True)
 class Traits:
     """What the rewrites should make of a problem for this engine."""
@@ -85,8 +72,6 @@ class Traits:
     takes_uneven_padding: bool = True
     max_elements: int = 2**62
     max_batch: int = 2**62
-    # Plans can work on host memory in place.
-    shares_host_memory: bool = False
     computes_float64: bool = True
     # For estimating a rewrite's copies: bytes read and written in a second, and the least time of one copy.
     bytes_per_second: float = 4e9
@@ -95,38 +80,12 @@ class Traits:
     has_fft_route: bool = False
 
 
-@dataclass(frozen=True)
-class Copy:
-    """target = activation(addend - source if negate else addend + source), each part optional.
-
-    All views have one shape, and their dtypes are real. The addend has the target's dtype. The source is
-    converted to it, to the nearest value. A view may be the target itself, but may not otherwise overlap it.
-    """
-
-    target: View
-    source: View
-    addend: View | None = None
-    negate: bool = False
-    activation: Curve | None = None
-
-
-# Takes the addresses of the first elements of a copy's target, source and addend: each an aligned address plus
-# the view's offset.
-Copier = Callable[[int, int, int], None]
-
-
 class Plan(Protocol):
     @property
     def workspace_bytes(self) -> int: ...
 
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
         """Enqueues the work. The output and the workspace may hold anything."""
-
-    def close(self) -> None: ...
-
-
-class Recording(Protocol):
-    def replay(self) -> None: ...
 
     def close(self) -> None: ...
 
@@ -154,66 +113,4 @@ class TwoStagePlan(ABC):
     def run_transformed(self, inputs: Sequence[int], output: int, scratch: int, transformed: int) -> None: ...
 
     @abstractmethod
-    def close(self) -> None: ...
-
-
-class Engine(Protocol):
-    identity: Identity
-    traits: Traits
-
-    def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
-        """The likeliest first. Empty if the problem needs a rewrite.
-
-        Only those noted as nondeterministic may vary from call to call, or come in another order.
-        """
-
-    def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
-        """Near neighbours of a candidate that did well, which `candidates` has no room for."""
-
-    def precompile(self, problem: Problem, recipe: Recipe) -> Future[None]:
-        """Does the slow part of `build` on another thread."""
-
-    def build(self, problem: Problem, recipe: Recipe) -> Plan: ...
-
-    def copier(self, copy: Copy) -> Copier: ...
-
-    def pooler(self, pooling: Pooling) -> Plan: ...
-
-    def record(self, work: Callable[[], None]) -> Recording | None:
-        """What `work` enqueues, to be enqueued again at less cost; None if the engine cannot. Nothing runs.
-
-        `work` must have run before, and its plans and buffers must outlast the recording.
-        """
-
-    def allocate(self, nbytes: int) -> int: ...
-
-    def free(self, address: int) -> None: ...
-
-    def pin(self, host: int, nbytes: int) -> None:
-        """Makes transfers from and to this host memory fast."""
-
-    def unpin(self, host: int) -> None: ...
-
-    def upload(self, device: int, host: int, nbytes: int) -> None: ...
-
-    def download(self, host: int, device: int, nbytes: int) -> None: ...
-
-    def duplicate(self, target: int, source: int, nbytes: int) -> None: ...
-
-    def fill(self, address: int, byte: int, nbytes: int) -> None: ...
-
-    def held_back(self) -> AbstractContextManager[None]:
-        """Work enqueued inside starts when the block ends, so that its marks leave out the time to enqueue it."""
-
-    def mark(self) -> Any:
-        """Notes the moment at which the work enqueued so far ends. The latest 64 marks stay valid."""
-
-    def seconds_between(self, start: Any, end: Any) -> float:
-        """Waits for `end`."""
-
-    def synchronize(self) -> None: ...
-
-    def load(self) -> Load:
-        """The one method that another thread may call."""
-
     def close(self) -> None: ...

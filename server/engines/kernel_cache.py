@@ -3,12 +3,13 @@
 import hashlib
 import logging
 import os
-import tempfile
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from convserve.server.common import files
 
 # A file is this, the SHA-256 of its key and its kernel, and the kernel. Any other file is a miss.
 _FORMAT = b"convserve kernel 1\n"
@@ -18,8 +19,8 @@ _DISK_BYTES = 2**30
 log = logging.getLogger(__name__)
 
 
-class KernelStore:
-    """Thread-safe. Most kernels lose their trial, so only those used inside `keeping` reach the disk."""
+class KernelCache:
+    """Thread-safe. Most kernels lose their trial, so only those used inside `persisting` reach the disk."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
@@ -29,7 +30,7 @@ class KernelStore:
         self._keeper: int | None = None
 
     @contextmanager
-    def keeping(self) -> Iterator[None]:
+    def persisting(self) -> Iterator[None]:
         """For one thread only."""
         outer, self._keeper = self._keeper, threading.get_ident()
         try:
@@ -56,7 +57,7 @@ class KernelStore:
                 self._recent_bytes -= len(self._recent.popitem(last=False)[1])
         if self._folder is not None and self._keeps:
             try:
-                _write(self._folder, key, kernel)
+                files.write_atomic(_file(self._folder, key), _header(key, kernel) + kernel)
                 _trim(self._folder)
             except OSError as error:
                 log.warning("a compiled kernel will not outlast this worker: %s", error)
@@ -66,7 +67,7 @@ class KernelStore:
         if self._folder is None:
             return None
         try:
-            _make_private(self._folder / library)
+            files.make_folder(self._folder / library)
         except OSError:
             return None
         return self._folder / library
@@ -100,33 +101,15 @@ def _header(key: str, kernel: bytes) -> bytes:
     return _FORMAT + hashlib.sha256(key.encode() + kernel).digest()
 
 
-def _make_private(folder: Path) -> None:
-    if not folder.parent.exists():
-        _make_private(folder.parent)
-    folder.mkdir(mode=0o700, exist_ok=True)
-
-
-def _write(folder: Path, key: str, kernel: bytes) -> None:
-    _make_private(folder)
-    descriptor, temporary = tempfile.mkstemp(".tmp", dir=folder)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(_header(key, kernel) + kernel)
-        os.replace(temporary, _file(folder, key))
-    except OSError:
-        os.unlink(temporary)
-        raise
-
-
 def _trim(folder: Path) -> None:
     """Removes the least recently used files."""
-    files = []
+    found = []
     for entry in os.scandir(folder):
         with suppress(FileNotFoundError):
             if entry.is_file():
-                files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+                found.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
     room = _DISK_BYTES
-    for _, size, path in sorted(files, reverse=True):
+    for _, size, path in sorted(found, reverse=True):
         room -= size
         if room < 0:
             Path(path).unlink(missing_ok=True)

@@ -1,41 +1,56 @@
-"""The only place that names a concrete engine."""
+"""Puts each engine together from its device and its kernel providers. No other module names a concrete one."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from convserve.core.extras import install_command
-from convserve.server.engines.base import Engine, EngineUnavailableError
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.base import EngineUnavailableError, Traits
+from convserve.server.engines.engine import Engine
+from convserve.server.engines.kernel_cache import KernelCache
 
 
-def _open_cudnn(device: int, store: KernelStore) -> Engine:
+def _open_cudnn(ordinal: int, cache: KernelCache) -> Engine:
     try:
-        from convserve.server.engines.cudnn.engine import CudnnEngine
+        from convserve.server.engines.cuda.device import CudaDevice
+        from convserve.server.engines.cudnn.provider import CudnnProvider
+        from convserve.server.engines.cufft.provider import CufftProvider
     except ImportError as error:
         raise EngineUnavailableError(
             f"the Python package {error.name!r} is missing. For an NVIDIA GPU, run {install_command('cuda')}"
         ) from error
-    return CudnnEngine(device, store)
+    device = CudaDevice(ordinal, cache)
+    cudnn, cufft = CudnnProvider(device, cache), CufftProvider(device)
+    return Engine(device, [cudnn, cufft], replace(cudnn.traits, has_fft_route=cufft.is_installed))
 
 
-def _open_miopen(device: int, store: KernelStore) -> Engine:
+def _open_miopen(ordinal: int, cache: KernelCache) -> Engine:
     try:
-        from convserve.server.engines.miopen.engine import MiopenEngine
+        from convserve.server.engines.hip.device import HipDevice
+        from convserve.server.engines.miopen.provider import MiopenProvider
     except ImportError as error:
         raise EngineUnavailableError(
             f"the Python package {error.name!r} is missing. For an AMD GPU, install ROCm with MIOpen, "
             f"and run {install_command('rocm')}"
         ) from error
-    return MiopenEngine(device, store, host=_open_cpu(device, store))
+    host = _open_cpu(ordinal, cache)
+    with ExitStack() as cleanup:
+        device = cleanup.enter_context(closing(HipDevice(ordinal, host.device)))
+        miopen = cleanup.enter_context(closing(MiopenProvider(device, cache, host)))
+        engine = Engine(device, [miopen], miopen.traits)
+        cleanup.pop_all()
+    return engine
 
 
-def _open_cpu(device: int, store: KernelStore) -> Engine:
-    from convserve.server.engines.cpu.engine import CpuEngine
+def _open_cpu(ordinal: int, cache: KernelCache) -> Engine:
+    from convserve.server.engines.cpu.device import CpuDevice
+    from convserve.server.engines.cpu.provider import NumpyProvider
 
-    return CpuEngine()
+    return Engine(CpuDevice(), [NumpyProvider()], Traits())
 
 
 # In the order that "auto" tries them.
-_OPENERS: dict[str, Callable[[int, KernelStore], Engine]] = {
+_OPENERS: dict[str, Callable[[int, KernelCache], Engine]] = {
     "cudnn": _open_cudnn,
     "miopen": _open_miopen,
     "cpu": _open_cpu,
@@ -44,12 +59,12 @@ _OPENERS: dict[str, Callable[[int, KernelStore], Engine]] = {
 ENGINE_CHOICES = ("auto", *_OPENERS)
 
 
-def open_engine(choice: str, device: int, store: KernelStore | None = None) -> tuple[Engine, str]:
+def open_engine(choice: str, ordinal: int, cache: KernelCache | None = None) -> tuple[Engine, str]:
     """The engine, and why it is that one."""
     refusals = []
     for name in _OPENERS if choice == "auto" else (choice,):
         try:
-            engine = _OPENERS[name](device, store or KernelStore())
+            engine = _OPENERS[name](ordinal, cache or KernelCache())
         except EngineUnavailableError as error:
             refusals.append(f"{name} is unusable: {error}")
         else:

@@ -1,8 +1,31 @@
 """A strided copy in its fewest axes."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from convserve.server.engines.base import Copy
+from convserve.core.problem import Curve
+from convserve.server.engines.views import View
+
+
+@dataclass(frozen=True)
+class Copy:
+    """target = activation(addend - source if negate else addend + source), each part optional.
+
+    All views have one shape, and their dtypes are real. The addend has the target's dtype. The source is
+    converted to it, to the nearest value. A view may be the target itself, but may not otherwise overlap it.
+    """
+
+    target: View
+    source: View
+    addend: View | None = None
+    negate: bool = False
+    activation: Curve | None = None
+
+
+# Takes the addresses of the first elements of a copy's target, source and addend: each an aligned address plus
+# the view's offset.
+Copier = Callable[[int, int, int], None]
 
 
 class Axis(NamedTuple):

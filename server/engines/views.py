@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from convserve.core.dtypes import DType, Shape, TensorSpec
+from convserve.core.problem import Storage
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,3 +87,8 @@ class View:
             strides=self.strides[:axis] + strides + self.strides[axis + 1 :],
             offset=offset,
         )
+
+
+def channels_first(view: View, storage: Storage) -> View:
+    """The same elements, with the channels on the second axis. Vectors of channels stay last."""
+    return view.move(-1, 1) if storage is Storage.CHANNELS_LAST else view

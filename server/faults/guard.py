@@ -11,10 +11,11 @@ from convserve.core.errors import NoAlgorithmError
 from convserve.core.problem import Convolution, Problem
 from convserve.server.common.errors import SuspendedError
 from convserve.server.common.problem_format import problem_to_json
-from convserve.server.engines.base import Candidate, Engine, Note
-from convserve.server.faults.history import MOST_ENDINGS, BarredFolder, Verdict
+from convserve.server.engines.base import Candidate, Note
+from convserve.server.engines.engine import Engine
+from convserve.server.faults.history import MAX_CRASHES, BarredAlgorithms, Quarantine
 from convserve.server.limits import too_many_operations
-from convserve.server.metrics.heartbeat import Recorder
+from convserve.server.metrics.heartbeat import WorkerHeartbeat
 from convserve.server.signature import digest
 
 # Rates that a working device beats many times over, even while the tuner checks a poor algorithm.
@@ -26,7 +27,7 @@ BARRED = "it has crashed or hung a worker (`convserve cache clear` and a restart
 
 
 @dataclass(frozen=True)
-class Errand:
+class WorkEstimate:
     """Work that is no one problem, such as a transfer or a program. Its summary tells it from all others."""
 
     summary: str
@@ -35,75 +36,75 @@ class Errand:
     taps: int = 0
 
     @staticmethod
-    def of(problem: Problem) -> "Errand":
+    def of(problem: Problem) -> "WorkEstimate":
         nbytes = sum(spec.nbytes for spec in (*problem.inputs, problem.output))
         taps = math.prod(problem.w_size) if isinstance(problem, Convolution) else 0
-        return Errand(str(problem), problem.operations, nbytes, taps)
+        return WorkEstimate(str(problem), problem.operations, nbytes, taps)
 
 
-class Dossiers:
-    def __init__(self, engine: Engine, state_dir: Path, most_operations: float, recorder: Recorder) -> None:
+class FaultGuards:
+    def __init__(self, engine: Engine, state_dir: Path, most_operations: float, heartbeat: WorkerHeartbeat) -> None:
         # Stored bars are keyed without cuBLAS's version, and would be lost if it entered the key.
-        versions = {name: version for name, version in engine.identity.versions.items() if name != "cublas"}
-        self.fingerprint = replace(engine.identity, versions=versions).fingerprint
-        self.slowest = _SLOWEST_CPU_OPERATIONS if engine.traits.shares_host_memory else _SLOWEST_GPU_OPERATIONS
-        self.tap_seconds = _CPU_TAP_SECONDS * engine.traits.shares_host_memory
-        self.folder = BarredFolder(state_dir)
+        versions = {name: version for name, version in engine.info.versions.items() if name != "cublas"}
+        self.fingerprint = replace(engine.info, versions=versions).fingerprint
+        self.slowest = _SLOWEST_CPU_OPERATIONS if engine.device.shares_host_memory else _SLOWEST_GPU_OPERATIONS
+        self.tap_seconds = _CPU_TAP_SECONDS * engine.device.shares_host_memory
+        self.folder = BarredAlgorithms(state_dir)
         self.most_operations = most_operations
-        self.recorder = recorder
-        self.verdicts: dict[str, Verdict] = {}
+        self.heartbeat = heartbeat
+        self.quarantines: dict[str, Quarantine] = {}
         # Hears the key of a suspected problem that has succeeded.
         self.on_cleared: Callable[[str], None] = lambda key: None
-        self.of = lru_cache(maxsize=1024)(lambda problem: Dossier(self, problem))
+        self.of = lru_cache(maxsize=1024)(lambda problem: FaultGuard(self, problem))
 
-    def hear(self, verdict: Verdict) -> None:
-        self.verdicts[verdict.key] = verdict
+    def update(self, quarantine: Quarantine) -> None:
+        self.quarantines[quarantine.key] = quarantine
 
 
-class Dossier:
-    def __init__(self, dossiers: Dossiers, problem: Problem | Errand) -> None:
-        self._dossiers = dossiers
-        subject = problem.summary if isinstance(problem, Errand) else problem_to_json(problem)
-        self._key = digest([dossiers.fingerprint, subject])
-        self._barred_earlier = dossiers.folder.read(self._key)
+class FaultGuard:
+    def __init__(self, guards: FaultGuards, problem: Problem | WorkEstimate) -> None:
+        self._guards = guards
+        subject = problem.summary if isinstance(problem, WorkEstimate) else problem_to_json(problem)
+        self._key = digest([guards.fingerprint, subject])
+        self._barred_earlier = guards.folder.read(self._key)
         # Elsewhere one fault of the device would bar the only algorithm, and so the problem, for good.
         self._has_rivals = isinstance(problem, Convolution)
-        errand = problem if isinstance(problem, Errand) else Errand.of(problem)
-        self._summary, self.operations = errand.summary, errand.operations
+        estimate = problem if isinstance(problem, WorkEstimate) else WorkEstimate.of(problem)
+        self._summary, self.operations = estimate.summary, estimate.operations
         self._allowance = (
-            min(self.operations, dossiers.most_operations) / dossiers.slowest
-            + errand.nbytes / _SLOWEST_BYTES
-            + errand.taps * dossiers.tap_seconds
+            min(self.operations, guards.most_operations) / guards.slowest
+            + estimate.nbytes / _SLOWEST_BYTES
+            + estimate.taps * guards.tap_seconds
         )
 
-    def require_harmless(self) -> None:
-        verdict = self._dossiers.verdicts.get(self._key)
-        if verdict and (seconds := verdict.refused_until - time.monotonic()) > 0:
-            raise (NoAlgorithmError if verdict.is_hopeless else SuspendedError)(
-                f"{self._summary} has crashed or hung the server's worker {MOST_ENDINGS} times or more, and is "
+    def check_not_quarantined(self) -> None:
+        quarantine = self._guards.quarantines.get(self._key)
+        if quarantine and (seconds := quarantine.refused_until - time.monotonic()) > 0:
+            raise (NoAlgorithmError if quarantine.is_confirmed else SuspendedError)(
+                f"{self._summary} has crashed or hung the server's worker {MAX_CRASHES} times or more, and is "
                 f"refused for the next {seconds:.0f} s"
             )
 
     def bars(self, algorithm_id: str) -> bool:
         if not self._has_rivals:
             return False
-        verdict = self._dossiers.verdicts.get(self._key)
-        return algorithm_id in self._barred_earlier or (verdict is not None and algorithm_id in verdict.barred)
+        quarantine = self._guards.quarantines.get(self._key)
+        return algorithm_id in self._barred_earlier or (quarantine is not None and algorithm_id in quarantine.barred)
 
-    def objection(self, algorithm_id: str, candidate: Candidate) -> str | None:
+    def rejection_reason(self, algorithm_id: str, candidate: Candidate) -> str | None:
         if self.bars(algorithm_id):
             return BARRED
         # The request was let in on what an FFT would take.
-        if self.operations > self._dossiers.most_operations and Note.FFT not in candidate.notes:
-            return too_many_operations("it", self.operations, self._dossiers.most_operations)
+        if self.operations > self._guards.most_operations and Note.FFT not in candidate.notes:
+            return too_many_operations("it", self.operations, self._guards.most_operations)
         return None
 
-    def begin(self, algorithm_id: str = "", on_trial: bool = False) -> None:
+    def begin(self, algorithm_id: str = "", is_trial: bool = False) -> None:
         """If the worker ends or hangs from now on, this problem is blamed."""
-        self._dossiers.recorder.begin(self._key, self._summary, algorithm_id, on_trial, self._allowance)
+        self._guards.heartbeat.begin(self._key, self._summary, algorithm_id, is_trial, self._allowance)
 
     def succeeded(self) -> None:
-        verdict = self._dossiers.verdicts.get(self._key)
-        if verdict and verdict.suspected:
-            self._dossiers.hear(verdict._replace(suspected=False))
-            self._dossiers.on_cleared(self._key)
+        quarantine = self._guards.quarantines.get(self._key)
+        if quarantine and quarantine.suspected:
+            self._guards.update(quarantine._replace(suspected=False))
+            self._guards.on_cleared(self._key)

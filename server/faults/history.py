@@ -14,14 +14,14 @@ from convserve.server.metrics.heartbeat import Activity
 
 FORMAT_VERSION = 1
 
-MOST_ENDINGS = 3
+MAX_CRASHES = 3
 _REFUSAL_SECONDS, _FORGETTING_SECONDS = 600, 3600
-_MOST_PROBLEMS = 1000
+_MAX_PROBLEMS = 1000
 
 log = logging.getLogger(__name__)
 
 
-class Verdict(NamedTuple):
+class Quarantine(NamedTuple):
     """On one problem. Every worker is told."""
 
     key: str
@@ -31,10 +31,10 @@ class Verdict(NamedTuple):
     # A worker was killed from outside while it ran. A success clears it of that.
     suspected: bool = False
     # It has crashed new algorithms too, or has ended a worker again after its refusal.
-    is_hopeless: bool = False
+    is_confirmed: bool = False
 
 
-class BarredFolder:
+class BarredAlgorithms:
     """One file per problem. Without the folder, a bar lasts as long as the supervisor."""
 
     def __init__(self, state_dir: Path) -> None:
@@ -51,7 +51,7 @@ class BarredFolder:
         algorithms = sorted(self.read(activity.key) | {activity.algorithm_id})
         content = {"format": FORMAT_VERSION, "problem": activity.problem, "algorithms": algorithms}
         try:
-            files.write_whole(self.path / f"{activity.key}.json", json.dumps(content).encode())
+            files.write_atomic(self.path / f"{activity.key}.json", json.dumps(content).encode())
         except OSError as error:
             log.warning("the bar on an algorithm will not outlast this server: %s", error)
 
@@ -72,19 +72,19 @@ class _Record:
     latest: float = 0.0
 
 
-class Faults:
+class CrashHistory:
     def __init__(self, state_dir: Path, clock: Callable[[], float] = time.monotonic) -> None:
-        self._folder = BarredFolder(state_dir)
+        self._folder = BarredAlgorithms(state_dir)
         self._clock = clock
         self._records: OrderedDict[str, _Record] = OrderedDict()
 
-    def verdicts(self) -> tuple[Verdict, ...]:
-        return tuple(map(self._verdict, self._records))
+    def quarantines(self) -> tuple[Quarantine, ...]:
+        return tuple(map(self._quarantine, self._records))
 
-    def blame(self, activity: Activity, killed: bool) -> Verdict:
+    def blame(self, activity: Activity, killed: bool) -> Quarantine:
         """A kill from outside may be the system's answer to the problem's memory, or have nothing to do with it."""
         record = self._records[activity.key] = self._records.pop(activity.key, _Record())
-        if len(self._records) > _MOST_PROBLEMS:
+        if len(self._records) > _MAX_PROBLEMS:
             self._records.popitem(last=False)
         if self._clock() - record.latest > _FORGETTING_SECONDS:
             record.crashes, record.kills, record.crashed_a_trial = [], 0, False
@@ -93,26 +93,26 @@ class Faults:
             record.kills += 1
         else:
             # One that passed the check gets a second chance, since the device may have been at fault.
-            if activity.algorithm_id and (activity.on_trial or activity.algorithm_id in record.crashes):
+            if activity.algorithm_id and (activity.is_trial or activity.algorithm_id in record.crashes):
                 log.error("algorithm %s is barred from %s", activity.algorithm_id, activity.problem)
                 record.barred.add(activity.algorithm_id)
                 self._folder.add(activity)
-            record.crashed_a_trial |= activity.on_trial
-            record.crashes = [*record.crashes[-MOST_ENDINGS:], activity.algorithm_id]
-        verdict = self._verdict(activity.key)
-        if verdict.refused_until:
+            record.crashed_a_trial |= activity.is_trial
+            record.crashes = [*record.crashes[-MAX_CRASHES:], activity.algorithm_id]
+        quarantine = self._quarantine(activity.key)
+        if quarantine.refused_until:
             log.error("%s keeps ending workers, and is refused for %d s", activity.problem, _REFUSAL_SECONDS)
-        return verdict
+        return quarantine
 
-    def clear(self, key: str) -> Verdict:
+    def clear(self, key: str) -> Quarantine:
         if key not in self._records:
-            return Verdict(key)
+            return Quarantine(key)
         self._records[key].kills = 0
-        return self._verdict(key)
+        return self._quarantine(key)
 
-    def _verdict(self, key: str) -> Verdict:
+    def _quarantine(self, key: str) -> Quarantine:
         record = self._records[key]
-        endings = len(record.crashes) + record.kills
-        until = record.latest + _REFUSAL_SECONDS if endings >= MOST_ENDINGS else 0.0
-        is_hopeless = endings > MOST_ENDINGS or (record.crashed_a_trial and len(record.crashes) >= MOST_ENDINGS)
-        return Verdict(key, frozenset(record.barred), until, record.kills > 0, is_hopeless)
+        exits = len(record.crashes) + record.kills
+        until = record.latest + _REFUSAL_SECONDS if exits >= MAX_CRASHES else 0.0
+        is_confirmed = exits > MAX_CRASHES or (record.crashed_a_trial and len(record.crashes) >= MAX_CRASHES)
+        return Quarantine(key, frozenset(record.barred), until, record.kills > 0, is_confirmed)

@@ -10,27 +10,27 @@ from convserve.core.messages import INFERENCE_SERVICE
 from convserve.server.frontend.handlers import set_failure
 from convserve.server.frontend.services.health import HEALTH_SERVICE
 from convserve.server.requests.auth import Caller
-from convserve.server.requests.tracker import Desk, Visit
+from convserve.server.requests.tracker import AppContext, RequestInfo
 
 _PROBES = (f"/{HEALTH_SERVICE}/", f"/{INFERENCE_SERVICE}/ServerLive", f"/{INFERENCE_SERVICE}/ServerReady")
 _REFLECTION = "/grpc.reflection."
 
 
-class Doorman(grpc.aio.ServerInterceptor):
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+class AuthInterceptor(grpc.aio.ServerInterceptor):
+    def __init__(self, app: AppContext) -> None:
+        self._app = app
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         metadata = handler_call_details.invocation_metadata
         try:
             if not handler_call_details.method.startswith(_PROBES):
-                self._desk.access.by_token(metadata)
+                self._app.auth.by_token(metadata)
         except UnauthenticatedError as error:
-            refusal, visit = error, Visit("unknown", Caller(), self._desk.new_request_id(metadata))
-            self._desk.note_failure(visit, refusal)
+            refusal, info = error, RequestInfo("unknown", Caller(), self._app.new_request_id(metadata))
+            self._app.record_failure(info, refusal)
 
             async def refuse(messages: Any, context: Any) -> None:
-                set_failure(context, refusal, visit.request_id)
+                set_failure(context, refusal, info.request_id)
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         handler = await continuation(handler_call_details)
@@ -44,9 +44,9 @@ class Doorman(grpc.aio.ServerInterceptor):
         async def answer(requests: Any, context: Any) -> AsyncIterator[Any]:
             try:
                 async for reply in handler.stream_stream(requests, context):
-                    self._desk.access.by_token(metadata)
+                    self._app.auth.by_token(metadata)
                     yield reply
             except UnauthenticatedError as error:
-                set_failure(context, error, self._desk.new_request_id(metadata))
+                set_failure(context, error, self._app.new_request_id(metadata))
 
         return grpc.stream_stream_rpc_method_handler(answer, handler.request_deserializer, handler.response_serializer)

@@ -12,37 +12,37 @@ import grpc
 from convserve.core.errors import ConvError
 from convserve.core.messages import REASON_KEY, REQUEST_ID_KEY
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.requests.tracker import Desk, Visit, parse
+from convserve.server.requests.tracker import AppContext, RequestInfo, parse
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
-Answerer = Callable[[Visit, Any], Awaitable[Any]]
+Handler = Callable[[RequestInfo, Any], Awaitable[Any]]
 
 # gRPC fails a call whose metadata, which holds the message, passes 8 KiB.
 _MAX_ERROR_BYTES = 1500
 
 
 @contextmanager
-def answering(desk: Desk, op: str, context: Context) -> Iterator[Visit]:
+def answering(app: AppContext, op: str, context: Context) -> Iterator[RequestInfo]:
     """One request that is a whole call. A ConvError ends here, as the call's status."""
-    request_id, remaining = desk.new_request_id(context.invocation_metadata()), context.time_remaining()
+    request_id, remaining = app.new_request_id(context.invocation_metadata()), context.time_remaining()
     deadline = math.inf if remaining is None else time.monotonic() + remaining
-    visit = Visit(op, desk.access.identify(context), request_id, deadline)
+    info = RequestInfo(op, app.auth.identify(context), request_id, deadline)
     try:
-        with desk.attending(visit):
-            yield visit
+        with app.track(info):
+            yield info
     except ConvError as error:
         set_failure(context, error, request_id)
 
 
 def unary(
-    desk: Desk, op: str, method: str, answer: Answerer, stubs: ModuleType = pb
+    app: AppContext, op: str, method: str, answer: Handler, stubs: ModuleType = pb
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     request_type = getattr(stubs, f"{method}Request")
 
     async def handle(data: bytes, context: Context) -> bytes:
-        with answering(desk, op, context) as visit:
-            desk.admit(visit)
-            reply: bytes = (await answer(visit, parse(request_type, data))).SerializeToString()
+        with answering(app, op, context) as info:
+            app.admit(info)
+            reply: bytes = (await answer(info, parse(request_type, data))).SerializeToString()
             return reply
         return b""
 

@@ -13,18 +13,18 @@ from grpc_reflection.v1alpha import reflection
 from convserve.core.messages import INFERENCE_SERVICE, JOB_SERVICE, MAX_MESSAGE_BYTES, PROGRAM_SERVICE, SERVICE
 from convserve.server.common.errors import StartupError, cannot_listen
 from convserve.server.common.process import name_process
-from convserve.server.frontend.auth_interceptor import Doorman
-from convserve.server.frontend.services.conv import Service
-from convserve.server.frontend.services.health import HEALTH_SERVICE, Health
+from convserve.server.frontend.auth_interceptor import AuthInterceptor
+from convserve.server.frontend.services.conv import ConvService
+from convserve.server.frontend.services.health import HEALTH_SERVICE, HealthService
 from convserve.server.frontend.services.jobs import JobService
 from convserve.server.frontend.services.programs import ProgramService
-from convserve.server.frontend.transports.lanes import Lanes
-from convserve.server.requests.app import Estate
-from convserve.server.requests.supervisor_client import Tether
-from convserve.server.requests.tracker import Desk
+from convserve.server.frontend.transports.lanes import LaneListener
+from convserve.server.requests.app import InheritedState
+from convserve.server.requests.supervisor_client import SupervisorClient
+from convserve.server.requests.tracker import AppContext
 
 # Each takes about 14 KB, and its first message.
-_MOST_PENDING_CALLS = 30_000
+_MAX_PENDING_CALLS = 30_000
 _GRPC_OPTIONS = (
     # The front ends share one port. The supervisor has made sure that no other server has it.
     ("grpc.so_reuseport", 1),
@@ -37,8 +37,8 @@ _GRPC_OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     # By default gRPC's core cancels calls that wait for Python once there are 1,000, or after 30 s. No metric would
     # count those, and their status would not tell a client to try again.
-    ("grpc.server.max_pending_requests", _MOST_PENDING_CALLS),
-    ("grpc.server.max_pending_requests_hard_limit", _MOST_PENDING_CALLS),
+    ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
     ("grpc.server_max_unrequested_time_in_server", 3600),
 )
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -47,41 +47,41 @@ _LAST_REPLIES_SECONDS = 0.5
 _ROUND_SECONDS = 0.25
 
 
-def run(estate: Estate, row: int, control: socket.socket) -> None:
+def run(inherited: InheritedState, row: int, control: socket.socket) -> None:
     name_process(f"f{row}")
     _keep_freed_memory()
-    asyncio.run(_serve(estate, row, control))
+    asyncio.run(_serve(inherited, row, control))
 
 
-async def _serve(estate: Estate, row: int, control: socket.socket) -> None:
-    desk = estate.open_desk(row)
-    tether = Tether(control, desk.crew, estate.arena, estate.metrics)
-    await tether.may_start.wait()
+async def _serve(inherited: InheritedState, row: int, control: socket.socket) -> None:
+    app = inherited.open_app(row)
+    supervisor = SupervisorClient(control, app.workers, inherited.arena, inherited.metrics)
+    await supervisor.can_start.wait()
     try:
-        server = await _listen(desk)
+        server = await _listen(app)
     except StartupError as error:
-        tether.fail(str(error))
+        supervisor.fail(str(error))
     # What exists now lasts, and a collection that went through it would stall requests.
     gc.freeze()
-    async with tether.ready() as chores:
-        chores.create_task(_make_rounds(desk))
-        await tether.must_drain.wait()
-        await desk.drain()
+    async with supervisor.ready() as tasks:
+        tasks.create_task(_make_rounds(app))
+        await supervisor.should_drain.wait()
+        await app.drain()
         await server.stop(grace=_LAST_REPLIES_SECONDS)
 
 
-async def _listen(desk: Desk) -> grpc.aio.Server:
+async def _listen(app: AppContext) -> grpc.aio.Server:
     # Not at the top, so that a program can import both the command line and tritonclient.
     from convserve.server.frontend.services.inference import InferenceService
 
-    services = (Service(desk, Lanes(desk)), JobService(desk), ProgramService(desk), InferenceService(desk))
-    address, credentials = desk.config.listen, desk.access.server_credentials()
+    services = (ConvService(app, LaneListener(app)), JobService(app), ProgramService(app), InferenceService(app))
+    address, credentials = app.config.listen, app.auth.server_credentials()
     server = grpc.aio.server(
         handlers=[service.handler() for service in services],
-        interceptors=[Doorman(desk)] if desk.config.token_file else [],
+        interceptors=[AuthInterceptor(app)] if app.config.token_file else [],
         options=_GRPC_OPTIONS,
     )
-    Health(server, desk.is_serving)
+    HealthService(server, app.is_serving)
     names = (SERVICE, JOB_SERVICE, PROGRAM_SERVICE, INFERENCE_SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
     try:
@@ -92,16 +92,16 @@ async def _listen(desk: Desk) -> grpc.aio.Server:
     return server
 
 
-async def _make_rounds(desk: Desk) -> None:
+async def _make_rounds(app: AppContext) -> None:
     looked = time.monotonic()
     while True:
-        if desk.access.refresh():
-            for stream in list(desk.streams):
+        if app.auth.refresh():
+            for stream in list(app.streams):
                 stream.check_token()
-        if time.monotonic() - looked >= desk.config.stall_seconds:
+        if time.monotonic() - looked >= app.config.stall_seconds:
             looked = time.monotonic()
-            for stream in list(desk.streams):
-                stream.look_for_stalls()
+            for stream in list(app.streams):
+                stream.check_stalls()
         await asyncio.sleep(_ROUND_SECONDS)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 from convserve.core.chunks import decode_frame
 from convserve.core.errors import DeadlineExceededError, InvalidArgumentError
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.requests.tracker import Desk, Visit, parse
+from convserve.server.requests.tracker import AppContext, RequestInfo, parse
 
 
 class _Closeable(Protocol):
@@ -19,8 +19,8 @@ _Outcome = TypeVar("_Outcome")
 _Opened = TypeVar("_Opened", bound=_Closeable)
 
 
-async def unless_stalled(desk: Desk, step: Awaitable[_Outcome]) -> _Outcome:
-    seconds = desk.config.stall_seconds
+async def unless_stalled(app: AppContext, step: Awaitable[_Outcome]) -> _Outcome:
+    seconds = app.config.stall_seconds
     try:
         async with asyncio.timeout(seconds):
             return await step
@@ -28,10 +28,10 @@ async def unless_stalled(desk: Desk, step: Awaitable[_Outcome]) -> _Outcome:
         raise DeadlineExceededError(f"no frame moved for the server's stall_seconds limit of {seconds:g} s") from None
 
 
-async def next_frame(desk: Desk, visit: Visit, frames: AsyncIterator[bytes]) -> bytes | None:
+async def next_frame(app: AppContext, info: RequestInfo, frames: AsyncIterator[bytes]) -> bytes | None:
     """None at the end. The client decides how long that takes, so its token may have been withdrawn meanwhile."""
-    data = await unless_stalled(desk, anext(frames, None))
-    desk.access.confirm(visit.caller)
+    data = await unless_stalled(app, anext(frames, None))
+    app.auth.confirm(info.caller)
     return data
 
 
@@ -47,13 +47,16 @@ async def open_shielded(on_disk: Callable[..., "asyncio.Future[Any]"], make: Cal
 
 
 async def receive_chunks(
-    desk: Desk, visit: Visit, frames: AsyncIterator[bytes], write: Callable[[memoryview], "asyncio.Future[None]"]
+    app: AppContext,
+    info: RequestInfo,
+    frames: AsyncIterator[bytes],
+    write: Callable[[memoryview], "asyncio.Future[None]"],
 ) -> None:
     """From the second frame on. Each chunk is written while the next arrives."""
     writing = None
     try:
         for number in itertools.count(2):
-            data = await next_frame(desk, visit, frames)
+            data = await next_frame(app, info, frames)
             if writing:
                 await writing
             if data is None:

@@ -6,7 +6,7 @@ import os
 import re
 import time
 
-from convserve.server.common.shared_memory import Region, create_memory
+from convserve.server.common.shared_memory import SharedRegion, create_memory
 
 _PAGE_BYTES = 2**14
 _FREE = b"\0"
@@ -20,7 +20,7 @@ class Arena:
     def __init__(self, nbytes: int) -> None:
         pages = max(_pages(nbytes), 1)
         self.descriptor = create_memory("staging", pages * _PAGE_BYTES)
-        self.region = Region(self.descriptor, pages * _PAGE_BYTES)
+        self.region = SharedRegion(self.descriptor, pages * _PAGE_BYTES)
         self._table = mmap.mmap(-1, pages)
         self._mark = b"\1"
         # The first page and the length of each run that is free, but not yet marked so.
@@ -33,7 +33,7 @@ class Arena:
         left = re.finditer(re.escape(self._mark) + b"+", self._table[:])
         return [(run.start() * _PAGE_BYTES, len(run[0]) * _PAGE_BYTES) for run in left]
 
-    def cut(self, nbytes: int) -> int | None:
+    def allocate(self, nbytes: int) -> int | None:
         """The lowest offset with room, whose memory is the likeliest to be in a cache. None if none can be had."""
         pages = _pages(nbytes)
         if pages > len(self._table) or not self._lock():
@@ -48,7 +48,7 @@ class Arena:
         finally:
             fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
 
-    def rejoin(self, offset: int, nbytes: int) -> None:
+    def free(self, offset: int, nbytes: int) -> None:
         self._freed.append((offset // _PAGE_BYTES, _pages(nbytes)))
         if self._lock():
             self._mark_freed()

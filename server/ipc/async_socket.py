@@ -9,7 +9,7 @@ from collections.abc import Callable
 from convserve.core.framing import Inbox, framed, send_with_descriptor
 
 
-class Pipe:
+class AsyncMessageSocket:
     """asyncio's own transports cannot pass a file descriptor."""
 
     def __init__(

@@ -5,39 +5,39 @@ from dataclasses import dataclass
 from convserve.core.options import Policy
 from convserve.core.problem import Problem
 from convserve.server.common.config import Config
-from convserve.server.common.engine_info import Identity
-from convserve.server.faults.history import Verdict
+from convserve.server.common.engine_info import EngineInfo
+from convserve.server.faults.history import Quarantine
 from convserve.server.limits import DeviceLimits
 
 Shapes = tuple[tuple[Problem, Policy], ...]
 
 
 @dataclass(frozen=True)
-class Orders:
-    """The first message to a worker. It is later sent `Join` and `Verdict`."""
+class WorkerConfig:
+    """The first message to a worker. It is later sent `Connect` and `Quarantine`."""
 
     config: Config
     device: int
-    # Inherited: the device's metrics and the arena. With none, the worker ends once it has sent `Facts`.
+    # Inherited: the device's metrics and the arena. With none, the worker ends once it has sent `WorkerInfo`.
     descriptors: tuple[int, ...] = ()
     # Why an earlier worker chose the engine that this one is held to.
     engine_reason: str = ""
     # Tuned before it is ready.
     warm: Shapes = ()
-    verdicts: tuple[Verdict, ...] = ()
+    quarantines: tuple[Quarantine, ...] = ()
     preload_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
-class Facts:
+class WorkerInfo:
     """From a worker that has opened its device."""
 
     device: int
-    identity: Identity
+    engine: EngineInfo
     engine_reason: str
     limits: DeviceLimits
     # Starts the id of each of its tensors, and of no other worker's.
-    epoch: str
+    worker_id: str
     computes_float64: bool = True
 
 
@@ -69,23 +69,23 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Join:
+class Connect:
     """To a front end and to a worker, each with its end of a new socket between them."""
 
     row: int
-    facts: Facts
+    facts: WorkerInfo
 
 
 @dataclass(frozen=True)
-class Stuck:
-    """To a front end: the device's worker will answer nothing more, but may write to its buffers until `Gone`."""
+class WorkerStuck:
+    """To a front end: the worker will answer no more, but may write to its buffers until `WorkerExited`."""
 
     device: int
     why: str
 
 
 @dataclass(frozen=True)
-class Gone:
+class WorkerExited:
     """To a front end: the device's worker has ended, and touches no buffer any more."""
 
     device: int

@@ -16,7 +16,7 @@ from convserve.core.errors import OverloadedError
 from convserve.server.common import files, logs
 from convserve.server.jobs import schema
 
-_BUSY_SECONDS, _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 20, 0.0005, 0.01
+_BUSY_SECONDS, _MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 20, 0.0005, 0.01
 _CANNOT_WRITE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 # The log takes the new tables and the freed pages of the old ones, and then the database grows.
 _MIGRATION_ROOM_FACTOR = 3
@@ -158,12 +158,12 @@ class Connections:
 
 
 def _wait_for_lock(descriptor: int) -> None:
-    deadline, pause = time.monotonic() + _BUSY_SECONDS, _SHORTEST_PAUSE_SECONDS
+    deadline, pause = time.monotonic() + _BUSY_SECONDS, _MIN_PAUSE_SECONDS
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        pause = min(2 * pause, _MAX_PAUSE_SECONDS)
     raise OverloadedError(BUSY)
 
 

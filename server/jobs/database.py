@@ -37,7 +37,7 @@ def storage_errors() -> Iterator[None]:
         raise StorageError(f"the server's job folder cannot be used: {error.strerror}") from error
 
 
-class Store:
+class JobDatabase:
     """For any thread of any process. Nothing is written until the first job comes."""
 
     def __init__(self, folder: Path) -> None:
@@ -76,7 +76,7 @@ class Store:
         return self._ballast.exists()
 
     def lay_ballast(self) -> None:
-        files.write_whole(self._ballast, os.urandom(_BALLAST_BYTES))
+        files.write_atomic(self._ballast, os.urandom(_BALLAST_BYTES))
 
     def with_room(self, work: Callable[[], _Outcome]) -> _Outcome:
         """On a full disk no job could record its progress, so a file is kept for giving up then."""

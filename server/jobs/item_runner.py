@@ -23,13 +23,13 @@ from convserve.server.common.errors import DeviceFullError, SuspendedError
 from convserve.server.jobs import items
 from convserve.server.jobs.records import ItemRow, JobRow
 from convserve.server.jobs.spool import SpoolFile
-from convserve.server.programs.store import Stored
+from convserve.server.programs.store import StoredProgram
 from convserve.server.requests.auth import Caller
 from convserve.server.requests.prepared import Layout
 from convserve.server.requests.reply import Intake
 from convserve.server.requests.request import Call
-from convserve.server.requests.tracker import Desk, Visit
-from convserve.server.requests.worker_client import Link
+from convserve.server.requests.tracker import AppContext, RequestInfo
+from convserve.server.requests.worker_client import WorkerClient
 from convserve.server.tasks import Result
 
 _Outcome = TypeVar("_Outcome")
@@ -39,7 +39,7 @@ _Source = tuple[int, int]
 _RETRY_SECONDS = 0.1
 # Another program may have the device's memory for a while.
 _SHORTAGE_SECONDS = 60.0
-_MOST_BYTES_WITHOUT_A_THREAD = 4 * 2**20
+_MAX_BYTES_WITHOUT_A_THREAD = 4 * 2**20
 
 
 class Finished(NamedTuple):
@@ -50,16 +50,18 @@ class Finished(NamedTuple):
     failure: str = ""
 
 
-class Computer:
-    def __init__(self, desk: Desk, job: JobRow, inputs: SpoolFile, results: SpoolFile, program: Stored | None) -> None:
-        self._desk = desk
+class ItemRunner:
+    def __init__(
+        self, app: AppContext, job: JobRow, inputs: SpoolFile, results: SpoolFile, program: StoredProgram | None
+    ) -> None:
+        self._app = app
         self._job_id = job.id
         self._spec = pb.JobSpec.FromString(job.spec)
         self._inputs, self._results, self._program = inputs, results, program
         self._caller = Caller(f"job:{job.id}")
         self._shared_extents = items.extents(self._spec.shared)[0]
         # For each worker, the ids of the job's own tensors that it holds.
-        self._resident: dict[Link, dict[str, str]] = {}
+        self._resident: dict[WorkerClient, dict[str, str]] = {}
         self._putting = asyncio.Lock()
         self._short_since: float | None = None
         self.stopped = False
@@ -96,19 +98,21 @@ class Computer:
         return isinstance(error, OverloadedError | TensorNotFoundError | UnavailableError)
 
     async def _attempt(self, row: ItemRow, item: pb.JobItem) -> Finished:
-        link, extents = self._desk.crew.pick(), items.extents(item, row.input_at)[0]
-        ids = self._resident[link] if link in self._resident else await self._put_shared(link)
+        worker, extents = self._app.workers.pick(), items.extents(item, row.input_at)[0]
+        ids = self._resident[worker] if worker in self._resident else await self._put_shared(worker)
         sources = [
             ((extents if holder is item else self._shared_extents)[name][0], getattr(holder, name).checksum)
             for name, holder in items.operands(self._spec, item).items()
             if holder is item or name not in ids
         ]
-        with closing(self._call(items.layout_for(self._spec, item, ids, self._program), link, str(row.number))) as call:
+        with closing(
+            self._call(items.layout_for(self._spec, item, ids, self._program), worker, str(row.number))
+        ) as call:
             try:
                 await self._run(call, sources)
             except TensorNotFoundError:
-                if self._resident.get(link) is ids:
-                    self._forget(link)
+                if self._resident.get(worker) is ids:
+                    self._forget(worker)
                 raise
             (output,) = call.intake.outgoing
             if self._spec.sum:
@@ -118,27 +122,27 @@ class Computer:
             result.tensor.checksum = await _on_disk(output.nbytes, lambda: self._write(row.result_at, output))
         return Finished(row._replace(result=result.SerializeToString()))
 
-    async def _put_shared(self, link: Link) -> dict[str, str]:
+    async def _put_shared(self, worker: WorkerClient) -> dict[str, str]:
         async with self._putting:
-            if link not in self._resident:
+            if worker not in self._resident:
                 ids = {}
                 for name, (offset, _) in self._shared_extents.items():
                     tensor = getattr(self._spec.shared, name)
                     # One that has no room, or is damaged, goes with each item that needs it.
                     with (
                         suppress(StorageError, TooLargeError),
-                        closing(self._call(items.layout_for_put(tensor), link, name)) as call,
+                        closing(self._call(items.layout_for_put(tensor), worker, name)) as call,
                     ):
                         ids[name] = Result(*(await self._run(call, [(offset, tensor.checksum)]))).tensor_id or ""
-                self._resident[link] = ids
-            return self._resident[link]
+                self._resident[worker] = ids
+            return self._resident[worker]
 
-    def _forget(self, link: Link) -> None:
-        link.free(list(self._resident.pop(link).values()), self._caller.identity)
+    def _forget(self, worker: WorkerClient) -> None:
+        worker.free(list(self._resident.pop(worker).values()), self._caller.identity)
 
-    def _call(self, layout: Layout, link: Link, name: str) -> Call:
-        visit = Visit("unknown", self._caller, f"job-{self._job_id}.{name}", is_batch=True)
-        return Call(Intake(self._desk, visit, layout, link=link), timed=False)
+    def _call(self, layout: Layout, worker: WorkerClient, name: str) -> Call:
+        info = RequestInfo("unknown", self._caller, f"job-{self._job_id}.{name}", is_batch=True)
+        return Call(Intake(self._app, info, layout, worker=worker), timed=False)
 
     async def _run(self, call: Call, sources: Sequence[_Source]) -> Result:
         views = call.intake.incoming
@@ -161,4 +165,4 @@ class Computer:
 
 
 async def _on_disk(nbytes: int, work: Callable[[], _Outcome]) -> _Outcome:
-    return work() if nbytes <= _MOST_BYTES_WITHOUT_A_THREAD else await asyncio.to_thread(work)
+    return work() if nbytes <= _MAX_BYTES_WITHOUT_A_THREAD else await asyncio.to_thread(work)

@@ -8,7 +8,7 @@ from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import DIRECTIONS, JOB_TENSORS, OPERANDS, encode_error
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.programs.store import Stored
+from convserve.server.programs.store import StoredProgram
 from convserve.server.requests import validation
 from convserve.server.requests.operands import Source
 from convserve.server.requests.prepared import Layout, envelope_of
@@ -38,7 +38,9 @@ def operands(spec: pb.JobSpec, item: pb.JobItem) -> dict[str, pb.JobItem]:
     return {name: holder for name, holder in holders.items() if holder.HasField(name)}
 
 
-def layout_for(spec: pb.JobSpec, item: pb.JobItem, shared_ids: Mapping[str, str], program: Stored | None) -> Layout:
+def layout_for(
+    spec: pb.JobSpec, item: pb.JobItem, shared_ids: Mapping[str, str], program: StoredProgram | None
+) -> Layout:
     """`shared_ids` are those of the job's own tensors that are resident."""
     if program:
         if operands(spec, item).get("x") is not item:

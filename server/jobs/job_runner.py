@@ -17,12 +17,12 @@ from convserve.core.errors import JobNotFoundError
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.common import logs
 from convserve.server.jobs import items
-from convserve.server.jobs.item_runner import Computer, Finished
+from convserve.server.jobs.item_runner import Finished, ItemRunner
 from convserve.server.jobs.records import ItemRow, JobRow, State
-from convserve.server.jobs.repository import Archive
-from convserve.server.jobs.running_sum import Sum
+from convserve.server.jobs.repository import JobRepository
+from convserve.server.jobs.running_sum import RunningSum
 from convserve.server.jobs.spool import INPUTS, RESULTS, DamageError
-from convserve.server.requests.tracker import Desk
+from convserve.server.requests.tracker import AppContext
 
 _ITEMS_PER_DEVICE = 4
 _ITEMS_PER_QUERY = 128
@@ -31,13 +31,13 @@ _RECORDING_SECONDS = 0.05
 log = logging.getLogger(__name__)
 
 
-class Shift:
-    def __init__(self, desk: Desk, archive: Archive, job: JobRow) -> None:
-        self._desk = desk
-        self._archive = archive
+class JobRunner:
+    def __init__(self, app: AppContext, repository: JobRepository, job: JobRow) -> None:
+        self._app = app
+        self._repository = repository
         self._job = job
         self._sums = pb.JobSpec.FromString(job.spec).sum
-        self._sum: Sum | None = None
+        self._sum: RunningSum | None = None
         self._next_number = job.finished
         self._waiting: deque[ItemRow] = deque()
         # With the bytes that each holds.
@@ -46,16 +46,16 @@ class Shift:
         self._recording: asyncio.Future[JobRow] | None = None
         self._recorded = time.monotonic()
         # Most of the host's memory is left to interactive requests.
-        self._most_bytes = min((desk.config.inflight_bytes or 0) // 8, desk.config.staging_bytes // 2)
+        self._most_bytes = min((app.config.inflight_bytes or 0) // 8, app.config.staging_bytes // 2)
 
     async def run(self, must_yield: Callable[[], bool]) -> None:
         """Until the job has nothing more to compute for now, has ended, or must let another have a turn."""
-        spool = self._archive.spool
+        spool = self._repository.spool
         with ExitStack() as held:
             inputs = held.enter_context(closing(spool.open(self._job.id, INPUTS)))
             self._results = held.enter_context(closing(spool.open(self._job.id, RESULTS)))
             program = spool.program(self._job.id) if pb.JobSpec.FromString(self._job.spec).program else None
-            self._computer = Computer(self._desk, self._job, inputs, self._results, program)
+            self._computer = ItemRunner(self._app, self._job, inputs, self._results, program)
             held.callback(self._computer.close)
             try:
                 await self._work(must_yield)
@@ -87,10 +87,10 @@ class Shift:
         await self._recording
 
     def _start_items(self) -> None:
-        while len(self._running) < _ITEMS_PER_DEVICE * len(self._desk.crew.facts):
+        while len(self._running) < _ITEMS_PER_DEVICE * len(self._app.workers.facts):
             if not self._waiting:
-                self._job = self._archive.store.job(self._job.id)
-                self._waiting += self._archive.store.items(
+                self._job = self._repository.database.job(self._job.id)
+                self._waiting += self._repository.database.items(
                     self._job, self._next_number, self._next_number + _ITEMS_PER_QUERY
                 )
             if not self._waiting:
@@ -110,14 +110,14 @@ class Shift:
                 self._load_sum().add(finished.addend)
             self._unrecorded.append(finished._replace(addend=None))
 
-    def _load_sum(self) -> Sum:
+    def _load_sum(self) -> RunningSum:
         # Read anew, since the first item that can be summed may have come only now.
-        self._sum = self._sum or Sum(self._archive.store.job(self._job.id), self._results)
+        self._sum = self._sum or RunningSum(self._repository.database.job(self._job.id), self._results)
         return self._sum
 
     def _begin_recording(self) -> "asyncio.Future[JobRow]":
         batch, self._unrecorded, self._recorded = self._unrecorded, [], time.monotonic()
-        job = self._archive.store.job(self._job.id)
+        job = self._repository.database.job(self._job.id)
         is_final = job.state == State.RUNNING and job.finished + len(batch) == job.items
         total = self._load_sum().total.copy() if self._sums and job.sum and (batch or is_final) else None
         return asyncio.ensure_future(asyncio.to_thread(self._record, job, batch, total, is_final))
@@ -125,7 +125,7 @@ class Shift:
     def _record(self, job: JobRow, batch: list[Finished], total: Array | None, is_final: bool) -> JobRow:
         if job.has_ended or not (batch or is_final):
             return job
-        store, failures = self._archive.store, [each.failure for each in batch if each.failure]
+        store, failures = self._repository.database, [each.failure for each in batch if each.failure]
         changes: dict[str, Any] = self._sum.save(total, is_final) if self._sum and total is not None else {}
         changes |= {"state": State.DONE, "changed": time.time()} if is_final else {}
         self._results.sync()
@@ -139,11 +139,11 @@ class Shift:
             counts = {"finished": job.finished + len(batch), "failed": job.failed + len(failures)}
             job = store.update(job, **changes, **counts, first_failure=first_failure, obstacle="")
         for each in batch:
-            self._desk.metrics.job_items["failed" if each.row.failed else "succeeded"].add(1)
+            self._app.metrics.job_items["failed" if each.row.failed else "succeeded"].add(1)
         if is_final:
             counts = {"items": job.items, "failed": job.failed}
             log.info("job done", extra=logs.fields(job=job.id, identity=job.owner, **counts))
-            self._archive.drop_inputs(job)
+            self._repository.drop_inputs(job)
         return job
 
 

@@ -7,7 +7,7 @@ from convserve.core.errors import InvalidArgumentError, JobNotFoundError, Overlo
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.common import host
 from convserve.server.common.config import Config
-from convserve.server.jobs.database import Store, storage_errors
+from convserve.server.jobs.database import JobDatabase, storage_errors
 from convserve.server.jobs.items import spec_of
 from convserve.server.jobs.markers import CANCELLED, DELETED
 from convserve.server.jobs.records import ItemRow, JobRow, State
@@ -19,10 +19,10 @@ _ITEMS_SEARCHED_PER_CALL = 4096
 _SECONDS_PER_DAY = 86_400
 
 
-class Archive:
+class JobRepository:
     def __init__(self, config: Config) -> None:
         self.folder = config.job_dir or config.state_dir / "jobs"
-        self.store, self.spool = Store(self.folder), Spool(self.folder)
+        self.database, self.spool = JobDatabase(self.folder), Spool(self.folder)
         self.quota = config.job_bytes
         self.retention_seconds = config.job_days * _SECONDS_PER_DAY
 
@@ -39,18 +39,18 @@ class Archive:
 
     def get(self, owner: str, request: pb.GetJobRequest) -> pb.Job:
         if not request.key:
-            return self.describe(self.store.job(request.id, owner))
+            return self.describe(self.database.job(request.id, owner))
         if job := self.by_key(owner, request.key):
             return self.describe(job)
         raise JobNotFoundError("no job of yours has this key")
 
     def by_key(self, owner: str, key: str) -> JobRow | None:
-        for job in self.store.jobs("owner = ? AND key = ?", owner, key):
+        for job in self.database.jobs("owner = ? AND key = ?", owner, key):
             if job.state != State.UPLOADING or job.boot == host.boot_id():
                 return job
             if self.spool.has_only_results(job.id):
                 # The row is from an older copy of the database. The results are kept for the newer one.
-                self.store.remove(job.id)
+                self.database.remove(job.id)
             else:
                 self.remove(job)
         return None
@@ -59,7 +59,7 @@ class Archive:
         created, _, job_id = (request.page_token or "0").partition(" ")
         try:
             condition = "owner = ? AND (created, id) > (?, ?) ORDER BY created, id"
-            jobs = self.store.jobs(condition, owner, float(created), job_id, limit=_JOBS_PER_PAGE)
+            jobs = self.database.jobs(condition, owner, float(created), job_id, limit=_JOBS_PER_PAGE)
         except ValueError:
             raise InvalidArgumentError("page_token is not one that ListJobs gave") from None
         token = f"{jobs[-1].created!r} {jobs[-1].id}" if len(jobs) == _JOBS_PER_PAGE else ""
@@ -67,7 +67,7 @@ class Archive:
 
     def results(self, owner: str, request: pb.FetchResultsRequest) -> tuple[pb.Results, list[tuple[int, int]]]:
         """Also returns the offset and size of each tensor that is to follow."""
-        job = self.store.job(request.id, owner)
+        job = self.database.job(request.id, owner)
         reply, start = pb.Results(job=self.describe(job)), min(request.first_item, job.finished + 1)
         rows, end = self._finished_items(job, start, request.failures_only or reply.job.spec.sum)
         reply.next_item = max(end, request.first_item)
@@ -89,24 +89,24 @@ class Archive:
         return reply, extents
 
     def cancel(self, owner: str, request: pb.CancelJobRequest) -> pb.Job:
-        job = self.store.job(request.id, owner)
+        job = self.database.job(request.id, owner)
         # With the lock, the job cannot finish between the look and the marker.
-        with self.store.write_lock():
-            if not self.store.job(job.id).has_ended:
-                self.store.markers.add(job.id, CANCELLED, self.spool.paths(job.id, INPUTS))
+        with self.database.write_lock():
+            if not self.database.job(job.id).has_ended:
+                self.database.markers.add(job.id, CANCELLED, self.spool.paths(job.id, INPUTS))
         self._finish_cancellation(job.id)
-        return self.describe(self.store.job(job.id))
+        return self.describe(self.database.job(job.id))
 
     def delete(self, owner: str, request: pb.DeleteJobRequest) -> pb.DeleteJobReply:
         with suppress(JobNotFoundError):
-            self.remove(self.store.job(request.id, owner))
+            self.remove(self.database.job(request.id, owner))
         return pb.DeleteJobReply()
 
     def drop_inputs(self, job: JobRow) -> JobRow:
         """Of a job that has ended."""
         self.spool.remove(job.id, INPUTS)
-        with self.store.changing(durably=False):
-            job = self.store.job(job.id)
+        with self.database.changing(durably=False):
+            job = self.database.job(job.id)
             # A job's program is counted with its rows, once it has any.
             program_bytes = self.spool.program_bytes(job.id) * bool(job.items)
             self.spool.remove(job.id, PROGRAM)
@@ -114,7 +114,7 @@ class Archive:
                 "row_bytes": job.row_bytes - program_bytes,
                 "charge": job.charge - job.input_bytes - program_bytes,
             }
-            return self.store.update(job, input_bytes=0, **changes)
+            return self.database.update(job, input_bytes=0, **changes)
 
     def remove(self, job: JobRow) -> None:
         """Once its marker is there, the job is gone for every reader."""
@@ -123,7 +123,7 @@ class Archive:
 
     def finish_marked(self) -> None:
         """The deletions and cancellations that a full disk or a killed process has left unrecorded."""
-        markers = self.store.markers.read()
+        markers = self.database.markers.read()
         for job_id in markers[DELETED]:
             self._finish_deletion(job_id)
         for job_id in markers[CANCELLED]:
@@ -133,12 +133,12 @@ class Archive:
         """Repairs damage, and removes the jobs that have expired and the inputs that a killed process has left."""
         if self._expired():
             # Looked at again, since an upload may just have been resumed.
-            with self.store.write_lock():
+            with self.database.write_lock():
                 for job in self._expired():
                     self._mark_deleted(job)
             self.finish_marked()
-        self.store.repair()
-        for job in self.store.jobs("state NOT IN (?, ?) AND input_bytes", State.UPLOADING, State.RUNNING):
+        self.database.repair()
+        for job in self.database.jobs("state NOT IN (?, ?) AND input_bytes", State.UPLOADING, State.RUNNING):
             if job.has_ended:
                 with suppress(JobNotFoundError):
                     self.drop_inputs(job)
@@ -146,7 +146,7 @@ class Archive:
     def unknown_job_ids(self) -> set[str]:
         """Of files that have no row, as when the database has been lost or replaced. They are never removed."""
         # A job's row is made before its files and removed after them, so the files are listed before and after.
-        unknown = self.spool.job_ids() - {row[0] for row in self.store.rows("SELECT id FROM jobs")}
+        unknown = self.spool.job_ids() - {row[0] for row in self.database.rows("SELECT id FROM jobs")}
         return unknown and unknown & self.spool.job_ids()
 
     def _finished_items(self, job: JobRow, start: int, failures_only: bool) -> tuple[list[ItemRow], int]:
@@ -155,40 +155,40 @@ class Archive:
             return [], job.finished
         # Failures are picked here and not by the query, which would trust a flag that may be damaged.
         end = min(start + (_ITEMS_SEARCHED_PER_CALL if failures_only else _RESULTS_PER_CALL), job.finished)
-        rows = [row for row in self.store.items(job, start, end) if row.failed or not failures_only]
+        rows = [row for row in self.database.items(job, start, end) if row.failed or not failures_only]
         if any(row.is_damaged for row in rows):
             # Raises if they are missing because the job has just been deleted.
-            self.store.job(job.id)
+            self.database.job(job.id)
         return (rows[:_RESULTS_PER_CALL], rows[_RESULTS_PER_CALL].number) if rows[_RESULTS_PER_CALL:] else (rows, end)
 
     def _expired(self) -> list[JobRow]:
         limit = time.time() - self.retention_seconds
         return [
             job
-            for job in self.store.jobs("state != ? AND changed < ?", State.RUNNING, limit)
+            for job in self.database.jobs("state != ? AND changed < ?", State.RUNNING, limit)
             # In an older copy of the database, a job that has just finished may look like an abandoned upload.
             if job.changed < limit and (job.has_ended or self.spool.last_written(job.id) < limit)
         ]
 
     def _mark_deleted(self, job: JobRow) -> None:
-        self.store.markers.add(job.id, DELETED, self.spool.paths(job.id, RESULTS, INPUTS))
+        self.database.markers.add(job.id, DELETED, self.spool.paths(job.id, RESULTS, INPUTS))
 
     def _finish_deletion(self, job_id: str) -> None:
         """If that fails, the marker stays, and it is tried again later."""
         with suppress(StorageError, OverloadedError), storage_errors():
             # Files first, since the transactions need room.
             self.spool.remove(job_id)
-            self.store.remove(job_id)
-            self.store.markers.remove(job_id, DELETED)
+            self.database.remove(job_id)
+            self.database.markers.remove(job_id, DELETED)
 
     def _finish_cancellation(self, job_id: str) -> None:
         """If that fails, the marker stays, and it is tried again later."""
         with suppress(StorageError, OverloadedError), storage_errors():
             with suppress(JobNotFoundError):
-                if self.store.job(job_id).state == State.CANCELLED:
+                if self.database.job(job_id).state == State.CANCELLED:
                     self.spool.remove(job_id, INPUTS)
-                    with self.store.changing():
+                    with self.database.changing():
                         # As it is read, it has the marker's state already.
-                        job = self.store.update(self.store.job(job_id))
+                        job = self.database.update(self.database.job(job_id))
                     self.drop_inputs(job)
-            self.store.markers.remove(job_id, CANCELLED)
+            self.database.markers.remove(job_id, CANCELLED)

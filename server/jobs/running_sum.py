@@ -16,7 +16,7 @@ from convserve.server.jobs.records import JobRow
 from convserve.server.jobs.spool import DamageError, SpoolFile
 
 
-class Sum:
+class RunningSum:
     def __init__(self, job: JobRow, file: SpoolFile) -> None:
         self._file = file
         self._tensor = pb.JobTensor.FromString(job.sum or b"")

@@ -13,13 +13,13 @@ from convserve.core.errors import ConvError, JobNotFoundError, StorageError
 from convserve.server.common import logs
 from convserve.server.common.process import name_process
 from convserve.server.jobs.database import storage_errors
-from convserve.server.jobs.job_runner import Shift
+from convserve.server.jobs.job_runner import JobRunner
 from convserve.server.jobs.records import JobRow, State
-from convserve.server.jobs.repository import Archive
+from convserve.server.jobs.repository import JobRepository
 from convserve.server.jobs.spool import DamageError
-from convserve.server.requests.app import Estate
-from convserve.server.requests.supervisor_client import Tether
-from convserve.server.requests.tracker import Desk
+from convserve.server.requests.app import InheritedState
+from convserve.server.requests.supervisor_client import SupervisorClient
+from convserve.server.requests.tracker import AppContext
 
 _NICENESS = 5
 _NEWS_SECONDS, _LOOKING_SECONDS, _TIDYING_SECONDS = 0.02, 1.0, 60.0
@@ -28,27 +28,30 @@ _TURN_SECONDS, _OBSTACLE_SECONDS = 1.0, 2.0
 log = logging.getLogger(__name__)
 
 
-def run(estate: Estate, row: int, control: socket.socket) -> None:
+def run(inherited: InheritedState, row: int, control: socket.socket) -> None:
     name_process("jobs")
 
     async def serve() -> None:
-        desk = estate.open_desk(row, for_batch=True)
-        tether, clerk = Tether(control, desk.crew, estate.arena, estate.metrics), _Clerk(desk)
-        await tether.may_start.wait()
-        async with tether.ready() as chores:
+        app = inherited.open_app(row, for_batch=True)
+        supervisor, clerk = (
+            SupervisorClient(control, app.workers, inherited.arena, inherited.metrics),
+            JobScheduler(app),
+        )
+        await supervisor.can_start.wait()
+        async with supervisor.ready() as tasks:
             os.nice(_NICENESS)
-            chores.create_task(clerk.keep_house())
-            chores.create_task(clerk.work())
+            tasks.create_task(clerk.housekeeping())
+            tasks.create_task(clerk.work())
             # What it has not recorded is computed again after the restart.
-            await tether.must_drain.wait()
+            await supervisor.should_drain.wait()
 
     asyncio.run(serve())
 
 
-class _Clerk:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
-        self._archive = Archive(desk.config)
+class JobScheduler:
+    def __init__(self, app: AppContext) -> None:
+        self._app = app
+        self._repository = JobRepository(app.config)
         self._lock: IO[bytes] | None = None
         # By owner, and by job, in time.monotonic().
         self._last_turns: dict[str, float] = {}
@@ -57,7 +60,7 @@ class _Clerk:
         self._unknown_ids: set[str] = set()
 
     async def work(self) -> None:
-        news = self._desk.metrics.job_news
+        news = self._app.metrics.job_updates
         while True:
             heard, looked = news.total(), time.monotonic()
             try:
@@ -73,8 +76,8 @@ class _Clerk:
             while not job and news.total() == heard and time.monotonic() - looked < _LOOKING_SECONDS:
                 await asyncio.sleep(_NEWS_SECONDS if self._lock else 5 * _NEWS_SECONDS)
 
-    async def keep_house(self) -> None:
-        period = min(_TIDYING_SECONDS, self._archive.retention_seconds / 4)
+    async def housekeeping(self) -> None:
+        period = min(_TIDYING_SECONDS, self._repository.retention_seconds / 4)
         tidied = searched = float("-inf")
         while True:
             try:
@@ -84,9 +87,9 @@ class _Clerk:
                         await asyncio.to_thread(self._report_unknown_files)
                     if self._lock and time.monotonic() - tidied > period:
                         tidied = time.monotonic()
-                        await asyncio.to_thread(self._archive.tidy)
+                        await asyncio.to_thread(self._repository.tidy)
                     if self._lock:
-                        await asyncio.to_thread(self._archive.finish_marked)
+                        await asyncio.to_thread(self._repository.finish_marked)
                     await asyncio.to_thread(self._count)
             except ConvError as error:
                 self._complain(error)
@@ -94,8 +97,8 @@ class _Clerk:
 
     def _holds_lock(self) -> bool:
         """Of the servers that share a job folder, one runs the jobs."""
-        if self._lock is None and self._archive.store.exists():
-            lock = open(self._archive.folder / "lock", "ab")  # noqa: SIM115
+        if self._lock is None and self._repository.database.exists():
+            lock = open(self._repository.folder / "lock", "ab")  # noqa: SIM115
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self._lock = lock
@@ -107,7 +110,11 @@ class _Clerk:
         """Identities take turns, and each one's oldest job goes first."""
         now, condition = time.monotonic(), "state = ? OR (state = ? AND finished < items)"
         self._blocked_until = {job_id: until for job_id, until in self._blocked_until.items() if until > now}
-        jobs = [job for job in self._archive.store.jobs(condition, State.RUNNING, State.UPLOADING) if not job.has_ended]
+        jobs = [
+            job
+            for job in self._repository.database.jobs(condition, State.RUNNING, State.UPLOADING)
+            if not job.has_ended
+        ]
         self._last_turns = {job.owner: self._last_turns.get(job.owner, 0.0) for job in jobs}
         free = (job for job in jobs if job.id not in self._blocked_until)
         return sorted(free, key=lambda job: (self._last_turns[job.owner], job.created))
@@ -122,7 +129,7 @@ class _Clerk:
         self._last_turns[job.owner] = time.monotonic()
         try:
             with storage_errors():
-                await Shift(self._desk, self._archive, job).run(must_yield)
+                await JobRunner(self._app, self._repository, job).run(must_yield)
         except JobNotFoundError:
             pass
         except ConvError as error:
@@ -134,7 +141,7 @@ class _Clerk:
 
     def _block(self, job: JobRow, error: ConvError) -> None:
         """It is tried again shortly, from its last record, unless it is damaged."""
-        self._blocked_until[job.id], store = time.monotonic() + _OBSTACLE_SECONDS, self._archive.store
+        self._blocked_until[job.id], store = time.monotonic() + _OBSTACLE_SECONDS, self._repository.database
         ending = {"state": State.FAILED, "changed": time.time()} if isinstance(error, DamageError) else {}
 
         def note() -> None:
@@ -148,26 +155,28 @@ class _Clerk:
                 store.with_room(note)
 
     def _complain(self, error: ConvError, job_id: str = "") -> None:
-        self._desk.metrics.job_storage_failures.add(isinstance(error, StorageError))
+        self._app.metrics.job_storage_failures.add(isinstance(error, StorageError))
         if str(error) != self._complaint:
             self._complaint = str(error)
             log.error("jobs are held up: %s", error, extra=logs.fields(job=job_id))
 
     def _report_unknown_files(self) -> None:
-        unknown = self._archive.unknown_job_ids()
+        unknown = self._repository.unknown_job_ids()
         if unknown - self._unknown_ids:
             log.error(
                 "the job database does not know some jobs in the spool; it may have been lost or replaced by an older "
                 "copy. Their files are kept: restore the database, or delete them",
-                extra=logs.fields(folder=self._archive.folder, jobs=len(unknown), ids=",".join(sorted(unknown)[:20])),
+                extra=logs.fields(
+                    folder=self._repository.folder, jobs=len(unknown), ids=",".join(sorted(unknown)[:20])
+                ),
             )
         self._unknown_ids = unknown
 
     def _count(self) -> None:
-        metrics = self._desk.metrics
+        metrics = self._app.metrics
         query = "SELECT state, count(*), total(items - finished), total(charge) FROM jobs GROUP BY state"
-        by_state = {state: figures for state, *figures in self._archive.store.rows(query)}
-        for state, tally in metrics.jobs.items():
-            tally.set(by_state.get(state, [0])[0])
+        by_state = {state: figures for state, *figures in self._repository.database.rows(query)}
+        for state, counter in metrics.jobs.items():
+            counter.set(by_state.get(state, [0])[0])
         metrics.pending_items.set(sum(by_state.get(state, [0, 0])[1] for state in (State.UPLOADING, State.RUNNING)))
         metrics.job_bytes.set(sum(figures[2] for figures in by_state.values()))

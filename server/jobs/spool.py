@@ -11,7 +11,7 @@ from pathlib import Path
 from convserve.core.errors import StorageError
 from convserve.core.units import format_bytes
 from convserve.server.common import files
-from convserve.server.programs.store import Stored
+from convserve.server.programs.store import StoredProgram
 
 FORMAT_VERSION = 1
 # A file of inputs or results is this header, and then little-endian tensors with nothing between them.
@@ -117,9 +117,9 @@ class Spool:
                 copy.flush()
                 os.fsync(copy)
 
-    def program(self, job_id: str) -> Stored:
+    def program(self, job_id: str) -> StoredProgram:
         try:
-            return Stored.read(self._path / f"{job_id}.{PROGRAM}")
+            return StoredProgram.read(self._path / f"{job_id}.{PROGRAM}")
         except (FileNotFoundError, StorageError):
             raise DamageError("the job's program is missing or damaged on the server's disk") from None
 

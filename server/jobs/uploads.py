@@ -20,30 +20,35 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.jobs import items
 from convserve.server.jobs.database import storage_errors
 from convserve.server.jobs.records import ItemRow, JobRow, State
-from convserve.server.jobs.repository import Archive
+from convserve.server.jobs.repository import JobRepository
 from convserve.server.jobs.spool import INPUTS, RESULTS, DamageError
 from convserve.server.limits import DeviceLimits
-from convserve.server.programs.store import ProgramStore, Stored
+from convserve.server.programs.store import ProgramStore, StoredProgram
 
-_MOST_ITEMS = 4096
-_LONGEST_KEY, _LONGEST_NAME, _LONGEST_MESSAGE = 256, 1024, 8192
+_MAX_ITEMS = 4096
+_MAX_KEY, _MAX_NAME, _MAX_MESSAGE = 256, 1024, 8192
 # For their rows, so that the quota bounds the numbers of jobs and items too.
 _JOB_CHARGE, _ITEM_CHARGE = 2**16, 2**9
 
 
-class Upload:
+class SegmentUpload:
     """It holds the job's lock until it is closed. Its methods may be called from different threads."""
 
     def __init__(
-        self, archive: Archive, programs: ProgramStore, limits: DeviceLimits, owner: str, request: pb.SubmitRequest
+        self,
+        repository: JobRepository,
+        programs: ProgramStore,
+        limits: DeviceLimits,
+        owner: str,
+        request: pb.SubmitRequest,
     ) -> None:
         _check(request)
-        self._archive, self._store, self._limits, self._request = archive, archive.store, limits, request
+        self._repository, self._store, self._limits, self._request = repository, repository.database, limits, request
         self._lock = threading.Lock()
         self._rows: list[ItemRow] = []
         self._reserved = self._closed = False
-        self._program: Stored | None = None
-        self._before = self._after = archive.by_key(owner, request.key) or self._add_job(owner)
+        self._program: StoredProgram | None = None
+        self._before = self._after = repository.by_key(owner, request.key) or self._add_job(owner)
         if pb.JobSpec.FromString(_require_usable(self._before).spec) != request.spec:
             other = "another version of its program, or another label" if request.spec.program else ""
             raise _reused(self._before, other or "other options or shared arguments")
@@ -57,7 +62,7 @@ class Upload:
                 self._plan()
             except (ConvError, OSError):
                 if not self._before.items:
-                    archive.remove(self._before)
+                    repository.remove(self._before)
                 raise
             self._files = opened.pop_all()
 
@@ -82,14 +87,14 @@ class Upload:
             raise InvalidArgumentError(f"the stream ended {self.missing_bytes} bytes short of the items' tensors")
         before, after, last = self._before, self._after, self._request.last
         if before.state != State.UPLOADING:
-            return self._archive.describe(before)
+            return self._repository.describe(before)
         with self._lock:
             if self._closed:
                 raise CancelledError("the upload was abandoned")
             if last:
                 self._inputs.sync()
                 self._results.sync()
-                self._archive.spool.sync_names()
+                self._repository.spool.sync_names()
             # The clerk may have changed the job meanwhile.
             with self._store.changing(durably=last):
                 job = _require_usable(self._store.job(before.id))
@@ -106,7 +111,7 @@ class Upload:
                     changed=time.time(),
                 )
             self._reserved = False
-        return self._archive.describe(job)
+        return self._repository.describe(job)
 
     def close(self) -> None:
         with self._lock, self._files, suppress(ConvError), storage_errors():
@@ -128,7 +133,7 @@ class Upload:
             return self._store.add_job(owner, request.key, request.spec.SerializeToString(), _JOB_CHARGE)
 
     def _open_files(self, opened: ExitStack) -> None:
-        spool, job = self._archive.spool, self._before
+        spool, job = self._repository.spool, self._before
         if spool.has_only_results(job.id):
             # Unless the job has just ended or been removed, its row is from an older copy of the database.
             if any(each.state == State.UPLOADING for each in self._store.jobs("id = ?", job.id)):
@@ -148,7 +153,7 @@ class Upload:
             raise OverloadedError("the job has just been removed; try again") from None
 
     def _take_program(self, programs: ProgramStore) -> None:
-        spool, job = self._archive.spool, self._before
+        spool, job = self._repository.spool, self._before
         if job.items:
             self._program = spool.program(job.id)
             return
@@ -194,7 +199,7 @@ class Upload:
             # An upload that was killed may have left its own reservation.
             self._cut_files()
             self._require_quota(before.owner, _charge(after) - before.charge)
-            self._archive.spool.require_room(_charge(after) - _charge(before))
+            self._repository.spool.require_room(_charge(after) - _charge(before))
             if not self._store.has_ballast():
                 self._store.lay_ballast()
             with self._store.changing(durably=False):
@@ -238,17 +243,17 @@ class Upload:
         if item.failure:
             raise InvalidArgumentError(item.failure)
         layout = items.layout_for(self._request.spec, item, {}, self._program)
-        self._limits.judge(layout.largest_bytes, layout.form.operations)
+        self._limits.check(layout.largest_bytes, layout.form.operations)
         (result,) = layout.form.results.values()
         dtype = layout.form.specs["dy"].dtype if items.is_widened(self._request.spec, item) else result.dtype
         return pb.JobTensor(dtype=DTYPES.encode(dtype), shape=result.shape)
 
     def _require_quota(self, owner: str, more: int) -> None:
         ((held,),) = self._store.rows("SELECT total(charge) FROM jobs WHERE owner = ?", owner)
-        if held + more > self._archive.quota:
+        if held + more > self._repository.quota:
             raise TooLargeError(
                 f"{format_bytes(more)} more would pass the server's job_bytes limit of "
-                f"{format_bytes(self._archive.quota)}, since your jobs hold {format_bytes(held)}; delete some"
+                f"{format_bytes(self._repository.quota)}, since your jobs hold {format_bytes(held)}; delete some"
             )
 
     def _cut_files(self) -> None:
@@ -273,7 +278,7 @@ def _check(request: pb.SubmitRequest) -> None:
     settings, _, _ = decode_settings(spec.convolution), decode_policy(spec.policy), items.operands(spec, spec.shared)
     given: Sequence[pb.JobItem] = request.items
     for wrong, message in (
-        (not 0 < len(request.key.encode()) <= _LONGEST_KEY, f"key must have 1 to {_LONGEST_KEY} bytes"),
+        (not 0 < len(request.key.encode()) <= _MAX_KEY, f"key must have 1 to {_MAX_KEY} bytes"),
         (spec.program and has_options, "a program's job takes no direction, convolution, policy or shared tensor"),
         (bool(spec.program) != bool(spec.program_digest), "program and program_digest go together"),
         (spec.sum and direction is not Direction.WGRAD, f"sum is for wgrad, not {direction}"),
@@ -282,11 +287,11 @@ def _check(request: pb.SubmitRequest) -> None:
             "stride, dilation and groups must be 1 or more",
         ),
         (min(spec.convolution.padding, default=0) < 0, "padding must be 0 or more"),
-        (len(given) > _MOST_ITEMS, f"a segment may have {_MOST_ITEMS} items"),
+        (len(given) > _MAX_ITEMS, f"a segment may have {_MAX_ITEMS} items"),
         (request.known_items > len(given), "known_items is more than the segment has"),
         (not (given or request.first_item), "a job needs at least one item"),
-        (any(len(item.name.encode()) > _LONGEST_NAME for item in given), f"a name may have {_LONGEST_NAME} bytes"),
-        (any(each.ByteSize() > _LONGEST_MESSAGE for each in (spec, *given)), "an item or the spec is too long"),
+        (any(len(item.name.encode()) > _MAX_NAME for item in given), f"a name may have {_MAX_NAME} bytes"),
+        (any(each.ByteSize() > _MAX_MESSAGE for each in (spec, *given)), "an item or the spec is too long"),
     ):
         if wrong:
             raise InvalidArgumentError(message)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from convserve.core.units import format_bytes
 from convserve.server.common.errors import DeviceFullError
-from convserve.server.engines.base import Engine, OutOfMemoryError
+from convserve.server.engines.base import OutOfMemoryError
+from convserve.server.engines.device import Device
 from convserve.server.metrics.registry import DeviceMetrics
 
 _SMALLEST_BLOCK = 512
@@ -18,12 +19,12 @@ class Block(NamedTuple):
     nbytes: int
 
 
-class DeviceMemory:
-    def __init__(self, engine: Engine, metrics: DeviceMetrics) -> None:
-        self._engine = engine
+class MemoryPool:
+    def __init__(self, device: Device, metrics: DeviceMetrics) -> None:
+        self._device = device
         self._metrics = metrics
         # The other half of the host's memory is for requests in flight.
-        self._capacity = engine.identity.memory_bytes // (2 if engine.traits.shares_host_memory else 1)
+        self._capacity = device.memory_bytes // (2 if device.shares_host_memory else 1)
         # By size, the least recently used size first.
         self._idle: OrderedDict[int, list[Block]] = OrderedDict()
         self._idle_bytes = 0
@@ -38,7 +39,7 @@ class DeviceMemory:
         size = max(-(-nbytes // step) * step, _SMALLEST_BLOCK)
         return self._take_idle(size) if size in self._idle else self.allocate(size)
 
-    def give_back(self, block: Block) -> None:
+    def release(self, block: Block) -> None:
         self._idle.setdefault(block.nbytes, []).append(block)
         self._idle.move_to_end(block.nbytes)
         self._idle_bytes += block.nbytes
@@ -83,8 +84,8 @@ class DeviceMemory:
 
     def free(self, block: Block) -> None:
         if block.nbytes:
-            self._engine.synchronize()
-            self._engine.free(block.address)
+            self._device.synchronize()
+            self._device.free(block.address)
             self._allocated_bytes -= block.nbytes
             self._metrics.allocated_bytes.set(self._allocated_bytes)
 
@@ -96,7 +97,7 @@ class DeviceMemory:
         # An operating system promises memory that it does not have, and kills whoever then uses it.
         if self._allocated_bytes + nbytes > self._capacity:
             raise OutOfMemoryError
-        block = Block(self._engine.allocate(nbytes), nbytes)
+        block = Block(self._device.allocate(nbytes), nbytes)
         self._allocated_bytes += nbytes
         self._metrics.allocations.add(1)
         self._metrics.allocated_bytes.set(self._allocated_bytes)

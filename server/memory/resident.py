@@ -9,24 +9,24 @@ from dataclasses import dataclass, field
 from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import TensorNotFoundError, TooLargeError
 from convserve.server.limits import require_room, resident_charge
-from convserve.server.memory.pool import Block, DeviceMemory
+from convserve.server.memory.pool import Block, MemoryPool
 from convserve.server.memory.transposition import Transposition
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.tasks import new_tensor_id
 
-_MOST_TRANSFORMS_PER_FILTER = 8
+_MAX_TRANSFORMS_PER_FILTER = 8
 # Transformed filters may take this share of the budget, on top of it.
 _TRANSFORMED_SHARE = 0.25
 
 
 @dataclass
-class Resident:
+class ResidentTensor:
     spec: TensorSpec
     block: Block
     expires: float
     owner: str
     # How the block differs from what the client sees.
-    form: Transposition | None = None
+    transposition: Transposition | None = None
     # Of a filter, by the plan that made each.
     transformed: dict[Hashable, Block] = field(default_factory=dict)
 
@@ -34,17 +34,17 @@ class Resident:
 class ResidentTensors:
     """Work on the device is in order, so a block may be reused as soon as its last use is enqueued."""
 
-    def __init__(self, memory: DeviceMemory, budget: int, lease_seconds: float, metrics: DeviceMetrics) -> None:
+    def __init__(self, memory: MemoryPool, budget: int, lease_seconds: float, metrics: DeviceMetrics) -> None:
         self._memory = memory
         self._budget = budget
         self._lease_seconds = lease_seconds
         self._held, self._count = metrics.resident_bytes, metrics.resident_tensors
         self._transformed_bytes = 0
-        self.epoch = secrets.token_hex(6)
+        self.worker_id = secrets.token_hex(6)
         # The next to expire comes first.
-        self._by_id: OrderedDict[str, Resident] = OrderedDict()
+        self._by_id: OrderedDict[str, ResidentTensor] = OrderedDict()
 
-    def use(self, tensor_id: str, owner: str = "") -> Resident:
+    def use(self, tensor_id: str, owner: str = "") -> ResidentTensor:
         """Starts its lease anew."""
         if not self.renew(tensor_id, owner):
             raise TensorNotFoundError(
@@ -61,18 +61,20 @@ class ResidentTensors:
         self._by_id.move_to_end(tensor_id)
         return True
 
-    def create(self, spec: TensorSpec, form: Transposition | None = None, owner: str = "") -> tuple[str, int]:
+    def create(self, spec: TensorSpec, transposition: Transposition | None = None, owner: str = "") -> tuple[str, int]:
         """The id and the address of a new tensor."""
         require_room(spec, int(self._held.total()), self._budget)
-        block, tensor_id = self._memory.borrow(spec.nbytes), new_tensor_id(self.epoch, spec)
-        self._by_id[tensor_id] = Resident(spec, block, time.monotonic() + self._lease_seconds, owner, form)
+        block, tensor_id = self._memory.borrow(spec.nbytes), new_tensor_id(self.worker_id, spec)
+        self._by_id[tensor_id] = ResidentTensor(
+            spec, block, time.monotonic() + self._lease_seconds, owner, transposition
+        )
         self._held.add(resident_charge(spec))
         self._count.add(1)
         return tensor_id, block.address
 
-    def room_for_transformed(self, tensor: Resident, plan: Hashable, nbytes: int) -> Block | None:
+    def room_for_transformed(self, tensor: ResidentTensor, plan: Hashable, nbytes: int) -> Block | None:
         """None if there is no room to spare. The caller fills it, or else calls `drop_transformed`."""
-        if len(tensor.transformed) == _MOST_TRANSFORMS_PER_FILTER:
+        if len(tensor.transformed) == _MAX_TRANSFORMS_PER_FILTER:
             self.drop_transformed(tensor, next(iter(tensor.transformed)))
         if self._transformed_bytes + nbytes > _TRANSFORMED_SHARE * self._budget:
             return None
@@ -83,10 +85,10 @@ class ResidentTensors:
         self._transformed_bytes += block.nbytes
         return block
 
-    def drop_transformed(self, tensor: Resident, plan: Hashable) -> None:
+    def drop_transformed(self, tensor: ResidentTensor, plan: Hashable) -> None:
         block = tensor.transformed.pop(plan)
         self._transformed_bytes -= block.nbytes
-        self._memory.give_back(block)
+        self._memory.release(block)
 
     def drop_all_transformed(self) -> None:
         for tensor in self._by_id.values():
@@ -97,7 +99,7 @@ class ResidentTensors:
         if tensor := self._by_id.pop(tensor_id, None):
             self._held.add(-resident_charge(tensor.spec))
             self._count.add(-1)
-            self._memory.give_back(tensor.block)
+            self._memory.release(tensor.block)
             for plan in list(tensor.transformed):
                 self.drop_transformed(tensor, plan)
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from convserve.core.dtypes import TensorSpec
-from convserve.server.engines.base import Copier, Engine
-from convserve.server.memory.pool import Block, DeviceMemory
-from convserve.server.memory.resident import Resident, ResidentTensors
+from convserve.server.engines.device import Device
+from convserve.server.engines.strided_copy import Copier
+from convserve.server.memory.pool import Block, MemoryPool
+from convserve.server.memory.resident import ResidentTensor, ResidentTensors
 from convserve.server.memory.transposition import Transposition
 
 # The id of a resident tensor, or an address in host memory.
@@ -14,20 +15,20 @@ Location = str | int
 Part = tuple[int, int]
 
 
-class Placement:
+class TaskBuffers:
     """A context that waits for the device when it ends, since no buffer may be handed on while that uses it."""
 
     def __init__(
         self,
-        engine: Engine,
-        memory: DeviceMemory,
+        device: Device,
+        memory: MemoryPool,
         tensors: ResidentTensors,
         transposer: Callable[[Transposition], Copier],
         locations: Sequence[Location],
         owner: str,
     ) -> None:
         self._owner = owner
-        self._engine = engine
+        self._device = device
         self._memory = memory
         self._tensors = tensors
         self._transposer = transposer
@@ -36,80 +37,80 @@ class Placement:
         self._borrowed: list[Block] = []
         self._created: list[str] = []
 
-    def __enter__(self) -> "Placement":
+    def __enter__(self) -> "TaskBuffers":
         return self
 
     def __exit__(self, failure: object, *details: object) -> None:
-        self._engine.synchronize()
+        self._device.synchronize()
         # In reverse, so that the next such task gets the same addresses, for which its plan is set up.
         for block in reversed(self._borrowed):
-            self._memory.give_back(block)
+            self._memory.release(block)
         for tensor_id in self._created if failure else ():
             self._tensors.free(tensor_id)
 
-    def resident(self, index: int) -> Resident | None:
+    def resident(self, index: int) -> ResidentTensor | None:
         location = self._locations[index]
         return self._tensors.use(location, self._owner) if isinstance(location, str) else None
 
-    def input(self, index: int, nbytes: int, form: Transposition | None = None) -> int:
+    def input(self, index: int, nbytes: int, transposition: Transposition | None = None) -> int:
         """A resident tensor stays in the form that it was last wanted in."""
         location = self._locations[index]
         if isinstance(location, str):
             tensor = self._tensors.use(location, self._owner)
-            if tensor.form != form:
-                self._rearrange(tensor, form)
+            if tensor.transposition != transposition:
+                self._rearrange(tensor, transposition)
             return tensor.block.address
         if index not in self._uploaded:
             address = self._uploaded[index] = self.output(index, nbytes)
             self.upload(index, address, (0, nbytes))
-        return self._transposed(self._uploaded[index], nbytes, form)
+        return self._transposed(self._uploaded[index], nbytes, transposition)
 
     def upload(self, index: int, address: int, part: Part) -> None:
         (start, end), host = part, self._host(index)
         if address != host:
-            self._engine.upload(address + start, host + start, end - start)
+            self._device.upload(address + start, host + start, end - start)
 
     def partial_input(self, index: int, nbytes: int, part: Part) -> int:
         """The rest is zeros, since the host's memory there may hold another client's bytes."""
         address = self.scratch(nbytes)
-        self._engine.fill(address, 0, nbytes)
+        self._device.fill(address, 0, nbytes)
         self.upload(index, address, part)
         return address
 
     def output(self, index: int, nbytes: int) -> int:
-        return self._host(index) if self._engine.traits.shares_host_memory else self.scratch(nbytes)
+        return self._host(index) if self._device.shares_host_memory else self.scratch(nbytes)
 
     def scratch(self, nbytes: int) -> int:
         self._borrowed.append(self._memory.borrow(nbytes))
         return self._borrowed[-1].address
 
-    def create(self, spec: TensorSpec, form: Transposition | None = None) -> tuple[str, int]:
-        tensor_id, address = self._tensors.create(spec, form, self._owner)
+    def create(self, spec: TensorSpec, transposition: Transposition | None = None) -> tuple[str, int]:
+        tensor_id, address = self._tensors.create(spec, transposition, self._owner)
         self._created.append(tensor_id)
         return tensor_id, address
 
-    def as_seen(self, address: int, nbytes: int, form: Transposition | None) -> int:
+    def in_client_layout(self, address: int, nbytes: int, transposition: Transposition | None) -> int:
         """In the client's layout."""
-        return self._transposed(address, nbytes, form and form.inverse)
+        return self._transposed(address, nbytes, transposition and transposition.inverse)
 
-    def deliver(self, index: int, address: int, part: Part) -> None:
+    def download(self, index: int, address: int, part: Part) -> None:
         (start, end), host = part, self._host(index)
         if address != host:
-            self._engine.download(host + start, address + start, end - start)
+            self._device.download(host + start, address + start, end - start)
 
     def _host(self, index: int) -> int:
         return int(self._locations[index])
 
-    def _transposed(self, address: int, nbytes: int, form: Transposition | None) -> int:
-        if form is None:
+    def _transposed(self, address: int, nbytes: int, transposition: Transposition | None) -> int:
+        if transposition is None:
             return address
         target = self.scratch(nbytes)
-        self._transposer(form)(target, address, 0)
+        self._transposer(transposition)(target, address, 0)
         return target
 
-    def _rearrange(self, tensor: Resident, form: Transposition | None) -> None:
+    def _rearrange(self, tensor: ResidentTensor, transposition: Transposition | None) -> None:
         address = tensor.block.address
-        for step in (tensor.form and tensor.form.inverse, form):
+        for step in (tensor.transposition and tensor.transposition.inverse, transposition):
             address = self._transposed(address, tensor.spec.nbytes, step)
         # The old block lasts until the task ends: the same tensor may be another operand, in that form.
-        self._borrowed[-1], tensor.block, tensor.form = tensor.block, self._borrowed[-1], form
+        self._borrowed[-1], tensor.block, tensor.transposition = tensor.block, self._borrowed[-1], transposition

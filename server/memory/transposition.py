@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.problem import Convolution, Problem, Role, Storage
-from convserve.server.engines.base import Copy
+from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View
 
 

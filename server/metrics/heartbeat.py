@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from convserve.server.metrics.shared_counters import Ledger
+from convserve.server.metrics.shared_counters import CounterBlock, SharedText
 
-_PULSE, _ALLOWANCE, _STAGE = range(3)
-_RESTING, _WORKING, _ON_TRIAL = range(3)
+_BEAT, _ALLOWANCE, _STAGE = range(3)
+_IDLE, _WORKING, _TRIAL = range(3)
 
 
 class Activity(NamedTuple):
@@ -15,19 +15,19 @@ class Activity(NamedTuple):
     # Empty between algorithms.
     algorithm_id: str
     # The tuner was trying the algorithm.
-    on_trial: bool
+    is_trial: bool
 
 
-class Recorder:
-    def __init__(self, ledger: Ledger) -> None:
-        self._numbers = ledger.numbers(3)
-        self._activity = ledger.text(512)
-        self.request_id = ledger.text(128)
+class WorkerHeartbeat:
+    def __init__(self, block: CounterBlock) -> None:
+        self._numbers = block.numbers(3)
+        self._activity = SharedText(block, 512)
+        self.request_id = SharedText(block, 128)
 
     @property
-    def pulse(self) -> float:
+    def beat(self) -> float:
         """It changes whenever the worker begins or ends something."""
-        return self._numbers[_PULSE]
+        return self._numbers[_BEAT]
 
     @property
     def allowance(self) -> float:
@@ -36,19 +36,19 @@ class Recorder:
 
     @property
     def activity(self) -> Activity | None:
-        if self._numbers[_STAGE] == _RESTING:
+        if self._numbers[_STAGE] == _IDLE:
             return None
         key, algorithm_id, problem = [*self._activity.read().split(" ", 2), "", ""][:3]
-        return Activity(key, problem, algorithm_id, self._numbers[_STAGE] == _ON_TRIAL)
+        return Activity(key, problem, algorithm_id, self._numbers[_STAGE] == _TRIAL)
 
-    def rest(self, allowance: float = 0.0) -> None:
+    def idle(self, allowance: float = 0.0) -> None:
         """From now on no problem is to blame."""
         numbers = self._numbers
-        numbers[_STAGE], numbers[_ALLOWANCE] = _RESTING, allowance
-        numbers[_PULSE] += 1
+        numbers[_STAGE], numbers[_ALLOWANCE] = _IDLE, allowance
+        numbers[_BEAT] += 1
 
-    def begin(self, key: str, problem: str, algorithm_id: str, on_trial: bool, allowance: float) -> None:
+    def begin(self, key: str, problem: str, algorithm_id: str, is_trial: bool, allowance: float) -> None:
         self._activity.write(f"{key} {algorithm_id} {problem}")
         numbers = self._numbers
-        numbers[_STAGE], numbers[_ALLOWANCE] = _ON_TRIAL if on_trial else _WORKING, allowance
-        numbers[_PULSE] += 1
+        numbers[_STAGE], numbers[_ALLOWANCE] = _TRIAL if is_trial else _WORKING, allowance
+        numbers[_BEAT] += 1

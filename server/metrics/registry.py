@@ -1,11 +1,15 @@
-"""What the processes count. `exposition` shows it to Prometheus. Every label has a fixed set of values."""
+"""Declares each metric that a process counts, with its name and description. Every label has a fixed set of values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from convserve.core.errors import ERRORS
-from convserve.server.metrics.heartbeat import Recorder
-from convserve.server.metrics.shared_counters import Histogram, Ledger
+from convserve.server.metrics.heartbeat import WorkerHeartbeat
+from convserve.server.metrics.shared_counters import CounterBlock, SharedCounter, SharedHistogram, SharedText
+
+_Label = TypeVar("_Label", bound=Hashable)
+Kind = Literal["counter", "gauge", "histogram"]
 
 OPS = (
     *("forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch"),
@@ -14,69 +18,149 @@ OPS = (
     *("put_program", "get_program", "list_programs", "remove_program", "run_program", "model_infer", "model_metadata"),
 )
 _CODES = sorted({"OK", *(kind.code for kind in ERRORS)})
-ENDINGS = ("device_fault", "crash", "hang", "killed", "failed_start")
+EXIT_KINDS = ("device_fault", "crash", "hang", "killed", "failed_start")
 
 
-class DeviceMetrics:
-    """Of one device, and written by its worker. The supervisor holds them, so counters outlast a worker."""
+class Family(NamedTuple):
+    """One metric, as Prometheus shows it."""
+
+    kind: Kind
+    # Without the prefix convserve_.
+    name: str
+    description: str
+    labels: tuple[str, ...]
+    # By their labels' values: numbers, shared counters or shared histograms.
+    samples: Mapping[tuple[Any, ...], Any]
+
+
+class _Registry:
+    """Each method makes a metric in shared memory, and lists it for the metrics page."""
+
+    def __init__(self, block: CounterBlock) -> None:
+        self.block = block
+        self.families: list[Family] = []
+
+    def _counter(self, name: str, description: str, kind: Kind = "counter") -> SharedCounter:
+        counter = SharedCounter(self.block)
+        self.families.append(Family(kind, name, description, (), {(): counter}))
+        return counter
+
+    def _gauge(self, name: str, description: str) -> SharedCounter:
+        return self._counter(name, description, "gauge")
+
+    def _histogram(self, name: str, description: str) -> SharedHistogram:
+        histogram = SharedHistogram(self.block)
+        self.families.append(Family("histogram", name, description, (), {(): histogram}))
+        return histogram
+
+    def _by_label(
+        self, kind: Kind, name: str, description: str, label: str, values: Iterable[_Label]
+    ) -> dict[_Label, Any]:
+        samples = {value: (SharedHistogram if kind == "histogram" else SharedCounter)(self.block) for value in values}
+        self.families.append(Family(kind, name, description, (label,), {(key,): each for key, each in samples.items()}))
+        return samples
+
+
+class DeviceMetrics(_Registry):
+    """The metrics that one device's worker writes. The supervisor holds them, so counters outlast a worker."""
 
     def __init__(self, descriptor: int | None = None) -> None:
-        self.ledger = ledger = Ledger(1, descriptor)
-        self.recorder = Recorder(ledger)
-        self.cache_hits, self.cache_misses, self.tunings, self.plans_built, self.operations = ledger.tallies(5)
-        self.allocations, self.shortages, self.state_failures, self.program_builds = ledger.tallies(4)
-        self.queue, self.transfer, self.compute, self.tuning = (Histogram(ledger) for _ in range(4))
-        self._levels = ledger.tallies(6)
-        self.allocated_bytes, self.resident_bytes, self.resident_tensors, self.program_bytes = self._levels[:4]
-        self.cache_entries, self.up = self._levels[4:]
-        # NaN while they are unknown.
-        self.utilisation, self.used_bytes = ledger.tallies(2)
-        # The supervisor writes these, and `up`.
-        self.endings = dict(zip(ENDINGS, ledger.tallies(len(ENDINGS)), strict=True))
-        self.facts = ledger.text(4096)
+        super().__init__(CounterBlock(1, descriptor))
+        counter, gauge, histogram = self._counter, self._gauge, self._histogram
+        self.heartbeat = WorkerHeartbeat(self.block)
+        self.cache_hits = counter("algo_cache_hits", "Problems whose algorithm was cached")
+        self.cache_misses = counter("algo_cache_misses", "Problems that waited for an algorithm to be chosen")
+        self.tunings = counter("tunings", "Finished searches for the fastest algorithm")
+        self.plans_built = counter("plans_built", "Plans built for serving")
+        self.program_builds = counter("program_builds", "Times that a program was made ready for a set of input shapes")
+        self.operations = counter("flops", "Arithmetic operations served, counted as sums of products")
+        self.allocations = counter("device_allocations", "Blocks of memory taken from the driver")
+        self.shortages = counter("device_memory_shortages", "Times that a task found the device out of memory")
+        self.state_failures = counter(
+            "state_write_failures", "Cache entries that could not be written to the state folder"
+        )
+        self.cache_entries = gauge("algo_cache_entries", "Entries in the state folder when the worker last looked")
+        self.allocated_bytes = gauge("device_allocated_bytes", "Device memory held for tensors, pools and workspace")
+        self.resident_bytes = gauge("resident_bytes", "What resident tensors count against their budget")
+        self.resident_tensors = gauge("resident_tensors", "Resident tensors")
+        self.program_bytes = gauge("program_allocated_bytes", "Device memory held for programs: weights and buffers")
+        self.utilisation = gauge(
+            "device_utilization_ratio", "The share of time that the device is busy, for any process"
+        )
+        self.used_bytes = gauge("device_used_bytes", "Device memory in use, by any process")
+        self.queue = histogram("queue_duration_seconds", "Waiting for the device, apart from tuning")
+        self.transfer = histogram("transfer_duration_seconds", "Copying between the host and the device")
+        self.compute = histogram("compute_duration_seconds", "Running an algorithm")
+        self.tuning = histogram("tuning_duration_seconds", "Choosing an algorithm")
+        # The supervisor writes the rest.
+        self.up = gauge("worker_up", "Whether the device has a worker that takes tasks")
+        self.exits = self._by_label("counter", "worker_restarts", "Workers that ended, by cause", "cause", EXIT_KINDS)
+        # The latest worker's `WorkerInfo`, as JSON.
+        self.worker_info = SharedText(self.block, 4096)
 
-    def vacate(self) -> None:
-        """While the device has no worker."""
-        for level in self._levels:
-            level.set(0)
-        for reading in (self.utilisation, self.used_bytes):
-            reading.set(math.nan)
+    def reset_gauges(self) -> None:
+        """Called while the device has no worker."""
+        for family in self.families:
+            if family.kind == "gauge":
+                for gauge in family.samples.values():
+                    gauge.set(0)
+        # The metrics page leaves out a NaN.
+        self.utilisation.set(math.nan)
+        self.used_bytes.set(math.nan)
 
 
-class Metrics:
-    """Of the whole server. Each front end has a row, and the clerk the last."""
+class ServerMetrics(_Registry):
+    """The metrics of the whole server. Each front end has a row, and the job scheduler the last."""
 
     def __init__(self, rows: int, devices: Sequence[int]) -> None:
-        self._ledger = ledger = Ledger(rows)
+        super().__init__(CounterBlock(rows))
+        block, counter, gauge, by_label = self.block, self._counter, self._gauge, self._by_label
         self.devices = {device: DeviceMetrics() for device in devices}
-        self.requests = {op: dict(zip(_CODES, ledger.tallies(len(_CODES)), strict=True)) for op in OPS}
-        self.durations = {op: Histogram(ledger) for op in OPS}
-        self.failures = {kind.reason: ledger.tally() for kind in ERRORS}
-        self.received_bytes, self.sent_bytes, self.inflight_bytes, self.shared_bytes = ledger.tallies(4)
-        self.queued = {device: ledger.tally() for device in devices}
-        self.batch_queued = {device: ledger.tally() for device in devices}
-        self.jobs = {state: ledger.tally() for state in ("uploading", "running", "done", "cancelled", "failed")}
-        self.job_items = {outcome: ledger.tally() for outcome in ("succeeded", "failed")}
-        self.pending_items, self.job_bytes, self.job_storage_failures = ledger.tallies(3)
-        # It changes when a job gains items, which wakes the clerk.
-        self.job_news = ledger.tally()
-        self.pulses, self.monitor_pulse = ledger.numbers(rows), ledger.numbers(1)
-        # The supervisor writes these. The process ids are of each row, each worker and then the monitor.
-        self.serving, self.frontend_restarts, self.dropped_log_lines = ledger.tallies(3)
-        self.pids = ledger.numbers(rows + len(devices) + 1)
+        # `prometheus.py` shows only the statuses that have occurred.
+        self.requests = {op: {code: SharedCounter(block) for code in _CODES} for op in OPS}
+        reasons = dict.fromkeys(kind.reason for kind in ERRORS)
+        self.failures = by_label("counter", "request_failures", "Failed requests, by reason", "reason", reasons)
+        self.durations = by_label(
+            "histogram", "request_duration_seconds", "From a request's arrival until its reply is sent", "op", OPS
+        )
+        self.received_bytes, self.sent_bytes = by_label(
+            "counter", "tensor_bytes", "Operands and results of successful requests", "direction", ("received", "sent")
+        ).values()
+        self.queued = by_label("gauge", "queue_depth", "Tasks that wait for the device, or run", "device", devices)
+        self.batch_queued = {device: SharedCounter(block) for device in devices}
+        self.inflight_bytes = gauge("inflight_bytes", "Host memory held by requests in progress")
+        self.shared_bytes = gauge("shared_bytes", "Host memory shared with clients")
+        states = ("uploading", "running", "done", "cancelled", "failed")
+        self.jobs = by_label("gauge", "jobs", "Stored jobs, by state", "state", states)
+        self.job_items = by_label(
+            "counter", "job_items", "Items of jobs that have finished", "outcome", ("succeeded", "failed")
+        )
+        self.pending_items = gauge("job_pending_items", "Items of jobs that are still to run")
+        self.job_bytes = gauge("job_stored_bytes", "What all jobs count against their quotas")
+        self.job_storage_failures = counter("job_storage_failures", "Times that the job folder held jobs up")
+        # Raised when a job gains items, to wake the job scheduler.
+        self.job_updates = SharedCounter(block)
+        self.heartbeats = block.numbers(rows)
+        self.monitor_heartbeat = block.numbers(1)
+        # The supervisor writes the rest.
+        self.serving = gauge("serving", "Whether health says SERVING")
+        self.frontend_restarts = counter("frontend_restarts", "Front ends that ended")
+        self.dropped_log_lines = counter("log_dropped_lines", "Log lines that standard error did not take")
+        # The process of each row, then each worker, then the monitor.
+        self.pids = block.numbers(rows + len(devices) + 1)
 
     @property
     def row(self) -> int:
-        return self._ledger.row
+        return self.block.row
 
     def take_row(self, row: int) -> None:
-        """What the row's last process held has gone with it."""
-        self._ledger.row = row
-        for level in (self.inflight_bytes, self.shared_bytes, *self.queued.values(), *self.batch_queued.values()):
-            level.set(0)
+        """Makes `row` this process's. The buffers and tasks of the row's last process have gone with it."""
+        self.block.row = row
+        for gauge in (self.inflight_bytes, self.shared_bytes, *self.queued.values(), *self.batch_queued.values()):
+            gauge.set(0)
 
     def resident_bytes(self) -> int:
         return int(sum(device.resident_bytes.total() for device in self.devices.values()))
 
     def restarts(self) -> int:
-        return int(sum(count.total() for device in self.devices.values() for count in device.endings.values()))
+        return int(sum(count.total() for device in self.devices.values() for count in device.exits.values()))

@@ -1,65 +1,63 @@
-"""Numbers that several processes see. Each process writes only its own row, so none needs a lock."""
+"""Counters that several processes see. Each process writes only its own row, so none needs a lock."""
 
 import bisect
 import math
 import os
 import weakref
 
-from convserve.server.common.shared_memory import Region, create_memory
+from convserve.server.common.shared_memory import SharedRegion, create_memory
 
 # Only the pages that are used take memory.
-_BYTES = 2**20
+_BYTES_PER_PROCESS = 2**20
+
 BUCKETS = (
     *(1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05),
     *(0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, math.inf),
 )
 
 
-class Ledger:
-    """A fork shares it. So does a process that is given its descriptor, and takes the same parts in the same order."""
+class CounterBlock:
+    """Shared memory that is handed out piece by piece.
+
+    A forked process shares it. So does one that is given its descriptor, and takes the same pieces in the same order.
+    """
 
     def __init__(self, processes: int = 1, descriptor: int | None = None) -> None:
-        self.descriptor = create_memory("ledger", _BYTES * processes) if descriptor is None else descriptor
+        nbytes = _BYTES_PER_PROCESS * processes
+        self.descriptor = create_memory("counters", nbytes) if descriptor is None else descriptor
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._unused = Region(self.descriptor, _BYTES * processes).view
-        self._processes = processes
+        self._unused = SharedRegion(self.descriptor, nbytes).view
+        self.processes = processes
         # This process's row.
         self.row = 0
 
-    def tally(self) -> "Tally":
-        return Tally(self, self.numbers(self._processes))
-
-    def tallies(self, count: int) -> list["Tally"]:
-        return [self.tally() for _ in range(count)]
-
     def numbers(self, count: int) -> "memoryview[float]":
-        return self._take(8 * count).cast("d")
+        return self.take(8 * count).cast("d")
 
-    def text(self, nbytes: int) -> "Text":
-        return Text(self._take(nbytes))
-
-    def _take(self, nbytes: int) -> memoryview:
+    def take(self, nbytes: int) -> memoryview:
         taken, self._unused = self._unused[:nbytes], self._unused[nbytes:]
         return taken
 
 
-class Tally:
-    def __init__(self, ledger: Ledger, cells: "memoryview[float]") -> None:
-        self._ledger = ledger
-        self._cells = cells
+class SharedCounter:
+    """The sum of one number for each process. It serves as a gauge too."""
+
+    def __init__(self, block: CounterBlock) -> None:
+        self._block = block
+        self._rows = block.numbers(block.processes)
 
     def total(self) -> float:
-        return sum(self._cells)
+        return sum(self._rows)
 
     def add(self, amount: float) -> None:
-        self._cells[self._ledger.row] += amount
+        self._rows[self._block.row] += amount
 
     def set(self, amount: float) -> None:
-        """Of this process's row."""
-        self._cells[self._ledger.row] = amount
+        """Sets this process's share of the total."""
+        self._rows[self._block.row] = amount
 
-    def claim(self, amount: float, limit: float) -> bool:
-        """It adds before it looks, so that of two processes that race for the last room, at most one gets it."""
+    def try_add(self, amount: float, limit: float) -> bool:
+        """Adds before it checks, so that of two processes that race for the last room, at most one gets it."""
         self.add(amount)
         if self.total() <= limit:
             return True
@@ -67,25 +65,25 @@ class Tally:
         return False
 
 
-class Histogram:
-    def __init__(self, ledger: Ledger) -> None:
-        self.counts = ledger.tallies(len(BUCKETS))
-        self.seconds = ledger.tally()
+class SharedHistogram:
+    def __init__(self, block: CounterBlock) -> None:
+        self.counts = [SharedCounter(block) for _ in BUCKETS]
+        self.seconds = SharedCounter(block)
 
     def observe(self, seconds: float) -> None:
         self.counts[bisect.bisect_left(BUCKETS, seconds)].add(1)
         self.seconds.add(seconds)
 
 
-class Text:
-    """It is cut to fit."""
+class SharedText:
+    """A string that is cut to a fixed number of bytes."""
 
-    def __init__(self, cells: memoryview) -> None:
-        self._cells = cells
+    def __init__(self, block: CounterBlock, nbytes: int) -> None:
+        self._bytes = block.take(nbytes)
 
     def read(self) -> str:
-        return bytes(self._cells).rstrip(b"\0").decode(errors="replace")
+        return bytes(self._bytes).rstrip(b"\0").decode(errors="replace")
 
     def write(self, text: str) -> None:
-        size = len(self._cells)
-        self._cells[:] = text.encode()[:size].ljust(size, b"\0")
+        size = len(self._bytes)
+        self._bytes[:] = text.encode()[:size].ljust(size, b"\0")

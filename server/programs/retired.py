@@ -9,7 +9,7 @@ from convserve.core.errors import StorageError
 from convserve.server.common import files
 
 _FORMAT = 1
-_MOST_NAMES = 4096
+_MAX_NAMES = 4096
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +24,10 @@ class RetiredVersions:
         return self._read().get(name, 0)
 
     def add(self, name: str, version: int) -> None:
-        latest = [*(pair for pair in self._read().items() if pair[0] != name), (name, version)][-_MOST_NAMES:]
+        latest = [*(pair for pair in self._read().items() if pair[0] != name), (name, version)][-_MAX_NAMES:]
         # A full disk must not keep a program from being removed.
         with suppress(OSError):
-            files.write_whole(self._path, _write_versions(dict(latest)))
+            files.write_atomic(self._path, _write_versions(dict(latest)))
 
     def _read(self) -> dict[str, int]:
         try:

@@ -31,13 +31,13 @@ from convserve.server.programs.header import Header, start_digest
 from convserve.server.programs.retired import RetiredVersions
 
 # So that the quota bounds the number of programs too.
-_LEAST_CHARGE = 16 * 2**20
+_MIN_CHARGE = 16 * 2**20
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredProgram:
     """There is one of these for as long as its file stays the same."""
 
     path: Path
@@ -45,9 +45,9 @@ class Stored:
     header: Header
 
     @staticmethod
-    def read(path: Path) -> "Stored":
+    def read(path: Path) -> "StoredProgram":
         with ProgramFile(path) as file:
-            return Stored(path, file.identity, file.header)
+            return StoredProgram(path, file.identity, file.header)
 
     def require_digest(self, digest: str) -> None:
         """If one is given."""
@@ -62,13 +62,13 @@ class ProgramStore:
         self.folder = config.state_dir.absolute() / "programs"
         self.retired = RetiredVersions(self.folder)
         self._quota = config.program_bytes
-        self._known: dict[Path, Stored] = {}
+        self._known: dict[Path, StoredProgram] = {}
 
     def path_of(self, name: str) -> Path:
         """A digest, since some file systems ignore letter case."""
         return self.folder / f"{_short_digest(check_program_name(name))}.program"
 
-    def get(self, name: str) -> Stored:
+    def get(self, name: str) -> StoredProgram:
         path = self.path_of(name)
         with storage_errors():
             is_new = path not in self._known
@@ -79,7 +79,7 @@ class ProgramStore:
                 return stored
         raise ProgramNotFoundError(f"the server has no program named {name!r}")
 
-    def all(self) -> list[Stored]:
+    def all(self) -> list[StoredProgram]:
         """Those that can be read, by name."""
         found = []
         with storage_errors():
@@ -124,12 +124,12 @@ class ProgramStore:
                     path.unlink()
                 except BlockingIOError:
                     sizes += [os.fstat(file.fileno()).st_size] * path.name.startswith(_short_digest(owner))
-        held, charge = sum(max(size, _LEAST_CHARGE) for size in sizes), max(nbytes, _LEAST_CHARGE)
+        held, charge = sum(max(size, _MIN_CHARGE) for size in sizes), max(nbytes, _MIN_CHARGE)
         if held + charge > self._quota:
             raise TooLargeError(
                 f"{format_bytes(charge)} more would pass the server's program_bytes limit of "
                 f"{format_bytes(self._quota)}, since your other programs count {format_bytes(held)}, each at least "
-                f"{format_bytes(_LEAST_CHARGE)}; remove some"
+                f"{format_bytes(_MIN_CHARGE)}; remove some"
             )
 
     @contextmanager
@@ -139,11 +139,11 @@ class ProgramStore:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def _current(self, path: Path) -> Stored | None:
+    def _current(self, path: Path) -> StoredProgram | None:
         stored = self._known.get(path)
         try:
             if stored is None or stored.identity != file_identity(os.stat(path)):
-                stored = self._known[path] = Stored.read(path)
+                stored = self._known[path] = StoredProgram.read(path)
         except (FileNotFoundError, NotADirectoryError):
             self._known.pop(path, None)
             return None
@@ -180,7 +180,7 @@ class ProgramUpload:
             self._digest.update(chunk)
             self._missing, self._checksum = self._missing - chunk.nbytes, zlib.crc32(chunk, self._checksum)
 
-    def commit(self) -> Stored:
+    def commit(self) -> StoredProgram:
         with self._lock:
             if self._missing:
                 raise InvalidArgumentError(f"the stream ended {self._missing} bytes short of the weights")

@@ -4,24 +4,24 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from convserve.server.common.config import Config
-from convserve.server.common.credentials import Credentials
+from convserve.server.common.credentials import CredentialFiles
 from convserve.server.ipc.arena import Arena
-from convserve.server.ipc.messages import Facts
-from convserve.server.metrics.registry import Metrics
-from convserve.server.requests.tracker import Desk
-from convserve.server.requests.worker_pool import Crew
+from convserve.server.ipc.messages import WorkerInfo
+from convserve.server.metrics.registry import ServerMetrics
+from convserve.server.requests.tracker import AppContext
+from convserve.server.requests.worker_pool import WorkerPool
 
 
-class Estate(NamedTuple):
+class InheritedState(NamedTuple):
     config: Config
-    metrics: Metrics
+    metrics: ServerMetrics
     arena: Arena
-    credentials: Credentials
+    credentials: CredentialFiles
     # Of each device's latest worker.
-    facts: Mapping[int, Facts]
+    facts: Mapping[int, WorkerInfo]
 
-    def open_desk(self, row: int, for_batch: bool = False) -> Desk:
+    def open_app(self, row: int, for_batch: bool = False) -> AppContext:
         """On the event loop of the process that takes this row."""
         self.metrics.take_row(row)
-        crew = Crew(self.config, self.metrics, self.facts, for_batch)
-        return Desk(self.config, crew, self.arena, self.metrics, self.credentials)
+        workers = WorkerPool(self.config, self.metrics, self.facts, for_batch)
+        return AppContext(self.config, workers, self.arena, self.metrics, self.credentials)

@@ -10,7 +10,7 @@ import grpc
 
 from convserve.core.errors import UnauthenticatedError
 from convserve.server.common.config import Config
-from convserve.server.common.credentials import Certificates, Credentials
+from convserve.server.common.credentials import Certificates, CredentialFiles
 
 _CERTIFICATE_NAMES = ("x509_common_name", "x509_subject_alternative_name", "x509_subject")
 
@@ -25,8 +25,8 @@ class Caller(NamedTuple):
 _NOBODY = Caller("", b"\0")
 
 
-class Access:
-    def __init__(self, config: Config, credentials: Credentials) -> None:
+class Authenticator:
+    def __init__(self, config: Config, credentials: CredentialFiles) -> None:
         self._config = config
         self._credentials = credentials
         self._key = secrets.token_bytes(32)
@@ -43,7 +43,7 @@ class Access:
 
     def refresh(self) -> bool:
         """Whether the tokens have changed."""
-        self._credentials.refresh(tells=False)
+        self._credentials.refresh(should_log=False)
         if (tokens := self._credentials.tokens) is self._tokens:
             return False
         self._tokens = tokens

@@ -5,7 +5,7 @@ import os
 import time
 
 
-class Spinner:
+class BusyPoller:
     """A core that has slept wakes late and with cold caches, which can double the time of a small request."""
 
     def __init__(self, seconds: float) -> None:

@@ -11,25 +11,25 @@ from convserve.core.errors import InvalidArgumentError, OverloadedError, TooLarg
 from convserve.core.messages import SPAN_ALIGNMENT
 from convserve.core.units import format_bytes
 from convserve.server.common.shared_memory import create_memory
-from convserve.server.metrics.shared_counters import Tally
-from convserve.server.requests.worker_pool import Crew
+from convserve.server.metrics.shared_counters import SharedCounter
+from convserve.server.requests.worker_pool import WorkerPool
 
 # So that the limit bounds the number of regions too.
-_LEAST_CHARGE = 2**20
+_MIN_CHARGE = 2**20
 
 
 @dataclass
 class _Shared:
     nbytes: int
     # The requests that use it, and the client until it gives it up.
-    holders: int = 1
+    references: int = 1
 
 
-class Session:
+class ClientRegions:
     """The regions of one client, whose lanes all reach this front end."""
 
-    def __init__(self, crew: Crew, held: Tally, limit: int) -> None:
-        self._crew = crew
+    def __init__(self, workers: WorkerPool, held: SharedCounter, limit: int) -> None:
+        self._workers = workers
         self._held = held
         self._limit = limit
         self._mapped: dict[int, _Shared] = {}
@@ -38,10 +38,10 @@ class Session:
 
     def map(self, nbytes: int) -> tuple[int, int]:
         """The new region's number, and its descriptor, which lasts as long as it does."""
-        charge = max(nbytes, _LEAST_CHARGE)
+        charge = max(nbytes, _MIN_CHARGE)
         if not nbytes:
             raise InvalidArgumentError("map_bytes is 0; use 1 or more")
-        if charge > self._limit or not self._held.claim(charge, self._limit):
+        if charge > self._limit or not self._held.try_add(charge, self._limit):
             raise (TooLargeError if charge > self._limit else OverloadedError)(
                 f"{format_bytes(nbytes)} more would pass the server's shared_bytes limit of {format_bytes(self._limit)}"
             )
@@ -50,7 +50,7 @@ class Session:
         except OSError as error:
             self._held.add(-charge)
             raise OverloadedError(f"the server cannot make shared memory: {error}") from error
-        region = self._crew.add_region(descriptor, nbytes, pin=True)
+        region = self._workers.add_region(descriptor, nbytes, pin=True)
         self._mapped[region] = _Shared(nbytes)
         self._usable.add(region)
         return region, descriptor
@@ -58,9 +58,9 @@ class Session:
     def unmap(self, region: int) -> None:
         if region in self._usable:
             self._usable.remove(region)
-            self._let_go(region)
+            self._decref(region)
 
-    def claim(self, spans: Sequence[tuple[int, int]], sizes: Sequence[int], operands: int) -> None:
+    def acquire(self, spans: Sequence[tuple[int, int]], sizes: Sequence[int], operands: int) -> None:
         """The first spans are of operands, and the rest of results. The caller must release them."""
         for index, (region, offset) in enumerate(spans):
             if region not in self._usable:
@@ -76,20 +76,20 @@ class Session:
                 if other == region and max(start, offset) < min(start + sizes[earlier], end):
                     raise InvalidArgumentError("the span of a result overlaps another span")
         for region, _ in spans:
-            self._mapped[region].holders += 1
+            self._mapped[region].references += 1
 
     def release(self, places: Iterable[tuple[int, int]]) -> None:
         for region, _ in places:
-            self._let_go(region)
+            self._decref(region)
 
     def close(self) -> None:
         for region in list(self._usable):
             self.unmap(region)
 
-    def _let_go(self, region: int) -> None:
+    def _decref(self, region: int) -> None:
         shared = self._mapped[region]
-        shared.holders -= 1
-        if not shared.holders:
+        shared.references -= 1
+        if not shared.references:
             del self._mapped[region]
-            self._crew.drop_region(region)
-            self._held.add(-max(shared.nbytes, _LEAST_CHARGE))
+            self._workers.drop_region(region)
+            self._held.add(-max(shared.nbytes, _MIN_CHARGE))

@@ -8,7 +8,7 @@ from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.messages import DTYPES, OPERANDS
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.tasks import spec_in
+from convserve.server.tasks import spec_of_id
 
 
 class Source(NamedTuple):
@@ -63,7 +63,7 @@ def take_source(name: str, message: pb.Tensor) -> Source:
         message.chunked = False
         return Source(chunked=True)
     if tensor_id:
-        _describe_resident(name, message, spec_in(tensor_id))
+        _describe_resident(name, message, spec_of_id(tensor_id))
         return Source(tensor_id=tensor_id)
     source = Source(data, np.array(message.values) if has_values else None)
     message.ClearField("data")

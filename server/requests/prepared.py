@@ -10,11 +10,11 @@ from convserve.core.graph_rules import MOST_ENDS
 from convserve.core.messages import MAX_MESSAGE_BYTES
 from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.programs.store import ProgramStore, Stored
+from convserve.server.programs.store import ProgramStore, StoredProgram
 from convserve.server.requests.operands import Source, check_inline, take_source, take_sources
 from convserve.server.requests.tracker import parse
 from convserve.server.requests.validation import (
-    LONGEST_REMEMBERED,
+    MAX_REMEMBERED,
     ONES,
     Form,
     form_of,
@@ -101,7 +101,7 @@ class ProgramRequest:
         self._sources = {name: take_source(name, tensor) for name, tensor in named.items()}
         self._specs = tuple(spec_of(name, tensor) for name, tensor in named.items())
         self._delivery = read_delivery(request.delivery)
-        self._layouts: WeakKeyDictionary[Stored, Layout] = WeakKeyDictionary()
+        self._layouts: WeakKeyDictionary[StoredProgram, Layout] = WeakKeyDictionary()
 
     def layout(self, programs: ProgramStore) -> Layout:
         stored = programs.get(self._name)
@@ -129,7 +129,7 @@ class Envelope(NamedTuple):
 def envelope_of(head: bytes) -> Envelope:
     """Raises only for bytes that are no Request."""
     try:
-        return _remembered(head) if len(head) <= LONGEST_REMEMBERED else _read(head)
+        return _remembered(head) if len(head) <= MAX_REMEMBERED else _read(head)
     except _RefusedError as refused:
         return Envelope(refused.args[0], refused.args[1], 0, False, False, 0, [])
 

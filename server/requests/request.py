@@ -10,14 +10,14 @@ from typing import Any
 from convserve.core.chunks import CHUNK_BYTES, NO_BYTES, Assembler
 from convserve.core.errors import ConvError
 from convserve.server.requests.reply import Intake
-from convserve.server.requests.worker_client import Link, WorkerStuckError
-from convserve.server.tasks import Job, Place, Result, Transfer, spec_in
+from convserve.server.requests.worker_client import WorkerClient, WorkerStuckError
+from convserve.server.tasks import BufferRef, Result, TaskContext, Transfer, spec_of_id
 
 # Every part of a batch costs a whole run of its algorithm. Together they may take this long per byte uploaded,
 # which is about an eighth of what a fast connection takes.
 _SPARE_SECONDS_PER_BYTE = 1e-10
 # An upload has stalled if it gains less than this between two looks.
-_LEAST_PROGRESS_BYTES = 2**16
+_MIN_PROGRESS_BYTES = 2**16
 _TRANSFER_PART_BYTES = 32 * 2**20
 _EXPECTED_SECONDS = Result._fields.index("expected_seconds")
 
@@ -29,12 +29,12 @@ class Call:
 
     def __init__(self, intake: Intake, timed: bool) -> None:
         # The one that has the ticket.
-        self._link = intake.link
+        self._worker = intake.worker
         self.intake = intake
         self._timed = timed
         self._assembler = Assembler(intake.incoming)
         self._missing_at_last_look = math.inf
-        self._ticket: int | None = None
+        self._call_id: int | None = None
         self._outcome: Any = None
         self._failure: ConvError | None = None
         self._news: asyncio.Future[None] | None = None
@@ -49,7 +49,7 @@ class Call:
     def has_stalled(self) -> bool:
         """Since it was last asked."""
         before, self._missing_at_last_look = self._missing_at_last_look, self._assembler.missing
-        return self._assembler.missing > max(before - _LEAST_PROGRESS_BYTES, 0)
+        return self._assembler.missing > max(before - _MIN_PROGRESS_BYTES, 0)
 
     def receive(self, chunk: memoryview) -> None:
         if self._failure is None:
@@ -84,19 +84,19 @@ class Call:
         self._closed = True
         # A traceback refers back to this call, and the cycle would hold the request's bytes.
         self._failure = self._outcome = None
-        if self._ticket is None:
+        if self._call_id is None:
             self.intake.release()
         else:
-            self._link.cancel(self._ticket)
+            self._worker.cancel(self._call_id)
         if self._unfinished_tensor:
-            self._link.free([self._unfinished_tensor], self.intake.visit.caller.identity)
+            self._worker.free([self._unfinished_tensor], self.intake.info.caller.identity)
 
     async def _fetch_strays(self) -> None:
         """A resident operand on another device comes through host memory, as an array would."""
         intake = self.intake
         for (position, _, holder), place in zip(intake.strays, intake.places_for_strays(), strict=True):
             tensor_id, intake.places[position] = str(intake.places[position]), place
-            await self._submit(holder, pickle.dumps(Transfer(spec_in(tensor_id))), [tensor_id, place])
+            await self._submit(holder, pickle.dumps(Transfer(spec_of_id(tensor_id))), [tensor_id, place])
 
     def _parts(self, may_send_early: bool) -> tuple[int, int] | None:
         """How many samples there are, and the fewest to take at once. The samples of a transfer are its bytes."""
@@ -141,26 +141,26 @@ class Call:
         form, places = self.intake.layout.form, self.intake.places
         if self._unfinished_tensor:
             places = [*places, self._unfinished_tensor]
-        await self._submit(self.intake.link, form.task, places, samples)
+        await self._submit(self.intake.worker, form.task, places, samples)
         form.expected_seconds = self._outcome[0][_EXPECTED_SECONDS]
         return list(self._outcome)
 
     async def _submit(
-        self, link: Link, task: bytes, places: Sequence[Place], samples: tuple[int, int] | None = None
+        self, worker: WorkerClient, task: bytes, places: Sequence[BufferRef], samples: tuple[int, int] | None = None
     ) -> None:
-        visit = self.intake.visit
-        job = Job(
+        info = self.intake.info
+        context = TaskContext(
             places,
             time.monotonic(),
             self._timed,
             samples,
-            visit.caller.identity,
-            visit.request_id,
-            visit.deadline,
-            visit.is_batch,
+            info.caller.identity,
+            info.request_id,
+            info.deadline,
+            info.is_batch,
         )
-        self._link, self._ticket = link, link.run(task, job, self._done)
-        await self._until(lambda: self._ticket is None)
+        self._worker, self._call_id = worker, worker.run(task, context, self._done)
+        await self._until(lambda: self._call_id is None)
         if isinstance(self._outcome, ConvError):
             raise self._outcome
 
@@ -169,14 +169,14 @@ class Call:
             self.fail(outcome)
             return
         # Until now the worker could use the buffers.
-        self._ticket = None
+        self._call_id = None
         if self._closed:
             self.intake.release()
             # Nobody will learn their ids.
             if isinstance(outcome, list) and (
                 kept := [each for fields in outcome if (each := Result(*fields).tensor_id)]
             ):
-                self._link.free(kept, self.intake.visit.caller.identity)
+                self._worker.free(kept, self.intake.info.caller.identity)
         else:
             self._outcome = outcome
             self._wake()

@@ -10,17 +10,17 @@ from typing import NamedTuple
 from convserve.core.errors import OverloadedError, TooLargeError
 from convserve.core.units import format_bytes
 from convserve.server.common.alignment import aligned
-from convserve.server.common.shared_memory import Region, create_memory
+from convserve.server.common.shared_memory import SharedRegion, create_memory
 from convserve.server.ipc.arena import Arena
-from convserve.server.metrics.shared_counters import Tally
-from convserve.server.requests.worker_pool import Crew
+from convserve.server.metrics.shared_counters import SharedCounter
+from convserve.server.requests.worker_pool import WorkerPool
 from convserve.server.tasks import ARENA
 
 
-class Staged(NamedTuple):
+class StagedBuffers(NamedTuple):
     """One request's buffers."""
 
-    region: Region
+    region: SharedRegion
     places: list[tuple[int, int]]
     views: list[memoryview]
     charge: int
@@ -39,13 +39,13 @@ class Staged(NamedTuple):
 
 
 class Staging:
-    def __init__(self, arena: Arena, crew: Crew, held: Tally, limit: int) -> None:
+    def __init__(self, arena: Arena, workers: WorkerPool, held: SharedCounter, limit: int) -> None:
         self.limit = limit
         self._arena = arena
-        self._crew = crew
+        self._workers = workers
         self._held = held
 
-    def acquire(self, sizes: list[int]) -> Staged:
+    def acquire(self, sizes: list[int]) -> StagedBuffers:
         """At least one size. The caller must release what it gets."""
         charge, span = sum(sizes), sum(map(aligned, sizes))
         if charge > self.limit:
@@ -53,12 +53,12 @@ class Staging:
                 f"the request's operands and results take {format_bytes(charge)}, "
                 f"and the server's inflight_bytes limit is {format_bytes(self.limit)}"
             )
-        if not self._held.claim(charge, self.limit):
+        if not self._held.try_add(charge, self.limit):
             raise OverloadedError(
                 f"other requests hold {format_bytes(int(self._held.total()))} of the server's inflight_bytes limit "
                 f"of {format_bytes(self.limit)}; try again"
             )
-        number, region, offset = ARENA, self._arena.region, self._arena.cut(span)
+        number, region, offset = ARENA, self._arena.region, self._arena.allocate(span)
         if offset is None:
             try:
                 number, region, offset = *self._map(span), 0
@@ -70,23 +70,23 @@ class Staging:
             places.append((number, offset))
             views.append(region.view[offset : offset + nbytes])
             offset += aligned(nbytes)
-        return Staged(region, places, views, charge, span)
+        return StagedBuffers(region, places, views, charge, span)
 
-    def release(self, staged: Staged) -> None:
+    def release(self, staged: StagedBuffers) -> None:
         number, offset = staged.places[0]
         self._held.add(-staged.charge)
         if staged.overflows:
-            self._crew.drop_region(number)
+            self._workers.drop_region(number)
             # A traceback may hold the mapping a while longer, but need not hold its pages.
             staged.discard(0, staged.span)
         else:
-            self._arena.rejoin(offset, staged.span)
+            self._arena.free(offset, staged.span)
 
-    def _map(self, nbytes: int) -> tuple[int, Region]:
+    def _map(self, nbytes: int) -> tuple[int, SharedRegion]:
         descriptor = create_memory("overflow", nbytes)
         try:
-            region = Region(descriptor, nbytes)
+            region = SharedRegion(descriptor, nbytes)
         except OSError:
             os.close(descriptor)
             raise
-        return self._crew.add_region(descriptor, nbytes, pin=False), region
+        return self._workers.add_region(descriptor, nbytes, pin=False), region

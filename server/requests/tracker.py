@@ -23,14 +23,14 @@ from convserve.core.errors import (
 from convserve.core.messages import REQUEST_ID_KEY
 from convserve.server.common import logs
 from convserve.server.common.config import Config
-from convserve.server.common.credentials import Credentials
+from convserve.server.common.credentials import CredentialFiles
 from convserve.server.ipc.arena import Arena
-from convserve.server.metrics.registry import Metrics
+from convserve.server.metrics.registry import ServerMetrics
 from convserve.server.programs.store import ProgramStore
-from convserve.server.requests.auth import Access, Caller
-from convserve.server.requests.busy_poll import Spinner
+from convserve.server.requests.auth import Authenticator, Caller
+from convserve.server.requests.busy_poll import BusyPoller
 from convserve.server.requests.staging import Staging
-from convserve.server.requests.worker_pool import Crew
+from convserve.server.requests.worker_pool import WorkerPool
 
 _Message = TypeVar("_Message", bound=Message)
 
@@ -49,7 +49,7 @@ def parse(kind: type[_Message], data: bytes) -> _Message:
         raise InvalidArgumentError(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
 
 
-class Visit(NamedTuple):
+class RequestInfo(NamedTuple):
     """One request."""
 
     op: str
@@ -61,31 +61,33 @@ class Visit(NamedTuple):
 
 
 class Stream(Protocol):
-    def look_for_stalls(self) -> None: ...
+    def check_stalls(self) -> None: ...
 
     def check_token(self) -> None: ...
 
     def end(self, error: ConvError) -> None: ...
 
 
-class Desk:
-    def __init__(self, config: Config, crew: Crew, arena: Arena, metrics: Metrics, credentials: Credentials) -> None:
+class AppContext:
+    def __init__(
+        self, config: Config, workers: WorkerPool, arena: Arena, metrics: ServerMetrics, credentials: CredentialFiles
+    ) -> None:
         self.config = config
-        self.crew = crew
+        self.workers = workers
         self.metrics = metrics
-        self.access = Access(config, credentials)
-        self.staging = Staging(arena, crew, metrics.inflight_bytes, config.inflight_bytes or 0)
+        self.auth = Authenticator(config, credentials)
+        self.staging = Staging(arena, workers, metrics.inflight_bytes, config.inflight_bytes or 0)
         self.programs = ProgramStore(config)
         self.streams: set[Stream] = set()
-        self._spinner = Spinner(config.spin_seconds or 0)
+        self._spinner = BusyPoller(config.spin_seconds or 0)
         self._stopping = False
         self._active = 0
         self._id_prefix, self._id_numbers = secrets.token_hex(4), itertools.count(1)
-        self._ration = logs.Ration(_LOGGED_FAILURES_PER_SECOND)
+        self._ration = logs.RateLimiter(_LOGGED_FAILURES_PER_SECOND)
         self._logs_successes = log.isEnabledFor(logging.DEBUG)
 
     def is_serving(self) -> bool:
-        return not self._stopping and bool(self.crew.links())
+        return not self._stopping and bool(self.workers.available())
 
     def new_request_id(self, metadata: Any = None) -> str:
         """The client's own, if it has sent one that is fit for a log."""
@@ -95,7 +97,7 @@ class Desk:
         return f"{self._id_prefix}-{next(self._id_numbers)}"
 
     @contextmanager
-    def attending(self, visit: Visit) -> Iterator[None]:
+    def track(self, info: RequestInfo) -> Iterator[None]:
         """Counts, times and logs a request, and lets only ConvError and cancellation out."""
         started = time.perf_counter()
         self._active += 1
@@ -104,42 +106,42 @@ class Desk:
             yield
         except (asyncio.CancelledError, GeneratorExit):
             # gRPC ends a call at its deadline by cancelling it, and the client's clock may be a little ahead.
-            is_late = visit.deadline - time.monotonic() < 0.05
+            is_late = info.deadline - time.monotonic() < 0.05
             ending = DeadlineExceededError("its deadline passed") if is_late else CancelledError("its client has gone")
-            self.note_failure(visit, ending, time.perf_counter() - started)
+            self.record_failure(info, ending, time.perf_counter() - started)
             raise
         except ConvError as error:
-            self.note_failure(visit, error, time.perf_counter() - started)
+            self.record_failure(info, error, time.perf_counter() - started)
             raise
         except Exception as error:
-            log.exception("%s failed", visit.op, extra=logs.fields(request_id=visit.request_id))
-            failure = ConvError(f"{visit.op} failed in the server: {error!r}")
-            self.note_failure(visit, failure, time.perf_counter() - started)
+            log.exception("%s failed", info.op, extra=logs.fields(request_id=info.request_id))
+            failure = ConvError(f"{info.op} failed in the server: {error!r}")
+            self.record_failure(info, failure, time.perf_counter() - started)
             raise failure from error
         else:
             seconds = time.perf_counter() - started
-            self.metrics.requests[visit.op]["OK"].add(1)
-            self.metrics.durations[visit.op].observe(seconds)
+            self.metrics.requests[info.op]["OK"].add(1)
+            self.metrics.durations[info.op].observe(seconds)
             if self._logs_successes:
-                log.debug("request served", extra=_fields(visit, seconds))
+                log.debug("request served", extra=_fields(info, seconds))
         finally:
             self._active -= 1
             self._spinner.extend()
 
-    def admit(self, visit: Visit) -> None:
+    def admit(self, info: RequestInfo) -> None:
         """The first step of attending."""
         if self._stopping:
             raise UnavailableError(_STOPPING)
-        self.access.confirm(visit.caller)
+        self.auth.confirm(info.caller)
 
-    def note_failure(self, visit: Visit, error: ConvError, seconds: float = 0.0) -> None:
-        self.metrics.requests[visit.op][error.code].add(1)
+    def record_failure(self, info: RequestInfo, error: ConvError, seconds: float = 0.0) -> None:
+        self.metrics.requests[info.op][error.code].add(1)
         self.metrics.failures[error.reason].add(1)
-        self.metrics.durations[visit.op].observe(seconds)
+        self.metrics.durations[info.op].observe(seconds)
         if (skipped := self._ration.take()) is not None:
             more = {"reason": error.reason, "error": str(error)[:500], "skipped_lines": skipped or None}
             level = logging.ERROR if type(error) is ConvError else logging.INFO
-            log.log(level, "request failed", extra=_fields(visit, seconds, **more))
+            log.log(level, "request failed", extra=_fields(info, seconds, **more))
 
     async def drain(self) -> None:
         """Refuses new requests, waits for those in progress, and ends the streams."""
@@ -151,6 +153,6 @@ class Desk:
             stream.end(UnavailableError(_STOPPING))
 
 
-def _fields(visit: Visit, seconds: float, **more: object) -> dict[str, object]:
-    named = {"request_id": visit.request_id, "op": visit.op, "identity": visit.caller.identity}
+def _fields(info: RequestInfo, seconds: float, **more: object) -> dict[str, object]:
+    named = {"request_id": info.request_id, "op": info.op, "identity": info.caller.identity}
     return logs.fields(**named, seconds=round(seconds, 6), **more)

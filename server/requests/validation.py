@@ -16,15 +16,15 @@ from convserve.core.messages import DTYPES, GRADIENTS, TENSOR_METHODS, decode_po
 from convserve.core.options import Policy
 from convserve.core.problem import Convolution, Direction
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.limits import fewest_operations
-from convserve.server.programs.store import Stored
-from convserve.server.tasks import Compute, Run, Step, Transfer
+from convserve.server.limits import min_operations
+from convserve.server.programs.store import StoredProgram
+from convserve.server.tasks import Compute, ComputeStep, RunProgram, Transfer
 
 # The tensor of ones that the gradient of the bias takes, which the server makes itself.
 ONES = "ones"
 
-LONGEST_REMEMBERED = 4096
-_MOST_FORMS_PER_PROGRAM = 256
+MAX_REMEMBERED = 4096
+_MAX_FORMS_PER_PROGRAM = 256
 
 
 @dataclass
@@ -50,33 +50,33 @@ class Form:
 
 
 # Weakly, so that nothing outlasts a version that is replaced.
-_program_forms: WeakKeyDictionary[Stored, dict[object, Form]] = WeakKeyDictionary()
+_program_forms: WeakKeyDictionary[StoredProgram, dict[object, Form]] = WeakKeyDictionary()
 
 
 def form_of(kind: str, request: Any) -> Form:
     """Every tensor of the request must have its dtype and shape, and nothing else. Fetch comes as a PutRequest."""
     header = request.SerializeToString()
-    return _remembered(kind, header) if len(header) <= LONGEST_REMEMBERED else _read(kind, request)
+    return _remembered(kind, header) if len(header) <= MAX_REMEMBERED else _read(kind, request)
 
 
-def program_form(stored: Stored, inputs: tuple[TensorSpec, ...], keep: bool, as_values: bool) -> Form:
+def program_form(stored: StoredProgram, inputs: tuple[TensorSpec, ...], keep: bool, as_values: bool) -> Form:
     forms, key = _program_forms.setdefault(stored, {}), (inputs, keep, as_values)
     if (form := forms.get(key)) is None:
-        if len(forms) >= _MOST_FORMS_PER_PROGRAM:
+        if len(forms) >= _MAX_FORMS_PER_PROGRAM:
             forms.clear()
         form = forms[key] = _read_program(stored, *key)
     return form
 
 
-def _read_program(stored: Stored, inputs: tuple[TensorSpec, ...], keep: bool, as_values: bool) -> Form:
+def _read_program(stored: StoredProgram, inputs: tuple[TensorSpec, ...], keep: bool, as_values: bool) -> Form:
     header, graph = stored.header, stored.header.graph
     resolved = resolve_call(graph, inputs)
     specs = {f"inputs[{position}]": spec for position, spec in enumerate(inputs)}
     results = {each.name: TensorSpec(graph.dtype, resolved[each.source].shape) for each in graph.outputs}
-    task = pickle.dumps(Run(str(stored.path), header.digest, inputs, header.policy, keep))
+    task = pickle.dumps(RunProgram(str(stored.path), header.digest, inputs, header.policy, keep))
     form = Form(task, specs, tuple(specs), results, keep, as_values, is_program=True)
     sizes = [TensorSpec(graph.dtype, each.shape).nbytes for each in resolved.values()]
-    form.operations = fewest_operations((each.work for each in resolved.values() if each.work), header.policy)
+    form.operations = min_operations((each.work for each in resolved.values() if each.work), header.policy)
     form.operations += sum(math.prod(each.shape) for each in resolved.values() if not each.work)
     form.largest_inner_bytes = max(sizes)
     return form
@@ -108,12 +108,12 @@ def _read(kind: str, request: Any) -> Form:
     specs, wanted = _read_backward(request, policy) if kind == "backward" else _read_single(kind, request, policy)
     used = tuple(dict.fromkeys(name for _, _, names in wanted.values() for name in names))
     steps = tuple(
-        Step(operation, step_policy, tuple(map(used.index, names)), None if keep else position)
+        ComputeStep(operation, step_policy, tuple(map(used.index, names)), None if keep else position)
         for position, (operation, step_policy, names) in enumerate(wanted.values(), len(used))
     )
     results = {field: operation.result for field, (operation, _, _) in wanted.items()}
     form = Form(pickle.dumps(Compute(steps)), specs, used, results, keep, as_values)
-    form.operations = fewest_operations((step.operation.problem for step in steps), policy)
+    form.operations = min_operations((step.operation.problem for step in steps), policy)
     problem = steps[0].operation.problem
     if len(steps) == 1 and isinstance(problem, Convolution) and problem.direction is not Direction.WGRAD:
         # An FFT may pair samples, and so give other bits for a part of the batch.

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from convserve.core.errors import ConvError, OverloadedError, UnavailableError
-from convserve.server.ipc.async_socket import Pipe
-from convserve.server.ipc.messages import Facts
-from convserve.server.metrics.shared_counters import Tally
-from convserve.server.tasks import ARENA, Ask, Job
+from convserve.server.ipc.async_socket import AsyncMessageSocket
+from convserve.server.ipc.messages import WorkerInfo
+from convserve.server.metrics.shared_counters import SharedCounter
+from convserve.server.tasks import ARENA, TaskContext, WorkerOp
 
 OnDone = Callable[[Any], None]
 
@@ -20,21 +20,26 @@ class WorkerStuckError(UnavailableError):
     """The task has failed, but its worker has not exited and may still write to the task's buffers."""
 
 
-class Mappable(NamedTuple):
+class RegionFile(NamedTuple):
     descriptor: int
     nbytes: int
     pin: bool
 
 
-class Link:
+class WorkerClient:
     """When its socket ends it takes no more, but frees no buffer until `end`: a dying GPU may still write."""
 
     def __init__(
-        self, connection: socket.socket, facts: Facts, queued: Tally, queue_length: int, regions: Mapping[int, Mappable]
+        self,
+        connection: socket.socket,
+        facts: WorkerInfo,
+        queued: SharedCounter,
+        queue_length: int,
+        regions: Mapping[int, RegionFile],
     ) -> None:
         self.facts = facts
         self.queued = queued
-        self._pipe = Pipe(connection, self._receive, on_closed=lambda: None)
+        self._socket = AsyncMessageSocket(connection, self._receive, on_closed=lambda: None)
         self._queue_length = queue_length
         self._regions = regions
         self._mapped = {ARENA}
@@ -44,50 +49,50 @@ class Link:
 
     @property
     def is_up(self) -> bool:
-        return not self._pipe.closed
+        return not self._socket.closed
 
-    def run(self, task: bytes, job: Job, on_done: OnDone) -> int:
+    def run(self, task: bytes, context: TaskContext, on_done: OnDone) -> int:
         """Returns a ticket. The worker may use the job's places until `on_done` is called, cancelled or not.
 
         A call of `on_done` with WorkerStuckError does not count: another follows once the worker has gone.
         """
-        if self._pipe.closed:
+        if self._socket.closed:
             raise UnavailableError("the worker has ended, and is being replaced; try again")
-        for place in job.places:
+        for place in context.places:
             if not isinstance(place, str) and place[0] not in self._mapped:
                 self._map(place[0])
-        if not self.queued.claim(1, self._queue_length):
+        if not self.queued.try_add(1, self._queue_length):
             raise OverloadedError(f"the server's queue_length of {self._queue_length} is reached; try again")
-        ticket = self._send(Ask.RUN, on_done, task, *job)
-        self._running.add(ticket)
-        return ticket
+        call_id = self._send(WorkerOp.RUN, on_done, task, *context)
+        self._running.add(call_id)
+        return call_id
 
-    def cancel(self, ticket: int) -> None:
-        if ticket in self._running:
-            self._pipe.send(pickle.dumps((int(Ask.CANCEL), ticket)))
+    def cancel(self, call_id: int) -> None:
+        if call_id in self._running:
+            self._socket.send(pickle.dumps((int(WorkerOp.CANCEL), call_id)))
 
     def unmap(self, region: int) -> None:
         if region in self._mapped:
             self._mapped.remove(region)
-            self._pipe.send(pickle.dumps((int(Ask.UNMAP), 0, region)))
+            self._socket.send(pickle.dumps((int(WorkerOp.UNMAP), 0, region)))
 
     def free(self, tensor_ids: list[str], owner: str) -> None:
         if self.is_up:
-            self._send(Ask.FREE, lambda outcome: None, tensor_ids, owner)
+            self._send(WorkerOp.FREE, lambda outcome: None, tensor_ids, owner)
 
-    async def ask(self, ask: Ask, *arguments: object) -> Any:
+    async def call(self, call: WorkerOp, *arguments: object) -> Any:
         """Only while it is up."""
         answer = Answer()
-        self._send(ask, answer.give, *arguments)
+        self._send(call, answer.give, *arguments)
         return await answer.get()
 
     def abandon(self, why: str) -> None:
-        self._pipe.close()
+        self._socket.close()
         for on_done in list(self._waiting.values()):
             on_done(WorkerStuckError(f"{why}, and it has not exited; try again"))
 
     def end(self, why: str) -> None:
-        self._pipe.close()
+        self._socket.close()
         self.queued.add(-len(self._running))
         self._running.clear()
         while self._waiting:
@@ -102,23 +107,23 @@ class Link:
 
         descriptor, nbytes, pin = self._regions[region]
         try:
-            self._send(Ask.MAP, forget_a_failure, region, nbytes, pin, descriptor=descriptor)
+            self._send(WorkerOp.MAP, forget_a_failure, region, nbytes, pin, descriptor=descriptor)
         except OSError as error:
             raise OverloadedError(f"the server cannot pass host memory to its worker: {error}") from error
         self._mapped.add(region)
 
-    def _send(self, ask: Ask, on_done: OnDone, *arguments: object, descriptor: int | None = None) -> int:
-        ticket = next(self._numbers)
-        self._pipe.send(pickle.dumps((int(ask), ticket, *arguments)), descriptor)
-        self._waiting[ticket] = on_done
-        return ticket
+    def _send(self, call: WorkerOp, on_done: OnDone, *arguments: object, descriptor: int | None = None) -> int:
+        call_id = next(self._numbers)
+        self._socket.send(pickle.dumps((int(call), call_id, *arguments)), descriptor)
+        self._waiting[call_id] = on_done
+        return call_id
 
     def _receive(self, message: bytes) -> None:
-        ticket, outcome = pickle.loads(message)
-        if ticket in self._running:
-            self._running.remove(ticket)
+        call_id, outcome = pickle.loads(message)
+        if call_id in self._running:
+            self._running.remove(call_id)
             self.queued.add(-1)
-        self._waiting.pop(ticket)(outcome)
+        self._waiting.pop(call_id)(outcome)
 
 
 class Answer:

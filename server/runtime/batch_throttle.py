@@ -14,7 +14,7 @@ _SLACK_SECONDS = 0.002
 _STARVING_SECONDS = 1.0
 
 
-class Pace:
+class BatchThrottle:
     def __init__(self) -> None:
         self.last_request = self._rested = self._last_turn = -math.inf
 

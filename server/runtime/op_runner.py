@@ -12,18 +12,19 @@ from convserve.core.errors import NoAlgorithmError
 from convserve.core.options import Tuning
 from convserve.core.problem import Convolution, Role
 from convserve.server.common.errors import DeviceFullError
-from convserve.server.engines.base import Engine, EngineError, OutOfMemoryError, TwoStagePlan
-from convserve.server.faults.guard import Dossiers, Errand
-from convserve.server.memory.pool import DeviceMemory
-from convserve.server.memory.resident import Resident, ResidentTensors
-from convserve.server.memory.task_buffers import Location, Part, Placement
+from convserve.server.engines.base import EngineError, OutOfMemoryError, TwoStagePlan
+from convserve.server.engines.engine import Engine
+from convserve.server.faults.guard import FaultGuards, WorkEstimate
+from convserve.server.memory.pool import MemoryPool
+from convserve.server.memory.resident import ResidentTensor, ResidentTensors
+from convserve.server.memory.task_buffers import Location, Part, TaskBuffers
 from convserve.server.memory.transposition import transpositions
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.planner import Choice, Planner
-from convserve.server.runtime.program_cache import Shelf
+from convserve.server.runtime.program_cache import ProgramCache
 from convserve.server.runtime.program_runner import ProgramRunner
-from convserve.server.runtime.timing import Stopwatch
-from convserve.server.tasks import Compute, Job, Ranking, Result, Run, Step, Task, Transfer, Tune
+from convserve.server.runtime.timing import EventTimer
+from convserve.server.tasks import Compute, ComputeStep, Ranking, Result, RunProgram, Task, TaskContext, Transfer, Tune
 from convserve.server.tuning.queue import Search
 
 _NOT_HELD_BACK = nullcontext()
@@ -33,24 +34,26 @@ class Runner:
     def __init__(
         self,
         engine: Engine,
-        memory: DeviceMemory,
+        memory: MemoryPool,
         planner: Planner,
         tensors: ResidentTensors,
-        shelf: Shelf,
-        dossiers: Dossiers,
+        programs: ProgramCache,
+        guards: FaultGuards,
         metrics: DeviceMetrics,
     ) -> None:
         self._engine = engine
         self._memory = memory
         self._planner = planner
         self._tensors = tensors
-        self._dossiers = dossiers
+        self._guards = guards
         self._metrics = metrics
-        self.stopwatch = Stopwatch(engine, metrics)
-        self._programs = ProgramRunner(engine, memory, planner, shelf, dossiers, self.stopwatch, metrics)
-        self._transposer = lru_cache(maxsize=1024)(lambda form: engine.copier(form.copy))
+        self.timer = EventTimer(engine.device, metrics)
+        self._programs = ProgramRunner(engine, memory, planner, programs, guards, self.timer, metrics)
+        self._transposer = lru_cache(maxsize=1024)(lambda transposition: engine.device.copier(transposition.copy))
 
-    def carry_out(self, task: Task, job: Job, locations: Sequence[Location]) -> Generator[Search, None, Any]:
+    def carry_out(
+        self, task: Task, context: TaskContext, locations: Sequence[Location]
+    ) -> Generator[Search, None, Any]:
         """Yields the searches that it waits for, and uses none of the task's buffers meanwhile.
 
         Short of memory, it releases what is kept for speed and tries again, and then with ever leaner algorithms.
@@ -59,7 +62,7 @@ class Runner:
         for attempt in itertools.count():
             choices: list[Choice | None] = []
             try:
-                return (yield from self._attempt(task, job, locations, choices))
+                return (yield from self._attempt(task, context, locations, choices))
             except (DeviceFullError, OutOfMemoryError) as error:
                 shortage = str(error)
             except NoAlgorithmError:
@@ -67,9 +70,9 @@ class Runner:
                     raise
                 break
             self._metrics.shortages.add(1)
-            self._planner.searches.rewind_unawaited()
+            self._planner.searches.reset_background()
             self._tensors.drop_all_transformed()
-            self._programs.shelf.drop_all()
+            self._programs.programs.drop_all()
             self._memory.release_all()
             if attempt:
                 if not (leaner := _with_less_workspace(task, choices)):
@@ -78,26 +81,28 @@ class Runner:
         raise DeviceFullError(shortage)
 
     def _attempt(
-        self, task: Task, job: Job, locations: Sequence[Location], choices: list[Choice | None]
+        self, task: Task, context: TaskContext, locations: Sequence[Location], choices: list[Choice | None]
     ) -> Generator[Search, None, Any]:
         if isinstance(task, Tune):
             return (yield from self._rank(task))
-        placement = Placement(self._engine, self._memory, self._tensors, self._transposer, locations, job.owner)
+        buffers = TaskBuffers(
+            self._engine.device, self._memory, self._tensors, self._transposer, locations, context.owner
+        )
         if isinstance(task, Transfer):
-            return self._transfer(task, job, placement)
-        if isinstance(task, Run):
-            return (yield from self._programs.run(task, job, placement, choices))
+            return self._transfer(task, context, buffers)
+        if isinstance(task, RunProgram):
+            return (yield from self._programs.run(task, context, buffers, choices))
         # A missing tensor is refused before any tuning.
-        resident = [placement.resident(index) is not None for index in range(len(locations))]
+        resident = [buffers.resident(index) is not None for index in range(len(locations))]
         for step in task.steps:
             problem = step.operation.problem
             if problem.is_empty:
                 choices.append(None)
             else:
                 choices.append((yield from self._planner.choose(problem, step.policy, _stays_here(step, resident))))
-        return self._compute(task, job, placement, choices)
+        return self._compute(task, context, buffers, choices)
 
-    def _bind(self, choice: Choice, inputs: Sequence[int], output: int, w: Resident | None) -> Callable[[], None]:
+    def _bind(self, choice: Choice, inputs: Sequence[int], output: int, w: ResidentTensor | None) -> Callable[[], None]:
         """All that a run enqueues. A resident filter is transformed here, the first time."""
         plan = self._planner.plan(choice.problem, choice.trial)
         workspace = self._memory.workspace(plan.workspace_bytes)
@@ -122,99 +127,111 @@ class Runner:
         chosen, resident = choice.entry.chosen, choice.entry.chosen_for_resident
         return Ranking((chosen,), chosen.algorithm_id, resident.algorithm_id, choice.cache_hit)
 
-    def _transfer(self, task: Transfer, job: Job, placement: Placement) -> list[Result]:
+    def _transfer(self, task: Transfer, context: TaskContext, buffers: TaskBuffers) -> list[Result]:
         engine, nbytes, tensor_id = self._engine, task.spec.nbytes, None
-        queued, part = time.monotonic() - job.submitted, job.samples or (0, nbytes)
-        dossier = self._dossiers.of(Errand(f"a transfer of {task.spec.dtype} {task.spec.shape}", 0, nbytes))
-        dossier.require_harmless()
-        dossier.begin()
-        with placement:
-            start = engine.mark()
-            if tensor := placement.resident(0):
-                placement.deliver(1, placement.as_seen(tensor.block.address, nbytes, tensor.form), part)
+        queued, part = time.monotonic() - context.submitted, context.samples or (0, nbytes)
+        guard = self._guards.of(WorkEstimate(f"a transfer of {task.spec.dtype} {task.spec.shape}", 0, nbytes))
+        guard.check_not_quarantined()
+        guard.begin()
+        with buffers:
+            start = engine.device.record_event()
+            if tensor := buffers.resident(0):
+                buffers.download(1, buffers.in_client_layout(tensor.block.address, nbytes, tensor.transposition), part)
             elif part[0]:
-                placement.upload(0, placement.input(1, nbytes), part)
+                buffers.upload(0, buffers.input(1, nbytes), part)
             else:
-                tensor_id, address = placement.create(task.spec)
-                placement.upload(0, address, part)
-            seconds = engine.seconds_between(start, engine.mark())
+                tensor_id, address = buffers.create(task.spec)
+                buffers.upload(0, address, part)
+            seconds = engine.device.seconds_between(start, engine.device.record_event())
         self._metrics.queue.observe(queued)
         self._metrics.transfer.observe(seconds)
-        dossier.succeeded()
+        guard.succeeded()
         return [Result(tensor_id, queue_seconds=queued, transfer_seconds=seconds)]
 
-    def _compute(self, task: Compute, job: Job, placement: Placement, choices: list[Choice | None]) -> list[Result]:
+    def _compute(
+        self, task: Compute, context: TaskContext, buffers: TaskBuffers, choices: list[Choice | None]
+    ) -> list[Result]:
         tuned = sum([choice.tuning_seconds for choice in choices if choice])
-        queued = max(time.monotonic() - job.submitted - tuned, 0.0)
+        queued = max(time.monotonic() - context.submitted - tuned, 0.0)
         results: list[Result] = []
-        with placement:
+        with buffers:
             for step, choice in zip(task.steps, choices, strict=True):
                 if results:
                     # A fault must show before the next step takes the blame.
-                    self._engine.synchronize()
+                    self._engine.device.synchronize()
                 results.append(
-                    self._run(step, job, placement, choice, queued) if choice else self._zero(step, placement, queued)
+                    self._run(step, context, buffers, choice, queued) if choice else self._zero(step, buffers, queued)
                 )
         self._metrics.queue.observe(queued)
         for step, choice in zip(task.steps, choices, strict=True):
             if choice:
-                start, end = _part(job, step, choice.dossier.operations)
+                start, end = _part(context, step, choice.guard.operations)
                 self._metrics.operations.add(end - start)
-                choice.dossier.succeeded()
+                choice.guard.succeeded()
         return results
 
-    def _zero(self, step: Step, placement: Placement, queued: float) -> Result:
+    def _zero(self, step: ComputeStep, buffers: TaskBuffers, queued: float) -> Result:
         """The result of an empty batch."""
         spec = step.operation.result
-        tensor_id, output = placement.create(spec) if step.output is None else (None, placement.scratch(spec.nbytes))
-        self._engine.fill(output, 0, spec.nbytes)
+        tensor_id, output = buffers.create(spec) if step.output is None else (None, buffers.scratch(spec.nbytes))
+        self._engine.device.fill(output, 0, spec.nbytes)
         if step.output is not None:
-            placement.deliver(step.output, output, (0, spec.nbytes))
+            buffers.download(step.output, output, (0, spec.nbytes))
         return Result(tensor_id, queue_seconds=queued)
 
-    def _run(self, step: Step, job: Job, placement: Placement, choice: Choice, queued: float) -> Result:
+    def _run(
+        self, step: ComputeStep, context: TaskContext, buffers: TaskBuffers, choice: Choice, queued: float
+    ) -> Result:
         engine, problem, spec = self._engine, step.operation.problem, step.operation.result
-        choice.dossier.begin(choice.trial.algorithm_id)
-        *forms, result_form = transpositions(problem, choice.problem)
+        choice.guard.begin(choice.trial.algorithm_id)
+        *transposed, result_transposition = transpositions(problem, choice.problem)
         tensor_id, nbytes = None, spec.nbytes
         if step.output is None:
-            tensor_id, output = placement.create(spec, result_form)
+            tensor_id, output = buffers.create(spec, result_transposition)
         else:
-            output = placement.scratch(nbytes) if result_form or job.samples else placement.output(step.output, nbytes)
+            output = (
+                buffers.scratch(nbytes)
+                if result_transposition or context.samples
+                else buffers.output(step.output, nbytes)
+            )
 
-        start = engine.mark()
+        start = engine.device.record_event()
         inputs = [
-            placement.partial_input(index, given.nbytes, _part(job, step, given.nbytes))
-            if job.samples and index == step.inputs[0]
-            else placement.input(index, given.nbytes, form)
-            for index, given, form in zip(step.inputs, problem.inputs, forms, strict=True)
+            buffers.partial_input(index, given.nbytes, _part(context, step, given.nbytes))
+            if context.samples and index == step.inputs[0]
+            else buffers.input(index, given.nbytes, transposition)
+            for index, given, transposition in zip(step.inputs, problem.inputs, transposed, strict=True)
         ]
         try:
-            run = self._bind(choice, inputs, output, placement.resident(step.inputs[1]) if len(inputs) > 1 else None)
-            with engine.held_back() if job.timed else _NOT_HELD_BACK:
-                uploaded = engine.mark()
+            run = self._bind(choice, inputs, output, buffers.resident(step.inputs[1]) if len(inputs) > 1 else None)
+            with engine.device.paused_stream() if context.timed else _NOT_HELD_BACK:
+                uploaded = engine.device.record_event()
                 run()
-                computed = engine.mark()
+                computed = engine.device.record_event()
         except EngineError as error:
             if not isinstance(error, OutOfMemoryError):
                 self._planner.forget(choice)
             raise
         if step.output is not None:
-            placement.deliver(step.output, placement.as_seen(output, nbytes, result_form), _part(job, step, nbytes))
+            buffers.download(
+                step.output,
+                buffers.in_client_layout(output, nbytes, result_transposition),
+                _part(context, step, nbytes),
+            )
 
-        marks = (start, uploaded, computed, engine.mark())
-        transfer, compute = self.stopwatch.read(marks) if job.timed else self.stopwatch.read_later(marks)
+        marks = (start, uploaded, computed, engine.device.record_event())
+        transfer, compute = self.timer.read(marks) if context.timed else self.timer.read_later(marks)
         trial = choice.trial
         named = (tensor_id, trial.algorithm_id, trial.name, choice.cache_hit)
         return Result(*named, trial.seconds, queued, choice.tuning_seconds, transfer, compute)
 
 
-def _with_less_workspace(task: Task, choices: list[Choice | None]) -> Compute | Run | None:
+def _with_less_workspace(task: Task, choices: list[Choice | None]) -> Compute | RunProgram | None:
     """None if no step may take another algorithm, or it was not an algorithm that ran short."""
     most = max((choice.trial.workspace_bytes or 0 for choice in choices if choice), default=0)
     # A power of two, so that the cache gains few signatures.
     limit = 1 << most.bit_length() >> 3
-    if isinstance(task, Run) and most and not task.policy.deterministic:
+    if isinstance(task, RunProgram) and most and not task.policy.deterministic:
         return replace(task, policy=replace(task.policy, workspace_limit=limit, tuning=Tuning.OFF))
     if not isinstance(task, Compute) or len(choices) < len(task.steps):
         return None
@@ -229,7 +246,7 @@ def _with_less_workspace(task: Task, choices: list[Choice | None]) -> Compute | 
     return None if steps == task.steps else Compute(steps)
 
 
-def _stays_here(step: Step, resident: list[bool]) -> bool:
+def _stays_here(step: ComputeStep, resident: list[bool]) -> bool:
     """Whether any of its data is resident, and so can be laid out to suit the algorithm."""
     problem = step.operation.problem
     if not isinstance(problem, Convolution):
@@ -238,8 +255,8 @@ def _stays_here(step: Step, resident: list[bool]) -> bool:
     return step.output is None or any(resident[index] for index in data)
 
 
-def _part(job: Job, step: Step, nbytes: int) -> Part:
-    if job.samples is None:
+def _part(context: TaskContext, step: ComputeStep, nbytes: int) -> Part:
+    if context.samples is None:
         return 0, nbytes
     per_sample = nbytes // cast(Convolution, step.operation.problem).batch
-    return job.samples[0] * per_sample, job.samples[1] * per_sample
+    return context.samples[0] * per_sample, context.samples[1] * per_sample

@@ -12,30 +12,31 @@ from typing import NamedTuple, cast
 
 from convserve.core.options import Policy, Precision, Tuning
 from convserve.core.problem import Problem
-from convserve.server.algo_cache import AlgoCache, Entry, Trial
+from convserve.server.algo_cache import AlgoCache, Trial, TuningResult
 from convserve.server.common.errors import DeviceFullError
-from convserve.server.engines.base import Candidate, DeviceLostError, Engine, Note, OutOfMemoryError, Plan
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.base import Candidate, DeviceLostError, Note, OutOfMemoryError, Plan
+from convserve.server.engines.engine import Engine
+from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.rewrites import recipes
-from convserve.server.faults.guard import Dossier, Dossiers
+from convserve.server.faults.guard import FaultGuard, FaultGuards
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature
 from convserve.server.tasks import Ranking
-from convserve.server.tuning.queue import Search, Searches
+from convserve.server.tuning.queue import Search, SearchQueue
 from convserve.server.tuning.tuner import Tuner, needs_audit
 
-_MOST_PLANS = 1024
+_MAX_PLANS = 1024
 
 log = logging.getLogger(__name__)
 
 
 class Choice(NamedTuple):
     signature: Signature
-    entry: Entry
+    entry: TuningResult
     trial: Trial
     # As the plan takes it: for resident tensors, in the recipe's own layout.
     problem: Problem
-    dossier: Dossier
+    guard: FaultGuard
     cache_hit: bool = True
     tuning_seconds: float = 0.0
 
@@ -46,35 +47,35 @@ class Planner:
     def __init__(
         self,
         engine: Engine,
-        kernels: KernelStore,
+        kernels: KernelCache,
         tuner: Tuner,
         cache: AlgoCache,
-        dossiers: Dossiers,
+        guards: FaultGuards,
         metrics: DeviceMetrics,
         workspace_limit: int,
     ) -> None:
         self._engine = engine
-        self._fingerprint = engine.identity.fingerprint
+        self._fingerprint = engine.info.fingerprint
         self._kernels = kernels
         self._tuner = tuner
         self._cache = cache
-        self._dossiers = dossiers
+        self._guards = guards
         self._metrics = metrics
         self._workspace_limit = workspace_limit
         self._plans: OrderedDict[tuple[Problem, str], Plan] = OrderedDict()
-        self._subject = lru_cache(maxsize=_MOST_PLANS)(self._new_subject)
-        self.searches = Searches()
+        self._subject = lru_cache(maxsize=_MAX_PLANS)(self._new_subject)
+        self.searches = SearchQueue()
 
     def choose(self, problem: Problem, policy: Policy, resident: bool = False) -> Generator[Search, None, Choice]:
-        signature, dossier = self._subject(problem, policy)
-        dossier.require_harmless()
-        choice = self._cached(signature, dossier, resident)
+        signature, guard = self._subject(problem, policy)
+        guard.check_not_quarantined()
+        choice = self._cached(signature, guard, resident)
         if choice is None and signature.timed and policy.tuning is not Tuning.WAIT:
             if policy.tuning is Tuning.BACKGROUND:
                 timed = signature
-                self.searches.queue_for_idle_time(timed, lambda: self._blamed(timed, self._search(timed)))
+                self.searches.add_background(timed, lambda: self._blamed(timed, self._search(timed)))
             signature = replace(signature, timed=False)
-            choice = self._cached(signature, dossier, resident)
+            choice = self._cached(signature, guard, resident)
         if choice is not None:
             self._metrics.cache_hits.add(1)
         else:
@@ -82,9 +83,9 @@ class Planner:
             started = time.perf_counter()
             entry = yield from self._await_search(signature)
             seconds = time.perf_counter() - started
-            choice = _choice(signature, entry, dossier, resident)._replace(cache_hit=False, tuning_seconds=seconds)
+            choice = _choice(signature, entry, guard, resident)._replace(cache_hit=False, tuning_seconds=seconds)
         if not choice.entry.is_final and policy.tuning is not Tuning.OFF:
-            self.searches.queue_for_idle_time(
+            self.searches.add_background(
                 (signature, "last"), lambda: self._blamed(signature, self._search(signature, last=True))
             )
         return choice
@@ -95,7 +96,7 @@ class Planner:
         signature = replace(choice.signature, timed=True)
         entry = choice.entry
         if signature != choice.signature:
-            timed = self._cached(signature, choice.dossier)
+            timed = self._cached(signature, choice.guard)
             entry = timed.entry if timed else (yield from self._await_search(signature))
         if any(map(needs_audit, entry.trials)):
             key = (signature, "audit")
@@ -109,10 +110,10 @@ class Planner:
         """Of each cached signature, the choices for arrays and for resident tensors."""
         for signature, entry in self._cache.last_used(self._fingerprint):
             with suppress(LookupError, TypeError, ValueError):
-                dossier = self._dossiers.of(signature.problem)
-                dossier.require_harmless()
-                choices = [_choice(signature, entry, dossier, resident) for resident in (False, True)]
-                yield [choice for choice in choices if not dossier.bars(choice.trial.algorithm_id)]
+                guard = self._guards.of(signature.problem)
+                guard.check_not_quarantined()
+                choices = [_choice(signature, entry, guard, resident) for resident in (False, True)]
+                yield [choice for choice in choices if not guard.bars(choice.trial.algorithm_id)]
 
     def plan(self, problem: Problem, trial: Trial) -> Plan:
         """Valid until the next call."""
@@ -120,14 +121,14 @@ class Planner:
         plan = self._plans.get(key)
         if plan is None:
             plan = self._plans[key] = self.build(problem, trial)
-            if len(self._plans) > _MOST_PLANS:
+            if len(self._plans) > _MAX_PLANS:
                 self._plans.popitem(last=False)[1].close()
         self._plans.move_to_end(key)
         return plan
 
     def build(self, problem: Problem, trial: Trial) -> Plan:
         """One that the caller owns."""
-        with self._kernels.keeping():
+        with self._kernels.persisting():
             plan = recipes.build(self._engine, problem, trial.recipe)
         self._metrics.plans_built.add(1)
         return plan
@@ -141,7 +142,7 @@ class Planner:
         while self._plans:
             self._plans.popitem()[1].close()
 
-    def _new_subject(self, problem: Problem, policy: Policy) -> tuple[Signature, Dossier]:
+    def _new_subject(self, problem: Problem, policy: Policy) -> tuple[Signature, FaultGuard]:
         limit = self._workspace_limit
         signature = Signature(
             problem,
@@ -153,18 +154,18 @@ class Planner:
             timed=not (policy.deterministic or policy.algo),
             pin=policy.algo,
         )
-        return signature, self._dossiers.of(problem)
+        return signature, self._guards.of(problem)
 
-    def _cached(self, signature: Signature, dossier: Dossier, resident: bool = False) -> Choice | None:
+    def _cached(self, signature: Signature, guard: FaultGuard, resident: bool = False) -> Choice | None:
         entry = self._cache.get(signature)
         if entry is None:
             return None
         try:
-            choice = _choice(signature, entry, dossier, resident)
-            if dossier.bars(choice.trial.algorithm_id):
+            choice = _choice(signature, entry, guard, resident)
+            if guard.bars(choice.trial.algorithm_id):
                 self._cache.discard(signature)
                 return None
-            dossier.begin(choice.trial.algorithm_id)
+            guard.begin(choice.trial.algorithm_id)
             self.plan(choice.problem, choice.trial)
         except DeviceLostError:
             raise
@@ -176,35 +177,37 @@ class Planner:
             return None
         return choice
 
-    def _await_search(self, signature: Signature) -> Generator[Search, None, Entry]:
+    def _await_search(self, signature: Signature) -> Generator[Search, None, TuningResult]:
         quick = not signature.timed
         search = self.searches.join(signature, lambda: self._blamed(signature, self._search(signature)), quick)
         yield search
         return search.result()
 
-    def _blamed(self, signature: Signature, steps: Generator[None, None, Entry]) -> Generator[None, None, Entry]:
+    def _blamed(
+        self, signature: Signature, steps: Generator[None, None, TuningResult]
+    ) -> Generator[None, None, TuningResult]:
         """Other tasks run between the steps, so each step says anew whose it is."""
-        dossier = self._dossiers.of(signature.problem)
+        guard = self._guards.of(signature.problem)
         with closing(steps):
             while True:
-                dossier.require_harmless()
-                dossier.begin()
+                guard.check_not_quarantined()
+                guard.begin()
                 try:
                     next(steps)
                 except StopIteration as end:
-                    return cast(Entry, end.value)
+                    return cast(TuningResult, end.value)
                 yield
 
-    def _search(self, signature: Signature, last: bool = False) -> Generator[None, None, Entry]:
-        started, dossier = time.perf_counter(), self._dossiers.of(signature.problem)
+    def _search(self, signature: Signature, last: bool = False) -> Generator[None, None, TuningResult]:
+        started, guard = time.perf_counter(), self._guards.of(signature.problem)
         # Another server may have stored it while this search was queued.
-        choice = self._cached(signature, dossier) and self._cached(signature, dossier, resident=True)
+        choice = self._cached(signature, guard) and self._cached(signature, guard, resident=True)
         if choice and (choice.entry.is_final or not last):
             return choice.entry
-        dossier.begin()
+        guard.begin()
         entry = yield from self._tuner.search(signature, self._found_earlier(signature), last)
         # Now, while their compiled kernels are still in memory.
-        for choice in (_choice(signature, entry, dossier, resident) for resident in (False, True)):
+        for choice in (_choice(signature, entry, guard, resident) for resident in (False, True)):
             self.plan(choice.problem, choice.trial)
         self._cache.put(signature, entry)
         self._metrics.tunings.add(signature.timed)
@@ -212,7 +215,7 @@ class Planner:
         log.info("chose %s for %s", entry.chosen.name, signature.problem)
         return entry
 
-    def _audit(self, signature: Signature, entry: Entry) -> Generator[None, None, Entry]:
+    def _audit(self, signature: Signature, entry: TuningResult) -> Generator[None, None, TuningResult]:
         entry = yield from self._tuner.audit(signature, entry)
         self._cache.put(signature, entry)
         return entry
@@ -230,8 +233,8 @@ class Planner:
         return []
 
 
-def _choice(signature: Signature, entry: Entry, dossier: Dossier, resident: bool) -> Choice:
+def _choice(signature: Signature, entry: TuningResult, guard: FaultGuard, resident: bool) -> Choice:
     if not resident:
-        return Choice(signature, entry, entry.chosen, signature.problem, dossier)
+        return Choice(signature, entry, entry.chosen, signature.problem, guard)
     trial = entry.chosen_for_resident
-    return Choice(signature, entry, trial, recipes.in_own_layout(signature.problem, trial.recipe), dossier)
+    return Choice(signature, entry, trial, recipes.in_own_layout(signature.problem, trial.recipe), guard)

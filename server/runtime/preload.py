@@ -5,29 +5,30 @@ import logging
 import time
 
 from convserve.core.problem import Problem
-from convserve.server.engines.base import DeviceLostError, Engine, Plan
-from convserve.server.memory.pool import Block, DeviceMemory
+from convserve.server.engines.base import DeviceLostError, Plan
+from convserve.server.engines.device import Device
+from convserve.server.memory.pool import Block, MemoryPool
 from convserve.server.memory.transposition import transpositions
 from convserve.server.runtime.planner import Planner
 
 # A run on more than this would cost more than loading its kernels does.
-_MOST_REHEARSED_BYTES = 2**29
+_MAX_REHEARSED_BYTES = 2**29
 
 log = logging.getLogger(__name__)
 
 
-def preload(engine: Engine, memory: DeviceMemory, planner: Planner, most: int, seconds: float) -> int:
+def preload(device: Device, memory: MemoryPool, planner: Planner, most: int, seconds: float) -> int:
     """Returns how many cache entries it rebuilt."""
     deadline, count = time.monotonic() + seconds, 0
     for choices in itertools.islice(filter(None, planner.last_used()), most if seconds else 0):
         try:
             for choice in choices:
-                choice.dossier.begin(choice.trial.algorithm_id)
+                choice.guard.begin(choice.trial.algorithm_id)
                 plan = planner.plan(choice.problem, choice.trial)
-                for form in filter(None, transpositions(choice.signature.problem, choice.problem)):
-                    engine.copier(form.copy)
-                if not engine.traits.shares_host_memory:
-                    _rehearse(engine, memory, choice.problem, plan)
+                for transposition in filter(None, transpositions(choice.signature.problem, choice.problem)):
+                    device.copier(transposition.copy)
+                if not device.shares_host_memory:
+                    _rehearse(device, memory, choice.problem, plan)
             count += 1
         except DeviceLostError:
             raise
@@ -39,10 +40,10 @@ def preload(engine: Engine, memory: DeviceMemory, planner: Planner, most: int, s
     return count
 
 
-def _rehearse(engine: Engine, memory: DeviceMemory, problem: Problem, plan: Plan) -> None:
+def _rehearse(device: Device, memory: MemoryPool, problem: Problem, plan: Plan) -> None:
     """A device loads a kernel on its first launch. The run also stocks the pool with blocks of the right sizes."""
     sizes = [spec.nbytes for spec in (*problem.inputs, problem.output)]
-    if sum(sizes) + plan.workspace_bytes > _MOST_REHEARSED_BYTES:
+    if sum(sizes) + plan.workspace_bytes > _MAX_REHEARSED_BYTES:
         return
     blocks: list[Block] = []
     try:
@@ -50,7 +51,7 @@ def _rehearse(engine: Engine, memory: DeviceMemory, problem: Problem, plan: Plan
             blocks.append(memory.borrow(nbytes))
         *inputs, output = (block.address for block in blocks)
         plan.run(inputs, output, memory.workspace(plan.workspace_bytes))
-        engine.synchronize()
+        device.synchronize()
     finally:
         for block in blocks:
-            memory.give_back(block)
+            memory.release(block)

@@ -16,8 +16,8 @@ from convserve.core.errors import StorageError
 from convserve.core.options import Policy
 from convserve.core.problem import Storage
 from convserve.server.common.alignment import ALIGNMENT, aligned
-from convserve.server.engines.base import Engine
-from convserve.server.memory.pool import Block, DeviceMemory
+from convserve.server.engines.device import Device
+from convserve.server.memory.pool import Block, MemoryPool
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.programs.file_format import ProgramFile, file_identity
 from convserve.server.runtime.executable import Executable
@@ -37,11 +37,11 @@ class _Weights:
     paths: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
-class Shelf:
+class ProgramCache:
     def __init__(
-        self, engine: Engine, memory: DeviceMemory, metrics: DeviceMetrics, most_executables: int, most_bytes: int
+        self, device: Device, memory: MemoryPool, metrics: DeviceMetrics, most_executables: int, most_bytes: int
     ) -> None:
-        self._engine, self._memory, self._metrics = engine, memory, metrics
+        self._device, self._memory, self._metrics = device, memory, metrics
         self._most_executables, self._most_bytes = most_executables, most_bytes
         self._executables: OrderedDict[Key, Executable] = OrderedDict()
         # By digest. They stay as long as one of their executables does.
@@ -97,8 +97,8 @@ class Shelf:
             for array, offset in zip(file.weights(), offsets, strict=True):
                 is_moved = storage is Storage.CHANNELS_LAST and array.ndim > 2
                 stored = np.ascontiguousarray(np.moveaxis(array, 1, -1)) if is_moved else array
-                self._engine.upload(block.address + offset, stored.ctypes.data, stored.nbytes)
-                self._engine.synchronize()
+                self._device.upload(block.address + offset, stored.ctypes.data, stored.nbytes)
+                self._device.synchronize()
         except BaseException:
             self._memory.free(block)
             raise

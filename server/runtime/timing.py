@@ -3,24 +3,24 @@
 from collections import deque
 from typing import Any
 
-from convserve.server.engines.base import Engine
+from convserve.server.engines.device import Device
 from convserve.server.metrics.registry import DeviceMetrics
 
 # Before the uploads, before the algorithm, after it, and after the download.
 Marks = tuple[Any, Any, Any, Any]
 # An engine keeps only its latest marks valid.
-_MOST_UNREAD = 8
+_MAX_UNREAD = 8
 
 
-class Stopwatch:
-    def __init__(self, engine: Engine, metrics: DeviceMetrics) -> None:
-        self._engine = engine
+class EventTimer:
+    def __init__(self, device: Device, metrics: DeviceMetrics) -> None:
+        self._device = device
         self._metrics = metrics
-        self._unread: deque[Marks] = deque(maxlen=_MOST_UNREAD)
+        self._unread: deque[Marks] = deque(maxlen=_MAX_UNREAD)
 
     def read(self, marks: Marks) -> tuple[float, float]:
         """The seconds of transfer and of compute."""
-        (start, uploaded, computed, end), between = marks, self._engine.seconds_between
+        (start, uploaded, computed, end), between = marks, self._device.seconds_between
         transfer, compute = between(computed, end) + between(start, uploaded), between(uploaded, computed)
         self._metrics.transfer.observe(transfer)
         self._metrics.compute.observe(compute)

@@ -18,7 +18,7 @@ _SEND_SECONDS = 30.0
 log = logging.getLogger(__name__)
 
 
-class Child:
+class ChildProcess:
     _controls: ClassVar[set[socket.socket]] = set()
 
     def __init__(self, run: Callable[[socket.socket], object]) -> None:
@@ -33,10 +33,10 @@ class Child:
             try:
                 self.pid = os.fork()
             except OSError:
-                self.dismiss()
+                self.disconnect()
                 raise
             if not self.pid:
-                _live(run, theirs, supervisor)
+                _run_child(run, theirs, supervisor)
 
     def send(self, message: object, descriptor: int | None = None) -> None:
         data = framed(pickle.dumps(message))
@@ -53,7 +53,7 @@ class Child:
         """Raises ConnectionError once it has ended."""
         return list(map(pickle.loads, self._inbox.read()))
 
-    def dismiss(self) -> None:
+    def disconnect(self) -> None:
         self._controls.discard(self.control)
         self.control.close()
 
@@ -75,7 +75,7 @@ class Child:
         return self._status
 
 
-def become_worker(descriptors: Sequence[int], control: socket.socket) -> NoReturn:
+def exec_worker(descriptors: Sequence[int], control: socket.socket) -> NoReturn:
     """A new interpreter, since BLAS and vendor libraries do not all survive a fork."""
     for descriptor in (control.fileno(), *descriptors):
         os.set_inheritable(descriptor, True)
@@ -85,13 +85,13 @@ def become_worker(descriptors: Sequence[int], control: socket.socket) -> NoRetur
     os.execve(sys.executable, command, environment)
 
 
-def _live(run: Callable[[socket.socket], object], control: socket.socket, supervisor: int) -> NoReturn:
+def _run_child(run: Callable[[socket.socket], object], control: socket.socket, supervisor: int) -> NoReturn:
     try:
         # Ctrl-C and systemd signal the whole group, and the supervisor answers for it.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         die_with_parent()
-        for inherited in Child._controls:
+        for inherited in ChildProcess._controls:
             inherited.close()
         # Libraries print to standard output, which belongs to whoever started the server.
         os.dup2(2, 1)

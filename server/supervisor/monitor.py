@@ -17,12 +17,12 @@ from convserve.core.framing import framed
 from convserve.server.common.config import Config
 from convserve.server.common.errors import cannot_listen
 from convserve.server.common.process import name_process
-from convserve.server.frontend.services.health import Health
+from convserve.server.frontend.services.health import HealthService
 from convserve.server.ipc.messages import Failed, Ready
-from convserve.server.metrics.prometheus import Exposition
-from convserve.server.metrics.registry import Metrics
+from convserve.server.metrics.prometheus import PrometheusCollector
+from convserve.server.metrics.registry import ServerMetrics
 
-_PULSE_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 _PATHS = ("/metrics", "/metrics/", "/")
 
 
@@ -50,31 +50,33 @@ class _Server(ThreadingHTTPServer):
         """A scraper that hangs up is no news."""
 
 
-def run(config: Config, metrics: Metrics, listener: socket.socket | None, control: socket.socket) -> None:
+def run(config: Config, metrics: ServerMetrics, listener: socket.socket | None, control: socket.socket) -> None:
     name_process("mon")
     server = None
     if listener:
         _Handler.registry = CollectorRegistry()
-        _Handler.registry.register(Exposition(config, metrics))
+        _Handler.registry.register(PrometheusCollector(config, metrics))
         server = _Server(("", 0), _Handler, bind_and_activate=False)
         server.socket.close()
         server.socket = listener
-        threading.Thread(target=server.serve_forever, args=(_PULSE_SECONDS,), daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(_HEARTBEAT_SECONDS,), daemon=True).start()
     asyncio.run(_serve_health(config.health_listen, metrics, control, server))
 
 
-async def _pulse(metrics: Metrics, http_server: _Server | None) -> None:
+async def _beat(metrics: ServerMetrics, http_server: _Server | None) -> None:
     """The pulse stops if either the event loop or the HTTP server's loop does."""
     while True:
-        metrics.monitor_pulse[0] = http_server.last_active if http_server else time.monotonic()
-        await asyncio.sleep(_PULSE_SECONDS)
+        metrics.monitor_heartbeat[0] = http_server.last_active if http_server else time.monotonic()
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
 
 
-async def _serve_health(address: str, metrics: Metrics, control: socket.socket, http_server: _Server | None) -> None:
+async def _serve_health(
+    address: str, metrics: ServerMetrics, control: socket.socket, http_server: _Server | None
+) -> None:
     server = None
     if address != "off":
         server = grpc.aio.server(options=(("grpc.so_reuseport", 1), ("grpc.max_connection_idle_ms", 60_000)))
-        Health(server, lambda: bool(metrics.serving.total()))
+        HealthService(server, lambda: bool(metrics.serving.total()))
         try:
             server.add_insecure_port(address)
         except RuntimeError:
@@ -83,8 +85,8 @@ async def _serve_health(address: str, metrics: Metrics, control: socket.socket, 
         await server.start()
     control.sendall(framed(pickle.dumps(Ready())))
     control.setblocking(False)
-    pulse = asyncio.create_task(_pulse(metrics, http_server))
+    beat = asyncio.create_task(_beat(metrics, http_server))
     await asyncio.get_running_loop().sock_recv(control, 1)
-    pulse.cancel()
+    beat.cancel()
     if server:
         await server.stop(None)

@@ -10,7 +10,7 @@ from typing import Any
 from convserve.server.common.errors import StartupError, cannot_listen
 
 
-def reserve_for_grpc(flag: str, address: str, held: ExitStack) -> str:
+def reserve_for_grpc(flag: str, address: str, resources: ExitStack) -> str:
     """Returns the address, with the port that was chosen if it was 0. The children then share that port."""
     if address.startswith("unix:"):
         path = Path(address.removeprefix("unix:").removeprefix("//"))
@@ -23,7 +23,10 @@ def reserve_for_grpc(flag: str, address: str, held: ExitStack) -> str:
     try:
         for family, *_, where in dict.fromkeys(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)):
             try:
-                port, reserved = _reserve(held.enter_context(socket.socket(family)), (where[0], port, *where[2:])), True
+                port, reserved = (
+                    _reserve(resources.enter_context(socket.socket(family)), (where[0], port, *where[2:])),
+                    True,
+                )
             except OSError as error:
                 # A name may resolve to a family that this machine lacks.
                 if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
@@ -35,14 +38,14 @@ def reserve_for_grpc(flag: str, address: str, held: ExitStack) -> str:
     return f"{host}:{port}"
 
 
-def listen_for_metrics(address: str, held: ExitStack) -> tuple[socket.socket | None, str]:
+def listen_for_metrics(address: str, resources: ExitStack) -> tuple[socket.socket | None, str]:
     if address == "off":
         return None, address
     host, port = _split("--metrics-listen", address)
     try:
         family, *_, where = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
         both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
-        listener = held.enter_context(socket.create_server(where, family=family, dualstack_ipv6=both))
+        listener = resources.enter_context(socket.create_server(where, family=family, dualstack_ipv6=both))
     except (OSError, UnicodeError) as error:
         raise StartupError(
             f"cannot serve metrics on {address}: {str(getattr(error, 'strerror', error)).partition(' (')[0]}. "

@@ -9,88 +9,88 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convserve.server.ipc.messages import Failed
-from convserve.server.supervisor.child import Child
+from convserve.server.supervisor.child import ChildProcess
 
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.1, 10.0
+_FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.1, 10.0
 # A child that lasted this long was healthy, and its end starts no crash loop.
 _HEALTHY_SECONDS = 30.0
 # A process that is stuck in a driver may never end.
 _REAPING_SECONDS = 5.0
 
 
-class Ending(NamedTuple):
-    # One of `metrics.ENDINGS`.
+class ExitReason(NamedTuple):
+    # One of `metrics.EXIT_KINDS`.
     kind: str
     cause: str
 
 
 @dataclass(eq=False)
-class Exit:
+class PendingExit:
     """A child that has been dismissed or killed, and has not yet been reaped."""
 
-    child: Child
+    child: ChildProcess
     hung: bool
     was_ready: bool
     # By time.monotonic(). After that it is reported as stuck.
     deadline: float
     # Set once it has been reported.
-    ending: Ending | None = None
+    reason: ExitReason | None = None
 
 
 @dataclass(eq=False)
-class Post:
+class ProcessSlot:
     name: str
-    # Its place in `Metrics.pids`.
+    # Its place in `ServerMetrics.pids`.
     index: int
-    child: Child | None = None
-    exit: Exit | None = None
+    child: ChildProcess | None = None
+    exit: PendingExit | None = None
     ready: bool = False
     # When to fill it, by time.monotonic().
-    due: float = 0.0
+    start_at: float = 0.0
     failure: Failed | None = None
     _backoff: float = _FIRST_BACKOFF_SECONDS
-    _filled: float = 0.0
-    _pulse: float = math.nan
+    _started_at: float = 0.0
+    _beat: float = math.nan
     _silent_seconds: float = 0.0
 
-    def fill(self, run: Callable[[socket.socket], object]) -> Child:
-        self._filled, self._silent_seconds, self.failure = time.monotonic(), 0.0, None
-        self.child = Child(run)
+    def start(self, run: Callable[[socket.socket], object]) -> ChildProcess:
+        self._started_at, self._silent_seconds, self.failure = time.monotonic(), 0.0, None
+        self.child = ChildProcess(run)
         return self.child
 
-    def tell(self, message: object, descriptor: int | None = None) -> None:
+    def send(self, message: object, descriptor: int | None = None) -> None:
         if self.child:
             self.child.send(message, descriptor)
 
-    def hangs(self, pulse: float, elapsed: float, allowed: float) -> bool:
-        self._silent_seconds = self._silent_seconds + elapsed if pulse == self._pulse else 0.0
-        self._pulse = pulse
+    def is_hung(self, beat: float, elapsed: float, allowed: float) -> bool:
+        self._silent_seconds = self._silent_seconds + elapsed if beat == self._beat else 0.0
+        self._beat = beat
         return self._silent_seconds > allowed
 
-    def vacate(self, child: Child, hung: bool) -> None:
+    def stop(self, child: ChildProcess, hung: bool) -> None:
         """Does not wait for the child to exit."""
         if hung:
             child.kill()
-        child.dismiss()
-        self.exit = Exit(child, hung, self.ready, time.monotonic() + _REAPING_SECONDS)
-        self.child, self.ready, self.due = None, False, math.inf
+        child.disconnect()
+        self.exit = PendingExit(child, hung, self.ready, time.monotonic() + _REAPING_SECONDS)
+        self.child, self.ready, self.start_at = None, False, math.inf
 
-    def ending(self, hung: bool, status: int | None) -> Ending:
+    def reason(self, hung: bool, status: int | None) -> ExitReason:
         if hung:
-            return Ending("hang", f"{self.name} made no progress for {self._silent_seconds:.0f} s")
+            return ExitReason("hang", f"{self.name} made no progress for {self._silent_seconds:.0f} s")
         if self.failure:
-            return Ending("device_fault" if self.failure.device_lost else "failed_start", self.failure.cause)
+            return ExitReason("device_fault" if self.failure.device_lost else "failed_start", self.failure.cause)
         if status is None:
-            return Ending("crash", f"{self.name} closed its connection to the supervisor")
+            return ExitReason("crash", f"{self.name} closed its connection to the supervisor")
         if status >= 0:
-            return Ending("crash", f"{self.name} ended with status {status}")
+            return ExitReason("crash", f"{self.name} ended with status {status}")
         kind = "killed" if -status == signal.SIGKILL else "crash"
-        return Ending(kind, f"{self.name} was ended by signal {-status} ({signal.strsignal(-status)})")
+        return ExitReason(kind, f"{self.name} was ended by signal {-status} ({signal.strsignal(-status)})")
 
-    def postpone(self) -> float:
+    def schedule_restart(self) -> float:
         """Returns the seconds until it is filled again."""
-        if time.monotonic() - self._filled > _HEALTHY_SECONDS:
+        if time.monotonic() - self._started_at > _HEALTHY_SECONDS:
             self._backoff = _FIRST_BACKOFF_SECONDS
-        seconds, self._backoff = self._backoff, min(2 * self._backoff, _LONGEST_BACKOFF_SECONDS)
-        self.due = time.monotonic() + seconds
+        seconds, self._backoff = self._backoff, min(2 * self._backoff, _MAX_BACKOFF_SECONDS)
+        self.start_at = time.monotonic() + seconds
         return seconds

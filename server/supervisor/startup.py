@@ -9,44 +9,44 @@ from functools import partial
 from convserve.server.common import credentials
 from convserve.server.common.config import Config
 from convserve.server.common.errors import StartupError
-from convserve.server.ipc.messages import Facts, Orders
+from convserve.server.ipc.messages import WorkerConfig, WorkerInfo
 from convserve.server.supervisor import ports
-from convserve.server.supervisor.child import Child, become_worker
+from convserve.server.supervisor.child import ChildProcess, exec_worker
 
 # For loading the vendor's libraries from a cold disk, beyond --hang-seconds.
-OPENING_SECONDS = 120.0
+DEVICE_OPEN_SECONDS = 120.0
 
 
-def reserve(config: Config, held: ExitStack) -> Config:
+def reserve(config: Config, resources: ExitStack) -> Config:
     """Returns the settings with the ports that were chosen."""
     # Every lane and every shared region takes a descriptor.
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     credentials.check(config, ports.is_private(config.listen))
-    listen, health = ports.reserve_for_grpc("--listen", config.listen, held), config.health_listen
+    listen, health = ports.reserve_for_grpc("--listen", config.listen, resources), config.health_listen
     if health != "off":
-        health = ports.reserve_for_grpc("--health-listen", health, held)
+        health = ports.reserve_for_grpc("--health-listen", health, resources)
     return replace(config, listen=listen, health_listen=health)
 
 
-def survey(config: Config) -> tuple[Config, str]:
+def probe_devices(config: Config) -> tuple[Config, str]:
     """For several devices: holds all to one engine, and counts them. Also returns why it is that engine."""
     if len(config.devices) == 1:
         return config, ""
-    child = Child(partial(become_worker, ()))
+    child = ChildProcess(partial(exec_worker, ()))
     try:
-        child.send(Orders(config, config.devices[0] if config.devices else 0))
+        child.send(WorkerConfig(config, config.devices[0] if config.devices else 0))
         messages: list[object] = []
-        while not messages and select.select([child.control], [], [], config.hang_seconds + OPENING_SECONDS)[0]:
+        while not messages and select.select([child.control], [], [], config.hang_seconds + DEVICE_OPEN_SECONDS)[0]:
             messages = child.receive()
     except ConnectionError:
         pass
     finally:
-        child.dismiss()
+        child.disconnect()
         child.kill()
         child.wait(5)
     facts = messages[0] if messages else None
-    if not isinstance(facts, Facts):
+    if not isinstance(facts, WorkerInfo):
         raise StartupError(getattr(facts, "cause", "a worker crashed or hung while it opened the first device"))
-    devices = config.devices or tuple(range(facts.identity.device_count))
-    return replace(config, engine=facts.identity.name, devices=devices), facts.engine_reason
+    devices = config.devices or tuple(range(facts.engine.device_count))
+    return replace(config, engine=facts.engine.name, devices=devices), facts.engine_reason

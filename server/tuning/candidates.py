@@ -10,11 +10,12 @@ from convserve.core.errors import InvalidArgumentError, NoAlgorithmError, TooLar
 from convserve.core.options import Precision
 from convserve.core.problem import Problem
 from convserve.core.units import format_bytes
-from convserve.server.algo_cache import Entry, Trial
+from convserve.server.algo_cache import Trial, TuningResult
 from convserve.server.common.errors import DeviceFullError
-from convserve.server.engines.base import Candidate, Engine, EngineError, Note, OutOfMemoryError, Plan, TwoStagePlan
+from convserve.server.engines.base import Candidate, EngineError, Note, OutOfMemoryError, Plan, TwoStagePlan
+from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites import recipes
-from convserve.server.faults.guard import Dossier
+from convserve.server.faults.guard import FaultGuard
 from convserve.server.signature import Signature
 
 _NEVER = {Note.DOWN_CONVERTS}
@@ -26,11 +27,11 @@ _FORBIDDEN_NOTES = {
 }
 
 
-class Roster:
+class CandidateSet:
     """A key is an algorithm id."""
 
-    def __init__(self, engine: Engine, signature: Signature, dossier: Dossier) -> None:
-        self._dossier = dossier
+    def __init__(self, engine: Engine, signature: Signature, guard: FaultGuard) -> None:
+        self._guard = guard
         self._engine = engine
         self._signature = signature
         self._plans: dict[tuple[str, Problem], Plan] = {}
@@ -43,7 +44,7 @@ class Roster:
         if key in self.trials or self._signature.pin not in (None, key):
             return None
         notes = tuple(sorted(map(str, candidate.notes)))
-        rejection = _forbidden_by_policy(candidate, self._signature) or self._dossier.objection(key, candidate)
+        rejection = _forbidden_by_policy(candidate, self._signature) or self._guard.rejection_reason(key, candidate)
         self.trials[key] = Trial(key, candidate.name, candidate.recipe, notes, rejection=rejection)
         return None if rejection else key
 
@@ -82,29 +83,29 @@ class Roster:
     @contextmanager
     def rejecting_on_failure(self, key: str) -> Iterator[None]:
         """Everything that builds or runs a candidate is inside this, and has waited for the device by its end."""
-        self._dossier.begin(key, on_trial=True)
+        self._guard.begin(key, is_trial=True)
         try:
             yield
         except (EngineError, TooLargeError) as error:
             # Raises in turn if the failure has left the device unusable.
-            self._engine.synchronize()
+            self._engine.device.synchronize()
             if isinstance(error, OutOfMemoryError | TooLargeError):
                 # A shortage passes, and must not decide a choice that is promised to be the same everywhere.
                 if self._signature.pin or self._signature.deterministic:
                     raise DeviceFullError(str(error)) from error
                 self._short_of_memory = True
             self.record(key, rejection=str(error)[:200])
-        self._dossier.begin()
+        self._guard.begin()
 
-    def entry(self, winner: str) -> Entry:
+    def entry(self, winner: str) -> TuningResult:
         def place(trial: Trial) -> tuple[bool, bool, float]:
             return trial.algorithm_id != winner, trial.rejection is not None, trial.seconds or float("inf")
 
         # Nothing builds a rejected recipe again, and together they are most of an entry's size.
         trials = (replace(trial, recipe={}) if trial.rejection else trial for trial in self.trials.values())
-        return Entry(tuple(sorted(trials, key=place)), lasting=not self._short_of_memory)
+        return TuningResult(tuple(sorted(trials, key=place)), persistent=not self._short_of_memory)
 
-    def refusal(self) -> Exception:
+    def error(self) -> Exception:
         signature, pin = self._signature, self._signature.pin
         if pin is not None:
             why = self.trials[pin].rejection if pin in self.trials else "the engine does not list it; see tune()"
@@ -120,7 +121,7 @@ class Roster:
                 0,
                 f"workspace_limit is {limit} bytes, and the leanest algorithm needs {min(filter(None, needs))}",
             )
-        name = self._engine.identity.name
+        name = self._engine.info.name
         return NoAlgorithmError(
             f"the {name} engine cannot solve {signature.problem}: {'; '.join(reasons) or 'it lists no algorithm'}"
         )

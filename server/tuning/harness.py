@@ -14,8 +14,9 @@ import numpy as np
 from convserve.core.dtypes import Array, DType
 from convserve.core.options import Precision
 from convserve.core.problem import Convolution
-from convserve.server.engines.base import Engine, Note, Plan, TwoStagePlan
-from convserve.server.memory.pool import Block, DeviceMemory
+from convserve.server.engines.base import Note, Plan, TwoStagePlan
+from convserve.server.engines.device import Device
+from convserve.server.memory.pool import Block, MemoryPool
 from convserve.server.signature import Signature
 from convserve.server.tuning.reference import Reference, Sample, nan_probe, tolerance
 
@@ -36,7 +37,7 @@ _INFINITY_BITS = {
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
     error: float | None
     failure: str | None = None
 
@@ -50,9 +51,9 @@ class _Scan:
     checksum: int
 
 
-class Bench:
-    def __init__(self, engine: Engine, memory: DeviceMemory, signature: Signature) -> None:
-        self._engine = engine
+class Harness:
+    def __init__(self, device: Device, memory: MemoryPool, signature: Signature) -> None:
+        self._device = device
         self._memory = memory
         self._signature = signature
         self._problem = problem = signature.problem
@@ -76,7 +77,7 @@ class Bench:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._engine.synchronize()
+        self._device.synchronize()
         self._memory.free(self._workspace)
         self._cleanup.close()
 
@@ -94,30 +95,30 @@ class Bench:
             scratch = workspace + plan.filter_bytes
             plan.transform_filter(self._inputs[1], workspace, scratch)
             run = partial(plan.run_transformed, self._inputs, self._output, scratch, workspace)
-        with self._engine.held_back():
-            start, began = self._engine.mark(), time.perf_counter()
+        with self._device.paused_stream():
+            start, began = self._device.record_event(), time.perf_counter()
             for _ in range(runs):
                 run()
-            end = self._engine.mark()
-            self.stalled_seconds = 0.0 if self._engine.traits.shares_host_memory else time.perf_counter() - began
-        return self._engine.seconds_between(start, end) / runs
+            end = self._device.record_event()
+            self.stalled_seconds = 0.0 if self._device.shares_host_memory else time.perf_counter() - began
+        return self._device.seconds_between(start, end) / runs
 
-    def check(self, plan: Plan, notes: Collection[str]) -> Verdict:
-        scan = self._run_afresh(plan)
-        if failure := self._misconduct(plan, scan):
-            return Verdict(None, failure)
+    def check(self, plan: Plan, notes: Collection[str]) -> CheckResult:
+        scan = self._run_and_scan(plan)
+        if failure := self._memory_errors(plan, scan):
+            return CheckResult(None, failure)
         expected = np.array([sample.value for sample in self._samples])
         # A filter that meets only padding has no scale, and must give exact zeros.
         scale = math.hypot(*(sample.scale for sample in self._samples)) or 1e-100
         error = float(np.linalg.norm(scan.sampled - expected)) / scale
         allowed = tolerance(self._problem, self._signature.precision)
         if error > allowed:
-            return Verdict(error, f"its error is {error:.1e}, and {allowed:.1e} is allowed")
-        if self._signature.deterministic and self._run_afresh(plan).checksum != scan.checksum:
-            return Verdict(error, "gives other bits on a second run")
-        return Verdict(error, self._mishandling_of_nan(plan, notes))
+            return CheckResult(error, f"its error is {error:.1e}, and {allowed:.1e} is allowed")
+        if self._signature.deterministic and self._run_and_scan(plan).checksum != scan.checksum:
+            return CheckResult(error, "gives other bits on a second run")
+        return CheckResult(error, self._nan_errors(plan, notes))
 
-    def misconduct_on_resident_tensors(self, plan: Plan) -> str | None:
+    def memory_errors_on_resident_tensors(self, plan: Plan) -> str | None:
         """There a kernel gets the tensors themselves, and a filter that lasts, where `check` gave it staged copies.
 
         The plan may be for another layout of the problem, so its values are not compared again.
@@ -132,21 +133,21 @@ class Bench:
                 return "changes its filter"
         else:
             plan.run(self._inputs, self._output, workspace)
-        return self._misconduct(plan, self._scan())
+        return self._memory_errors(plan, self._scan())
 
-    def _misconduct(self, plan: Plan, scan: _Scan) -> str | None:
-        if not self._guards_hold(plan.workspace_bytes):
+    def _memory_errors(self, plan: Plan, scan: _Scan) -> str | None:
+        if not self._guard_bands_intact(plan.workspace_bytes):
             return "writes outside its buffers"
-        if not self._inputs_hold():
+        if not self._inputs_intact():
             return "changes its inputs"
         return f"leaves {scan.invalid} numbers unwritten or not finite" if scan.invalid else None
 
-    def _mishandling_of_nan(self, plan: Plan, notes: Collection[str]) -> str | None:
+    def _nan_errors(self, plan: Plan, notes: Collection[str]) -> str | None:
         problem = self._problem
         if not isinstance(problem, Convolution) or problem.dtype.is_integer:
             return None
         position, index, dependents = nan_probe(problem)
-        scan = self._run_afresh(plan, nan_at=self._inputs[position] + index * problem.dtype.itemsize)
+        scan = self._run_and_scan(plan, nan_at=self._inputs[position] + index * problem.dtype.itemsize)
         parts = 2 if problem.dtype.is_complex else 1
         if scan.nans < dependents * parts:
             return "turns a NaN into a number or an infinity"
@@ -156,27 +157,27 @@ class Bench:
             return "spreads a NaN to results that do not depend on it"
         return None
 
-    def _run_afresh(self, plan: Plan, nan_at: int | None = None) -> _Scan:
+    def _run_and_scan(self, plan: Plan, nan_at: int | None = None) -> _Scan:
         workspace = self._reset(plan.workspace_bytes)
         if nan_at is not None:
-            self._engine.fill(nan_at, _NAN_BYTE, self._problem.dtype.itemsize)
+            self._device.fill(nan_at, _NAN_BYTE, self._problem.dtype.itemsize)
         plan.run(self._inputs, self._output, workspace)
         return self._scan()
 
     def _reset(self, workspace_bytes: int) -> int:
         """Restores the inputs, which an earlier candidate may have harmed, and poisons everything else."""
-        engine = self._engine
+        device = self._device
         for address, spec, pattern in zip(self._inputs, self._problem.inputs, self._reference.patterns, strict=True):
-            for guard in (address - _GUARD_BYTES, address + spec.nbytes):
-                engine.fill(guard, _NAN_BYTE, _GUARD_BYTES)
+            for band in (address - _GUARD_BYTES, address + spec.nbytes):
+                device.fill(band, _NAN_BYTE, _GUARD_BYTES)
             filled = pattern.nbytes
-            engine.upload(address, pattern.ctypes.data, filled)
+            device.upload(address, pattern.ctypes.data, filled)
             while filled < spec.nbytes:
-                engine.duplicate(address + filled, address, min(filled, spec.nbytes - filled))
+                device.copy_bytes(address + filled, address, min(filled, spec.nbytes - filled))
                 filled *= 2
         workspace = self._reserve(workspace_bytes)
         for address, nbytes in ((self._output, self._problem.output.nbytes), (workspace, workspace_bytes)):
-            engine.fill(address - _GUARD_BYTES, self._poison, nbytes + 2 * _GUARD_BYTES)
+            device.fill(address - _GUARD_BYTES, self._poison, nbytes + 2 * _GUARD_BYTES)
         return workspace
 
     def _reserve(self, workspace_bytes: int) -> int:
@@ -186,16 +187,16 @@ class Bench:
             self._workspace = self._memory.allocate(workspace_bytes + 2 * _GUARD_BYTES)
         return self._workspace.address + _GUARD_BYTES
 
-    def _guards_hold(self, workspace_bytes: int) -> bool:
+    def _guard_bands_intact(self, workspace_bytes: int) -> bool:
         written = (
             (self._output, self._problem.output.nbytes),
             (self._reserve(workspace_bytes), workspace_bytes),
         )
-        guards = (guard for address, nbytes in written for guard in (address - _GUARD_BYTES, address + nbytes))
-        band = np.empty(_GUARD_BYTES, np.uint8)
-        return all((self._download(guard, band) == self._poison).all() for guard in guards)
+        bands = (band for address, nbytes in written for band in (address - _GUARD_BYTES, address + nbytes))
+        received = np.empty(_GUARD_BYTES, np.uint8)
+        return all((self._download(band, received) == self._poison).all() for band in bands)
 
-    def _inputs_hold(self) -> bool:
+    def _inputs_intact(self) -> bool:
         """Looks at the first period of each."""
         given = zip(self._inputs, self._reference.patterns, strict=True)
         return all(self._download(at, np.empty_like(pattern)).tobytes() == pattern.tobytes() for at, pattern in given)
@@ -225,6 +226,6 @@ class Bench:
         return _Scan(sampled, invalid, nans, checksum)
 
     def _download(self, address: int, into: Array) -> Array:
-        self._engine.download(into.ctypes.data, address, into.nbytes)
-        self._engine.synchronize()
+        self._device.download(into.ctypes.data, address, into.nbytes)
+        self._device.synchronize()
         return into

@@ -10,7 +10,7 @@ LONG_TRIAL_SECONDS = 0.02
 # Estimates and probes are taken to be right within this factor.
 FAR_SLOWER = 6.0
 # A family of candidates is worth more time if it should halve the best time, and by this much.
-_LEAST_GAIN_SECONDS = 20e-6
+_MIN_GAIN_SECONDS = 20e-6
 _PROBE_SHARE = 1 / 64
 _QUICK_WORST_CASE_SECONDS = 0.2
 # Kernels need rows of certain multiples, so a probe's axes are shorter by whole multiples of this.
@@ -22,7 +22,7 @@ def is_hopeless(expected: float, best: float) -> bool:
 
 
 def may_win_by_far(expected: float, best: float) -> bool:
-    return expected < min(best / 2, best - _LEAST_GAIN_SECONDS)
+    return expected < min(best / 2, best - _MIN_GAIN_SECONDS)
 
 
 def probes_of(problem: Problem, worst_case: float) -> list[tuple[Convolution, float]]:

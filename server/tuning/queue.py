@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
 
-from convserve.server.algo_cache import Entry
+from convserve.server.algo_cache import TuningResult
 from convserve.server.engines.base import DeviceLostError
 
 # Past this, a background search is not queued; a later request asks for it again.
-_MOST_QUEUED = 1024
+_MAX_QUEUED = 1024
 
 
 class Waiter(Protocol):
@@ -26,30 +26,30 @@ class Waiter(Protocol):
     def resume(self) -> None: ...
 
 
-class Urgency(IntEnum):
+class Priority(IntEnum):
     """By who waits for a search."""
 
     REQUEST = 0
     BATCH = 1
-    NOBODY = 2
+    BACKGROUND = 2
 
 
 @dataclass(eq=False)
 class Search:
     key: Hashable
-    start: Callable[[], Generator[None, None, Entry]]
+    start: Callable[[], Generator[None, None, TuningResult]]
     # It stops at the first candidate that passes, so it may overtake the others.
     quick: bool
     # It goes on with nobody waiting: it was asked for in the background, or has begun.
     wanted: bool = False
-    steps: Generator[None, None, Entry] | None = None
+    steps: Generator[None, None, TuningResult] | None = None
     steps_taken: int = 0
     # An ordered set.
     waiters: dict[Waiter, None] = field(default_factory=dict)
-    outcome: Entry | Exception | None = None
+    outcome: TuningResult | Exception | None = None
 
-    def result(self) -> Entry:
-        if isinstance(self.outcome, Entry):
+    def result(self) -> TuningResult:
+        if isinstance(self.outcome, TuningResult):
             return self.outcome
         raise self.outcome or RuntimeError("the search has not ended")
 
@@ -92,58 +92,58 @@ class _FairQueue:
             self._by_owner.move_to_end(owner)
 
 
-class Searches:
+class SearchQueue:
     """A search holds its test data until it ends, so they run in turn, not side by side."""
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, Search] = {}
         # By urgency. A search is in the queue of each of its waiters, and in NOBODY's if it is wanted.
-        self._quick = [_FairQueue() for _ in Urgency]
-        self._full = [_FairQueue() for _ in Urgency]
+        self._quick = [_FairQueue() for _ in Priority]
+        self._full = [_FairQueue() for _ in Priority]
         # Those that hold test data: at most one from each queue.
         self._begun: list[Search] = []
         # By urgency, the steps that full searches may take ahead of quick ones.
-        self._owed_steps = [0 for _ in Urgency]
+        self._owed_steps = [0 for _ in Priority]
 
     def __bool__(self) -> bool:
         return bool(self._by_key)
 
-    def join(self, key: Hashable, start: Callable[[], Generator[None, None, Entry]], quick: bool) -> Search:
+    def join(self, key: Hashable, start: Callable[[], Generator[None, None, TuningResult]], quick: bool) -> Search:
         """The caller must then wait for it."""
         search = self._by_key.get(key)
         if search is None:
             search = self._by_key[key] = Search(key, start, quick)
         return search
 
-    def queue_for_idle_time(self, key: Hashable, start: Callable[[], Generator[None, None, Entry]]) -> None:
-        if len(self._by_key) < _MOST_QUEUED:
+    def add_background(self, key: Hashable, start: Callable[[], Generator[None, None, TuningResult]]) -> None:
+        if len(self._by_key) < _MAX_QUEUED:
             self._want(self.join(key, start, quick=False))
 
     def add_waiter(self, search: Search, waiter: Waiter) -> None:
         search.waiters[waiter] = None
-        self._queue(search, Urgency(waiter.is_batch)).add(search, waiter.owner)
+        self._queue(search, Priority(waiter.is_batch)).add(search, waiter.owner)
 
     def remove_waiter(self, search: Search, waiter: Waiter) -> None:
         del search.waiters[waiter]
-        self._queue(search, Urgency(waiter.is_batch)).remove(search, waiter.owner)
+        self._queue(search, Priority(waiter.is_batch)).remove(search, waiter.owner)
         if not (search.waiters or search.wanted):
             del self._by_key[search.key]
 
-    def urgency(self) -> Urgency:
+    def priority(self) -> Priority:
         if self._by_key:
-            for urgency in (Urgency.REQUEST, Urgency.BATCH):
-                if self._quick[urgency] or self._full[urgency]:
-                    return urgency
-        return Urgency.NOBODY
+            for priority in (Priority.REQUEST, Priority.BATCH):
+                if self._quick[priority] or self._full[priority]:
+                    return priority
+        return Priority.BACKGROUND
 
-    def step(self, least: Urgency) -> bool:
+    def step(self, least: Priority) -> bool:
         """Takes one step of the most urgent search, if it is at least this urgent."""
-        urgency = self.urgency()
-        if urgency > least or not (queue := self._next_queue(urgency)):
+        priority = self.priority()
+        if priority > least or not (queue := self._next_queue(priority)):
             return False
         search = next((each for each in self._begun if each in queue), None) or queue.first()
         if search.steps is None:
-            self.rewind_unawaited()
+            self.reset_background()
             search.steps = search.start()
             self._begun.append(search)
             self._want(search)
@@ -157,13 +157,13 @@ class Searches:
             raise
         except Exception as error:
             search.outcome = error
-        if search.quick and any(self._full[urgency].has_other_than(waiter.owner) for waiter in search.waiters):
+        if search.quick and any(self._full[priority].has_other_than(waiter.owner) for waiter in search.waiters):
             # Otherwise one identity's stream of quick searches would hold up another's full one for good.
-            self._owed_steps[urgency] = search.steps_taken
+            self._owed_steps[priority] = search.steps_taken
         self._finish(search)
         return True
 
-    def rewind_unawaited(self) -> None:
+    def reset_background(self) -> None:
         """Releases their test data; they will start over."""
         for search in [each for each in self._begun if not each.waiters]:
             self._release(search)
@@ -172,21 +172,21 @@ class Searches:
         for search in list(self._begun):
             self._release(search)
 
-    def _queue(self, search: Search, urgency: Urgency) -> _FairQueue:
-        return (self._quick if search.quick else self._full)[urgency]
+    def _queue(self, search: Search, priority: Priority) -> _FairQueue:
+        return (self._quick if search.quick else self._full)[priority]
 
-    def _next_queue(self, urgency: Urgency) -> _FairQueue:
-        quick, full = self._quick[urgency], self._full[urgency]
-        if full and self._owed_steps[urgency]:
-            self._owed_steps[urgency] -= 1
+    def _next_queue(self, priority: Priority) -> _FairQueue:
+        quick, full = self._quick[priority], self._full[priority]
+        if full and self._owed_steps[priority]:
+            self._owed_steps[priority] -= 1
             return full
-        self._owed_steps[urgency] = 0
+        self._owed_steps[priority] = 0
         return quick or full
 
     def _want(self, search: Search) -> None:
         if not search.wanted:
             search.wanted = True
-            self._queue(search, Urgency.NOBODY).add(search)
+            self._queue(search, Priority.BACKGROUND).add(search)
 
     def _release(self, search: Search) -> None:
         self._begun.remove(search)
@@ -199,5 +199,5 @@ class Searches:
             self.remove_waiter(search, waiter)
             waiter.resume()
         self._release(search)
-        self._queue(search, Urgency.NOBODY).remove(search)
+        self._queue(search, Priority.BACKGROUND).remove(search)
         del self._by_key[search.key]

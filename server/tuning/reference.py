@@ -16,7 +16,7 @@ from convserve.core.options import Precision
 from convserve.core.problem import Convolution, Curve, Direction, Problem, Role, Softmax, Storage
 
 _PERIODS = (32749, 32719, 32717, 32713)
-_MOST_SAMPLES, _FEWEST_SAMPLES = 192, 2
+_MAX_SAMPLES, _MIN_SAMPLES = 192, 2
 _TERMS_FOR_ALL_SAMPLES = 2**24
 _TERMS_AT_ONCE = 2**18
 
@@ -95,7 +95,7 @@ class Reference:
 
     def _points(self, extents: Shape, terms_each: int) -> Iterator[Shape]:
         """The last element, the first, and random ones that favour the borders."""
-        count = min(max(_TERMS_FOR_ALL_SAMPLES // terms_each, _FEWEST_SAMPLES), _MOST_SAMPLES)
+        count = min(max(_TERMS_FOR_ALL_SAMPLES // terms_each, _MIN_SAMPLES), _MAX_SAMPLES)
         if math.prod(extents) <= count:
             return np.ndindex(extents)
         last = np.array(extents) - 1

@@ -15,11 +15,12 @@ from contextlib import suppress
 from convserve.core.problem import Convolution, Problem
 from convserve.core.units import format_seconds
 from convserve.server.algo_cache import UNFINISHED
-from convserve.server.engines.base import Candidate, Engine, EngineError, Note, Plan
+from convserve.server.engines.base import Candidate, EngineError, Note, Plan
+from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites import recipes
-from convserve.server.tuning.budget import Budget
-from convserve.server.tuning.candidates import Roster
-from convserve.server.tuning.harness import Bench
+from convserve.server.tuning.budget import TimeBudget
+from convserve.server.tuning.candidates import CandidateSet
+from convserve.server.tuning.harness import Harness
 from convserve.server.tuning.probes import FAR_SLOWER, LONG_TRIAL_SECONDS, is_hopeless, may_win_by_far, probes_of
 
 Steps = Generator[None, None, None]
@@ -35,24 +36,26 @@ _FINALISTS, _FINAL_ROUNDS, _CLOSE_CALL = 4, 5, 1.5
 _RUNS_PER_TRIAL, _USUAL_TRIAL_SECONDS = 4, 0.02
 # A first run this slow is not worth repeating.
 _SLOW_RUN_SECONDS = 0.5
-_SHORTEST_TIMING_SECONDS = 200e-6
-_MOST_RUNS_PER_TIMING = 8
+_MIN_TIMING_SECONDS = 200e-6
+_MAX_RUNS_PER_TIMING = 8
 _COMPILER_POLL_SECONDS = 0.002
 # Beside the best of its family, a candidate this much slower is not timed on resident tensors.
 _PROMISING = 1.25
 _VARIED_LEADERS, _VARIATION_ROUNDS, _REAL_GAIN = 2, 3, 0.98
 # A layout other than the preferred one would cost the neighbouring layers a transposition.
-_UNUSUAL_LAYOUT_HANDICAP = 1.05
+_UNUSUAL_LAYOUT_PENALTY = 1.05
 
 
-class Race:
-    def __init__(self, engine: Engine, bench: Bench, roster: Roster, problem: Problem, budget: Budget) -> None:
+class SearchStrategy:
+    def __init__(
+        self, engine: Engine, harness: Harness, candidates: CandidateSet, problem: Problem, budget: TimeBudget
+    ) -> None:
         self._engine = engine
-        self._bench = bench
-        self._roster = roster
+        self._harness = harness
+        self._candidates = candidates
         self._problem = problem
         self._budget = budget
-        self._candidates: dict[str, Candidate] = {}
+        self._admitted: dict[str, Candidate] = {}
         self._best_by_family: dict[Family, float] = {}
         # For the candidates whose two lanes differ, the problem of the second.
         self._resident_problems: dict[str, Problem] = {}
@@ -60,7 +63,7 @@ class Race:
         self._extrapolated: dict[str, float] = {}
 
     def run(self, admitted: dict[str, Candidate]) -> Steps:
-        self._candidates |= admitted
+        self._admitted |= admitted
         cheapest = min((each.estimate for each in admitted.values() if each.estimate), default=math.inf)
         compiling: dict[Future[None], str] = {}
         try:
@@ -87,31 +90,31 @@ class Race:
         return "not tried: the tuning time would run out"
 
     def fastest_first(self) -> list[str]:
-        timed = [trial for trial in self._roster.trials.values() if trial.seconds and not trial.rejection]
+        timed = [trial for trial in self._candidates.trials.values() if trial.seconds and not trial.rejection]
         return [trial.algorithm_id for trial in sorted(timed, key=lambda trial: trial.seconds or 0.0)]
 
     def fastest_on_resident_tensors(self) -> list[str]:
         """Empty if it would be the same order."""
         if not self._resident_problems:
             return []
-        timed = [key for key in self.fastest_first() if self._roster.trials[key].resident_seconds]
-        return sorted(timed, key=lambda key: self._seconds(key, resident=True) * self._handicap(key))
+        timed = [key for key in self.fastest_first() if self._candidates.trials[key].resident_seconds]
+        return sorted(timed, key=lambda key: self._seconds(key, resident=True) * self._layout_penalty(key))
 
     @property
     def _best(self) -> float:
-        return min((self._seconds(key, resident=False) for key in self._roster.trials), default=math.inf)
+        return min((self._seconds(key, resident=False) for key in self._candidates.trials), default=math.inf)
 
     def _expected(self, key: str) -> float:
         """0 if nothing is known."""
-        return self._extrapolated.get(key) or self._candidates[key].estimate or 0.0
+        return self._extrapolated.get(key) or self._admitted[key].estimate or 0.0
 
     def _family(self, key: str) -> Family:
-        candidate = self._candidates[key]
+        candidate = self._admitted[key]
         return str(candidate.recipe["rewrites"]), Note.FFT in candidate.notes, candidate.compiles
 
     def _leads_plausible_family(self, key: str) -> bool:
         """Whether none of its family has been run, and it may win by far."""
-        family, estimate = self._family(key), self._candidates[key].estimate
+        family, estimate = self._family(key), self._admitted[key].estimate
         if not estimate or family in self._best_by_family or family in map(self._family, self._extrapolated):
             return False
         return may_win_by_far(estimate, self._best)
@@ -119,7 +122,7 @@ class Race:
     def _varies_best_fft(self, key: str) -> bool:
         """Whether a quick FFT leads, and this is its other length. Listing cuDNN's kernels can use up the budget."""
         leads = self._best_by_family.get(self._family(key)) == self._best
-        return leads and self._best < LONG_TRIAL_SECONDS and self._candidates[key].notes == {Note.FFT}
+        return leads and self._best < LONG_TRIAL_SECONDS and self._admitted[key].notes == {Note.FFT}
 
     def _start_compiling(self, admitted: dict[str, Candidate], compiling: dict[Future[None], str], best: float) -> None:
         for key, candidate in admitted.items():
@@ -158,10 +161,14 @@ class Race:
             key for rank in range(_OPENING_TRIALS) for each in families.values() for key in each[rank : rank + 1]
         ]
         yield from opening
-        best = {lane: min((self._seconds(key, lane) for key in opening), default=0) for lane in (False, True)}
+        best = {
+            resident: min((self._seconds(key, resident) for key in opening), default=0) for resident in (False, True)
+        }
 
         def lag(family: list[str]) -> float:
-            times = ((self._seconds(key, lane), best[lane]) for key in family[:_OPENING_TRIALS] for lane in best)
+            times = (
+                (self._seconds(key, resident), best[resident]) for key in family[:_OPENING_TRIALS] for resident in best
+            )
             return min(1.0 if own == least else own / least for own, least in times)
 
         # A family that lags twice as far moves on at an eighth of the pace.
@@ -173,14 +180,14 @@ class Race:
         seconds, fastest = self._expected(key), next(iter(self.fastest_first()), None)
         if is_hopeless(seconds, self._best):
             return False
-        if fastest and key not in self._extrapolated and (known := self._candidates[fastest].estimate):
+        if fastest and key not in self._extrapolated and (known := self._admitted[fastest].estimate):
             # Estimates are scaled by how far the fastest one's was off.
             seconds *= self._best / known
         return self._budget.allows(seconds, share)
 
     def _run_probes(self, key: str) -> Steps:
         """Of kernels with one estimate, the slowest can take ten thousand times as long as the fastest."""
-        probes = probes_of(self._problem, self._candidates[key].worst_case)
+        probes = probes_of(self._problem, self._admitted[key].worst_case)
         for (probe, scale), (_, next_scale) in itertools.pairwise([*probes, (self._problem, 1.0)]):
             yield from self._budget.pause()
             seconds = self._time_probe(key, probe, scale / next_scale)
@@ -193,45 +200,45 @@ class Race:
 
     def _time_probe(self, key: str, probe: Problem, scale: float) -> float | None:
         started, seconds = self._budget.spent, None
-        if not self._roster.trials[key].rejection:
-            with self._roster.rejecting_on_failure(key):
-                if plan := self._roster.plan_for_probe(key, probe):
-                    seconds = self._bench.time(plan)
-                    if seconds - self._bench.stalled_seconds < LONG_TRIAL_SECONDS < seconds * scale:
+        if not self._candidates.trials[key].rejection:
+            with self._candidates.rejecting_on_failure(key):
+                if plan := self._candidates.plan_for_probe(key, probe):
+                    seconds = self._harness.time(plan)
+                    if seconds - self._harness.stalled_seconds < LONG_TRIAL_SECONDS < seconds * scale:
                         # The first run may have loaded the kernel.
-                        seconds = min(seconds, self._bench.time(plan))
-        self._forgive_loading(started, seconds or 0.0)
+                        seconds = min(seconds, self._harness.time(plan))
+        self._exclude_loading_time(started, seconds or 0.0)
         return seconds
 
     def _first_trial(self, key: str) -> Steps:
-        if self._roster.trials[key].rejection:
+        if self._candidates.trials[key].rejection:
             return
         yield from self._budget.pause()
         started = self._budget.spent
-        with self._roster.rejecting_on_failure(key):
-            if plan := self._roster.plan(key):
-                self._time_both_lanes(key, plan)
-        self._forgive_loading(started, self._roster.trials[key].seconds or 0.0)
+        with self._candidates.rejecting_on_failure(key):
+            if plan := self._candidates.plan(key):
+                self._time_both_modes(key, plan)
+        self._exclude_loading_time(started, self._candidates.trials[key].seconds or 0.0)
 
-    def _forgive_loading(self, started: float, run_seconds: float) -> None:
-        self._budget.forgive(self._budget.spent - started - _RUNS_PER_TRIAL * run_seconds - _USUAL_TRIAL_SECONDS)
+    def _exclude_loading_time(self, started: float, run_seconds: float) -> None:
+        self._budget.exclude(self._budget.spent - started - _RUNS_PER_TRIAL * run_seconds - _USUAL_TRIAL_SECONDS)
 
-    def _time_both_lanes(self, key: str, plan: Plan) -> None:
+    def _time_both_modes(self, key: str, plan: Plan) -> None:
         family = self._family(key)
         best = self._best_by_family.get(family, math.inf)
-        seconds = self._bench.time(plan)
-        if seconds - self._bench.stalled_seconds < min(_SLOW_RUN_SECONDS, _CLOSE_CALL * best + _USUAL_TRIAL_SECONDS):
-            seconds = min(seconds, self._bench.time(plan))
-        if seconds < min(_SHORTEST_TIMING_SECONDS, 2 * _CLOSE_CALL * best):
-            seconds = min(seconds, self._bench.time(plan, _runs_for(seconds)))
+        seconds = self._harness.time(plan)
+        if seconds - self._harness.stalled_seconds < min(_SLOW_RUN_SECONDS, _CLOSE_CALL * best + _USUAL_TRIAL_SECONDS):
+            seconds = min(seconds, self._harness.time(plan))
+        if seconds < min(_MIN_TIMING_SECONDS, 2 * _CLOSE_CALL * best):
+            seconds = min(seconds, self._harness.time(plan, _runs_for(seconds)))
         self._best_by_family[family] = min(best, seconds)
-        self._roster.record(key, seconds=seconds)
+        self._candidates.record(key, seconds=seconds)
         if seconds <= _PROMISING * best:
-            if own := self._roster.resident_problem(key):
+            if own := self._candidates.resident_problem(key):
                 self._resident_problems[key] = own
                 # This plan too has a first run.
                 seconds = min(self._time(key, resident=True) for _ in range(2))
-            self._roster.record(key, resident_seconds=seconds)
+            self._candidates.record(key, resident_seconds=seconds)
 
     def _try_variations(self, admitted: dict[str, Candidate]) -> Steps:
         """Climbs from the leaders, and keeps only the variations that gain."""
@@ -253,14 +260,14 @@ class Race:
                 if leader == start:
                     break
         for key in losers:
-            del self._roster.trials[key]
+            del self._candidates.trials[key]
 
     def _variations(self, key: str) -> list[str]:
         if self._budget.allows(share=_VARIATIONS_SHARE):
             with suppress(EngineError):
-                near = recipes.variations(self._engine, self._problem, self._roster.trials[key].recipe)
-                admitted = {new: candidate for candidate in near if (new := self._roster.admit(candidate))}
-                self._candidates |= admitted
+                near = recipes.variations(self._engine, self._problem, self._candidates.trials[key].recipe)
+                admitted = {new: candidate for candidate in near if (new := self._candidates.admit(candidate))}
+                self._admitted |= admitted
                 return list(admitted)
         return []
 
@@ -274,7 +281,7 @@ class Race:
             if ready:
                 future = next(each for each in compiling if each in ready)
                 key = compiling.pop(future)
-                with self._roster.rejecting_on_failure(key):
+                with self._candidates.rejecting_on_failure(key):
                     future.result()
                     if not is_hopeless(self._expected(key), self._best):
                         yield from self._first_trial(key)
@@ -289,31 +296,31 @@ class Race:
                 break
             for key in random.sample(list(times), len(times)):
                 yield from self._budget.pause()
-                with self._roster.rejecting_on_failure(key):
+                with self._candidates.rejecting_on_failure(key):
                     times[key].append(self._time(key, resident))
                     self._record_time(key, resident, statistics.median(times[key]))
 
     def _record_time(self, key: str, resident: bool, seconds: float) -> None:
-        lanes_agree = key not in self._resident_problems and self._roster.trials[key].resident_seconds is not None
-        if resident or lanes_agree:
-            self._roster.record(key, resident_seconds=seconds)
-        if not resident or lanes_agree:
-            self._roster.record(key, seconds=seconds)
+        modes_agree = key not in self._resident_problems and self._candidates.trials[key].resident_seconds is not None
+        if resident or modes_agree:
+            self._candidates.record(key, resident_seconds=seconds)
+        if not resident or modes_agree:
+            self._candidates.record(key, seconds=seconds)
 
     def _time(self, key: str, resident: bool) -> float:
         problem = self._resident_problems.get(key, self._problem) if resident else self._problem
         runs = _runs_for(min(self._seconds(key, resident), self._seconds(key, resident=False)))
-        return self._bench.time(self._roster.built(key, problem), runs, filter_once=resident)
+        return self._harness.time(self._candidates.built(key, problem), runs, filter_once=resident)
 
     def _seconds(self, key: str, resident: bool) -> float:
-        trial = self._roster.trials[key]
+        trial = self._candidates.trials[key]
         return (None if trial.rejection else trial.resident_seconds if resident else trial.seconds) or math.inf
 
-    def _handicap(self, key: str) -> float:
+    def _layout_penalty(self, key: str) -> float:
         problem = self._resident_problems.get(key, self._problem)
         unusual = isinstance(problem, Convolution) and problem.data_storage is not self._engine.traits.preferred_storage
-        return _UNUSUAL_LAYOUT_HANDICAP if unusual else 1.0
+        return _UNUSUAL_LAYOUT_PENALTY if unusual else 1.0
 
 
 def _runs_for(estimate: float) -> int:
-    return min(int(_SHORTEST_TIMING_SECONDS / max(estimate, 1e-6)) + 1, _MOST_RUNS_PER_TIMING)
+    return min(int(_MIN_TIMING_SECONDS / max(estimate, 1e-6)) + 1, _MAX_RUNS_PER_TIMING)

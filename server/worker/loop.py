@@ -16,18 +16,18 @@ from typing import Any
 
 from convserve.core.errors import OverloadedError
 from convserve.core.framing import Inbox, framed
-from convserve.server.common.shared_memory import Region
+from convserve.server.common.shared_memory import SharedRegion
 from convserve.server.engines.base import EngineError
-from convserve.server.ipc.messages import Join
+from convserve.server.ipc.messages import Connect
 from convserve.server.runtime.scheduler import Executor, Ticket
-from convserve.server.tasks import ARENA, Ask, Job
+from convserve.server.tasks import ARENA, TaskContext, WorkerOp
 
 log = logging.getLogger(__name__)
 
 _task_from = lru_cache(maxsize=4096)(pickle.loads)
 
 
-class Superior:
+class SupervisorChannel:
     """The worker's socket to the supervisor."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -44,28 +44,28 @@ class Superior:
         messages, self._unread = self._unread + self.inbox.read(), []
         return list(map(pickle.loads, messages))
 
-    def tell(self, message: object) -> None:
+    def send(self, message: object) -> None:
         with suppress(ConnectionError):
             self.connection.sendall(framed(pickle.dumps(message)))
 
 
-class Dispatcher:
-    def __init__(self, executor: Executor, arena: Region, superior: Superior) -> None:
+class WorkerLoop:
+    def __init__(self, executor: Executor, arena: SharedRegion, supervisor: SupervisorChannel) -> None:
         self._executor = executor
         self._arena = arena
-        self._superior = superior
+        self._supervisor = supervisor
         self._selector = selectors.DefaultSelector()
-        self._selector.register(superior.connection, selectors.EVENT_READ)
+        self._selector.register(supervisor.connection, selectors.EVENT_READ)
         # By row.
-        self._peers: dict[int, _Peer] = {}
-        self._dismissed = False
+        self._frontends: dict[int, _FrontendChannel] = {}
+        self._stopped = False
         _pin(executor, arena)
 
     def serve(self, spin_seconds: float) -> None:
         """Until the supervisor's socket ends. After a request it polls for a moment, to stay quick."""
         executor = self._executor
         looked = spin_until = time.monotonic()
-        while not self._dismissed:
+        while not self._stopped:
             now = time.monotonic()
             spinning = now < spin_until
             if self._read(0 if spinning else executor.patience):
@@ -76,14 +76,14 @@ class Dispatcher:
             else:
                 executor.work()
             # By the moment of the pass before, so that a renewal which a long task held up has been read.
-            executor.keep_house(looked)
+            executor.housekeeping(looked)
             looked = now
 
     def _read(self, patience: float) -> bool:
         ready = self._selector.select(patience)
         for key, events in ready:
             if key.data is None:
-                self._obey()
+                self._read_supervisor()
                 # A peer that was ready may have been replaced.
                 break
             try:
@@ -95,30 +95,37 @@ class Dispatcher:
                 self._drop(key.data.row)
         return bool(ready)
 
-    def _obey(self) -> None:
+    def _read_supervisor(self) -> None:
         try:
-            messages = self._superior.read()
+            messages = self._supervisor.read()
         except ConnectionError:
-            self._dismissed = True
+            self._stopped = True
             return
         for message in messages:
-            if isinstance(message, Join):
+            if isinstance(message, Connect):
                 self._drop(message.row)
-                connection = socket.socket(fileno=self._superior.inbox.take_descriptor())
-                self._peers[message.row] = _Peer(self._executor, self._arena, self._selector, connection, message.row)
+                connection = socket.socket(fileno=self._supervisor.inbox.take_descriptor())
+                self._frontends[message.row] = _FrontendChannel(
+                    self._executor, self._arena, self._selector, connection, message.row
+                )
             else:
-                self._executor.dossiers.hear(message)
+                self._executor.guards.update(message)
 
     def _drop(self, row: int) -> None:
-        if peer := self._peers.pop(row, None):
-            peer.close()
+        if frontend := self._frontends.pop(row, None):
+            frontend.close()
 
 
-class _Peer:
+class _FrontendChannel:
     """One front end. Its tickets and regions are numbered by it."""
 
     def __init__(
-        self, executor: Executor, arena: Region, selector: selectors.BaseSelector, connection: socket.socket, row: int
+        self,
+        executor: Executor,
+        arena: SharedRegion,
+        selector: selectors.BaseSelector,
+        connection: socket.socket,
+        row: int,
     ) -> None:
         connection.setblocking(False)
         selector.register(connection, selectors.EVENT_READ, self)
@@ -132,22 +139,22 @@ class _Peer:
         self._regions = {ARENA: arena}
         self._tickets: dict[int, Ticket] = {}
         self._handlers: dict[int, Callable[..., None]] = {
-            Ask.RUN: self._run,
-            Ask.CANCEL: self._cancel,
-            Ask.MAP: self._map,
-            Ask.UNMAP: self._unmap,
-            Ask.FREE: self._free,
-            Ask.RENEW: self._renew,
+            WorkerOp.RUN: self._run,
+            WorkerOp.CANCEL: self._cancel,
+            WorkerOp.MAP: self._map,
+            WorkerOp.UNMAP: self._unmap,
+            WorkerOp.FREE: self._free,
+            WorkerOp.RENEW: self._renew,
         }
 
     def read(self) -> None:
         for message in self._inbox.read():
-            ask, number, *arguments = pickle.loads(message)
-            self._handlers[ask](number, *arguments)
+            op, call_id, *arguments = pickle.loads(message)
+            self._handlers[op](call_id, *arguments)
 
-    def send(self, number: int, outcome: object) -> None:
+    def send(self, call_id: int, outcome: object) -> None:
         """Never blocks, since a frozen front end must not hold up the others."""
-        data = framed(pickle.dumps((number, outcome)))
+        data = framed(pickle.dumps((call_id, outcome)))
         if self._unsent:
             self._unsent += data
         elif (sent := self._write(data)) < len(data):
@@ -176,53 +183,55 @@ class _Peer:
             # `read` finds out that the front end has ended.
             return len(data)
 
-    def _run(self, number: int, task: bytes, *fields: Any) -> None:
-        job = Job(*fields)
+    def _run(self, call_id: int, task: bytes, *fields: Any) -> None:
+        context = TaskContext(*fields)
         try:
-            locations = [at if isinstance(at, str) else self._regions[at[0]].address + at[1] for at in job.places]
+            locations = [at if isinstance(at, str) else self._regions[at[0]].address + at[1] for at in context.places]
         except KeyError:
-            self.send(number, OverloadedError("the worker could not map host memory for the request; try again"))
+            self.send(call_id, OverloadedError("the worker could not map host memory for the request; try again"))
         else:
-            self._tickets[number] = self._executor.submit(_task_from(task), job, locations, partial(self._done, number))
+            self._tickets[call_id] = self._executor.submit(
+                _task_from(task), context, locations, partial(self._done, call_id)
+            )
 
-    def _done(self, number: int, outcome: Any) -> None:
-        del self._tickets[number]
+    def _done(self, call_id: int, outcome: Any) -> None:
+        del self._tickets[call_id]
         # Plain tuples pickle several times faster than named ones.
-        self.send(number, list(map(tuple, outcome)) if isinstance(outcome, list) else outcome)
+        self.send(call_id, list(map(tuple, outcome)) if isinstance(outcome, list) else outcome)
 
-    def _cancel(self, number: int) -> None:
-        if number in self._tickets:
-            self._tickets[number].cancel()
+    def _cancel(self, call_id: int) -> None:
+        if call_id in self._tickets:
+            self._tickets[call_id].cancel()
 
-    def _map(self, number: int, region: int, nbytes: int, pin: bool) -> None:
+    def _map(self, call_id: int, region: int, nbytes: int, pin: bool) -> None:
         try:
             with open(self._inbox.take_descriptor(), "r+b", buffering=0) as file:
-                self._regions[region] = Region(file.fileno(), nbytes)
+                self._regions[region] = SharedRegion(file.fileno(), nbytes)
         except OSError as error:
-            self.send(number, OverloadedError(f"the worker cannot map host memory: {error}"))
+            self.send(call_id, OverloadedError(f"the worker cannot map host memory: {error}"))
             return
         if pin:
             _pin(self._executor, self._regions[region])
-        self.send(number, True)
+        self.send(call_id, True)
 
-    def _unmap(self, number: int, region: int) -> None:
+    def _unmap(self, call_id: int, region: int) -> None:
         """The front end asks only once no task of its own uses the region."""
         if mapped := self._regions.pop(region, None):
-            self._executor.engine.unpin(mapped.address)
+            self._executor.engine.device.unpin(mapped.address)
 
-    def _free(self, number: int, ids: list[str], owner: str) -> None:
+    def _free(self, call_id: int, ids: list[str], owner: str) -> None:
         tensors = self._executor.tensors
         for tensor_id in ids:
             if tensors.renew(tensor_id, owner):
                 tensors.free(tensor_id)
-        self.send(number, [])
+        self.send(call_id, [])
 
-    def _renew(self, number: int, ids: list[str], owner: str) -> None:
-        self.send(number, [tensor_id for tensor_id in ids if not self._executor.tensors.renew(tensor_id, owner)])
+    def _renew(self, call_id: int, ids: list[str], owner: str) -> None:
+        self.send(call_id, [tensor_id for tensor_id in ids if not self._executor.tensors.renew(tensor_id, owner)])
 
 
-def _pin(executor: Executor, region: Region) -> None:
+def _pin(executor: Executor, region: SharedRegion) -> None:
     try:
-        executor.engine.pin(region.address, region.nbytes)
+        executor.engine.device.pin(region.address, region.nbytes)
     except EngineError as error:
         log.warning("host memory cannot be pinned, so transfers will be slower: %s", error)

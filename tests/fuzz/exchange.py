@@ -22,39 +22,39 @@ with atheris.instrument_imports(include=["convserve"], exclude=["convserve.proto
     from convserve.protos.v1 import convserve_pb2 as pb
     from convserve.server.frontend.transports import exchange
     from convserve.server.requests.auth import Caller
-    from convserve.server.requests.tracker import Desk
-    from convserve.server.requests.worker_pool import Crew
+    from convserve.server.requests.tracker import AppContext
+    from convserve.server.requests.worker_pool import WorkerPool
 
 from convserve.core.options import Policy
 from convserve.server.common.config import Config
-from convserve.server.common.credentials import Credentials
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.common.credentials import CredentialFiles
+from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.registry import open_engine
 from convserve.server.ipc.arena import Arena
-from convserve.server.ipc.messages import Facts, Join
-from convserve.server.metrics.registry import Metrics
+from convserve.server.ipc.messages import Connect, WorkerInfo
+from convserve.server.metrics.registry import ServerMetrics
 from convserve.server.programs.store import ProgramUpload
 from convserve.server.runtime.scheduler import Executor
-from convserve.server.worker.loop import Dispatcher, Superior
+from convserve.server.worker.loop import SupervisorChannel, WorkerLoop
 from tests.fuzz.conversations import SMALL_LIMITS, check_answers, conversations, small_graph
 
 
-async def open_desk(folder):
+async def open_app(folder):
     config = Config(state_dir=folder, cache_entries=100, lease_seconds=1, **SMALL_LIMITS).fitted_to_host()
-    metrics, arena, (engine, reason) = Metrics(1, [0]), Arena(2**22), open_engine("cpu", 0)
-    executor = Executor(engine, KernelStore(), config, metrics.devices[0])
-    facts = Facts(0, engine.identity, reason, executor.limits, executor.tensors.epoch)
+    metrics, arena, (engine, reason) = ServerMetrics(1, [0]), Arena(2**22), open_engine("cpu", 0)
+    executor = Executor(engine, KernelCache(), config, metrics.devices[0])
+    facts = WorkerInfo(0, engine.info, reason, executor.limits, executor.tensors.worker_id)
     (control, theirs), (front, back) = socket.socketpair(), socket.socketpair()
-    socket.send_fds(control, [framed(pickle.dumps(Join(0, facts)))], [back.fileno()])
-    dispatcher = Dispatcher(executor, arena.region, Superior(theirs))
+    socket.send_fds(control, [framed(pickle.dumps(Connect(0, facts)))], [back.fileno()])
+    dispatcher = WorkerLoop(executor, arena.region, SupervisorChannel(theirs))
     threading.Thread(target=lambda: (dispatcher.serve(0), control), daemon=True).start()
-    crew = Crew(config, metrics, {})
-    crew.join(facts, front)
-    desk, (graph, (w,)) = Desk(config, crew, arena, metrics, Credentials(config)), small_graph()._finished()
-    with closing(ProgramUpload(desk.programs, "", "net", graph, Policy())) as upload:
+    workers = WorkerPool(config, metrics, {})
+    workers.join(facts, front)
+    app, (graph, (w,)) = AppContext(config, workers, arena, metrics, CredentialFiles(config)), small_graph()._finished()
+    with closing(ProgramUpload(app.programs, "", "net", graph, Policy())) as upload:
         upload.write(memoryview(w.tobytes()))
         upload.commit()
-    return desk
+    return app
 
 
 def frames_in(data):
@@ -80,7 +80,7 @@ def check_codec(frame):
         assert pb.ClientFrame.FromString(frame).SerializeToString() == expected
 
 
-async def converse(desk, frames):
+async def converse(app, frames):
     received, ended_early = [], False
 
     async def arriving():
@@ -92,29 +92,29 @@ async def converse(desk, frames):
 
     async with asyncio.timeout(20):
         try:
-            await exchange.Exchange(desk, write, "fuzz", Caller()).run(arriving())
+            await exchange.Exchange(app, write, "fuzz", Caller()).run(arriving())
         except InvalidArgumentError:
             ended_early = True
         check_answers(frames, received, ended_early)
-        while desk.metrics.inflight_bytes.total() or desk.metrics.queued[0].total():
+        while app.metrics.inflight_bytes.total() or app.metrics.queued[0].total():
             await asyncio.sleep(0.001)
-    assert not desk.metrics.failures["INTERNAL"].total()
+    assert not app.metrics.failures["INTERNAL"].total()
 
 
 def main():
     exchange._CANCELLATION_SECONDS = 0
     with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
-        desk, corpus = runner.run(open_desk(Path(folder))), Path(folder) / "corpus"
+        app, corpus = runner.run(open_app(Path(folder))), Path(folder) / "corpus"
         corpus.mkdir()
-        epoch = desk.crew.facts[0].epoch
-        for number, frames in enumerate(conversations(resident_id=f"{epoch}-0/float32/2x2x3")):
+        worker_id = app.workers.facts[0].worker_id
+        for number, frames in enumerate(conversations(resident_id=f"{worker_id}-0/float32/2x2x3")):
             (corpus / str(number)).write_bytes(b"".join(map(framed, frames)))
 
         def try_one(data):
             frames = frames_in(data)
             for frame in frames:
                 check_codec(frame)
-            runner.run(converse(desk, frames))
+            runner.run(converse(app, frames))
 
         atheris.Setup([*sys.argv, "-max_len=1024", str(corpus)], try_one)
         atheris.Fuzz()

@@ -14,10 +14,11 @@ from convserve.core import geometry
 from convserve.core.dtypes import DType
 from convserve.core.options import Settings
 from convserve.core.problem import RELU, Direction
-from convserve.server.engines.base import Copy, EngineError
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.base import EngineError
+from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.registry import open_engine
 from convserve.server.engines.rewrites import recipes
+from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View
 from tests.support.graphs import CURVES, fused_case
 from tests.support.inprocess import inputs_of, problem_of
@@ -36,8 +37,8 @@ def gpu():
 
 
 def on_device(gpu, array):
-    address = gpu.allocate(array.nbytes)
-    gpu.upload(address, array.ctypes.data, array.nbytes)
+    address = gpu.device.allocate(array.nbytes)
+    gpu.device.upload(address, array.ctypes.data, array.nbytes)
     return address
 
 
@@ -68,12 +69,12 @@ def test_copy_kernel_equals_numpy(gpu, source_dtype, target_dtype, order, fused)
         View(DType(a.dtype.name), a.shape, a.strides) for a in (target, source, np.broadcast_to(addend, source.shape))
     ]
     addresses = [on_device(gpu, array) for array in (target, stored, addend)]
-    copier = gpu.copier(Copy(views[0], views[1], views[2] if fused else None, fused, RELU if fused else None))
+    copier = gpu.device.copier(Copy(views[0], views[1], views[2] if fused else None, fused, RELU if fused else None))
     copier(addresses[0], addresses[1] + source.ctypes.data - stored.ctypes.data, addresses[2])
-    gpu.download(target.ctypes.data, addresses[0], target.nbytes)
-    gpu.synchronize()
+    gpu.device.download(target.ctypes.data, addresses[0], target.nbytes)
+    gpu.device.synchronize()
     for address in addresses:
-        gpu.free(address)
+        gpu.device.free(address)
 
     working = "f8" if {source_dtype, target_dtype} & {"float64", "int32"} else "f4"
     expected = np.maximum(addend.astype(working) - source.astype(working), 0) if fused else source.astype(working)
@@ -91,9 +92,11 @@ def test_copy_in_wide_accesses(gpu, dtype, start, addend_axis):
     whole, source, added = (View(DType(dtype), a.shape, a.strides) for a in (target, stored, addend))
     added = addend_axis and added.repeat(0, 5).repeat(3 - addend_axis, 48)
     addresses = [on_device(gpu, array) for array in (target, stored, addend)]
-    gpu.copier(Copy(whole, source[window], added))(addresses[0], addresses[1] + source[window].offset, addresses[2])
-    gpu.download(target.ctypes.data, addresses[0], target.nbytes)
-    gpu.synchronize()
+    gpu.device.copier(Copy(whole, source[window], added))(
+        addresses[0], addresses[1] + source[window].offset, addresses[2]
+    )
+    gpu.device.download(target.ctypes.data, addresses[0], target.nbytes)
+    gpu.device.synchronize()
     expected = stored[tuple(window)] + (np.expand_dims(addend, 2 - addend_axis) if addend_axis else 0)
     np.testing.assert_array_equal(target, expected)
 
@@ -101,13 +104,13 @@ def test_copy_in_wide_accesses(gpu, dtype, start, addend_axis):
 def run_on_device(gpu, plan, problem, inputs):
     result = np.full(problem.output.nbytes, 0xFF, "u1")
     *addresses, output = (on_device(gpu, array) for array in (*inputs, result))
-    workspace = gpu.allocate(plan.workspace_bytes + 1)
-    gpu.fill(workspace, 0xFF, plan.workspace_bytes)
+    workspace = gpu.device.allocate(plan.workspace_bytes + 1)
+    gpu.device.fill(workspace, 0xFF, plan.workspace_bytes)
     plan.run(addresses, output, workspace)
-    gpu.download(result.ctypes.data, output, result.nbytes)
-    gpu.synchronize()
+    gpu.device.download(result.ctypes.data, output, result.nbytes)
+    gpu.device.synchronize()
     for address in (*addresses, output, workspace):
-        gpu.free(address)
+        gpu.device.free(address)
     plan.close()
     return result.view(problem.output.dtype.numpy).reshape(problem.output.shape)
 
@@ -149,24 +152,27 @@ def test_cufft_confines_nans_and_infinities_also_when_replayed(gpu, case, op):
     listed = next(recipes.candidate_tiers(gpu, problem, 2**30))
     recipe = next(each for each in listed if "cuFFT" in each.name and "as real" not in each.name).recipe
     plan = recipes.build(gpu, problem, recipe)
-    *inputs, output = (gpu.allocate(spec.nbytes) for spec in (*problem.inputs, problem.output))
-    workspace, actual = gpu.allocate(plan.workspace_bytes), np.empty(problem.output.shape, problem.output.dtype.numpy)
-    gpu.fill(workspace, 0xFF, plan.workspace_bytes)
+    *inputs, output = (gpu.device.allocate(spec.nbytes) for spec in (*problem.inputs, problem.output))
+    workspace, actual = (
+        gpu.device.allocate(plan.workspace_bytes),
+        np.empty(problem.output.shape, problem.output.dtype.numpy),
+    )
+    gpu.device.fill(workspace, 0xFF, plan.workspace_bytes)
     run, recording = partial(plan.run, inputs, output, workspace), None
     # The last run is clean, and must keep no mark of the others.
     for which in ([0], [1], [0, 1], []):
         operands, expected = poisoned(case, op, which)
         for address, array in zip(inputs, inputs_of(case, op, *operands, None), strict=True):
-            gpu.upload(address, array.ctypes.data, array.nbytes)
+            gpu.device.upload(address, array.ctypes.data, array.nbytes)
         recording.replay() if recording else run()
-        gpu.download(actual.ctypes.data, output, actual.nbytes)
-        gpu.synchronize()
+        gpu.device.download(actual.ctypes.data, output, actual.nbytes)
+        gpu.device.synchronize()
         assert_confined(actual, expected, case.dtype)
-        recording = recording or gpu.record(run)
+        recording = recording or gpu.device.capture_graph(run)
     recording.close()
     plan.close()
     for address in (*inputs, output, workspace):
-        gpu.free(address)
+        gpu.device.free(address)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -194,10 +200,10 @@ def test_cufft_comes_first_for_a_large_filter(gpu, x, w, op):
 def test_banned_engine_is_not_offered(gpu, monkeypatch):
     problem = problem_of(Case((2, 8, 12, 12, 12), (8, 8, 3, 3, 3), "float16"), "dgrad")
     offered = {each.recipe["engine"] for each in gpu.candidates(problem, 0)}
-    monkeypatch.setattr("convserve.server.engines.cudnn.engine.banned_engines", lambda *_: {min(offered)})
+    monkeypatch.setattr("convserve.server.engines.cudnn.provider.banned_engines", lambda *_: {min(offered)})
     assert 23 not in offered
     assert {each.recipe["engine"] for each in gpu.candidates(problem, 0)} - {23} == offered - {min(offered)}
-    assert " cublas=13." in gpu.identity.fingerprint
+    assert " cublas=13." in gpu.info.fingerprint
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -236,7 +242,7 @@ def test_compiled_plan_comes_back_from_the_disk(tmp_path, monkeypatch):
     case = Case((8, 32, 14, 14), (32, 1, 7, 7), "float16", padding=3, groups=32, layout="channels_last")
     problem, operands = problem_of(case, "forward"), case.operands()
     for restarted in (False, True):
-        store = KernelStore(tmp_path)
+        store = KernelCache(tmp_path)
         engine, _ = open_engine("cudnn", 0, store)
         recipe = next(each.recipe for each in engine.candidates(problem, 2**30) if each.compiles)
         if restarted:
@@ -245,7 +251,7 @@ def test_compiled_plan_comes_back_from_the_disk(tmp_path, monkeypatch):
             )
         else:
             engine.precompile(problem, recipe).result()
-        with store.keeping():
+        with store.persisting():
             plan = engine.build(problem, recipe)
         actual = run_on_device(engine, plan, problem, inputs_of(case, "forward", *operands, None))
         assert_close(actual, case.expected("forward", *operands), "float16")
@@ -254,11 +260,13 @@ def test_compiled_plan_comes_back_from_the_disk(tmp_path, monkeypatch):
 def test_warm_call_builds_no_descriptor(gpu, monkeypatch):
     problem = geometry.describe(Direction.FORWARD, DType.FLOAT16, (2, 8, 9, 9), (8, 8, 3, 3), Settings(), False)
     plan = gpu.build(problem, gpu.candidates(problem, 2**30)[0].recipe)
-    x, w, y, workspace = (gpu.allocate(max(plan.workspace_bytes, 2**16)) for _ in range(4))
+    x, w, y, workspace = (gpu.device.allocate(max(plan.workspace_bytes, 2**16)) for _ in range(4))
     plan.run((x, w), y, workspace)
-    monkeypatch.setattr(gpu._library, "cudnnBackendCreateDescriptor", lambda *_: pytest.fail("built a descriptor"))
+    monkeypatch.setattr(
+        gpu.providers[0]._library, "cudnnBackendCreateDescriptor", lambda *_: pytest.fail("built a descriptor")
+    )
     plan.run((x, w), y, workspace)
-    gpu.synchronize()
+    gpu.device.synchronize()
     plan.close()
 
 
@@ -305,15 +313,16 @@ def test_hidden_gpu_is_explained(monkeypatch, tmp_path):
 def test_sticky_error_is_recognised():
     program = """
 from convserve.core.dtypes import DType
-from convserve.server.engines.base import Copy, DeviceLostError
+from convserve.server.engines.base import DeviceLostError
+from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.registry import open_engine
 from convserve.server.engines.views import View
 
 engine, _ = open_engine("cudnn", 0)
 view = View(DType.FLOAT32, (4,), (4,))
-engine.copier(Copy(view, view))(256, 512, 0)
+engine.device.copier(Copy(view, view))(256, 512, 0)
 try:
-    engine.synchronize()
+    engine.device.synchronize()
 except DeviceLostError as error:
     print(error)
 """

@@ -22,7 +22,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.jobs import records, schema
 from convserve.server.jobs.database import storage_errors
 from convserve.server.jobs.records import ItemRow, JobRow, State
-from convserve.server.jobs.repository import Archive
+from convserve.server.jobs.repository import JobRepository
 from convserve.server.jobs.spool import DamageError, Spool
 from tests.release import contents
 
@@ -30,7 +30,7 @@ RELEASED, OWNER = contents.HERE / "0.1.0/state/jobs", f"token:{contents.OWNER}"
 
 
 def open_archive(folder, days=100_000):
-    return Archive(SimpleNamespace(job_dir=folder, job_bytes=2**30, job_days=days))
+    return JobRepository(SimpleNamespace(job_dir=folder, job_bytes=2**30, job_days=days))
 
 
 def sql(folder, query, *values):
@@ -44,10 +44,10 @@ def in_thread(work, *arguments):
         return pool.submit(work, *arguments).result()
 
 
-def everything(archive):
+def everything(repository):
     """By key, each job's row and its items' rows, as format 1 has them."""
-    jobs = archive.store.jobs("owner = ?", OWNER)
-    return {job.key: (job[:20], [item[:7] for item in archive.store.items(job, 0, job.items)]) for job in jobs}
+    jobs = repository.database.jobs("owner = ?", OWNER)
+    return {job.key: (job[:20], [item[:7] for item in repository.database.items(job, 0, job.items)]) for job in jobs}
 
 
 @pytest.fixture(scope="module")
@@ -131,10 +131,10 @@ def test_migration_fails_only_what_was_damaged_before(folder, stored):
     sql(folder, "UPDATE jobs SET spec = x'ff' WHERE key = 'waiting'")
     sql(folder, "UPDATE jobs SET state = CAST(x'e46f6e65' AS TEXT) WHERE key = 'summed'")
     sql(folder, "UPDATE items SET result = x'ff' WHERE job = ? AND number = 2", stored["done"][0][0])
-    archive = open_archive(folder)
-    found = everything(archive)
+    repository = open_archive(folder)
+    found = everything(repository)
     assert {key for key in stored if found[key] != stored[key]} == {"waiting", "summed", "done"}
-    assert {job.key for job in archive.store.jobs("state = 'failed'")} == {"waiting", "summed"}
+    assert {job.key for job in repository.database.jobs("state = 'failed'")} == {"waiting", "summed"}
     assert [mine == theirs for mine, theirs in zip(found["done"][1], stored["done"][1], strict=True)] == [1, 1, 0, 1]
 
 
@@ -149,18 +149,18 @@ def test_disk_that_cannot_be_written_is_read_whole(folder, stored, tmp_path, fil
         in_thread(lambda: everything(open_archive(folder)))
         sql(folder, "PRAGMA user_version")
     with small_disk(tmp_path / "disk") as disk:
-        archive = open_archive(shutil.copytree(folder, disk / "jobs"))
+        repository = open_archive(shutil.copytree(folder, disk / "jobs"))
         remount(disk, "ro") if trouble == "ro" else fill(disk)
-        assert everything(archive) == stored
-        waiting = archive.get(OWNER, pb.GetJobRequest(key="waiting"))
+        assert everything(repository) == stored
+        waiting = repository.get(OWNER, pb.GetJobRequest(key="waiting"))
         if trouble == "ro":
             assert "read-only" in waiting.obstacle
             with pytest.raises(StorageError, match="Read-only"), storage_errors():
-                archive.delete(OWNER, pb.DeleteJobRequest(id=waiting.id))
+                repository.delete(OWNER, pb.DeleteJobRequest(id=waiting.id))
         remount(disk, "rw,size=8m")
-        assert everything(archive) == stored
-        archive.delete(OWNER, pb.DeleteJobRequest(id=waiting.id))
-        assert archive.store.rows("SELECT count(*), count(checksum) FROM jobs") == [(5, 5)]
+        assert everything(repository) == stored
+        repository.delete(OWNER, pb.DeleteJobRequest(id=waiting.id))
+        assert repository.database.rows("SELECT count(*), count(checksum) FROM jobs") == [(5, 5)]
 
 
 def fill(disk):
@@ -172,7 +172,7 @@ def fill(disk):
 @pytest.mark.parametrize("has_inodes", [True, False])
 def test_delete_and_cancel_need_no_room_and_are_recorded_later(folder, stored, tmp_path, monkeypatch, has_inodes):
     with small_disk(tmp_path / "disk", "nr_inodes=60") as disk:
-        archive = open_archive(shutil.copytree(folder, disk / "jobs"))
+        repository = open_archive(shutil.copytree(folder, disk / "jobs"))
 
         def take_all_room():
             fill(disk)
@@ -181,21 +181,21 @@ def test_delete_and_cancel_need_no_room_and_are_recorded_later(folder, stored, t
                     (disk / str(time.monotonic_ns())).touch()
 
         # Another program takes whatever is freed, at once.
-        remove = archive.spool.remove
-        monkeypatch.setattr(archive.spool, "remove", lambda *arguments: (remove(*arguments), take_all_room()))
+        remove = repository.spool.remove
+        monkeypatch.setattr(repository.spool, "remove", lambda *arguments: (remove(*arguments), take_all_room()))
         done, waiting = (stored[key][0][0] for key in ("done", "waiting"))
         take_all_room()
-        archive.delete("token:another", pb.DeleteJobRequest(id=done))
-        assert archive.spool.paths(done)
-        archive.delete(OWNER, pb.DeleteJobRequest(id=done))
-        assert archive.cancel(OWNER, pb.CancelJobRequest(id=waiting)).state == pb.JOB_STATE_CANCELLED
-        assert archive.store.rows("SELECT state FROM jobs WHERE id IN (?, ?) ORDER BY state", done, waiting) == [
+        repository.delete("token:another", pb.DeleteJobRequest(id=done))
+        assert repository.spool.paths(done)
+        repository.delete(OWNER, pb.DeleteJobRequest(id=done))
+        assert repository.cancel(OWNER, pb.CancelJobRequest(id=waiting)).state == pb.JOB_STATE_CANCELLED
+        assert repository.database.rows("SELECT state FROM jobs WHERE id IN (?, ?) ORDER BY state", done, waiting) == [
             ("done",),
             ("running",),
         ]
-        assert "disk is full" in archive.get(OWNER, pb.GetJobRequest(key="program")).obstacle
+        assert "disk is full" in repository.get(OWNER, pb.GetJobRequest(key="program")).obstacle
 
-        for later in (open_archive(disk / "jobs"), archive):
+        for later in (open_archive(disk / "jobs"), repository):
             with pytest.raises(JobNotFoundError):
                 later.store.job(done)
             assert len(later.store.jobs("1", limit=5)) == 5
@@ -203,9 +203,9 @@ def test_delete_and_cancel_need_no_room_and_are_recorded_later(folder, stored, t
             assert (later.spool.paths(done), later.spool.paths(waiting, "inputs")) == ([], [])
         remount(disk, "size=8m,nr_inodes=1000")
         open_archive(disk / "jobs").finish_marked()
-        assert archive.store.rows("SELECT state FROM jobs WHERE id IN (?, ?)", done, waiting) == [("cancelled",)]
-        assert archive.store.rows("SELECT count(*) FROM items WHERE job = ?", done) == [(0,)]
-        assert not any(archive.store.markers.read().values())
+        assert repository.database.rows("SELECT state FROM jobs WHERE id IN (?, ?)", done, waiting) == [("cancelled",)]
+        assert repository.database.rows("SELECT count(*) FROM items WHERE job = ?", done) == [(0,)]
+        assert not any(repository.database.markers.read().values())
 
 
 def test_other_files_in_the_job_folder_are_not_taken_for_markers(migrated):
@@ -262,18 +262,18 @@ def test_flipped_bit_in_a_job_or_its_indexes_costs_at_most_that_job(migrated, st
     ]
 
     def check(folder):
-        archive = open_archive(folder)
+        repository = open_archive(folder)
         # What the clerk would run.
-        assert all(job[:20] == stored[job.key][0] for job in archive.store.jobs("state = 'running'"))
-        archive.tidy()
-        found = everything(archive)
-        job, victim = archive.store.job(row[0], OWNER), found.pop("waiting")
+        assert all(job[:20] == stored[job.key][0] for job in repository.database.jobs("state = 'running'"))
+        repository.tidy()
+        found = everything(repository)
+        job, victim = repository.database.job(row[0], OWNER), found.pop("waiting")
         assert victim == stored["waiting"] or (job.state, "damaged" in job.obstacle) == (State.FAILED, True)
         assert {key: items for key, (_, items) in found.items()} == {key: items for key, (_, items) in others.items()}
         assert all(found[key][0][:13] == others[key][0][:13] for key in others)
-        assert len(archive.spool.paths(job.id)) == 2
-        archive.delete(OWNER, pb.DeleteJobRequest(id=job.id))
-        assert (archive.store.rows("SELECT count(*) FROM jobs"), archive.spool.paths(job.id)) == ([(5,)], [])
+        assert len(repository.spool.paths(job.id)) == 2
+        repository.delete(OWNER, pb.DeleteJobRequest(id=job.id))
+        assert (repository.database.rows("SELECT count(*) FROM jobs"), repository.spool.paths(job.id)) == ([(5,)], [])
         return job.state
 
     for folder in flips(migrated, positions, bits):
@@ -289,8 +289,8 @@ def test_flipped_bit_in_an_item_fails_that_item(migrated, stored, bits):
     positions = range(record_around(data, at) + 3, at + 17 + len(items[2][2] + items[2][3]) + 4)
 
     def check(folder):
-        archive = open_archive(folder)
-        reply, extents = archive.results(OWNER, pb.FetchResultsRequest(id=row[0]))
+        repository = open_archive(folder)
+        reply, extents = repository.results(OWNER, pb.FetchResultsRequest(id=row[0]))
         assert [each.SerializeToString() == item[3] for each, item in zip(reply.results, items, strict=True)] == [
             1,
             1,
@@ -301,10 +301,10 @@ def test_flipped_bit_in_an_item_fails_that_item(migrated, stored, bits):
             True,
             [items[0][5], items[3][5]],
         )
-        found = everything(archive)
+        found = everything(repository)
         assert {key for key in stored if found[key] != stored[key]} == {"done"}
-        archive.delete(OWNER, pb.DeleteJobRequest(id=row[0]))
-        assert archive.store.rows("SELECT count(*) FROM jobs") == [(5,)]
+        repository.delete(OWNER, pb.DeleteJobRequest(id=row[0]))
+        assert repository.database.rows("SELECT count(*) FROM jobs") == [(5,)]
 
     for folder in flips(migrated, positions, bits):
         in_thread(check, folder)
@@ -319,16 +319,18 @@ def test_failure_is_listed_even_if_its_flag_is_lost(migrated, stored):
 
 
 def test_failures_are_listed_across_pages(tmp_path):
-    archive, failing = open_archive(tmp_path), [*range(129), 4223, 4224, 8999]
-    with archive.store.changing():
-        job = archive.store.add_job(OWNER, "long", b"", 0)
-        archive.store.update(job, state=State.DONE, items=9000, finished=9000, failed=len(failing))
+    repository, failing = open_archive(tmp_path), [*range(129), 4223, 4224, 8999]
+    with repository.database.changing():
+        job = repository.database.add_job(OWNER, "long", b"", 0)
+        repository.database.update(job, state=State.DONE, items=9000, finished=9000, failed=len(failing))
         results = (pb.JobResult(item=number).SerializeToString() for number in range(9000))
-        archive.store.put_items([ItemRow(job.id, n, b"", each, 0, 0, n in failing) for n, each in enumerate(results)])
+        repository.database.put_items(
+            [ItemRow(job.id, n, b"", each, 0, 0, n in failing) for n, each in enumerate(results)]
+        )
     reply, listed = pb.Results(), []
     while not reply.last:
         request = pb.FetchResultsRequest(id=job.id, first_item=reply.next_item, failures_only=True)
-        reply, _ = archive.results(OWNER, request)
+        reply, _ = repository.results(OWNER, request)
         listed += [each.item for each in reply.results]
     assert listed == failing
 
@@ -337,25 +339,27 @@ def test_failures_are_listed_across_pages(tmp_path):
 def test_lost_database_costs_no_file_and_not_its_log(folder, stored, loss):
     before = {path.name: path.read_bytes() for path in (folder / "spool").iterdir()}
     (folder / "jobs.sqlite").write_bytes(b"") if loss == "emptied" else os.remove(folder / "jobs.sqlite")
-    archive = open_archive(folder, days=0)
-    archive.tidy()
-    assert archive.unknown_job_ids() == {job[0] for job, _ in stored.values()}
+    repository = open_archive(folder, days=0)
+    repository.tidy()
+    assert repository.unknown_job_ids() == {job[0] for job, _ in stored.values()}
     assert {path.name: path.read_bytes() for path in (folder / "spool").iterdir()} == before
     (kept,) = folder.glob("jobs.sqlite-wal.*")
     assert kept.read_bytes() == (RELEASED / "jobs.sqlite-wal").read_bytes()
 
 
 def test_older_row_of_a_finished_job_does_not_cost_its_results(migrated, stored):
-    archive = open_archive(migrated, days=1)
+    repository = open_archive(migrated, days=1)
     job_id = stored["done"][0][0]
-    (results,) = archive.spool.paths(job_id)
+    (results,) = repository.spool.paths(job_id)
     results.touch()
-    with archive.store.changing():
-        archive.store.update(archive.store.job(job_id), state=State.UPLOADING, changed=1.0, boot="an earlier one")
-    archive.tidy()
-    assert archive.by_key(OWNER, "done") is None
-    archive.tidy()
-    assert (results.exists(), archive.unknown_job_ids()) == (True, {job_id})
+    with repository.database.changing():
+        repository.database.update(
+            repository.database.job(job_id), state=State.UPLOADING, changed=1.0, boot="an earlier one"
+        )
+    repository.tidy()
+    assert repository.by_key(OWNER, "done") is None
+    repository.tidy()
+    assert (results.exists(), repository.unknown_job_ids()) == (True, {job_id})
 
 
 def test_no_other_writer_can_start_before_a_commit_and_its_checkpoint_end(migrated):

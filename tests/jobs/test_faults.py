@@ -15,7 +15,7 @@ from convserve.client import (
     StorageError,
     TooLargeError,
 )
-from convserve.server.jobs.database import Store
+from convserve.server.jobs.database import JobDatabase
 from tests.support.jobs import CASE, GEOMETRY, W, assert_forward, inputs
 from tests.support.oracle import Case
 from tests.support.servers import eventually, run_command
@@ -76,7 +76,7 @@ def test_long_names_count_and_an_upload_starts_again_after_a_reboot(start_server
         server.client.submit("forward", {f"{n:1000}": None for n in range(100)}, W, key="long")
     (before,) = server.client.jobs()
     assert before.items < 40
-    store = Store(server.state_dir / "jobs")
+    store = JobDatabase(server.state_dir / "jobs")
     with store.changing():
         store.update(store.job(before.id), boot="an earlier one")
     job = server.client.submit("forward", inputs(2), W, key="long", **GEOMETRY)

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.registry import open_engine
 from tests.miopen import reports
 from tests.support.docs import ROOT
@@ -26,7 +26,7 @@ def kernel_folder(tmp_path_factory):
 @pytest.fixture
 def open_miopen(kernel_folder):
     """Opens engines in this process, each with handles of its own, that share a kernel store."""
-    store = KernelStore(kernel_folder)
+    store = KernelCache(kernel_folder)
     with mock.patch.dict(os.environ), ExitStack() as opened:
         yield lambda: opened.enter_context(closing(open_engine("miopen", 0, store)[0]))
 

@@ -12,7 +12,7 @@ import numpy as np
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Direction, Role, Storage
 from convserve.server.engines.base import EngineError
-from convserve.server.engines.hip.context import HipDevice
+from convserve.server.engines.hip.context import HipContext
 from convserve.server.engines.miopen import descriptors, plans, solvers
 from convserve.server.engines.miopen.constants import Attribute
 from convserve.server.engines.miopen.library import Library, Objects
@@ -35,7 +35,7 @@ AMPLE = 2**28
 
 class Bare:
     def __init__(self):
-        self.device, self.library = HipDevice(0), Library()
+        self.device, self.library = HipContext(0), Library()
         self.dll, self.made = self.library._dll, Objects(self.library)
         self.handle = self.made.make(
             self.library.miopenCreateWithStream, self.library.miopenDestroy, int(self.device.stream)
@@ -183,7 +183,7 @@ def misuse(how):
     ways = {
         "nothing": lambda: plan.run([block, block], block + 2048, 0),
         "host memory in a kernel": lambda: plan.run([host.ctypes.data, block], block + 2048, 0),
-        "host memory in a copy": lambda: device.duplicate(block, host.ctypes.data, 16),
+        "host memory in a copy": lambda: device.copy_bytes(block, host.ctypes.data, 16),
         "host memory in a fill": lambda: device.fill(host.ctypes.data, 0, 16),
         "device memory as the host's": lambda: device.download(block, block + 16, 16),
         "a copy past the end": lambda: device.upload(block + 1, host.ctypes.data, 4096),
@@ -191,7 +191,7 @@ def misuse(how):
         "reading device memory": lambda: ctypes.string_at(block, 1),
         "leaking memory": lambda: device.allocate(1),
         "leaking a handle": lambda: setattr(bare, "made", Objects(bare.library)),
-        "leaking a stream": lambda: HipDevice(0),
+        "leaking a stream": lambda: HipContext(0),
         "a kernel for matrix cores": lambda: bare.find(WIDE),
     }
     try:
@@ -205,7 +205,7 @@ def misuse(how):
 
 
 def download_before_and_after_synchronising():
-    device, host = HipDevice(0), np.zeros(1, "u1")
+    device, host = HipContext(0), np.zeros(1, "u1")
     block = device.allocate(1)
     device.fill(block, 7, 1)
     device.download(host.ctypes.data, block, 1)

@@ -13,8 +13,9 @@ import scipy.special
 
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.problem import RELU, Softmax
-from convserve.server.engines.base import Copy, EngineError, Note
+from convserve.server.engines.base import EngineError, Note
 from convserve.server.engines.miopen import library, solvers
+from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View
 from tests.support.inprocess import inputs_of, problem_of
 from tests.support.oracle import OPS, Case, assert_close, random_array, wide
@@ -26,14 +27,14 @@ PLAIN = Case((2, 4, 8, 8), (4, 4, 3, 3))
 def on_device(engine, arrays, work):
     """Calls `work` with the arrays' addresses, and returns the last array as it is left."""
     with ExitStack() as held:
-        addresses = [engine.allocate(max(array.nbytes, 1)) for array in arrays]
+        addresses = [engine.device.allocate(max(array.nbytes, 1)) for array in arrays]
         for address, array in zip(addresses, arrays, strict=True):
-            held.callback(engine.free, address)
-            engine.upload(address, array.ctypes.data, array.nbytes)
+            held.callback(engine.device.free, address)
+            engine.device.upload(address, array.ctypes.data, array.nbytes)
         work(*addresses)
         result = np.empty_like(arrays[-1])
-        engine.download(result.ctypes.data, addresses[-1], result.nbytes)
-        engine.synchronize()
+        engine.device.download(result.ctypes.data, addresses[-1], result.nbytes)
+        engine.device.synchronize()
     return result
 
 
@@ -142,7 +143,7 @@ def test_every_object_that_miopen_hands_out_is_destroyed(open_miopen):
 @pytest.mark.parametrize("seed", range(4))
 def test_copies_agree_with_numpy(open_miopen, seed):
     engine, rng, paths = open_miopen(), np.random.default_rng(seed), Counter()
-    engine.download = mock.Mock(wraps=engine.download)
+    engine.device.download = mock.Mock(wraps=engine.device.download)
 
     def window(sizes):
         """A larger shape, and slices of it that have these sizes."""
@@ -165,8 +166,8 @@ def test_copies_agree_with_numpy(open_miopen, seed):
             for array, part in ((target, to), (source, start))
         ]
         copier, downloads = (
-            engine.copier(Copy(*views, views[0] if adds else None, negate, RELU if relu else None)),
-            engine.download,
+            engine.device.copier(Copy(*views, views[0] if adds else None, negate, RELU if relu else None)),
+            engine.device.download,
         )
         downloads.reset_mock()
 
@@ -184,17 +185,17 @@ def test_copies_agree_with_numpy(open_miopen, seed):
 def test_load_from_another_thread(open_miopen, tmp_path):
     engine = open_miopen()
     with ThreadPoolExecutor(1) as other:
-        before = other.submit(engine.load).result()
-        block = engine.allocate(4096)
-        engine._busy_percent = tmp_path / "gpu_busy_percent"
-        engine._busy_percent.write_text("37\n")
-        after = other.submit(engine.load).result()
-    engine.free(block)
+        before = other.submit(engine.device.load).result()
+        block = engine.device.allocate(4096)
+        engine.device._busy_percent = tmp_path / "gpu_busy_percent"
+        engine.device._busy_percent.write_text("37\n")
+        after = other.submit(engine.device.load).result()
+    engine.device.free(block)
     assert (before.utilisation, after.utilisation, after.used_bytes - before.used_bytes) == (None, 0.37, 4096)
 
 
 def test_negating_every_fourth_element(open_miopen):
     engine, source, target = open_miopen(), np.arange(8, dtype="f4"), np.zeros(4, "f4")
     views = (View(DType.FLOAT32, (2,), (stride,)) for stride in (8, 16))
-    copier = engine.copier(Copy(*views, negate=True))
+    copier = engine.device.copier(Copy(*views, negate=True))
     assert on_device(engine, [source, target], lambda start, to: copier(to, start, 0)).tolist() == [0, 0, -4, 0]

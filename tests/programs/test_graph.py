@@ -15,7 +15,7 @@ from convserve.core.graph_rules import resolve_call
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.protos.v1.convserve_pb2_grpc import ProgramServiceStub
 from tests.support.graphs import Twin, block, random_network
-from tests.support.inprocess import cpu_engine
+from tests.support.inprocess import CpuEngine
 
 W = np.ones((4, 3, 3, 3))
 
@@ -83,7 +83,7 @@ def test_pooling_whose_first_axis_grows_and_last_shrinks_takes_little_memory(cli
         x.copy(),
     )
     tracemalloc.start()
-    cpu_engine().pooler(pooling).run([x.ctypes.data], y.ctypes.data, 0)
+    CpuEngine().pooler(pooling).run([x.ctypes.data], y.ctypes.data, 0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50 * x.nbytes

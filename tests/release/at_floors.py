@@ -127,16 +127,16 @@ def test_nvidias_libraries_load_and_work_as_far_as_they_do_with_no_gpu():
         "cuda/stream_pause.cu",
     ):
         assert kernels.compile_variant(kernels.Variant(source, DType.FLOAT32, DType.FLOAT32), 90).startswith(b"\x7fELF")
-    assert load.Meter(uuid.UUID(int=0)).read() == (None, None)
+    assert load.LoadReader(uuid.UUID(int=0)).read() == (None, None)
 
 
 @pytest.mark.parametrize(
-    ("engine", "bindings"),
-    [("cudnn", "cuda.bindings.driver"), ("cudnn", "pynvml"), ("miopen", "rocm.bindings.hip")],
+    ("device", "provider", "bindings"),
+    [("cuda", "cudnn", "cuda.bindings.driver"), ("cuda", "cufft", "pynvml"), ("hip", "miopen", "rocm.bindings.hip")],
 )
-def test_bindings_that_need_a_gpu_have_every_name_that_is_used(engine, bindings):
-    importlib.import_module(f"convserve.server.engines.{engine}.engine")
-    source = "".join(path.read_text() for path in (ROOT / "server/engines" / engine).glob("*.py"))
+def test_bindings_that_need_a_gpu_have_every_name_that_is_used(device, provider, bindings):
+    importlib.import_module(f"convserve.server.engines.{provider}.provider")
+    source = "".join(path.read_text() for path in (ROOT / "server/engines" / device).glob("*.py"))
     names = set(re.findall(rf"\b{bindings.rpartition('.')[2]}\.(\w+)", source))
     module = importlib.import_module(bindings)
     assert names

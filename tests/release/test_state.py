@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from convserve.cli.main import app
 from convserve.client import InvalidArgumentError, ProgramNotFoundError
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.signature import TUNER_VERSION
 from tests.release import contents
 from tests.support.oracle import assert_close
@@ -137,4 +137,4 @@ def test_cache_entries_are_listed_exported_and_imported(original, state, tmp_pat
 
 
 def test_kernel_is_read(state):
-    assert KernelStore(state / "kernels").get(contents.KERNEL_KEY) == contents.KERNEL
+    assert KernelCache(state / "kernels").get(contents.KERNEL_KEY) == contents.KERNEL

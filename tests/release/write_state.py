@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.kernel_cache import KernelCache
 from tests.release import contents
 from tests.support.faults import Saboteur
 from tests.support.servers import eventually
@@ -19,8 +19,8 @@ def write_state(target):
             write_jobs(server.client, saboteur)
             server.kill()
         # The CPU engine compiles nothing.
-        kernels = KernelStore(state / "kernels")
-        with kernels.keeping():
+        kernels = KernelCache(state / "kernels")
+        with kernels.persisting():
             kernels.put(contents.KERNEL_KEY, contents.KERNEL)
         # The ballast is megabytes of random bytes, which a server makes again.
         shutil.copytree(state, target, ignore=shutil.ignore_patterns("ballast"))

@@ -23,7 +23,7 @@ from convserve.client import (
     UnavailableError,
     connect,
 )
-from convserve.server.algo_cache import UNFINISHED, CacheFolder, Entry, Record
+from convserve.server.algo_cache import UNFINISHED, CacheFolder, Record, TuningResult
 from tests.support.faults import health_of
 from tests.support.oracle import OPS, Case, assert_close
 from tests.support.servers import children_of, eventually, is_running, run_command
@@ -225,7 +225,7 @@ def test_short_of_memory_it_releases_then_takes_a_leaner_algorithm_then_refuses(
         # An unfinished search would go on, and choose anew.
         finished = (trial for trial in record.entry.trials if trial.rejection != UNFINISHED)
         trials = sorted(finished, key=lambda trial: trial.algorithm_id != hungriest.algorithm_id)
-        CacheFolder(server.state_dir).write(Record(record.signature, Entry(tuple(trials))))
+        CacheFolder(server.state_dir).write(Record(record.signature, TuningResult(tuple(trials))))
 
     make_it_the_cached_choice()
     os.kill(server.worker_pid, signal.SIGKILL)

@@ -89,15 +89,15 @@ def test_frozen_front_end_does_not_block_the_worker_and_loses_no_reply(start_ser
 
 def test_frozen_holder_of_the_arena_lock_blocks_nobody():
     arena = Arena(2**18)
-    taken = arena.cut(2**18)
+    taken = arena.allocate(2**18)
     hold = f"import fcntl; fcntl.lockf({arena.descriptor}, fcntl.LOCK_EX); print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "pass_fds": [arena.descriptor]}
     with ThreadPoolExecutor(1) as pool, subprocess.Popen([sys.executable, "-S", "-c", hold], **pipes) as holder:
         holder.stdout.readline()
-        pool.submit(arena.rejoin, taken, 2**18).result(30)
-        assert pool.submit(arena.cut, 1).result(30) is None
+        pool.submit(arena.free, taken, 2**18).result(30)
+        assert pool.submit(arena.allocate, 1).result(30) is None
         holder.communicate(b"\n")
-    assert arena.cut(2**18) == 0
+    assert arena.allocate(2**18) == 0
 
 
 def test_new_shapes_of_one_identity_do_not_hold_up_anothers(start_server, stub_for, tmp_path):

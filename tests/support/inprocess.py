@@ -7,14 +7,19 @@ from convserve.core.dtypes import DType
 from convserve.core.options import parse_settings
 from convserve.core.problem import Direction, Storage
 from convserve.server.engines.base import Traits
-from convserve.server.engines.registry import open_engine
+from convserve.server.engines.cpu.device import CpuDevice
+from convserve.server.engines.cpu.provider import NumpyProvider
+from convserve.server.engines.engine import Engine
 from tests.support.oracle import to_layout
 
 GPU_TRAITS = Traits(Storage.CHANNELS_LAST, channel_alignment=16, min_rank=2, takes_uneven_padding=False)
 
 
-def cpu_engine():
-    return open_engine("cpu", 0)[0]
+class CpuEngine(Engine):
+    """The CPU engine as a class, so that a test can override what it lists and builds."""
+
+    def __init__(self):
+        super().__init__(CpuDevice(), [NumpyProvider()], Traits())
 
 
 def problem_of(case, op):

@@ -11,10 +11,10 @@ from convserve.core.dtypes import DType
 from convserve.core.options import Precision
 from convserve.core.problem import Softmax
 from convserve.server import signature as signatures
-from convserve.server.algo_cache import AlgoCache, CacheFolder, Entry, Trial
+from convserve.server.algo_cache import AlgoCache, CacheFolder, Trial, TuningResult
 from convserve.server.signature import Signature, digest
 
-ENTRY = Entry((Trial("id", "name", {"kernel": [1, 2]}, ("fft",), 0, 1e-3, 1e-7),))
+ENTRY = TuningResult((Trial("id", "name", {"kernel": [1, 2]}, ("fft",), 0, 1e-3, 1e-7),))
 
 
 def signature(length=1):
@@ -48,7 +48,7 @@ def test_entry_of_another_tuner_version_is_a_miss_that_still_opens(tmp_path, mon
 
 def test_entry_that_is_not_lasting_stays_off_the_disk(tmp_path):
     cache = AlgoCache(tmp_path, 10)
-    cache.put(signature(), replace(ENTRY, lasting=False))
+    cache.put(signature(), replace(ENTRY, persistent=False))
     assert (cache.get(signature()).chosen, CacheFolder(tmp_path).keys()) == (ENTRY.chosen, [])
 
 
@@ -71,7 +71,7 @@ def test_writers_killed_at_any_moment_leave_whole_entries(tmp_path, caplog):
     program = f"""
 from pathlib import Path
 from tests.unit.test_algo_cache import *
-cache, large = AlgoCache(Path({str(tmp_path)!r}), 100), Entry(ENTRY.trials * 100)
+cache, large = AlgoCache(Path({str(tmp_path)!r}), 100), TuningResult(ENTRY.trials * 100)
 for count in range(10**5):
     cache.put(signature(count % 3), large)
     if count == 3:

@@ -13,9 +13,9 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.common.alignment import ALIGNMENT
 from convserve.server.engines.base import OutOfMemoryError
 from convserve.server.ipc.arena import Arena
-from convserve.server.memory.pool import DeviceMemory
+from convserve.server.memory.pool import MemoryPool
 from convserve.server.metrics.registry import DeviceMetrics
-from tests.support.inprocess import cpu_engine
+from tests.support.inprocess import CpuEngine
 
 
 @given(st.integers(1, 2**64 - 1), st.binary(max_size=300), st.booleans())
@@ -58,30 +58,30 @@ def test_arena_never_hands_out_a_byte_twice_and_heals(moves):
     arena, held = Arena(2**18), []
     view = arena.region.view
     for stamp, move in enumerate(moves):
-        if move >= 0 and (offset := arena.cut(move)) is not None:
+        if move >= 0 and (offset := arena.allocate(move)) is not None:
             assert offset % ALIGNMENT == 0
             view[offset : offset + move] = bytes([stamp]) * move
             held.append((offset, move, stamp))
         elif held:
-            arena.rejoin(*held.pop(move % len(held))[:2])
+            arena.free(*held.pop(move % len(held))[:2])
         assert all(view[offset : offset + size] == bytes([stamp]) * size for offset, size, stamp in held)
     for offset, size, _ in held:
-        arena.rejoin(offset, size)
-    assert (arena.cut(2**18), arena.cut(1)) == (0, None)
+        arena.free(offset, size)
+    assert (arena.allocate(2**18), arena.allocate(1)) == (0, None)
 
 
 def test_idle_blocks_are_released_before_a_request_is_refused():
-    engine = cpu_engine()
-    allocate = engine.allocate
+    engine = CpuEngine()
+    allocate = engine.device.allocate
 
     def allocate_one_block(nbytes):
-        if engine._blocks:
+        if engine.device._blocks:
             raise OutOfMemoryError
         return allocate(nbytes)
 
-    engine.allocate = allocate_one_block
-    memory = DeviceMemory(engine, DeviceMetrics())
-    memory.give_back(memory.borrow(1000))
+    engine.device.allocate = allocate_one_block
+    memory = MemoryPool(engine.device, DeviceMetrics())
+    memory.release(memory.borrow(1000))
     assert memory.borrow(5000).nbytes >= 5000
     with pytest.raises(TooLargeError, match="cannot spare"):
         memory.borrow(1000)
@@ -91,19 +91,19 @@ def test_arena_tells_a_new_front_end_what_the_last_one_left():
     arena, taken = Arena(2**18), []
     for row in (0, 41, 0, 0, 1):
         arena.take_row(row)
-        taken.append(arena.cut(20_000))
+        taken.append(arena.allocate(20_000))
     assert arena.take_row(0) == [(taken[0], 2**15), (taken[2], 2**16)]
     assert (arena.take_row(41), arena.take_row(2)) == ([(taken[1], 2**15)], [])
 
 
 def test_memory_that_is_in_use_between_two_releases_is_kept():
     metrics = DeviceMetrics()
-    memory = DeviceMemory(cpu_engine(), metrics)
+    memory = MemoryPool(CpuEngine().device, metrics)
     for block in [memory.borrow(1024) for _ in range(3)] + [memory.borrow(4096)]:
-        memory.give_back(block)
+        memory.release(block)
     memory.workspace(2**20)
     for _ in range(3):
         memory.release_unneeded()
-        memory.give_back(memory.borrow(1024))
+        memory.release(memory.borrow(1024))
         memory.workspace(2**16)
     assert (metrics.allocated_bytes.total(), metrics.allocations.total()) == (1024 + 2**16, 6)

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from convserve.server.engines.cpu import engine as cpu
+from convserve.server.engines.cpu import provider as cpu
 from convserve.server.engines.cpu import threads
 from convserve.server.engines.tiles import whole
-from tests.support.inprocess import cpu_engine, inputs_of, problem_of, run_plan
+from tests.support.inprocess import CpuEngine, inputs_of, problem_of, run_plan
 from tests.support.oracle import OPS, Case, assert_close, relative_error
 
 CASES = {
@@ -30,7 +30,7 @@ CASES = {
 
 
 def results(case, op, operands, tiles):
-    engine, problem = cpu_engine(), problem_of(case, op)
+    engine, problem = CpuEngine(), problem_of(case, op)
     inputs = inputs_of(case, op, *operands)
     before = [array.tobytes() for array in inputs]
     for algorithm, tile, count in itertools.product(("im2col", "taps"), tiles, (1, 3)):
@@ -79,7 +79,7 @@ def test_blocks_of_wgrad_add_up_without_drifting(blocks):
 
 @pytest.mark.parametrize("op", OPS)
 def test_threaded_candidates_fit_the_workspace_and_repeat_their_bits(op, monkeypatch):
-    engine, case, limit = cpu_engine(), Case((3, 32, 40, 40), (32, 32, 3, 3), padding=1), 4 * 2**20
+    engine, case, limit = CpuEngine(), Case((3, 32, 40, 40), (32, 32, 3, 3), padding=1), 4 * 2**20
     problem, operands = problem_of(case, op), [*case.operands(), None]
     monkeypatch.setattr(cpu, "thread_count", lambda: 1)
     alone = engine.candidates(problem, limit)

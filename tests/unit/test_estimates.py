@@ -10,16 +10,15 @@ from convserve.core.problem import Role
 from convserve.server.algo_cache import CacheFolder
 from convserve.server.common.config import Config
 from convserve.server.engines.base import Candidate, EngineError, Note, Traits
-from convserve.server.engines.cpu.engine import CpuEngine
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.kernel_cache import KernelCache
+from convserve.server.engines.provider import build_one
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.rewrites.routes import follow, tiers
-from convserve.server.engines.self_check import build_one
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.scheduler import Executor
 from convserve.server.tasks import Tune
 from convserve.server.tuning.probes import probe_of
-from tests.support.inprocess import GPU_TRAITS, problem_of
+from tests.support.inprocess import GPU_TRAITS, CpuEngine, problem_of
 from tests.support.oracle import OPS, Case, random_case
 from tests.unit.test_tuner import search
 
@@ -41,7 +40,7 @@ class SimulatedEngine(CpuEngine):
     def __init__(self, *listed):
         super().__init__()
         self.listed, self.now, self.runs, self.open_plans = listed, 0.0, [], 0
-        self.mark, self.compiling = lambda: self.now, []
+        self.device.record_event, self.compiling = lambda: self.now, []
 
     def clock(self):
         self.now += 1e-4
@@ -135,7 +134,7 @@ def test_search_that_missed_a_plausible_family_goes_on_when_idle_also_after_a_re
 
     def start():
         config = Config(state_dir=tmp_path, tuning_seconds=0.05)
-        return Executor(engine, KernelStore(), config, DeviceMetrics(), engine.clock)
+        return Executor(engine, KernelCache(), config, DeviceMetrics(), engine.clock)
 
     def chosen(executor):
         return executor.complete(Tune(PROBLEM, Policy(), chosen_only=True)).trials[0].name

@@ -1,10 +1,10 @@
 import pytest
 
-from convserve.server.faults.history import BarredFolder, Faults
+from convserve.server.faults.history import BarredAlgorithms, CrashHistory
 from convserve.server.metrics.heartbeat import Activity
-from convserve.server.supervisor.slots import Post
+from convserve.server.supervisor.slots import ProcessSlot
 
-RUN, TRIAL = (Activity("key", "a problem", "algorithm", on_trial) for on_trial in (False, True))
+RUN, TRIAL = (Activity("key", "a problem", "algorithm", is_trial) for is_trial in (False, True))
 
 
 @pytest.fixture
@@ -14,13 +14,13 @@ def clock():
 
 @pytest.fixture
 def faults(tmp_path, clock):
-    return Faults(tmp_path, lambda: clock[0])
+    return CrashHistory(tmp_path, lambda: clock[0])
 
 
 def test_kill_from_outside_bars_nothing_and_a_success_clears_it(faults, tmp_path):
     for _ in range(5):
-        verdicts = [faults.blame(TRIAL, killed=True) for _ in range(2)]
-        assert [(each.barred, each.refused_until, each.suspected) for each in verdicts] == [(set(), 0, True)] * 2
+        quarantines = [faults.blame(TRIAL, killed=True) for _ in range(2)]
+        assert [(each.barred, each.refused_until, each.suspected) for each in quarantines] == [(set(), 0, True)] * 2
         assert not faults.clear("key").suspected
     assert [bool(faults.blame(RUN, killed=True).refused_until) for _ in range(3)] == [False, False, True]
     assert list(tmp_path.iterdir()) == []
@@ -32,8 +32,8 @@ def test_refused_problem_gets_one_try_in_ten_minutes_and_is_forgiven_after_an_ho
     clock[0] += 601
     assert faults.blame(RUN, killed=False).refused_until == 11_201
     clock[0] += 3601
-    verdict = faults.blame(RUN, killed=False)
-    assert (verdict.refused_until, verdict.barred) == (0, {"algorithm"})
+    quarantine = faults.blame(RUN, killed=False)
+    assert (quarantine.refused_until, quarantine.barred) == (0, {"algorithm"})
 
 
 @pytest.mark.parametrize("content", ["", "[]", "null", '{"format": 2, "algorithms": ["other"]}', '{"format": 1}'])
@@ -41,12 +41,12 @@ def test_unreadable_bars_are_replaced(faults, tmp_path, content):
     (tmp_path / "barred").mkdir()
     (tmp_path / "barred/key.json").write_text(content)
     faults.blame(TRIAL, killed=False)
-    assert BarredFolder(tmp_path).read("key") == {"algorithm"}
+    assert BarredAlgorithms(tmp_path).read("key") == {"algorithm"}
 
 
 def test_backoff_doubles_up_to_ten_seconds(monkeypatch, clock):
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
-    post = Post("the worker", 0, _filled=clock[0])
-    assert [post.postpone() for _ in range(9)] == [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10, 10]
+    slot = ProcessSlot("the worker", 0, _started_at=clock[0])
+    assert [slot.schedule_restart() for _ in range(9)] == [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10, 10]
     clock[0] += 31
-    assert post.postpone() == 0.1
+    assert slot.schedule_restart() == 0.1

@@ -10,15 +10,15 @@ from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.options import Precision
 from convserve.core.problem import RELU, Convolution, Curve, Storage
 from convserve.server.compiler.lowering import lower
-from convserve.server.compiler.memory_plan import arrange
-from convserve.server.engines.base import Copy
+from convserve.server.compiler.memory_plan import plan_memory
 from convserve.server.engines.rewrites import recipes
-from convserve.server.memory.pool import DeviceMemory
+from convserve.server.engines.strided_copy import Copy
+from convserve.server.memory.pool import MemoryPool
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature
-from convserve.server.tuning.harness import Bench
+from convserve.server.tuning.harness import Harness
 from tests.support.graphs import CURVES, Twin, block, fused_case, random_network
-from tests.support.inprocess import GPU_TRAITS, cpu_engine, run_plan
+from tests.support.inprocess import GPU_TRAITS, CpuEngine, run_plan
 from tests.support.oracle import assert_close
 
 
@@ -27,7 +27,7 @@ def lowered(twin, shape, storage=Storage.CHANNELS_FIRST):
 
 
 def test_only_the_input_is_transposed_and_the_rest_is_fused():
-    works = [step.work for step in lowered(block(), (2, 3, 8, 8), Storage.CHANNELS_LAST).steps]
+    works = [instruction.work for instruction in lowered(block(), (2, 3, 8, 8), Storage.CHANNELS_LAST).instructions]
     assert [type(work).__name__ for work in works] == ["Copy", "Convolution", "Convolution", "Pooling", "Convolution"]
     epilogues = [(work.bias, work.residual, work.activation) for work in works if isinstance(work, Convolution)]
     assert epilogues == [(True, False, RELU), (True, True, RELU), (True, False, None)]
@@ -36,7 +36,7 @@ def test_only_the_input_is_transposed_and_the_rest_is_fused():
 def test_clip_that_would_blind_the_check_is_a_step_of_its_own():
     twin = Twin()
     twin.output(twin.op("clip", twin.layer("conv", twin.input(3), (4, 3, 1, 1)), 100, 101))
-    assert [type(step.work) for step in lowered(twin, (1, 3, 4, 4)).steps] == [Convolution, Copy]
+    assert [type(instruction.work) for instruction in lowered(twin, (1, 3, 4, 4)).instructions] == [Convolution, Copy]
 
 
 def test_long_chain_takes_two_buffers():
@@ -44,7 +44,7 @@ def test_long_chain_takes_two_buffers():
     x = twin.input(8)
     for _ in range(30):
         x = twin.layer("conv", x, (8, 8, 1, 1))
-    assert arrange(lowered(twin.output(x), (1, 8, 8, 8)))[1] == 2 * 8 * 8 * 8 * 4
+    assert plan_memory(lowered(twin.output(x), (1, 8, 8, 8)))[1] == 2 * 8 * 8 * 8 * 4
 
 
 @pytest.mark.parametrize("storage", [Storage.CHANNELS_FIRST, Storage.CHANNELS_LAST])
@@ -52,7 +52,7 @@ def test_no_buffer_is_overwritten_before_its_last_use(storage):
     for seed in range(60):
         twin, rank = random_network(seed, "float32")
         program = lowered(twin, (2, 3, 6, 5, 4)[: 2 + rank], storage)
-        offsets, nbytes = arrange(program)
+        offsets, nbytes = plan_memory(program)
         holders = np.full(nbytes, -1)
 
         def bytes_of(buffer, holders=holders, offsets=offsets, sizes=program.sizes):
@@ -61,16 +61,16 @@ def test_no_buffer_is_overwritten_before_its_last_use(storage):
             return holders[offsets[buffer] : offsets[buffer] + sizes[buffer]]
 
         bytes_of(*program.inputs)[:] = program.inputs[0]
-        for step in program.steps:
-            bytes_of(step.output)[:] = step.output
-            assert all((bytes_of(each) == each).all() for each in step.inputs if each >= program.weight_count)
+        for instruction in program.instructions:
+            bytes_of(instruction.output)[:] = instruction.output
+            assert all((bytes_of(each) == each).all() for each in instruction.inputs if each >= program.weight_count)
         assert all((bytes_of(each) == each).all() for each, _ in program.outputs)
 
 
 @pytest.mark.parametrize("curve", CURVES, ids=str)
 @pytest.mark.parametrize("limits", [{}, {"max_batch": 1}])
 def test_every_route_of_a_fused_step(curve, limits):
-    engine = cpu_engine()
+    engine = CpuEngine()
     engine.traits = replace(GPU_TRAITS, **limits)
     for residual, last, dtype in itertools.product((False, True), (False, True), ("float16", "float32")):
         problem, inputs, expected = fused_case(curve, residual, last, dtype, channels=3)
@@ -94,9 +94,9 @@ def test_every_route_of_a_fused_step(curve, limits):
     ],
 )
 def test_check_tells_a_kernel_that_fuses_wrongly(curve, mistake, dtype):
-    engine, (problem, _, _) = cpu_engine(), fused_case(curve, True, False, dtype)
+    engine, (problem, _, _) = CpuEngine(), fused_case(curve, True, False, dtype)
     signature = Signature(problem, Precision.FULL, False, 2**30, "", timed=False)
-    with Bench(engine, DeviceMemory(engine, DeviceMetrics()), signature) as bench:
+    with Harness(engine.device, MemoryPool(engine.device, DeviceMetrics()), signature) as bench:
         list(bench.compute_reference())
         failures = []
         for solved in (problem, replace(problem, **mistake)):

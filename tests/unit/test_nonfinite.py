@@ -7,7 +7,7 @@ import pytest
 from convserve.server.engines.base import Note
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.tiles import whole
-from tests.support.inprocess import cpu_engine, inputs_of, problem_of, run_plan
+from tests.support.inprocess import CpuEngine, inputs_of, problem_of, run_plan
 from tests.support.nonfinite import LARGE_FILTERS, assert_confined, poisoned
 from tests.support.oracle import OPS, random_case
 
@@ -16,7 +16,7 @@ RANDOM = [replace(random_case(seed, ("float32", "float64")), relu=False) for see
 
 @pytest.mark.parametrize("case", LARGE_FILTERS + RANDOM)
 def test_fft_confines_them_to_the_results_that_depend_on_them(case):
-    engine = cpu_engine()
+    engine = CpuEngine()
     for op in OPS:
         problem = problem_of(case, op)
         recipe = next(

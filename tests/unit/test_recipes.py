@@ -17,9 +17,9 @@ from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.routes import follow, tiers
 from convserve.server.engines.rewrites.simple import Epilogue
-from convserve.server.engines.rewrites.space_to_depth import Fold
+from convserve.server.engines.rewrites.space_to_depth import SpaceToDepth
 from convserve.server.engines.tiles import whole
-from tests.support.inprocess import GPU_TRAITS, cpu_engine, inputs_of, problem_of, run_plan
+from tests.support.inprocess import GPU_TRAITS, CpuEngine, inputs_of, problem_of, run_plan
 from tests.support.oracle import FLOATS, OPS, Case, assert_close, random_array, random_case, relative_error, wide
 
 DTYPES = (*FLOATS, "complex64", "complex128", "int8")
@@ -42,7 +42,7 @@ def directions(case):
 
 @pytest.mark.parametrize("seed", range(56))
 def test_every_route_that_a_gpu_would_take(seed):
-    engine, case = cpu_engine(), random_case(seed, DTYPES)
+    engine, case = CpuEngine(), random_case(seed, DTYPES)
     engine.traits = GPU_TRAITS
     for op in directions(case):
         tiers = recipes.candidate_tiers(engine, problem_of(case, op), 2**30)
@@ -64,12 +64,14 @@ def foldable_case(seed):
 
 @pytest.mark.parametrize("seed", range(48))
 def test_every_fold(seed):
-    engine, case = cpu_engine(), foldable_case(seed)
+    engine, case = CpuEngine(), foldable_case(seed)
     for op in OPS:
         problem = problem_of(case, op)
         first = (*[Epilogue()] * (op == "dgrad" and problem.has_epilogue), Repack("channels_last"))
         outer = [(seed >> axis) % 2 for axis in range(problem.rank - 1)]
-        routes = [(*first, Fold((*outer, outputs), lanes)) for outputs, lanes in ((1, 8), (2, 1), (8, 8), (0, 4))]
+        routes = [
+            (*first, SpaceToDepth((*outer, outputs), lanes)) for outputs, lanes in ((1, 8), (2, 1), (8, 8), (0, 4))
+        ]
         candidates = [recipes.route_candidates(engine, problem, route, 2**30)[0] for route in routes]
         assert all(Note.ZERO_TAPS in each.notes for each in candidates)
         check_all(engine, case, op, candidates)
@@ -85,12 +87,12 @@ def test_every_fold(seed):
 )
 def test_folds_are_offered_for_few_channels_only(case, offered):
     routes = next(tiers(problem_of(case, "forward"), GPU_TRAITS, 2**30))
-    assert {str(each).split()[-1] for route in routes for each in route if isinstance(each, Fold)} == offered
+    assert {str(each).split()[-1] for route in routes for each in route if isinstance(each, SpaceToDepth)} == offered
 
 
 @pytest.mark.parametrize("seed", range(100, 142))
 def test_every_algorithm_in_blocks_and_under_tiles(seed):
-    engine, case = cpu_engine(), replace(random_case(seed, DTYPES), bias=False, relu=False)
+    engine, case = CpuEngine(), replace(random_case(seed, DTYPES), bias=False, relu=False)
     for op in directions(case):
         problem = problem_of(case, op)
         tile = [int(np.random.default_rng(seed).integers(-(-size // 3), size + 1)) for size in whole(problem)]
@@ -108,7 +110,7 @@ def test_every_algorithm_in_blocks_and_under_tiles(seed):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("limits", [{"max_elements": 300}, {"max_batch": 2}])
 def test_problem_past_the_engines_limits_is_only_offered_in_tiles(op, limits):
-    engine, case = cpu_engine(), Case((5, 4, 11, 9), (6, 2, 3, 2), "float16", (2, 1), 1, groups=2, bias=True, relu=True)
+    engine, case = CpuEngine(), Case((5, 4, 11, 9), (6, 2, 3, 2), "float16", (2, 1), 1, groups=2, bias=True, relu=True)
     engine.traits = Traits(**limits)
     offered = []
     listing = engine.candidates
@@ -128,7 +130,7 @@ def test_problem_past_the_engines_limits_is_only_offered_in_tiles(op, limits):
     ],
 )
 def test_long_float32_sums_of_equal_terms_do_not_drift(op, case):
-    engine, problem = cpu_engine(), problem_of(case, op)
+    engine, problem = CpuEngine(), problem_of(case, op)
     operands = [np.full_like(array, value) for array, value in zip(case.operands(), (0.3, 0.7, 0.1), strict=True)]
     expected = case.expected(op, *operands)
     for candidate in next(recipes.candidate_tiers(engine, problem, 2**30)):
@@ -140,18 +142,18 @@ def test_long_float32_sums_of_equal_terms_do_not_drift(op, case):
 
 def test_tiles_of_dgrad_are_no_smaller_than_their_halo():
     problem = problem_of(Case((1, 1, 256, 256), (1, 1, 31, 31), padding=30), "dgrad")
-    assert min(min(each.recipe["tile"][1:]) for each in cpu_engine().candidates(problem, 2**30)) >= 29
+    assert min(min(each.recipe["tile"][1:]) for each in CpuEngine().candidates(problem, 2**30)) >= 29
 
 
 def test_vectors_under_tiles():
-    engine, case = cpu_engine(), Case((3, 8, 9, 7), (12, 8, 3, 3), "int8", padding=1, layout=4, bias=True)
+    engine, case = CpuEngine(), Case((3, 8, 9, 7), (12, 8, 3, 3), "int8", padding=1, layout=4, bias=True)
     engine.traits = Traits(max_elements=400)
     check_all(engine, case, "forward", next(recipes.candidate_tiers(engine, problem_of(case, "forward"), 2**30)))
 
 
 @pytest.mark.parametrize("shape", [(7, 10, 1), (3, 10, 11), (9, 5, 2)])
 def test_softmax_in_pieces(shape):
-    engine, problem = cpu_engine(), Softmax(DType.FLOAT32, *shape, log=True)
+    engine, problem = CpuEngine(), Softmax(DType.FLOAT32, *shape, log=True)
     engine.traits = Traits(max_elements=40)
     (candidate,) = next(recipes.candidate_tiers(engine, problem, 2**30))
     assert "pieces of" in candidate.name
@@ -163,7 +165,7 @@ def test_softmax_in_pieces(shape):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_cpu_algorithms_keep_to_their_workspace(op, dtype):
-    engine, case = cpu_engine(), Case((4, 8, 200, 200), (8, 8, 3, 3), dtype, padding=1, bias=True, relu=True)
+    engine, case = CpuEngine(), Case((4, 8, 200, 200), (8, 8, 3, 3), dtype, padding=1, bias=True, relu=True)
     problem, limit = problem_of(case, op), 8 * 2**20
     inputs = inputs_of(case, op, *case.operands(), case.bias_for(op))
     for candidate in next(recipes.candidate_tiers(engine, problem, limit)):

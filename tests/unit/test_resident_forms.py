@@ -11,12 +11,12 @@ from convserve.core.geometry import Operation
 from convserve.core.options import Policy, Precision
 from convserve.core.problem import Storage
 from convserve.server.common.config import Config
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.rewrites.script import ScriptPlan
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.scheduler import Executor
-from convserve.server.tasks import Compute, Step, Transfer
-from tests.support.inprocess import GPU_TRAITS, cpu_engine, inputs_of, problem_of
+from convserve.server.tasks import Compute, ComputeStep, Transfer
+from tests.support.inprocess import GPU_TRAITS, CpuEngine, inputs_of, problem_of
 from tests.support.oracle import OPS, Case, assert_close, random_case
 
 CASE = Case((2, 8, 9, 7), (8, 8, 3, 3), padding=1)
@@ -26,8 +26,8 @@ class Rig:
     """Its engine solves only problems in `self.storage`, and counts its copies."""
 
     def __init__(self, folder, **settings):
-        engine, self.copies, self.storage = cpu_engine(), 0, Storage.CHANNELS_LAST
-        listing, copier = engine.candidates, engine.copier
+        engine, self.copies, self.storage = CpuEngine(), 0, Storage.CHANNELS_LAST
+        listing, copier = engine.candidates, engine.device.copier
 
         def counting(copy):
             def run(*addresses):
@@ -36,10 +36,10 @@ class Rig:
 
             return run
 
-        engine.traits, engine.copier = GPU_TRAITS, counting
+        engine.traits, engine.device.copier = GPU_TRAITS, counting
         engine.candidates = lambda problem, limit: listing(problem, limit)[: problem.data_storage is self.storage]
         self.metrics = DeviceMetrics()
-        self.executor = Executor(engine, KernelStore(), Config(state_dir=folder, **settings), self.metrics)
+        self.executor = Executor(engine, KernelCache(), Config(state_dir=folder, **settings), self.metrics)
 
     def put(self, array):
         spec = TensorSpec(DType(array.dtype.name), array.shape)
@@ -55,7 +55,7 @@ class Rig:
         result = np.empty(problem.output.shape, problem.output.dtype.numpy)
         places = [each if isinstance(each, str) else each.ctypes.data for each in (*inputs, result)]
         positions = tuple(range(len(inputs))), None if keep else len(inputs)
-        step = Step(Operation(problem, problem.output), Policy(Precision(precision)), *positions)
+        step = ComputeStep(Operation(problem, problem.output), Policy(Precision(precision)), *positions)
         (outcome,) = self.executor.complete(Compute((step,)), places)
         return outcome.tensor_id or result
 

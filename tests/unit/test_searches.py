@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from convserve.server.algo_cache import Entry
-from convserve.server.tuning.queue import Searches, Urgency
+from convserve.server.algo_cache import TuningResult
+from convserve.server.tuning.queue import Priority, SearchQueue
 
 
 @dataclass(eq=False)
@@ -18,7 +18,7 @@ class Waiter:
         self.resumed += 1
 
 
-class Recorded(Searches):
+class Recorded(SearchQueue):
     """Every search takes three steps."""
 
     def __init__(self):
@@ -33,7 +33,7 @@ class Recorded(Searches):
         finally:
             self.holding.remove(name)
         self.finished.append(name)
-        return Entry(())
+        return TuningResult(())
 
     def ask(self, name, owner="", quick=False, is_batch=False):
         search, waiter = self.join(name, lambda: self.steps(name), quick), Waiter(owner, is_batch)
@@ -41,7 +41,7 @@ class Recorded(Searches):
         return search, waiter
 
     def finish(self, most_holding=1):
-        while self.step(Urgency.NOBODY):
+        while self.step(Priority.BACKGROUND):
             assert len(self.holding) <= most_holding
         assert not self
         return self.finished
@@ -51,11 +51,11 @@ def test_abandoned_search_gives_up_its_memory_when_overtaken_and_ends_when_idle(
     searches = Recorded()
     for name in "abc":
         waiting = searches.ask(name)
-        assert searches.step(Urgency.REQUEST)
+        assert searches.step(Priority.REQUEST)
         assert searches.holding == {name}
         searches.remove_waiter(*waiting)
     searches.remove_waiter(*searches.ask("never begun"))
-    assert not searches.step(Urgency.BATCH)
+    assert not searches.step(Priority.BATCH)
     assert searches.finish() == ["c", "a", "b"]
 
 
@@ -64,7 +64,7 @@ def test_identities_take_turns(kind):
     searches = Recorded()
     for name in ("a1", "a2", "a3", "a4"):
         searches.ask(name, "alice", **kind)
-    searches.step(Urgency.BATCH)
+    searches.step(Priority.BATCH)
     for name, owner in (("b1", "bob"), ("b2", "bob"), ("c1", "carol")):
         searches.ask(name, owner, **kind)
     assert searches.finish() == ["a1", "b1", "c1", "a2", "b2", "a3", "a4"]
@@ -83,7 +83,7 @@ def test_abandoning_a_begun_search_does_not_keep_the_turn():
     first = searches.ask("a1", "alice")
     searches.ask("a2", "alice")
     searches.ask("b1", "bob")
-    searches.step(Urgency.REQUEST)
+    searches.step(Priority.REQUEST)
     searches.remove_waiter(*first)
     assert searches.finish() == ["b1", "a2", "a1"]
 
@@ -94,7 +94,7 @@ def test_abandoning_a_begun_search_does_not_keep_the_turn():
 def test_quick_searches_overtake_but_do_not_starve_another_identity(owner, order):
     searches = Recorded()
     searches.ask("full", owner)
-    searches.step(Urgency.REQUEST)
+    searches.step(Priority.REQUEST)
     for name in ("q1", "q2", "q3"):
         searches.ask(name, "alice", quick=True)
     assert searches.finish(most_holding=2) == order
@@ -103,10 +103,10 @@ def test_quick_searches_overtake_but_do_not_starve_another_identity(owner, order
 def test_requests_go_before_jobs_and_jobs_before_the_background():
     searches = Recorded()
     for name in ("idle", "promoted", "idle"):
-        searches.queue_for_idle_time(name, lambda name=name: searches.steps(name))
-    assert searches.urgency() is Urgency.NOBODY
+        searches.add_background(name, lambda name=name: searches.steps(name))
+    assert searches.priority() is Priority.BACKGROUND
     searches.ask("job", is_batch=True)
-    assert searches.urgency() is Urgency.BATCH
+    assert searches.priority() is Priority.BATCH
     searches.ask("promoted")
     assert searches.finish() == ["promoted", "job", "idle"]
 
@@ -116,7 +116,7 @@ def test_work_between_requests_does_not_grow_with_the_queue(awaited):
     def lines_run(queued):
         searches, lines = Recorded(), []
         for name in range(queued):
-            searches.ask(name) if awaited else searches.queue_for_idle_time(name, lambda: searches.steps("idle"))
+            searches.ask(name) if awaited else searches.add_background(name, lambda: searches.steps("idle"))
 
         def trace(frame, event, argument):
             lines.append(event)
@@ -127,10 +127,10 @@ def test_work_between_requests_does_not_grow_with_the_queue(awaited):
         before = sys.gettrace()
         sys.settrace(trace)
         try:
-            searches.urgency()
-            searches.queue_for_idle_time(1, lambda: searches.steps("idle"))
+            searches.priority()
+            searches.add_background(1, lambda: searches.steps("idle"))
             for _ in range(4):
-                searches.step(Urgency.NOBODY)
+                searches.step(Priority.BACKGROUND)
         finally:
             sys.settrace(before)
             gc.enable()

@@ -12,7 +12,7 @@ from convserve.server.engines.base import Candidate
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.rewrites.routes import follow, tiers
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
-from tests.support.inprocess import GPU_TRAITS, cpu_engine, problem_of
+from tests.support.inprocess import GPU_TRAITS, CpuEngine, problem_of
 from tests.support.oracle import OPS, Case, random_case
 from tests.unit.test_recipes import DTYPES, check_all, directions
 
@@ -46,7 +46,7 @@ def test_same_products_remain_in_a_bounded_span():
 
 @pytest.mark.parametrize("seed", range(21))
 def test_results_are_pytorchs(seed):
-    engine, rng, case = cpu_engine(), np.random.default_rng(seed), random_case(seed, DTYPES)
+    engine, rng, case = CpuEngine(), np.random.default_rng(seed), random_case(seed, DTYPES)
     size, dilation = rng.integers(2, 5, len(case.x) - 2).tolist(), rng.integers(3, 14, len(case.x) - 2).tolist()
     befores = [int(rng.integers(k)) * d + int(rng.integers(2)) for k, d in zip(case.w[2:], dilation, strict=True)]
     padding = [(each, max((k - 1) * d - each, 0)) for each, k, d in zip(befores, case.w[2:], dilation, strict=True)]
@@ -61,7 +61,7 @@ def test_results_are_pytorchs(seed):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(("taps", "padding"), [(3, 5000), (3, 4999), (2, 2500), (31, 75_000)])
 def test_tiny_input_takes_a_tiny_workspace(op, taps, padding):
-    engine, case = cpu_engine(), Case((1, 2, 4, 4), (2, 2, taps, taps), padding=padding, dilation=5000)
+    engine, case = CpuEngine(), Case((1, 2, 4, 4), (2, 2, taps, taps), padding=padding, dilation=5000)
     problem = problem_of(case, op)
     for candidate in next(recipes.candidate_tiers(engine, problem, 2**32)):
         assert recipes.build(engine, problem, candidate.recipe).workspace_bytes < 2**17
@@ -69,7 +69,7 @@ def test_tiny_input_takes_a_tiny_workspace(op, taps, padding):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_clipped_taps_equal_pytorch(seed):
-    engine, case = cpu_engine(), replace(random_case(seed), flip=False)
+    engine, case = CpuEngine(), replace(random_case(seed), flip=False)
     for op in OPS:
         case = case if op == "forward" else replace(case, bias=False, relu=False)
         check_all(engine, case, op, [Candidate("", {"rewrites": [], "kernel": {"algorithm": "clipped"}})])
@@ -79,7 +79,7 @@ def test_clipped_taps_equal_pytorch(seed):
 @pytest.mark.parametrize(("rank", "stride"), [(2, 5000), (3, 4999)])
 def test_huge_stride_as_well_takes_a_tiny_workspace(op, rank, stride):
     case = Case((1, 1, *[4] * rank), (1, 1, *[3] * rank), stride=stride, dilation=5000, padding=10_000)
-    engine, problem = cpu_engine(), problem_of(case, op)
+    engine, problem = CpuEngine(), problem_of(case, op)
     first = next(recipes.candidate_tiers(engine, problem, 2**32))[0]
     assert recipes.build(engine, problem, first.recipe).workspace_bytes < 2**12
 

@@ -11,11 +11,11 @@ from convserve.core.options import Precision
 from convserve.core.problem import Convolution, Curve, Direction, Softmax, Storage
 from convserve.server import signature as signatures
 from convserve.server.algo_cache import Trial
-from convserve.server.common.engine_info import Identity
+from convserve.server.common.engine_info import EngineInfo
 from convserve.server.common.problem_format import problem_from_json, problem_to_json
-from convserve.server.engines.base import Traits
+from convserve.server.engines.cpu.device import CpuDevice
 from convserve.server.engines.rewrites import recipes
-from convserve.server.faults.guard import Dossiers
+from convserve.server.faults.guard import FaultGuards
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature, digest
 
@@ -45,17 +45,17 @@ def test_cache_key_changes_only_with_the_tuners_version(problem, monkeypatch):
 def test_bar_is_found_though_the_fingerprint_has_gained_cublas(problem, tmp_path):
     (tmp_path / "barred").mkdir()
     (tmp_path / "barred" / f"{BAR_KEYS[problem]}.json").write_text('{"format": 1, "algorithms": ["id"]}')
-    identity = Identity("cudnn", "gpu", {"cudnn": "9.19.0", "cublas": "13.1.0"}, 1, 2**30)
-    dossiers = Dossiers(SimpleNamespace(identity=identity, traits=Traits()), tmp_path, 1e9, DeviceMetrics().recorder)
-    assert dossiers.of(problem).bars("id")
-    assert not dossiers.of(replace(problem, batch=3)).bars("id")
+    info = EngineInfo("cudnn", "gpu", {"cudnn": "9.19.0", "cublas": "13.1.0"}, 1, 2**30)
+    guards = FaultGuards(SimpleNamespace(info=info, device=CpuDevice()), tmp_path, 1e9, DeviceMetrics().heartbeat)
+    assert guards.of(problem).bars("id")
+    assert not guards.of(replace(problem, batch=3)).bars("id")
 
 
 def test_algorithm_id_of_every_rewrite():
     route = (
         *(recipes.Residual(), recipes.Epilogue(), recipes.Unvector(), recipes.Split((1, 2))),
         *(recipes.Repack(Storage.CHANNELS_LAST, 8, DType.FLOAT32, True), recipes.ComplexAsReal()),
-        *(recipes.Fold((0, 4), 8), recipes.AddAxis(), recipes.SplitSoftmax(1, 2)),
+        *(recipes.SpaceToDepth((0, 4), 8), recipes.AddAxis(), recipes.SplitSoftmax(1, 2)),
     )
     recipe = {"rewrites": list(map(recipes._rewrite_to_json, route)), "kernel": {}}
     assert recipes.algorithm_id(recipe) == "ba704b890229"

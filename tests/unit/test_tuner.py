@@ -16,17 +16,16 @@ from convserve.core.problem import Storage
 from convserve.server.common.config import Config
 from convserve.server.engines.base import Candidate, DeviceLostError, EngineError, Note, OutOfMemoryError, Traits
 from convserve.server.engines.cpu.arrays import dense_array
-from convserve.server.engines.cpu.engine import CpuEngine
-from convserve.server.engines.kernel_cache import KernelStore
-from convserve.server.faults.guard import Dossiers
-from convserve.server.memory.pool import DeviceMemory
+from convserve.server.engines.kernel_cache import KernelCache
+from convserve.server.faults.guard import FaultGuards
+from convserve.server.memory.pool import MemoryPool
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.scheduler import Executor
 from convserve.server.signature import Signature
 from convserve.server.tasks import Tune
 from convserve.server.tuning.reference import Reference
 from convserve.server.tuning.tuner import Tuner
-from tests.support.inprocess import problem_of
+from tests.support.inprocess import CpuEngine, problem_of
 from tests.support.oracle import OPS, Case, random_case
 
 CASE = Case((4, 6, 30, 30), (6, 6, 3, 3), padding=1)
@@ -67,15 +66,15 @@ def search(engine, precision="full", deterministic=False, case=CASE, budget=60, 
     problem = problem_of(case, "forward")
     signature = Signature(problem, Precision(precision), deterministic, 2**30, "test", timed=not deterministic)
     metrics = DeviceMetrics()
-    dossiers = Dossiers(engine, Path(os.devnull), 1e13, metrics.recorder)
-    steps = Tuner(engine, DeviceMemory(engine, metrics), dossiers, budget, clock).search(signature)
+    guards = FaultGuards(engine, Path(os.devnull), 1e13, metrics.heartbeat)
+    steps = Tuner(engine, MemoryPool(engine.device, metrics), guards, budget, clock).search(signature)
     try:
         while True:
             next(steps)
     except StopIteration as end:
         return end.value
     finally:
-        assert (engine.open_plans, engine._blocks) == (0, {})
+        assert (engine.open_plans, engine.device._blocks) == (0, {})
 
 
 def skips_one_element(run, y, **_):
@@ -102,12 +101,12 @@ def adds_to_the_output(run, y, **_):
 
 def writes_past_the_output(run, y, **_):
     run()
-    CpuEngine().fill(y.ctypes.data + y.nbytes, 0, 1)
+    CpuEngine().device.fill(y.ctypes.data + y.nbytes, 0, 1)
 
 
 def writes_past_the_workspace(run, end, **_):
     run()
-    CpuEngine().fill(end + 100, 0, 1)
+    CpuEngine().device.fill(end + 100, 0, 1)
 
 
 def reads_past_the_input(run, x, y, **_):
@@ -265,7 +264,7 @@ class TimedEngine(CpuEngine):
     def __init__(self, listed, near=()):
         super().__init__()
         self.listed, self.near, self.now, self.compiled = listed, dict(near), 0.0, []
-        self.open_plans, self.mark = 0, lambda: self.now
+        self.open_plans, self.device.record_event = 0, lambda: self.now
 
     def candidates(self, problem, workspace_limit):
         self.kernel = next(each for each in super().candidates(problem, workspace_limit) if not each.notes).recipe
@@ -318,13 +317,13 @@ def test_compiler_that_fails_or_lags_holds_nothing_up():
 @pytest.mark.parametrize(("load", "chosen"), [(2.8, "0.001"), (4, "0.004")])
 def test_loading_a_library_stretches_the_budget_up_to_a_point(load, chosen):
     engine = TimedEngine([{"seconds": 0.004, "load": load}, {"seconds": 0.001}])
-    assert search(engine, budget=3, clock=engine.mark).chosen.name == chosen
+    assert search(engine, budget=3, clock=engine.device.record_event).chosen.name == chosen
 
 
 def test_pin_can_name_a_variation_only_once_a_search_has_found_it(tmp_path):
     engine, problem = TimedEngine([{"seconds": 0.004}], near={0.004: (0.002,)}), problem_of(CASE, "forward")
     pin = Policy(Precision.DIRECT, algo=search(engine).chosen.algorithm_id)
-    executor = Executor(engine, KernelStore(), Config(state_dir=tmp_path), DeviceMetrics())
+    executor = Executor(engine, KernelCache(), Config(state_dir=tmp_path), DeviceMetrics())
     with pytest.raises(InvalidArgumentError, match="does not list it"):
         executor.complete(Tune(problem, pin, chosen_only=True))
     executor.complete(Tune(problem, Policy(), chosen_only=True))
@@ -336,7 +335,7 @@ def test_passing_shortage_of_memory_decides_nothing_for_good():
         raise OutOfMemoryError
 
     entry = search(PlantedEngine(runs_short))
-    assert (entry.chosen.name, entry.lasting) == ("right", False)
+    assert (entry.chosen.name, entry.persistent) == ("right", False)
     with pytest.raises(TooLargeError):
         search(PlantedEngine(runs_short), deterministic=True)
 

@@ -10,7 +10,7 @@ import numpy as np
 from convserve.core.dtypes import Array, DType, Shape, TensorSpec
 from convserve.core.problem import RELU, Curve
 from convserve.server.common.alignment import aligned
-from convserve.server.engines.base import Copier, Copy
+from convserve.server.engines.strided_copy import Copier, Copy
 from convserve.server.engines.views import View
 
 Buffers = Mapping[str, tuple[Shape, np.dtype[Any]]]

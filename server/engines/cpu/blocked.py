@@ -16,7 +16,7 @@ from convserve.server.engines.cpu.threads import run_all
 from convserve.server.engines.tiles import Tile, count_tiles, largest_tile, tiles
 
 # So few blocks of wgrad add up in the working dtype without drifting; more add up in float64.
-_MOST_NARROW_TERMS = 32
+_MAX_NARROW_TERMS = 32
 _BLOCK_COST = 20 * CALL_COST
 
 
@@ -85,7 +85,7 @@ class BlockedPlan:
         """Returns these blocks' part of the filter's gradient, in `w` or in the workspace."""
         wide = carve(workspace, self._filter_buffers)["total"]
         self._solve(blocks[0], given, w, workspace)
-        if count_tiles(self._problem, self._tile) <= _MOST_NARROW_TERMS:
+        if count_tiles(self._problem, self._tile) <= _MAX_NARROW_TERMS:
             total, term = w, np.ndarray(w.shape, w.dtype, wide)
         else:
             total, term = wide, w

@@ -15,7 +15,7 @@ from convserve.server.engines.cpu.arrays import activate, carve, total_bytes
 from convserve.server.engines.cpu.blocked import in_block_order
 
 # It is offered if one window outgrows x by this factor, and has this many elements.
-_LEAST_FACTOR, _LEAST_ELEMENTS = 8, 2**16
+_MIN_FACTOR, _MIN_ELEMENTS = 8, 2**16
 _SUBSCRIPTS = {
     Direction.FORWARD: "gcnXYZ,gkc->gknXYZ",
     Direction.DGRAD: "gknXYZ,gkc->gcnXYZ",
@@ -24,7 +24,7 @@ _SUBSCRIPTS = {
 
 
 def suits(problem: Convolution) -> bool:
-    return math.prod(problem.span) >= max(_LEAST_FACTOR * math.prod(problem.x_size), _LEAST_ELEMENTS)
+    return math.prod(problem.span) >= max(_MIN_FACTOR * math.prod(problem.x_size), _MIN_ELEMENTS)
 
 
 def cost(problem: Convolution) -> float:

@@ -9,7 +9,7 @@ from convserve.core.pooling import PoolAxis, Pooling
 from convserve.server.engines.cpu.arrays import dense_array, working_dtype
 
 _BLOCK_ELEMENTS = 2**18
-_LONGEST_FLOAT32_SUM = 1024
+_MAX_FLOAT32_SUM = 1024
 
 
 class PoolingPlan:
@@ -39,7 +39,7 @@ class PoolingPlan:
         """Along the first axis, with a step of Python for each tap or for each window, whichever are fewer."""
         takes_max = self._pooling.takes_max
         combine, nothing = (np.maximum, -np.inf) if takes_max else (np.add, 0)
-        dtype = np.float64 if axis.taps > _LONGEST_FLOAT32_SUM and not takes_max else x.dtype
+        dtype = np.float64 if axis.taps > _MAX_FLOAT32_SUM and not takes_max else x.dtype
         y = np.full_like(x, nothing, dtype, shape=(axis.y_size, *x.shape[1:]))
         if axis.taps < axis.y_size:
             for tap in range(axis.taps):

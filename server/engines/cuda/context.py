@@ -30,7 +30,7 @@ def check(result: tuple[Any, ...]) -> Any:
     raise EngineError(f"the CUDA driver reported {status.name}")
 
 
-class CudaDevice:
+class CudaContext:
     def __init__(self, ordinal: int) -> None:
         self._device = _find_device(ordinal)
         try:
@@ -77,13 +77,13 @@ class CudaDevice:
     def download(self, host: int, device: int, nbytes: int) -> None:
         check(driver.cuMemcpyDtoHAsync(host, device, nbytes, self.stream))
 
-    def duplicate(self, target: int, source: int, nbytes: int) -> None:
+    def copy_bytes(self, target: int, source: int, nbytes: int) -> None:
         check(driver.cuMemcpyDtoDAsync(target, source, nbytes, self.stream))
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         check(driver.cuMemsetD8Async(address, byte, nbytes, self.stream))
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         event = next(self._events)
         check(driver.cuEventRecord(event, self.stream))
         return event

@@ -4,15 +4,14 @@ import ctypes
 import math
 
 from convserve.core.problem import Curve
-from convserve.server.engines.base import Copier, Copy
 from convserve.server.engines.cuda.kernels import THREADS, Kernels, Variant
-from convserve.server.engines.strided_copy import Axis, merged_axes
+from convserve.server.engines.strided_copy import Axis, Copier, Copy, merged_axes
 
 _MAX_AXES = 8
 _SQUARE = 64
 _WIDEST_ACCESS_BYTES = 16
 # Along a shorter axis, most of a square's threads would idle.
-_SHORTEST_TRANSPOSED_AXIS = 8
+_MIN_TRANSPOSED_AXIS = 8
 
 
 class _KernelAxis(ctypes.Structure):
@@ -34,7 +33,7 @@ class _Arguments(ctypes.Structure):
 def copier(kernels: Kernels, copy: Copy) -> Copier:
     axes = merged_axes(copy)
     read_along = min(range(len(axes)), key=lambda index: abs(axes[index].source) or math.inf)
-    if read_along and min(axes[0].size, axes[read_along].size) >= _SHORTEST_TRANSPOSED_AXIS:
+    if read_along and min(axes[0].size, axes[read_along].size) >= _MIN_TRANSPOSED_AXIS:
         axes.insert(1, axes.pop(read_along))
         steps = [-(-axis.size // _SQUARE) if index < 2 else axis.size for index, axis in enumerate(axes)]
         name, lanes, blocks = "transposing", 1, math.prod(steps)

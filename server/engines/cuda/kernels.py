@@ -10,8 +10,8 @@ from cuda.bindings import driver, nvrtc
 from convserve.core.dtypes import DType
 from convserve.core.extras import install_command
 from convserve.server.engines.base import EngineError, EngineUnavailableError
-from convserve.server.engines.cuda.context import CudaDevice, check
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.cuda.context import CudaContext, check
+from convserve.server.engines.kernel_cache import KernelCache
 
 THREADS = 256
 
@@ -81,9 +81,9 @@ def compile_variant(variant: Variant, architecture: int) -> bytes:
 
 
 class Kernels:
-    def __init__(self, device: CudaDevice, store: KernelStore) -> None:
-        self._device = device
-        self._store = store
+    def __init__(self, context: CudaContext, cache: KernelCache) -> None:
+        self._context = context
+        self._cache = cache
         self._modules: dict[Variant, Any] = {}
 
     def launcher(
@@ -96,15 +96,15 @@ class Kernels:
         if variant not in self._modules:
             self._modules[variant] = check(driver.cuModuleLoadData(self._cubin(variant)))
         kernel = check(driver.cuModuleGetFunction(self._modules[variant], name.encode()))
-        pointer, stream = ctypes.pointer(arguments), self._device.stream
+        pointer, stream = ctypes.pointer(arguments), self._context.stream
         if cooperative:
-            grid = min(blocks, _COOPERATIVE_BLOCKS_PER_PROCESSOR * self._device.processors)
+            grid = min(blocks, _COOPERATIVE_BLOCKS_PER_PROCESSOR * self._context.processors)
             return lambda: check(
                 driver.cuLaunchCooperativeKernel(
                     kernel, grid, 1, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(pointer)
                 )
             )
-        grid = min(blocks, _BLOCKS_PER_PROCESSOR * self._device.processors)
+        grid = min(blocks, _BLOCKS_PER_PROCESSOR * self._context.processors)
         return lambda: check(
             driver.cuLaunchKernel(kernel, grid, 1, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(pointer), 0)
         )
@@ -114,11 +114,11 @@ class Kernels:
             check(driver.cuModuleUnload(self._modules.popitem()[1]))
 
     def _cubin(self, variant: Variant) -> bytes:
-        key = f"sm_{self._device.architecture} nvrtc {nvrtc_version()} {source_of(variant)}"
+        key = f"sm_{self._context.architecture} nvrtc {nvrtc_version()} {source_of(variant)}"
         # There are few of these, and any plan may need one.
-        with self._store.keeping():
-            cubin = self._store.get(key)
+        with self._cache.persisting():
+            cubin = self._cache.get(key)
             if cubin is None:
-                cubin = compile_variant(variant, self._device.architecture)
-                self._store.put(key, cubin)
+                cubin = compile_variant(variant, self._context.architecture)
+                self._cache.put(key, cubin)
         return cubin

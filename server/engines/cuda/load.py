@@ -6,10 +6,10 @@ from uuid import UUID
 
 import pynvml
 
-from convserve.server.engines.base import Load
+from convserve.server.engines.device import Load
 
 
-class Meter:
+class LoadReader:
     """It finds the GPU by UUID, since CUDA_VISIBLE_DEVICES renumbers CUDA's devices and not NVML's."""
 
     def __init__(self, device: UUID) -> None:

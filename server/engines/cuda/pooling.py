@@ -10,7 +10,7 @@ from convserve.server.engines.cuda.kernels import THREADS, Kernels, Variant
 _RANK = 3
 _WIDEST_ACCESS_BYTES = 16
 # A window is shared out until the GPU has this many threads, or each would have fewer taps than this.
-_ENOUGH_THREADS, _FEWEST_TAPS = 2**17, 3
+_ENOUGH_THREADS, _MIN_TAPS = 2**17, 3
 
 
 class _KernelAxis(ctypes.Structure):
@@ -32,7 +32,7 @@ class PoolingPlan:
         inner = pooling.outer_and_inner[1]
         lanes = math.gcd(inner, _WIDEST_ACCESS_BYTES // pooling.dtype.itemsize)
         count, taps, parts = pooling.output.size // lanes, pooling.most_taps, 1
-        while parts < THREADS and count * parts < _ENOUGH_THREADS and taps >= 2 * parts * _FEWEST_TAPS:
+        while parts < THREADS and count * parts < _ENOUGH_THREADS and taps >= 2 * parts * _MIN_TAPS:
             parts *= 2
         axes = (PoolAxis(1, 1, 1),) * (_RANK - len(pooling.axes)) + pooling.axes
         flags = (pooling.takes_max, pooling.counts_padding)

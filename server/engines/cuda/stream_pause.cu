@@ -1,9 +1,9 @@
 // Keeps the stream waiting while the host enqueues the work behind it, which then runs with no gaps.
 
-// Mirrored in gate.py. `opened` is in host memory.
+// Mirrored in stream_pause.py. `resumed` is in host memory.
 struct Arguments {
-    const volatile unsigned long long* opened;
-    unsigned long long ticket, nanoseconds;
+    const volatile unsigned long long* resumed;
+    unsigned long long pause_number, nanoseconds;
 };
 
 __device__ unsigned long long now() {
@@ -12,9 +12,9 @@ __device__ unsigned long long now() {
     return time;
 }
 
-// It gives up in time, because enqueueing may itself wait for the stream.
-extern "C" __global__ void wait_at_gate(const Arguments a) {
+// The wait has a time limit, because enqueueing may itself wait for the stream.
+extern "C" __global__ void wait_for_resume(const Arguments a) {
     if (threadIdx.x) return;
     const unsigned long long start = now();
-    while (*a.opened < a.ticket && now() - start < a.nanoseconds) {}
+    while (*a.resumed < a.pause_number && now() - start < a.nanoseconds) {}
 }

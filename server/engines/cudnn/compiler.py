@@ -9,26 +9,26 @@ from convserve.core.problem import Convolution
 from convserve.server.common import host
 from convserve.server.common.problem_format import problem_to_json
 from convserve.server.engines.base import EngineError, Recipe
-from convserve.server.engines.cuda.context import CudaDevice
+from convserve.server.engines.cuda.device import CudaDevice
 from convserve.server.engines.cudnn.configs import configuration
 from convserve.server.engines.cudnn.constants import Attr, Kind, Type
 from convserve.server.engines.cudnn.graph import operation_graph
 from convserve.server.engines.cudnn.library import Descriptors, Library
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.kernel_cache import KernelCache
 
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 class Compiler:
     """Each of its threads has a handle of its own, and hands over bytes: no descriptor crosses threads."""
 
-    def __init__(self, device: CudaDevice, library: Library, store: KernelStore, fingerprint: str) -> None:
+    def __init__(self, device: CudaDevice, library: Library, store: KernelCache, fingerprint: str) -> None:
         self._device = device
         self._library = library
         self._store = store
         self._fingerprint = fingerprint
         self._handles: dict[int, int] = {}
-        self._threads = ThreadPoolExecutor(min(max(host.cpu_count() // 2, 1), _MOST_THREADS), "compiler")
+        self._threads = ThreadPoolExecutor(min(max(host.cpu_count() // 2, 1), _MAX_THREADS), "compiler")
 
     def start(self, problem: Convolution, recipe: Recipe) -> Future[None]:
         return self._threads.submit(self._compile, problem, recipe)

@@ -18,7 +18,7 @@ from convserve.server.engines.cudnn.library import Descriptors
 Knobs = Sequence[tuple[int, int]]
 
 _MAX_KNOBS = 24
-_MOST_VALUES_PER_KNOB = 80
+_MAX_VALUES_PER_KNOB = 80
 # It solves any graph, with one thread for each result, and is often the only one that need not compile.
 _PLAIN_ENGINE = 0
 _NOTES = {
@@ -66,7 +66,7 @@ def list_variations(
             for name in (Attr.KNOB_INFO_MINIMUM_VALUE, Attr.KNOB_INFO_MAXIMUM_VALUE, Attr.KNOB_INFO_STRIDE)
         )
         values, now = range(least, most + 1, max(step, 1)), current.get(knob, least)
-        if len(values) > _MOST_VALUES_PER_KNOB:
+        if len(values) > _MAX_VALUES_PER_KNOB:
             nearby = {now * quarters // 4 for quarters in (1, 2, 3, 5, 6, 8, 16)} | {now - step, now + step}
             tried = [value for value in sorted(nearby) if value in values]
         else:

@@ -6,8 +6,7 @@ from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.problem import RELU, Convolution, Curve, Direction, Role
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, Type
 from convserve.server.engines.cudnn.library import DATA_TYPES, Attribute, Descriptors
-from convserve.server.engines.rewrites.script import channels_first
-from convserve.server.engines.views import View
+from convserve.server.engines.views import View, channels_first
 
 UIDS = {Role.X: 1, Role.W: 2, Role.Y: 3, Role.BIAS: 4, Role.RESIDUAL: 5}
 _FIRST_VIRTUAL_UID = 10

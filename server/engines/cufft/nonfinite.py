@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from convserve.core.dtypes import Shape
 from convserve.core.problem import Convolution, Role
 from convserve.server.common.alignment import ALIGNMENT, aligned
-from convserve.server.engines.cuda.context import CudaDevice
+from convserve.server.engines.cuda.device import CudaDevice
 from convserve.server.engines.cuda.kernels import THREADS, Kernels, Variant
 from convserve.server.engines.cufft.spectra import Product
 from convserve.server.engines.fourier import dependency_shifts, planes

@@ -8,44 +8,23 @@ from contextlib import ExitStack
 from convserve.core.dtypes import Shape, TensorSpec
 from convserve.core.problem import Convolution, Direction, Role
 from convserve.server.common.alignment import aligned
-from convserve.server.engines.base import Copy, TwoStagePlan
-from convserve.server.engines.cuda.context import CudaDevice
+from convserve.server.engines.base import TwoStagePlan
 from convserve.server.engines.cuda.copies import copier
-from convserve.server.engines.cuda.estimates import Estimator, Method
-from convserve.server.engines.cuda.kernels import Kernels
+from convserve.server.engines.cuda.device import CudaDevice
 from convserve.server.engines.cufft.library import Transform
 from convserve.server.engines.cufft.nonfinite import NonFiniteGuard
 from convserve.server.engines.cufft.spectra import Product, multiplier
 from convserve.server.engines.fourier import planes, signal_size
-from convserve.server.engines.rewrites.script import channels_first
-from convserve.server.engines.views import View
-
-# Of the filter's taps, how many must meet each element of x before transforms can pay; and before they can on layers so
-# thin that cuDNN's kernels idle, as the estimates tell.
-_FEWEST_TAPS, _FEWEST_TAPS_IF_THIN = 32, 8
-_MOST_POINTS = 2**31 - 1
-
-
-def suits(problem: Convolution, workspace_limit: int, estimator: Estimator) -> bool:
-    points = math.prod(signal_size(problem)) * sum(planes(problem, role) for role in (Role.X, Role.W, Role.Y))
-    is_thin = estimator.fft_seconds(problem) < 2 * estimator.kernel_seconds(problem, Method.MATRIX_PRODUCT)
-    return (
-        not problem.dtype.is_integer
-        and problem.out_dtype is problem.dtype
-        and not (problem.has_epilogue or problem.flip)
-        and all(after >= 0 for _, after in problem.padding)
-        and math.prod(problem.w_size) >= (_FEWEST_TAPS_IF_THIN if is_thin else _FEWEST_TAPS) * math.prod(problem.stride)
-        and points <= min(_MOST_POINTS, workspace_limit // problem.dtype.accumulator.itemsize)
-    )
+from convserve.server.engines.strided_copy import Copy
+from convserve.server.engines.views import View, channels_first
 
 
 class FftPlan(TwoStagePlan):
     """The scratch memory holds each operand's marks and spectra, then one operand's signals, then cuFFT's own."""
 
-    def __init__(
-        self, device: CudaDevice, dll: ctypes.CDLL, kernels: Kernels, problem: Convolution, tight: bool
-    ) -> None:
+    def __init__(self, device: CudaDevice, dll: ctypes.CDLL, problem: Convolution, tight: bool) -> None:
         self._device = device
+        kernels = device.kernels
         self._roles = (*problem.input_roles, problem.output_role)
         dtype, size = problem.dtype.accumulator, signal_size(problem, tight)
         lengths = tuple(length for length in size if length > 1)

@@ -7,7 +7,8 @@ from typing import Any
 
 from rocm.bindings import hip
 
-from convserve.server.engines.base import DeviceLostError, EngineError, EngineUnavailableError, Load, OutOfMemoryError
+from convserve.server.engines.base import DeviceLostError, EngineError, EngineUnavailableError, OutOfMemoryError
+from convserve.server.engines.device import Load
 
 INSTALL_ROCM = (
     "Install ROCm 6.4 or later with MIOpen (AMD's package miopen-hip), and set ROCM_PATH if it is not in /opt/rocm"
@@ -34,7 +35,7 @@ def check(result: tuple[Any, ...]) -> Any:
     raise EngineError(f"the HIP runtime reported {status.name}")
 
 
-class HipDevice:
+class HipContext:
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
         self.device_count = _count_devices()
@@ -81,17 +82,17 @@ class HipDevice:
     def download(self, host: int, device: int, nbytes: int) -> None:
         check(hip.hipMemcpyAsync(host, device, nbytes, _TO_HOST, self.stream))
 
-    def duplicate(self, target: int, source: int, nbytes: int) -> None:
+    def copy_bytes(self, target: int, source: int, nbytes: int) -> None:
         check(hip.hipMemcpyAsync(target, source, nbytes, _ON_DEVICE, self.stream))
 
-    def duplicate_rows(self, target: int, target_pitch: int, source: int, pitch: int, width: int, rows: int) -> None:
+    def copy_rows(self, target: int, target_pitch: int, source: int, pitch: int, width: int, rows: int) -> None:
         """Pitches and the width are in bytes."""
         check(hip.hipMemcpy2DAsync(target, target_pitch, source, pitch, width, rows, _ON_DEVICE, self.stream))
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         check(hip.hipMemsetAsync(address, byte, nbytes, self.stream))
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         event = next(self._events)
         check(hip.hipEventRecord(event, self.stream))
         return event

@@ -3,21 +3,21 @@
 import itertools
 import math
 
-from convserve.server.engines.base import Copier, Copy, Engine
-from convserve.server.engines.hip.context import HipDevice
+from convserve.server.engines.device import Device
+from convserve.server.engines.hip.context import HipContext
 from convserve.server.engines.hip.host_fallback import host_copier, reach
-from convserve.server.engines.strided_copy import Axis, merged_axes
+from convserve.server.engines.strided_copy import Axis, Copier, Copy, merged_axes
 
-_LONGEST_PITCH_BYTES = 2**31 - 1
+_MAX_PITCH_BYTES = 2**31 - 1
 # A detour through the host is reckoned at this many calls, and one more for each so many bytes that it moves.
 _CALLS_PER_DETOUR, _BYTES_PER_CALL = 16, 2**16
 
 
-def copier(device: HipDevice, host: Engine, copy: Copy) -> Copier:
+def copier(device: HipContext, host: Device, copy: Copy) -> Copier:
     return _row_copier(device, copy) or host_copier(device, host, copy)
 
 
-def _row_copier(device: HipDevice, copy: Copy) -> Copier | None:
+def _row_copier(device: HipContext, copy: Copy) -> Copier | None:
     """One call takes two axes, the inner of them dense. Each index of the other axes takes a call of its own."""
     row, *outer = merged_axes(copy)
     computes = copy.target.dtype is not copy.source.dtype or copy.addend or copy.negate or copy.activation
@@ -27,7 +27,7 @@ def _row_copier(device: HipDevice, copy: Copy) -> Copier | None:
     pitched = [
         axis
         for axis in outer
-        if all(row.size <= pitch <= _LONGEST_PITCH_BYTES // itemsize for pitch in (axis.target, axis.source))
+        if all(row.size <= pitch <= _MAX_PITCH_BYTES // itemsize for pitch in (axis.target, axis.source))
     ]
     rows = max(pitched, key=lambda axis: axis.size, default=Axis(1, row.size, row.size, 0))
     looped = [axis for axis in outer if axis is not rows]
@@ -41,8 +41,8 @@ def _row_copier(device: HipDevice, copy: Copy) -> Copier | None:
     def run(target: int, source: int, addend: int) -> None:
         for to, start in offsets:
             if rows.size == 1:
-                device.duplicate(target + to, source + start, width)
+                device.copy_bytes(target + to, source + start, width)
             else:
-                device.duplicate_rows(target + to, target_pitch, source + start, source_pitch, width, rows.size)
+                device.copy_rows(target + to, target_pitch, source + start, source_pitch, width, rows.size)
 
     return run

@@ -5,8 +5,10 @@ from contextlib import ExitStack
 
 from convserve.core.pooling import Pooling
 from convserve.core.problem import Problem
-from convserve.server.engines.base import Copier, Copy, Engine, Plan
-from convserve.server.engines.hip.context import HipDevice
+from convserve.server.engines.base import Plan
+from convserve.server.engines.device import Device
+from convserve.server.engines.hip.context import HipContext
+from convserve.server.engines.strided_copy import Copier, Copy
 from convserve.server.engines.views import View
 
 
@@ -15,26 +17,26 @@ class HostPlan:
 
     workspace_bytes = 0
 
-    def __init__(self, device: HipDevice, host: Engine, problem: Problem | Pooling, plan: Plan) -> None:
+    def __init__(self, device: HipContext, host: Device, problem: Problem | Pooling, plan: Plan) -> None:
         self._device = device
         self._host = host
         self._problem = problem
         self._plan = plan
 
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
-        with _Visit(self._device, self._host) as visit:
+        with _HostBuffers(self._device, self._host) as buffers:
             given = zip(inputs, self._problem.inputs, strict=True)
-            operands = [visit.fetch(address, spec.nbytes) for address, spec in given]
-            result = visit.room(self._problem.output.nbytes)
+            operands = [buffers.fetch(address, spec.nbytes) for address, spec in given]
+            result = buffers.allocate(self._problem.output.nbytes)
             self._device.synchronize()
-            self._plan.run(operands, result, visit.room(self._plan.workspace_bytes))
+            self._plan.run(operands, result, buffers.allocate(self._plan.workspace_bytes))
             self._device.upload(output, result, self._problem.output.nbytes)
 
     def close(self) -> None:
         self._plan.close()
 
 
-def host_copier(device: HipDevice, host: Engine, copy: Copy) -> Copier:
+def host_copier(device: HipContext, host: Device, copy: Copy) -> Copier:
     """Each view travels with all that lies between its elements, so the target's gaps come back as they were."""
     views = (copy.target, copy.source, copy.addend or copy.target)
     reaches = [reach(view) for view in views]
@@ -43,8 +45,8 @@ def host_copier(device: HipDevice, host: Engine, copy: Copy) -> Copier:
     def run(target: int, source: int, addend: int) -> None:
         firsts = (target, source, addend if copy.addend else target)
         spans = [(first + part.start, len(part)) for first, part in zip(firsts, reaches, strict=True)]
-        with _Visit(device, host) as visit:
-            staged = {span: visit.fetch(*span) for span in set(spans)}
+        with _HostBuffers(device, host) as buffers:
+            staged = {span: buffers.fetch(*span) for span in set(spans)}
             device.synchronize()
             on_host(*(staged[span] - part.start for span, part in zip(spans, reaches, strict=True)))
             device.upload(spans[0][0], staged[spans[0]], spans[0][1])
@@ -58,15 +60,15 @@ def reach(view: View) -> range:
     return range(sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + view.dtype.itemsize)
 
 
-class _Visit(ExitStack):
+class _HostBuffers(ExitStack):
     """Host memory, which is freed once the device has done with it."""
 
-    def __init__(self, device: HipDevice, host: Engine) -> None:
+    def __init__(self, device: HipContext, host: Device) -> None:
         super().__init__()
         self._device = device
         self._host = host
 
-    def room(self, nbytes: int) -> int:
+    def allocate(self, nbytes: int) -> int:
         address = self._host.allocate(nbytes)
         self.callback(self._host.free, address)
         self.callback(self._device.synchronize)
@@ -74,6 +76,6 @@ class _Visit(ExitStack):
 
     def fetch(self, address: int, nbytes: int) -> int:
         """Only enqueues the download."""
-        copy = self.room(nbytes)
+        copy = self.allocate(nbytes)
         self._device.download(copy, address, nbytes)
         return copy

@@ -15,7 +15,7 @@ from convserve.server.engines.miopen.solvers import suggest
 
 _ONE, _ZERO = byref(c_float(1)), byref(c_float(0))
 # Its softmax multiplies indexes in 24 bits.
-_LONGEST_SOFTMAX_AXIS = 2**22
+_MAX_SOFTMAX_AXIS = 2**22
 
 
 class Step(Protocol):
@@ -141,5 +141,5 @@ def has_native_epilogue(problem: Convolution) -> bool:
 
 def has_native_softmax(problem: Softmax) -> bool:
     """It sums float16 in float16, lacks bfloat16, and rounds a log-probability near zero to 0."""
-    fits = max(problem.outer, problem.length) <= _LONGEST_SOFTMAX_AXIS and problem.output.size <= MAX_ELEMENTS // 2
+    fits = max(problem.outer, problem.length) <= _MAX_SOFTMAX_AXIS and problem.output.size <= MAX_ELEMENTS // 2
     return problem.dtype is DType.FLOAT32 and not problem.log and fits

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from convserve.server.engines.base import DeviceLostError
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.kernel_cache import KernelCache
 
 _ROOM_TO_START_BYTES = 64 * 2**20
 _ROOM_TO_GO_ON_BYTES = 16 * 2**20
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class Settings:
     """Must be made before the library is loaded."""
 
-    def __init__(self, store: KernelStore) -> None:
+    def __init__(self, store: KernelCache) -> None:
         folder = store.folder_for("miopen")
         self._is_temporary = folder is None or not _has_room(folder, _ROOM_TO_START_BYTES)
         if folder is None or self._is_temporary:

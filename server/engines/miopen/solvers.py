@@ -9,12 +9,12 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p, create_string_buf
 from typing import NamedTuple
 
 from convserve.core.problem import Convolution, Direction
-from convserve.server.engines.hip.context import HipDevice
+from convserve.server.engines.hip.device import HipDevice
 from convserve.server.engines.miopen.constants import ProblemDirection
 from convserve.server.engines.miopen.descriptors import ARGUMENTS, Described
 from convserve.server.engines.miopen.library import ConvSolution, Library, Objects
 
-_MOST_SOLVERS = 64
+_MAX_SOLVERS = 64
 _DIRECTIONS = {
     Direction.FORWARD: ProblemDirection.FORWARD,
     Direction.DGRAD: ProblemDirection.BACKWARD,
@@ -50,7 +50,7 @@ def find(device: HipDevice, library: Library, handle: int, problem: Convolution,
         library.miopenSetFindOptionPreallocatedWorkspace(options, _zeros(device, made, nbytes), nbytes)
 
         made.callback(device.synchronize)
-        solutions = (c_void_p * _MOST_SOLVERS)()
+        solutions = (c_void_p * _MAX_SOLVERS)()
         library.miopenFindSolutions(handle, question, options, solutions, byref(count), len(solutions))
         found = [solution or 0 for solution in solutions[: count.value]]
         for solution in found:
@@ -60,7 +60,7 @@ def find(device: HipDevice, library: Library, handle: int, problem: Convolution,
 
 def suggest(described: Described, handle: int) -> list[ConvSolution]:
     """The likeliest first, in an order that depends only on the problem, the GPU and the library."""
-    solutions, count = (ConvSolution * _MOST_SOLVERS)(), c_size_t()
+    solutions, count = (ConvSolution * _MAX_SOLVERS)(), c_size_t()
     described.ask("GetSolution", handle, len(solutions), byref(count), solutions)
     return list(solutions[: count.value])
 

@@ -12,14 +12,15 @@ from typing import Any
 from convserve.core.dtypes import DType
 from convserve.core.errors import NoAlgorithmError
 from convserve.core.problem import Convolution, Direction, Problem, Storage
-from convserve.server.engines.base import Candidate, Engine, EngineError, OutOfMemoryError, Plan, Recipe, Traits
+from convserve.server.engines.base import Candidate, EngineError, OutOfMemoryError, Plan, Recipe, Traits
+from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
 from convserve.server.engines.rewrites.repack import Repack
-from convserve.server.engines.rewrites.routes import Destination, Route, follow, tiers
+from convserve.server.engines.rewrites.routes import RewrittenProblem, Route, follow, tiers
 from convserve.server.engines.rewrites.script import Script, ScriptPlan
 from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
-from convserve.server.engines.rewrites.space_to_depth import Fold
+from convserve.server.engines.rewrites.space_to_depth import SpaceToDepth
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
 
 # Each rewrite's stored name and stored fields. They make up an algorithm's id, which pins and bars refer to.
@@ -27,7 +28,7 @@ _REWRITES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "add_axis": (AddAxis, ()),
     "complex_as_real": (ComplexAsReal, ()),
     "epilogue": (Epilogue, ()),
-    "fold": (Fold, ("outputs", "channel_multiple")),
+    "fold": (SpaceToDepth, ("outputs", "channel_multiple")),
     "repack": (Repack, ("storage", "channel_multiple", "dtype", "pad_x")),
     "residual": (Residual, ()),
     "skip_padding": (SkipPadding, ()),
@@ -48,7 +49,7 @@ def candidate_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> I
     """Within a tier, the likeliest first. An untimed or deterministic choice is the first of these to pass."""
     if problem.output.dtype.real is DType.FLOAT64 and not engine.traits.computes_float64:
         raise NoAlgorithmError(
-            f"the {engine.identity.name} engine cannot solve {problem}: it does not compute in float64 or "
+            f"the {engine.info.name} engine cannot solve {problem}: it does not compute in float64 or "
             "complex128. Use float32 or complex64, or a server with another engine"
         )
     for routes in tiers(problem, engine.traits, workspace_limit):
@@ -100,7 +101,7 @@ def build(engine: Engine, problem: Problem, recipe: Recipe) -> Plan:
             return engine.build(problem, recipe["kernel"])
         script = Script(problem)
         route[0].write(problem, script)
-        return ScriptPlan(engine, script, lambda inner: build_from(route[1:], inner))
+        return ScriptPlan(engine.device, script, lambda inner: build_from(route[1:], inner))
 
     return build_from(route_of(recipe), problem)
 
@@ -136,7 +137,7 @@ def algorithm_id(recipe: Recipe) -> str:
     return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _after(route: Route, inner: Destination, traits: Traits, kernels: Sequence[Candidate]) -> list[Candidate]:
+def _after(route: Route, inner: RewrittenProblem, traits: Traits, kernels: Sequence[Candidate]) -> list[Candidate]:
     rewrites = list(map(_rewrite_to_json, route))
     copying = inner.steps * traits.step_seconds + inner.moved_bytes / traits.bytes_per_second
     return [

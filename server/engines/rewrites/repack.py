@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Role, Storage
-from convserve.server.engines.rewrites.script import Script, channels_first, roles
-from convserve.server.engines.views import View
+from convserve.server.engines.rewrites.script import Script, roles
+from convserve.server.engines.views import View, channels_first
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.script import Rewrite, Script
 from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
-from convserve.server.engines.rewrites.space_to_depth import Fold, can_fold
+from convserve.server.engines.rewrites.space_to_depth import SpaceToDepth, can_fold
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
 from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, whole
 
@@ -28,12 +28,12 @@ _MAX_TILE_BYTES = 2**30
 _EXACT_IN_FLOAT32 = 2**10
 # Tensor-core kernels work on tiles of this many channels, and idle through what a layer lacks.
 _FULL_TILE_CHANNELS = 64
-_MOST_FOLDED_OUTPUTS = 16
-_MOST_FOLDED_PIXELS = 64
-_LARGE_FILTER_TAPS, _MOST_FFT_TILES = 256, 1024
+_MAX_FOLDED_OUTPUTS = 16
+_MAX_FOLDED_PIXELS = 64
+_LARGE_FILTER_TAPS, _MAX_FFT_TILES = 256, 1024
 
 
-class Destination(NamedTuple):
+class RewrittenProblem(NamedTuple):
     problem: Any
     workspace_bytes: int = 0
     notes: frozenset[Note] = frozenset()
@@ -54,13 +54,13 @@ def tiers(problem: Problem, traits: Traits, workspace_limit: int) -> Iterator[li
     yield from _convolution_tiers(problem, traits, workspace_limit)
 
 
-def follow(problem: Problem, route: Route) -> Destination:
+def follow(problem: Problem, route: Route) -> RewrittenProblem:
     """The problem that a route leaves, and what the route itself takes and does."""
-    reached = Destination(problem)
+    reached = RewrittenProblem(problem)
     for rewrite in route:
         script = Script(reached.problem)
         rewrite.write(reached.problem, script)
-        reached = Destination(
+        reached = RewrittenProblem(
             script.inner,
             reached.workspace_bytes + script.scratch_bytes + script.filter_bytes,
             reached.notes | script.notes,
@@ -95,7 +95,7 @@ def _routes_to_fft_in_tiles(problem: Convolution, traits: Traits, workspace_limi
     is_large = math.prod(problem.w_size) >= _LARGE_FILTER_TAPS * math.prod(problem.stride)
     if not (traits.has_fft_route and is_large) or problem.dtype.is_integer or fits(problem):
         return []
-    return _split_routes(problem, traits, fits, fallback=False, most_tiles=_MOST_FFT_TILES)[:1]
+    return _split_routes(problem, traits, fits, fallback=False, most_tiles=_MAX_FFT_TILES)[:1]
 
 
 def _operands_fit(nbytes: int, tile: Convolution) -> bool:
@@ -175,7 +175,7 @@ def _folding_routes(problem: Convolution, traits: Traits) -> list[Route]:
     return routes
 
 
-def _folds(problem: Convolution, lanes: int) -> list[Fold]:
+def _folds(problem: Convolution, lanes: int) -> list[SpaceToDepth]:
     """Whole strides become channels; with few channels, several strides along the last axis do too."""
     *outer, last = (int(1 < stride <= taps) for stride, taps in zip(problem.stride, problem.w_size, strict=True))
     untouched, stride = [0] * len(outer), problem.stride[-1]
@@ -183,14 +183,14 @@ def _folds(problem: Convolution, lanes: int) -> list[Fold]:
     narrowest = min(problem.channels * stride, problem.filters)
     if narrowest < _FULL_TILE_CHANNELS and stride <= problem.w_size[-1]:
         aligning = lanes // math.gcd(lanes, problem.channels * stride, problem.filters)
-        filling = min(1 << (_FULL_TILE_CHANNELS // narrowest - 1).bit_length(), _MOST_FOLDED_OUTPUTS)
+        filling = min(1 << (_FULL_TILE_CHANNELS // narrowest - 1).bit_length(), _MAX_FOLDED_OUTPUTS)
         for outputs in sorted({aligning, filling} - {1}):
             choices += [(*untouched, outputs), (*outer, outputs)] if outputs <= problem.y_size[-1] else []
-    folds = (Fold(outputs, lanes) for outputs in dict.fromkeys(choices) if any(outputs))
+    folds = (SpaceToDepth(outputs, lanes) for outputs in dict.fromkeys(choices) if any(outputs))
     return [
         fold
         for fold in folds
-        if fold.inner(problem).channels <= _MOST_FOLDED_PIXELS * max(problem.channels, lanes)
+        if fold.inner(problem).channels <= _MAX_FOLDED_PIXELS * max(problem.channels, lanes)
         # With enough channels already, a fold cannot win back a copy of x.
         and (problem.channels <= _FULL_TILE_CHANNELS or fold.leaves_x_in_place(problem))
     ]

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from convserve.core.dtypes import TensorSpec
-from convserve.core.problem import Convolution, Curve, Direction, Problem, Role, Storage
+from convserve.core.problem import Convolution, Curve, Direction, Problem, Role
 from convserve.server.common.alignment import aligned
-from convserve.server.engines.base import Copy, Engine, Note, Plan, TwoStagePlan
+from convserve.server.engines.base import Note, Plan, TwoStagePlan
+from convserve.server.engines.device import Device
+from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View
 
 # A script's buffers. The inputs follow these three.
@@ -93,14 +95,9 @@ def roles(problem: Convolution) -> tuple[Role, ...]:
     return (*problem.input_roles, problem.output_role)
 
 
-def channels_first(view: View, storage: Storage) -> View:
-    """The same elements, with the channels on the second axis. Vectors of channels stay last."""
-    return view.move(-1, 1) if storage is Storage.CHANNELS_LAST else view
-
-
 class ScriptPlan(TwoStagePlan):
-    def __init__(self, engine: Engine, script: Script, build_inner: Callable[[Problem], Plan]) -> None:
-        self._engine = engine
+    def __init__(self, device: Device, script: Script, build_inner: Callable[[Problem], Plan]) -> None:
+        self._device = device
         self._own_scratch_bytes = self.scratch_bytes = script.scratch_bytes
         self.filter_bytes = script.filter_bytes
         self._filter_actions: list[_Action] = []
@@ -134,12 +131,12 @@ class ScriptPlan(TwoStagePlan):
 
     def _mover(self, step: Copy | _Zero) -> _Action:
         if isinstance(step, Copy):
-            copier = self._engine.copier(step)
+            copier = self._device.copier(step)
             views = (step.target, step.source, step.addend or step.target)
             return lambda buffers: copier(*_addresses(views, buffers))
         target = step.target
         nbytes = TensorSpec(target.dtype, target.shape).nbytes
-        return lambda buffers: self._engine.fill(buffers[target.slot] + target.offset, 0, nbytes)
+        return lambda buffers: self._device.fill(buffers[target.slot] + target.offset, 0, nbytes)
 
     def _solver(self, plan: Plan, first: _Solve) -> Callable[[Sequence[View]], _Action]:
         """Makes room for an inner plan, and takes over its first stage: every solve has the same filter."""

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from convserve.core.problem import Convolution, Role, Storage
-from convserve.server.engines.rewrites.script import Script, channels_first, roles
+from convserve.server.engines.rewrites.script import Script, roles
+from convserve.server.engines.views import channels_first
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from convserve.core.problem import Convolution, Direction, Role
-from convserve.server.engines.rewrites.script import Script, channels_first, roles
+from convserve.server.engines.rewrites.script import Script, roles
+from convserve.server.engines.views import channels_first
 
 # It is worth a rewrite if the padded x shrinks by this factor, and by this many elements of a sample.
-_LEAST_FACTOR, _LEAST_ELEMENTS = 4, 2**18
+_MIN_FACTOR, _MIN_ELEMENTS = 4, 2**18
 
 
 class _Axis(NamedTuple):
@@ -31,7 +32,7 @@ class SkipPadding:
 
     def pays(self, problem: Convolution) -> bool:
         given, inner = (math.prod(each.padded_size) * each.channels for each in (problem, self.inner(problem)))
-        return given >= max(_LEAST_FACTOR * inner, inner + _LEAST_ELEMENTS)
+        return given >= max(_MIN_FACTOR * inner, inner + _MIN_ELEMENTS)
 
     def write(self, problem: Convolution, script: Script) -> None:
         inner, operands = self.inner(problem), dict(zip(roles(problem), script.operands, strict=True))

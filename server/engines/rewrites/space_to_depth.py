@@ -30,7 +30,7 @@ class _Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fold:
+class SpaceToDepth:
     """For channels-last operands with one group and no dilation. Only forward may have an epilogue.
 
     In channels-last memory, neighbours along the last axis already lie like channels. So a fold of that axis

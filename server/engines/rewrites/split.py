@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from convserve.core.dtypes import TensorSpec
 from convserve.core.problem import Convolution, Direction, Role, Softmax
-from convserve.server.engines.rewrites.script import Script, channels_first, roles
+from convserve.server.engines.rewrites.script import Script, roles
 from convserve.server.engines.tiles import largest_tile, tiles
-from convserve.server.engines.views import View
+from convserve.server.engines.views import View, channels_first
 
 
 @dataclass(frozen=True)

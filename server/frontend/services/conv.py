@@ -22,26 +22,26 @@ from convserve.core.messages import (
     decode_settings,
 )
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.frontend.handlers import Answerer, Context, set_failure, unary
+from convserve.server.frontend.handlers import Context, Handler, set_failure, unary
 from convserve.server.frontend.transports.exchange import Exchange
-from convserve.server.frontend.transports.lanes import Lanes
-from convserve.server.limits import fewest_operations
+from convserve.server.frontend.transports.lanes import LaneListener
+from convserve.server.limits import min_operations
 from convserve.server.requests.prepared import layout_of
 from convserve.server.requests.reply import Intake
 from convserve.server.requests.request import Call
-from convserve.server.requests.tracker import Desk, Visit
+from convserve.server.requests.tracker import AppContext, RequestInfo
 from convserve.server.requests.worker_client import Answer
-from convserve.server.tasks import Ask, Job, Ranking, Tune
+from convserve.server.tasks import Ranking, TaskContext, Tune, WorkerOp
 
 
-class Service:
-    def __init__(self, desk: Desk, lanes: Lanes) -> None:
-        self._desk = desk
+class ConvService:
+    def __init__(self, app: AppContext, lanes: LaneListener) -> None:
+        self._app = app
         self._lanes = lanes
         self._version = metadata.version("convserve")
 
     def handler(self) -> grpc.GenericRpcHandler:
-        answerers: dict[tuple[str, str], Answerer] = {
+        answerers: dict[tuple[str, str], Handler] = {
             **{(kind, method): partial(self._with_tensors, kind) for kind, method in TENSOR_METHODS.items()},
             ("free", "Free"): self._free,
             ("renew", "Renew"): self._renew,
@@ -49,37 +49,37 @@ class Service:
             ("info", "Info"): self._info,
             ("attach", "Attach"): self._attach,
         }
-        handlers = {method: unary(self._desk, op, method, answer) for (op, method), answer in answerers.items()}
+        handlers = {method: unary(self._app, op, method, answer) for (op, method), answer in answerers.items()}
         handlers["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
     async def _exchange(self, frames: AsyncIterator[bytes], context: Context) -> None:
-        stream_id = self._desk.new_request_id(context.invocation_metadata())
+        stream_id = self._app.new_request_id(context.invocation_metadata())
         try:
             # Left to the first write, they would be sent twice if that were cancelled, and the stream would never end.
             await context.send_initial_metadata(())
-            await Exchange(self._desk, context.write, stream_id, self._desk.access.identify(context)).run(frames)
+            await Exchange(self._app, context.write, stream_id, self._app.auth.identify(context)).run(frames)
         except ConvError as error:
             set_failure(context, error, stream_id)
 
-    async def _with_tensors(self, kind: str, visit: Visit, request: Any) -> pb.TensorReply | pb.BackwardReply:
-        intake = Intake(self._desk, visit, layout_of(kind, request, streaming=False))
+    async def _with_tensors(self, kind: str, info: RequestInfo, request: Any) -> pb.TensorReply | pb.BackwardReply:
+        intake = Intake(self._app, info, layout_of(kind, request, streaming=False))
         with closing(Call(intake, timed=True)) as call:
             reply = intake.reply(await call.results())
             return reply.backward if kind == "backward" else reply.tensor
 
-    async def _free(self, visit: Visit, request: pb.FreeRequest) -> pb.FreeReply:
-        await self._desk.crew.ask_holders(Ask.FREE, request.ids, visit.caller.identity)
+    async def _free(self, info: RequestInfo, request: pb.FreeRequest) -> pb.FreeReply:
+        await self._app.workers.call_holders(WorkerOp.FREE, request.ids, info.caller.identity)
         return pb.FreeReply()
 
-    async def _renew(self, visit: Visit, request: pb.RenewRequest) -> pb.RenewReply:
-        unknown = await self._desk.crew.ask_holders(Ask.RENEW, request.ids, visit.caller.identity)
+    async def _renew(self, info: RequestInfo, request: pb.RenewRequest) -> pb.RenewReply:
+        unknown = await self._app.workers.call_holders(WorkerOp.RENEW, request.ids, info.caller.identity)
         return pb.RenewReply(unknown_ids=unknown)
 
-    async def _attach(self, visit: Visit, request: pb.AttachRequest) -> pb.AttachReply:
-        return self._lanes.attach(visit.caller)
+    async def _attach(self, info: RequestInfo, request: pb.AttachRequest) -> pb.AttachReply:
+        return self._lanes.attach(info.caller)
 
-    async def _tune(self, visit: Visit, request: pb.TuneRequest) -> pb.TuneReply:
+    async def _tune(self, info: RequestInfo, request: pb.TuneRequest) -> pb.TuneReply:
         problem = geometry.describe(
             DIRECTIONS.require("direction", request.direction),
             DTYPES.require("dtype", request.dtype),
@@ -91,15 +91,15 @@ class Service:
         policy = decode_policy(request.policy)
         if policy.algo:
             raise InvalidArgumentError("policy.algorithm_id is set; Tune ranks every algorithm, and takes no pin")
-        link, answer = self._desk.crew.pick(), Answer()
+        worker, answer = self._app.workers.pick(), Answer()
         largest = max(spec.nbytes for spec in (*problem.inputs, problem.output))
-        link.facts.limits.judge(largest, fewest_operations([problem], policy))
-        job = Job(request_id=visit.request_id, deadline=visit.deadline)
-        ticket = link.run(pickle.dumps(Tune(problem, policy, request.chosen_only)), job, answer.give)
+        worker.facts.limits.check(largest, min_operations([problem], policy))
+        context = TaskContext(request_id=info.request_id, deadline=info.deadline)
+        call_id = worker.run(pickle.dumps(Tune(problem, policy, request.chosen_only)), context, answer.give)
         try:
             ranking: Ranking = await answer.get()
         finally:
-            link.cancel(ticket)
+            worker.cancel(call_id)
         candidates = (
             pb.Candidate(
                 algorithm_id=trial.algorithm_id,
@@ -117,23 +117,23 @@ class Service:
         )
         return pb.TuneReply(candidates=candidates, cache_hit=ranking.cache_hit)
 
-    async def _info(self, visit: Visit, request: pb.InfoRequest) -> pb.InfoReply:
-        desk, devices = self._desk, list(self._desk.crew.facts.values())
-        identity, limits = devices[0].identity, [asdict(each.limits) for each in devices]
+    async def _info(self, info: RequestInfo, request: pb.InfoRequest) -> pb.InfoReply:
+        app, devices = self._app, list(self._app.workers.facts.values())
+        identity, limits = devices[0].engine, [asdict(each.limits) for each in devices]
         return pb.InfoReply(
             engine=identity.name,
             engine_reason=devices[0].engine_reason,
-            device=", ".join(dict.fromkeys(each.identity.device for each in devices)),
+            device=", ".join(dict.fromkeys(each.engine.device for each in devices)),
             versions={"convserve": self._version, **identity.versions},
             limits={
                 **{name: min(each[name] for each in limits) for name in limits[0]},
-                **desk.config.limits(),
+                **app.config.limits(),
                 "message_bytes": MAX_MESSAGE_BYTES,
             },
-            device_memory_bytes=min(each.identity.memory_bytes for each in devices),
-            resident_bytes=desk.metrics.resident_bytes(),
-            restarts=desk.metrics.restarts(),
-            devices=desk.crew.facts,
-            serving_devices=sorted(link.facts.device for link in desk.crew.links()),
-            identity=visit.caller.identity,
+            device_memory_bytes=min(each.engine.memory_bytes for each in devices),
+            resident_bytes=app.metrics.resident_bytes(),
+            restarts=app.metrics.restarts(),
+            devices=app.workers.facts,
+            serving_devices=sorted(worker.facts.device for worker in app.workers.available()),
+            identity=info.caller.identity,
         )

@@ -15,7 +15,7 @@ _LIVENESS = "liveness"
 _POLL_SECONDS = 0.1
 
 
-class Health(health.aio.HealthServicer):  # type: ignore[misc]
+class HealthService(health.aio.HealthServicer):  # type: ignore[misc]
     def __init__(self, server: grpc.aio.Server, is_serving: Callable[[], bool]) -> None:
         super().__init__()
         self._is_serving = is_serving

@@ -17,14 +17,14 @@ from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError
 from convserve.core.messages import INFERENCE_SERVICE
 from convserve.protos.v1 import inference_pb2 as oip
-from convserve.server.frontend.handlers import Answerer, Context, answering, unary
+from convserve.server.frontend.handlers import Context, Handler, answering, unary
 from convserve.server.frontend.services.programs import describe
-from convserve.server.programs.store import Stored
+from convserve.server.programs.store import StoredProgram
 from convserve.server.requests.operands import Source
 from convserve.server.requests.prepared import Layout
 from convserve.server.requests.reply import Intake
 from convserve.server.requests.request import Call
-from convserve.server.requests.tracker import Desk, Visit, parse
+from convserve.server.requests.tracker import AppContext, RequestInfo, parse
 from convserve.server.requests.validation import program_form
 
 _DATATYPES = {DType.FLOAT16: "FP16", DType.BFLOAT16: "BF16", DType.FLOAT32: "FP32", DType.FLOAT64: "FP64"}
@@ -36,34 +36,36 @@ _Raw = Sequence[bytes | memoryview]
 
 
 class InferenceService:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, app: AppContext) -> None:
+        self._app = app
         self._version = metadata.version("convserve")
 
     def handler(self) -> grpc.GenericRpcHandler:
-        answerers: dict[str, Answerer] = {
+        answerers: dict[str, Handler] = {
             "ModelReady": self._model_ready,
             "ServerMetadata": self._server_metadata,
             "ModelMetadata": self._model_metadata,
             "ModelConfig": self._model_config,
             "RepositoryIndex": self._index,
         }
-        handlers = {name: unary(self._desk, "model_metadata", name, each, oip) for name, each in answerers.items()}
+        handlers = {name: unary(self._app, "model_metadata", name, each, oip) for name, each in answerers.items()}
         handlers["ModelInfer"] = grpc.unary_unary_rpc_method_handler(self._infer)
         handlers["ServerLive"] = _probe(lambda: oip.ServerLiveResponse(live=True))
-        handlers["ServerReady"] = _probe(lambda: oip.ServerReadyResponse(ready=self._desk.is_serving()))
+        handlers["ServerReady"] = _probe(lambda: oip.ServerReadyResponse(ready=self._app.is_serving()))
         return grpc.method_handlers_generic_handler(INFERENCE_SERVICE, handlers)
 
-    async def _model_ready(self, visit: Visit, request: oip.ModelReadyRequest) -> oip.ModelReadyResponse:
+    async def _model_ready(self, info: RequestInfo, request: oip.ModelReadyRequest) -> oip.ModelReadyResponse:
         with suppress(InvalidArgumentError, ProgramNotFoundError):
             self._find(request.name, request.version)
-            return oip.ModelReadyResponse(ready=self._desk.is_serving())
+            return oip.ModelReadyResponse(ready=self._app.is_serving())
         return oip.ModelReadyResponse(ready=False)
 
-    async def _server_metadata(self, visit: Visit, request: oip.ServerMetadataRequest) -> oip.ServerMetadataResponse:
+    async def _server_metadata(
+        self, info: RequestInfo, request: oip.ServerMetadataRequest
+    ) -> oip.ServerMetadataResponse:
         return oip.ServerMetadataResponse(name="convserve", version=self._version)
 
-    async def _model_metadata(self, visit: Visit, request: oip.ModelMetadataRequest) -> oip.ModelMetadataResponse:
+    async def _model_metadata(self, info: RequestInfo, request: oip.ModelMetadataRequest) -> oip.ModelMetadataResponse:
         stored = self._find(request.name, request.version)
         program, datatype = describe(stored), _DATATYPES[stored.header.graph.dtype]
         inputs, outputs = (
@@ -74,7 +76,7 @@ class InferenceService:
             name=program.name, versions=[str(program.version)], platform=_PLATFORM, inputs=inputs, outputs=outputs
         )
 
-    async def _model_config(self, visit: Visit, request: oip.ModelConfigRequest) -> oip.ModelConfigResponse:
+    async def _model_config(self, info: RequestInfo, request: oip.ModelConfigRequest) -> oip.ModelConfigResponse:
         stored = self._find(request.name, request.version)
         program, data_type = describe(stored), f"TYPE_{_DATATYPES[stored.header.graph.dtype]}"
         inputs, outputs = (
@@ -84,25 +86,25 @@ class InferenceService:
         config = oip.ModelConfig(name=program.name, platform=_PLATFORM, input=inputs, output=outputs)
         return oip.ModelConfigResponse(config=config)
 
-    async def _index(self, visit: Visit, request: oip.RepositoryIndexRequest) -> oip.RepositoryIndexResponse:
-        headers = [stored.header for stored in await asyncio.to_thread(self._desk.programs.all)]
-        state = "READY" if self._desk.is_serving() else "UNAVAILABLE"
+    async def _index(self, info: RequestInfo, request: oip.RepositoryIndexRequest) -> oip.RepositoryIndexResponse:
+        headers = [stored.header for stored in await asyncio.to_thread(self._app.programs.all)]
+        state = "READY" if self._app.is_serving() else "UNAVAILABLE"
         models = [{"name": each.name, "version": str(each.version), "state": state} for each in headers]
         return oip.RepositoryIndexResponse(models=models if state == "READY" or not request.ready else [])
 
     async def _infer(self, data: bytes, context: Context) -> bytes:
-        with answering(self._desk, "model_infer", context) as visit:
-            self._desk.admit(visit)
+        with answering(self._app, "model_infer", context) as info:
+            self._app.admit(info)
             head, uncopied = split_off(data, oip.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER)
             request = parse(oip.ModelInferRequest, head)
             raw = uncopied or request.raw_input_contents
             # These clients do not repeat a call that a new version has overtaken.
             with suppress(ProgramNotFoundError):
-                return (await self._run(visit, request, raw)).SerializeToString()
-            return (await self._run(visit, request, raw)).SerializeToString()
+                return (await self._run(info, request, raw)).SerializeToString()
+            return (await self._run(info, request, raw)).SerializeToString()
         return b""
 
-    async def _run(self, visit: Visit, request: oip.ModelInferRequest, raw: _Raw) -> oip.ModelInferResponse:
+    async def _run(self, info: RequestInfo, request: oip.ModelInferRequest, raw: _Raw) -> oip.ModelInferResponse:
         stored = self._find(request.model_name, request.model_version)
         graph = stored.header.graph
         names = [each.name for each in graph.outputs]
@@ -110,7 +112,7 @@ class InferenceService:
         given = _inputs(request, raw, graph.dtype, [each.name for each in graph.inputs])
         form = program_form(stored, tuple(spec for spec, _ in given), keep=False, as_values=False)
         sources = {name: source for name, (_, source) in zip(form.used, given, strict=True)}
-        intake = Intake(self._desk, visit, Layout(form, sources, streaming=False))
+        intake = Intake(self._app, info, Layout(form, sources, streaming=False))
         with closing(Call(intake, timed=False)) as call:
             await call.results()
             reply = oip.ModelInferResponse(
@@ -121,8 +123,8 @@ class InferenceService:
                 reply.raw_output_contents.append(bytes(intake.outgoing[names.index(name)]))
             return reply
 
-    def _find(self, name: str, version: str) -> Stored:
-        stored = self._desk.programs.get(name)
+    def _find(self, name: str, version: str) -> StoredProgram:
+        stored = self._app.programs.get(name)
         if version not in ("", str(stored.header.version)):
             raise ProgramNotFoundError(f"program {name!r} has version {stored.header.version}, not {version!r:.50}")
         return stored

@@ -17,10 +17,10 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.handlers import Context, answering, unary
 from convserve.server.frontend.uploads import next_frame, open_shielded, receive_chunks, unless_stalled
 from convserve.server.jobs.database import storage_errors
-from convserve.server.jobs.repository import Archive
+from convserve.server.jobs.repository import JobRepository
 from convserve.server.jobs.spool import INPUTS, RESULTS
-from convserve.server.jobs.uploads import Upload
-from convserve.server.requests.tracker import Desk, Visit, parse
+from convserve.server.jobs.uploads import SegmentUpload
+from convserve.server.requests.tracker import AppContext, RequestInfo, parse
 
 _Outcome = TypeVar("_Outcome")
 
@@ -28,67 +28,69 @@ _THREADS = 4
 
 
 class JobService:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
-        self._archive = Archive(desk.config)
+    def __init__(self, app: AppContext) -> None:
+        self._app = app
+        self._repository = JobRepository(app.config)
         self._threads = ThreadPoolExecutor(_THREADS, "jobs")
         self._flushing: asyncio.Future[None] | None = None
 
     def handler(self) -> grpc.GenericRpcHandler:
-        archive = self._archive
+        repository = self._repository
         simple: dict[tuple[str, str], Callable[[str, Any], Any]] = {
-            ("get_job", "GetJob"): archive.get,
-            ("list_jobs", "ListJobs"): archive.list_page,
-            ("cancel_job", "CancelJob"): archive.cancel,
-            ("delete_job", "DeleteJob"): archive.delete,
+            ("get_job", "GetJob"): repository.get,
+            ("list_jobs", "ListJobs"): repository.list_page,
+            ("cancel_job", "CancelJob"): repository.cancel,
+            ("delete_job", "DeleteJob"): repository.delete,
         }
         handlers = {
-            method: unary(self._desk, op, method, partial(self._for_caller, work))
+            method: unary(self._app, op, method, partial(self._for_caller, work))
             for (op, method), work in simple.items()
         }
         handlers["SubmitJob"] = grpc.stream_unary_rpc_method_handler(self._submit)
         handlers["FetchResults"] = grpc.unary_stream_rpc_method_handler(self._fetch)
         return grpc.method_handlers_generic_handler(JOB_SERVICE, handlers)
 
-    async def _for_caller(self, work: Callable[[str, Any], Any], visit: Visit, request: Any) -> Any:
-        return await self._on_disk(work, visit.caller.identity, request)
+    async def _for_caller(self, work: Callable[[str, Any], Any], info: RequestInfo, request: Any) -> Any:
+        return await self._on_disk(work, info.caller.identity, request)
 
     async def _submit(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
-        with answering(self._desk, "submit_job", context) as visit:
-            self._desk.admit(visit)
+        with answering(self._app, "submit_job", context) as info:
+            self._app.admit(info)
             frames = aiter(frames)
-            first = parse(pb.SubmitFrame, await next_frame(self._desk, visit, frames) or b"")
+            first = parse(pb.SubmitFrame, await next_frame(self._app, info, frames) or b"")
             if not first.HasField("request"):
                 raise InvalidArgumentError("the first frame must have the request")
-            limits = max((each.limits for each in self._desk.crew.facts.values()), key=lambda each: each.tensor_bytes)
-            begin = partial(Upload, self._archive, self._desk.programs, limits, visit.caller.identity, first.request)
+            limits = max((each.limits for each in self._app.workers.facts.values()), key=lambda each: each.tensor_bytes)
+            begin = partial(
+                SegmentUpload, self._repository, self._app.programs, limits, info.caller.identity, first.request
+            )
             upload = await open_shielded(self._on_disk, begin)
             try:
-                await receive_chunks(self._desk, visit, frames, partial(self._on_disk, upload.write))
+                await receive_chunks(self._app, info, frames, partial(self._on_disk, upload.write))
                 job = await self._on_disk(upload.commit)
             finally:
                 # The next segment needs the lock that this gives up.
                 await asyncio.shield(self._on_disk(upload.close))
-            self._desk.metrics.job_news.add(1)
+            self._app.metrics.job_updates.add(1)
             if not first.request.last and (self._flushing is None or self._flushing.done()):
                 self._flushing = self._on_disk(self._flush, job.id)
             return job.SerializeToString()
         return b""
 
     async def _fetch(self, data: bytes, context: Context) -> None:
-        with answering(self._desk, "fetch_results", context) as visit:
-            self._desk.admit(visit)
+        with answering(self._app, "fetch_results", context) as info:
+            self._app.admit(info)
             request = parse(pb.FetchResultsRequest, data)
-            results, extents = await self._on_disk(self._archive.results, visit.caller.identity, request)
+            results, extents = await self._on_disk(self._repository.results, info.caller.identity, request)
             # Left to a write that stalls, they would be sent twice.
             await context.send_initial_metadata(())
             frames = self._frames(request.id, extents)
             frame: bytes | None = pb.ResultsFrame(number=1, results=results).SerializeToString()
             while frame is not None:
-                self._desk.access.confirm(visit.caller)
+                self._app.auth.confirm(info.caller)
                 following = self._on_disk(next, frames, None)
                 try:
-                    await unless_stalled(self._desk, context.write(frame))
+                    await unless_stalled(self._app, context.write(frame))
                     frame = await following
                 except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError) as error:
                     # The client has gone.
@@ -99,7 +101,7 @@ class JobService:
     def _frames(self, job_id: str, extents: Iterable[tuple[int, int]]) -> Iterator[bytes]:
         buffer, filled, numbers = memoryview(bytearray(CHUNK_BYTES if extents else 0)), 0, itertools.count(2)
         if extents:
-            with closing(self._archive.spool.open(job_id, RESULTS, writable=False)) as file:
+            with closing(self._repository.spool.open(job_id, RESULTS, writable=False)) as file:
                 for offset, nbytes in extents:
                     while nbytes:
                         count = min(nbytes, CHUNK_BYTES - filled)
@@ -113,7 +115,7 @@ class JobService:
 
     def _flush(self, job_id: str) -> None:
         """Beside the rest of the upload, so that its acknowledgement has little left to wait for."""
-        with suppress(ConvError, OSError), closing(self._archive.spool.open(job_id, INPUTS)) as file:
+        with suppress(ConvError, OSError), closing(self._repository.spool.open(job_id, INPUTS)) as file:
             file.sync()
 
     def _on_disk(self, work: Callable[..., _Outcome], *arguments: Any) -> "asyncio.Future[_Outcome]":

@@ -18,69 +18,69 @@ from convserve.core.graph_rules import check_graph
 from convserve.core.messages import DTYPES, PROGRAM_SERVICE, decode_policy, encode_policy
 from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.frontend.handlers import Answerer, Context, answering, unary
+from convserve.server.frontend.handlers import Context, Handler, answering, unary
 from convserve.server.frontend.uploads import next_frame, open_shielded, receive_chunks
-from convserve.server.programs.store import ProgramUpload, Stored, storage_errors
+from convserve.server.programs.store import ProgramUpload, StoredProgram, storage_errors
 from convserve.server.requests.prepared import ProgramRequest
 from convserve.server.requests.reply import Intake
 from convserve.server.requests.request import Call
-from convserve.server.requests.tracker import Desk, Visit, parse
+from convserve.server.requests.tracker import AppContext, RequestInfo, parse
 
 _Outcome = TypeVar("_Outcome")
 
 _THREADS = 2
-_LONGEST_REQUEST = 4 * 2**20
+_MAX_REQUEST = 4 * 2**20
 
-_descriptions: WeakKeyDictionary[Stored, pb.Program] = WeakKeyDictionary()
+_descriptions: WeakKeyDictionary[StoredProgram, pb.Program] = WeakKeyDictionary()
 
 
 class ProgramService:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, app: AppContext) -> None:
+        self._app = app
         self._threads = ThreadPoolExecutor(_THREADS, "programs")
 
     def handler(self) -> grpc.GenericRpcHandler:
-        answerers: dict[tuple[str, str], Answerer] = {
+        answerers: dict[tuple[str, str], Handler] = {
             ("get_program", "GetProgram"): self._get,
             ("list_programs", "ListPrograms"): self._list,
             ("remove_program", "RemoveProgram"): self._remove,
             ("run_program", "RunProgram"): self._run,
         }
-        handlers = {method: unary(self._desk, op, method, answer) for (op, method), answer in answerers.items()}
+        handlers = {method: unary(self._app, op, method, answer) for (op, method), answer in answerers.items()}
         handlers["PutProgram"] = grpc.stream_unary_rpc_method_handler(self._put)
         return grpc.method_handlers_generic_handler(PROGRAM_SERVICE, handlers)
 
-    async def _get(self, visit: Visit, request: pb.GetProgramRequest) -> pb.Program:
-        return _with_graph(self._desk.programs.get(request.name))
+    async def _get(self, info: RequestInfo, request: pb.GetProgramRequest) -> pb.Program:
+        return _with_graph(self._app.programs.get(request.name))
 
-    async def _list(self, visit: Visit, request: pb.ListProgramsRequest) -> pb.ListProgramsReply:
-        return await self._on_disk(lambda: pb.ListProgramsReply(programs=map(describe, self._desk.programs.all())))
+    async def _list(self, info: RequestInfo, request: pb.ListProgramsRequest) -> pb.ListProgramsReply:
+        return await self._on_disk(lambda: pb.ListProgramsReply(programs=map(describe, self._app.programs.all())))
 
-    async def _remove(self, visit: Visit, request: pb.RemoveProgramRequest) -> pb.RemoveProgramReply:
-        removed = await self._on_disk(self._desk.programs.remove, visit.caller.identity, request.name)
+    async def _remove(self, info: RequestInfo, request: pb.RemoveProgramRequest) -> pb.RemoveProgramReply:
+        removed = await self._on_disk(self._app.programs.remove, info.caller.identity, request.name)
         return pb.RemoveProgramReply(removed=removed)
 
-    async def _run(self, visit: Visit, request: pb.RunProgramRequest) -> pb.RunProgramReply:
-        intake = Intake(self._desk, visit, ProgramRequest(request, streaming=False).layout(self._desk.programs))
+    async def _run(self, info: RequestInfo, request: pb.RunProgramRequest) -> pb.RunProgramReply:
+        intake = Intake(self._app, info, ProgramRequest(request, streaming=False).layout(self._app.programs))
         with closing(Call(intake, timed=True)) as call:
             return intake.reply(await call.results()).program
 
     async def _put(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
-        with answering(self._desk, "put_program", context) as visit:
-            self._desk.admit(visit)
+        with answering(self._app, "put_program", context) as info:
+            self._app.admit(info)
             frames = aiter(frames)
-            first = await next_frame(self._desk, visit, frames) or b""
-            upload = await open_shielded(self._on_disk, partial(self._begin, visit.caller.identity, first))
+            first = await next_frame(self._app, info, frames) or b""
+            upload = await open_shielded(self._on_disk, partial(self._begin, info.caller.identity, first))
             try:
-                await receive_chunks(self._desk, visit, frames, partial(self._on_disk, upload.write))
+                await receive_chunks(self._app, info, frames, partial(self._on_disk, upload.write))
                 return _with_graph(await self._on_disk(upload.commit)).SerializeToString()
             finally:
                 await asyncio.shield(self._on_disk(upload.close))
         return b""
 
     def _begin(self, owner: str, first_frame: bytes) -> ProgramUpload:
-        if len(first_frame) > _LONGEST_REQUEST:
-            raise TooLargeError(f"a graph may take {format_bytes(_LONGEST_REQUEST)}, without its weights")
+        if len(first_frame) > _MAX_REQUEST:
+            raise TooLargeError(f"a graph may take {format_bytes(_MAX_REQUEST)}, without its weights")
         frame = parse(pb.ProgramFrame, first_frame)
         if not frame.HasField("request"):
             raise InvalidArgumentError("the first frame must have the request")
@@ -89,14 +89,14 @@ class ProgramService:
             raise InvalidArgumentError("policy.algorithm_id is set; a program has many algorithms, and takes no pin")
         check_graph(graph := decode_graph(frame.request.graph))
         self._require_support(graph)
-        return ProgramUpload(self._desk.programs, owner, name, graph, policy)
+        return ProgramUpload(self._app.programs, owner, name, graph, policy)
 
     def _require_support(self, graph: Graph) -> None:
-        for facts in list(self._desk.crew.facts.values()):
+        for facts in list(self._app.workers.facts.values()):
             if graph.dtype is DType.FLOAT64 and not facts.computes_float64:
                 for node in graph.nodes:
                     raise NoAlgorithmError(
-                        f"the {facts.identity.name} engine lacks {node}: it does not compute in float64. Use float32"
+                        f"the {facts.engine.name} engine lacks {node}: it does not compute in float64. Use float32"
                     )
             if graph.weight_bytes > facts.limits.resident_bytes:
                 raise TooLargeError(
@@ -108,12 +108,12 @@ class ProgramService:
         return asyncio.get_running_loop().run_in_executor(self._threads, storage_errors()(work), *arguments)
 
 
-def describe(stored: Stored) -> pb.Program:
+def describe(stored: StoredProgram) -> pb.Program:
     """The message is shared, and must not be changed."""
     return _descriptions.get(stored) or _descriptions.setdefault(stored, _describe(stored))
 
 
-def _describe(stored: Stored) -> pb.Program:
+def _describe(stored: StoredProgram) -> pb.Program:
     header, graph, known = stored.header, stored.header.graph, check_graph(stored.header.graph)
     return pb.Program(
         **{name: getattr(header, name) for name in ("name", "version", "digest", "owner", "created")},
@@ -125,7 +125,7 @@ def _describe(stored: Stored) -> pb.Program:
     )
 
 
-def _with_graph(stored: Stored) -> pb.Program:
+def _with_graph(stored: StoredProgram) -> pb.Program:
     whole = pb.Program(graph=encode_graph(stored.header.graph))
     whole.MergeFrom(describe(stored))
     return whole

@@ -19,22 +19,24 @@ from convserve.core.errors import (
 from convserve.core.messages import encode_error
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.requests.auth import Caller
-from convserve.server.requests.client_regions import Session
+from convserve.server.requests.client_regions import ClientRegions
 from convserve.server.requests.prepared import Envelope, ProgramRequest, envelope_of
 from convserve.server.requests.reply import Intake
 from convserve.server.requests.request import Call
-from convserve.server.requests.tracker import Desk, Visit, parse
+from convserve.server.requests.tracker import AppContext, RequestInfo, parse
 
-MOST_OPEN_REQUESTS = 1024
+MAX_OPEN_REQUESTS = 1024
 _CANCELLATION_SECONDS = 0.02
 
 
 class Exchange:
     # A lane has one.
-    _session: Session | None = None
+    _session: ClientRegions | None = None
 
-    def __init__(self, desk: Desk, write: Callable[[bytes], Awaitable[None]], stream_id: str, caller: Caller) -> None:
-        self._desk = desk
+    def __init__(
+        self, app: AppContext, write: Callable[[bytes], Awaitable[None]], stream_id: str, caller: Caller
+    ) -> None:
+        self._app = app
         self._stream_id = stream_id
         self._caller = caller
         self._reading: asyncio.Task[None] | None = None
@@ -48,7 +50,7 @@ class Exchange:
 
     async def run(self, frames: AsyncIterator[bytes]) -> None:
         """Raises only for a fault that belongs to no one request."""
-        self._desk.streams.add(self)
+        self._app.streams.add(self)
         self._reading = asyncio.create_task(self._read(frames))
         try:
             await self._reading
@@ -57,7 +59,7 @@ class Exchange:
                 raise self._ending from None
             raise
         finally:
-            self._desk.streams.discard(self)
+            self._app.streams.discard(self)
             self._reading = self._ending = None
             for answer in self._answers.values():
                 answer.cancel()
@@ -70,12 +72,12 @@ class Exchange:
     def check_token(self) -> None:
         """A request that was admitted could otherwise go on sending or reading chunks after its token is withdrawn."""
         try:
-            self._desk.access.confirm(self._caller)
+            self._app.auth.confirm(self._caller)
         except ConvError as error:
             self.end(error)
 
-    def look_for_stalls(self) -> None:
-        limit = f"the server's stall_seconds limit of {self._desk.config.stall_seconds:g} s"
+    def check_stalls(self) -> None:
+        limit = f"the server's stall_seconds limit of {self._app.config.stall_seconds:g} s"
         write = self._writes if self._write_lock.locked() else None
         if write is not None and write == self._write_at_last_look:
             self.end(DeadlineExceededError(f"the client has read nothing for {limit}"))
@@ -121,9 +123,9 @@ class Exchange:
     async def _start(self, request_id: int, head: bytes, first_chunk: memoryview) -> None:
         if request_id in self._answers:
             raise InvalidArgumentError(f"request_id {request_id} is already in use on this stream")
-        if len(self._answers) >= MOST_OPEN_REQUESTS:
-            refusal = OverloadedError(f"a stream may have {MOST_OPEN_REQUESTS} requests open")
-            self._desk.note_failure(Visit("unknown", self._caller, f"{self._stream_id}.{request_id}"), refusal)
+        if len(self._answers) >= MAX_OPEN_REQUESTS:
+            refusal = OverloadedError(f"a stream may have {MAX_OPEN_REQUESTS} requests open")
+            self._app.record_failure(RequestInfo("unknown", self._caller, f"{self._stream_id}.{request_id}"), refusal)
             await self._send_error(request_id, refusal)
             return
         self._answers[request_id] = asyncio.create_task(self._answer(request_id, envelope_of(head), first_chunk))
@@ -132,12 +134,12 @@ class Exchange:
 
     async def _answer(self, request_id: int, envelope: Envelope, first_chunk: memoryview) -> None:
         deadline = time.monotonic() + (envelope.timeout_seconds or math.inf)
-        visit = Visit(envelope.kind, self._caller, f"{self._stream_id}.{request_id}", deadline)
+        info = RequestInfo(envelope.kind, self._caller, f"{self._stream_id}.{request_id}", deadline)
         try:
             try:
-                with self._desk.attending(visit):
-                    self._desk.admit(visit)
-                    call = self._calls[request_id] = self._open(visit, envelope)
+                with self._app.track(info):
+                    self._app.admit(info)
+                    call = self._calls[request_id] = self._open(info, envelope)
                     try:
                         await self._see_through(request_id, call, envelope, first_chunk)
                     finally:
@@ -150,15 +152,15 @@ class Exchange:
         finally:
             del self._answers[request_id]
 
-    def _open(self, visit: Visit, envelope: Envelope) -> Call:
+    def _open(self, info: RequestInfo, envelope: Envelope) -> Call:
         layout = envelope.layout
         if isinstance(layout, Exception):
             raise layout
         if isinstance(layout, ProgramRequest):
-            layout = layout.layout(self._desk.programs)
+            layout = layout.layout(self._app.programs)
         if envelope.spans and not self._session:
             raise InvalidArgumentError("the request has spans, which only a lane allows")
-        return Call(Intake(self._desk, visit, layout, envelope, self._session), timed=envelope.wants_stats)
+        return Call(Intake(self._app, info, layout, envelope, self._session), timed=envelope.wants_stats)
 
     async def _see_through(self, request_id: int, call: Call, envelope: Envelope, first_chunk: memoryview) -> None:
         if first_chunk:

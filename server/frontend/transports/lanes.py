@@ -11,33 +11,33 @@ from contextlib import suppress
 from convserve.core.errors import ConvError, InvalidArgumentError, OverloadedError
 from convserve.core.messages import LANE_SOCKET_PREFIX
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.frontend.transports.exchange import MOST_OPEN_REQUESTS, Exchange
-from convserve.server.ipc.async_socket import Pipe
+from convserve.server.frontend.transports.exchange import MAX_OPEN_REQUESTS, Exchange
+from convserve.server.ipc.async_socket import AsyncMessageSocket
 from convserve.server.requests.auth import Caller
-from convserve.server.requests.client_regions import Session
-from convserve.server.requests.tracker import Desk
+from convserve.server.requests.client_regions import ClientRegions
+from convserve.server.requests.tracker import AppContext
 from convserve.server.requests.worker_client import WorkerStuckError
 
 _NONCE_BYTES, _SIGNATURE_BYTES = 16, 32
-_LONGEST_FRAME = 2**16
+_MAX_FRAME = 2**16
 _GREETING_SECONDS = 5.0
 _ACCEPT_RETRY_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
 
-class Lanes:
+class LaneListener:
     """Any local program can reach the socket, so a lane needs a ticket, which only gRPC hands out.
 
     A ticket is a nonce, its caller, and the signature of both.
     """
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, app: AppContext) -> None:
+        self._app = app
         self._key = secrets.token_bytes(32)
-        self._sessions: dict[bytes, Session] = {}
+        self._sessions: dict[bytes, ClientRegions] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._name = LANE_SOCKET_PREFIX + secrets.token_hex(16) if desk.config.shared_bytes else ""
+        self._name = LANE_SOCKET_PREFIX + secrets.token_hex(16) if app.config.shared_bytes else ""
         if self._name:
             listener = socket.create_server(f"\0{self._name}", family=socket.AF_UNIX, backlog=1024)
             listener.setblocking(False)
@@ -63,24 +63,24 @@ class Lanes:
             task.add_done_callback(self._tasks.discard)
 
     async def _serve(self, connection: socket.socket) -> None:
-        lane = _Lane(self._desk, connection)
+        lane = _Lane(self._app, connection)
         try:
             # Not wait_for, which can swallow the cancellation that says that the lane has closed.
             async with asyncio.timeout(_GREETING_SECONDS):
                 ticket = await lane.messages.get()
             body = ticket[:-_SIGNATURE_BYTES]
             if hmac.compare_digest(ticket[-_SIGNATURE_BYTES:], self._sign(b"ticket", body)):
-                lane.pipe.send(self._sign(b"proof", ticket))
+                lane.socket.send(self._sign(b"proof", ticket))
                 digest, _, identity = body[_NONCE_BYTES:].decode().partition(" ")
                 await self._serve_in_session(lane, ticket, Caller(identity, bytes.fromhex(digest)))
         except (TimeoutError, asyncio.CancelledError):
             pass
         finally:
-            lane.pipe.close()
+            lane.socket.close()
 
     async def _serve_in_session(self, lane: "_Lane", ticket: bytes, caller: Caller) -> None:
-        desk, limit = self._desk, self._desk.config.shared_bytes or 0
-        session = self._sessions.setdefault(ticket, Session(desk.crew, desk.metrics.shared_bytes, limit))
+        app, limit = self._app, self._app.config.shared_bytes or 0
+        session = self._sessions.setdefault(ticket, ClientRegions(app.workers, app.metrics.shared_bytes, limit))
         session.lanes += 1
         try:
             await lane.serve(session, caller)
@@ -96,15 +96,15 @@ class Lanes:
 class _Lane(Exchange):
     """Its task is cancelled when its socket closes."""
 
-    _session: Session
+    _session: ClientRegions
 
-    def __init__(self, desk: Desk, connection: socket.socket) -> None:
-        super().__init__(desk, self._send_message, desk.new_request_id(), Caller())
+    def __init__(self, app: AppContext, connection: socket.socket) -> None:
+        super().__init__(app, self._send_message, app.new_request_id(), Caller())
         self.messages: asyncio.Queue[bytes] = asyncio.Queue()
         self._task = asyncio.current_task()
-        self.pipe = Pipe(connection, self._take_message, self._end, _LONGEST_FRAME)
+        self.socket = AsyncMessageSocket(connection, self._take_message, self._end, _MAX_FRAME)
 
-    async def serve(self, session: Session, caller: Caller) -> None:
+    async def serve(self, session: ClientRegions, caller: Caller) -> None:
         self._session, self._caller = session, caller
         try:
             await self.run(self._frames())
@@ -133,28 +133,28 @@ class _Lane(Exchange):
     async def _send_error(self, request_id: int, error: ConvError) -> None:
         if isinstance(error, WorkerStuckError):
             # After an answer, the client would use the request's memory again.
-            self.pipe.close()
+            self.socket.close()
         else:
             await super()._send_error(request_id, error)
 
     def _map(self, frame: pb.ClientFrame) -> None:
-        self._desk.access.confirm(self._caller)
+        self._app.auth.confirm(self._caller)
         region, descriptor = self._session.map(frame.map_bytes)
         try:
-            self.pipe.send(pb.ServerFrame(request_id=frame.request_id, mapped=region).SerializeToString(), descriptor)
+            self.socket.send(pb.ServerFrame(request_id=frame.request_id, mapped=region).SerializeToString(), descriptor)
         except OSError as error:
             self._session.unmap(region)
             raise OverloadedError(f"the server cannot hand over shared memory: {error}") from error
 
     def _take_message(self, message: bytes) -> None:
         # A client that sends without reading could otherwise fill this process's memory.
-        if max(self.messages.qsize(), self.pipe.backlog) > 2 * MOST_OPEN_REQUESTS:
-            self.pipe.close()
+        if max(self.messages.qsize(), self.socket.backlog) > 2 * MAX_OPEN_REQUESTS:
+            self.socket.close()
         else:
             self.messages.put_nowait(message)
 
     async def _send_message(self, message: bytes) -> None:
-        self.pipe.send(message)
+        self.socket.send(message)
 
     def _end(self) -> None:
         if self._task:

@@ -8,15 +8,15 @@ from pathlib import Path
 
 
 def fix_identity():
-    from convserve.server.engines.cpu.engine import CpuEngine
+    from convserve.server.engines.engine import Engine
 
-    init = CpuEngine.__init__
+    init = Engine.__init__
 
     def init_with_fixed_identity(engine, *given):
         init(engine, *given)
-        engine.identity = replace(engine.identity, device="any CPU", versions={"numpy": "2"}, processors=1)
+        engine.info = replace(engine.info, device="any CPU", versions={"numpy": "2"}, processors=1)
 
-    CpuEngine.__init__ = init_with_fixed_identity
+    Engine.__init__ = init_with_fixed_identity
 
 
 if "convserve.server.worker" in sys.orig_argv:

@@ -18,14 +18,15 @@ def orders():
 
 def fault_the_device(engine):
     from convserve.core.dtypes import DType, TensorSpec
-    from convserve.server.engines.base import Copy, DeviceLostError
+    from convserve.server.engines.base import DeviceLostError
+    from convserve.server.engines.strided_copy import Copy
     from convserve.server.engines.views import View
 
-    if engine.traits.shares_host_memory:
+    if engine.device.shares_host_memory:
         raise DeviceLostError("the device reported a planted fault")
     # A kernel that reads and writes memory which is not there: a real sticky error.
     view = View.dense(TensorSpec(DType.FLOAT32, (1024,)))
-    engine.copier(Copy(view, view))(0x1000, 0x100000, 0)
+    engine.device.copier(Copy(view, view))(0x1000, 0x100000, 0)
 
 
 def print_as_a_library_does(engine):
@@ -75,7 +76,7 @@ def plant():
 
     def open_with_little_memory(*given):
         (engine, reason), held = open_engine(*given), {}
-        allocate, free = engine.allocate, engine.free
+        allocate, free = engine.device.allocate, engine.device.free
 
         def allocate_within(nbytes):
             if sum(held.values()) + nbytes > orders().get("memory", 2**62):
@@ -83,7 +84,7 @@ def plant():
             held[address := allocate(nbytes)] = nbytes
             return address
 
-        engine.allocate, engine.free = allocate_within, lambda address: (held.pop(address), free(address))
+        engine.device.allocate, engine.device.free = allocate_within, lambda address: (held.pop(address), free(address))
         return engine, reason
 
     recipes.build, registry.open_engine = build_with_fault, open_with_little_memory

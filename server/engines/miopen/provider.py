@@ -1,31 +1,24 @@
-"""MIOpen as an engine.
+"""MIOpen as a kernel provider.
 
-A recipe names a solver. Its saved solution, which may hold GPU code, stays in the kernel store under the
+A recipe names a solver. Its saved solution, which may hold GPU code, stays in the kernel cache under the
 architecture, the versions and the problem, so none comes from a client, an imported cache or another kind of GPU.
 """
 
 import json
 import logging
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import lru_cache
 
 from convserve.core import geometry, options
 from convserve.core.dtypes import DType
 from convserve.core.errors import TooLargeError
-from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Direction, Problem, Softmax
 from convserve.server.common.alignment import ALIGNMENT
-from convserve.server.common.engine_info import Identity
 from convserve.server.common.problem_format import problem_to_json
 from convserve.server.engines.base import (
     Candidate,
-    Copier,
-    Copy,
     DeviceLostError,
-    Engine,
     EngineError,
     EngineUnavailableError,
     Note,
@@ -34,16 +27,16 @@ from convserve.server.engines.base import (
     Recipe,
     Traits,
 )
-from convserve.server.engines.hip import copies
-from convserve.server.engines.hip.context import HipDevice
+from convserve.server.engines.engine import Engine
+from convserve.server.engines.hip.device import HipDevice
 from convserve.server.engines.hip.host_fallback import HostPlan
-from convserve.server.engines.kernel_cache import KernelStore
+from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.miopen import plans, solvers
 from convserve.server.engines.miopen.constants import Family
 from convserve.server.engines.miopen.descriptors import MAX_ELEMENTS, Described, is_native, survives_saving
 from convserve.server.engines.miopen.library import Library, Objects
 from convserve.server.engines.miopen.settings import Settings
-from convserve.server.engines.self_check import build_one
+from convserve.server.engines.provider import KernelProvider, build_one
 
 _FAMILIES: dict[int, tuple[str, set[Note]]] = {
     Family.GEMM: ("GEMM", set()),
@@ -64,42 +57,45 @@ _SHARE_FOR_WORKSPACE = 4
 log = logging.getLogger(__name__)
 
 
-class MiopenEngine(HipDevice):
+class MiopenProvider(KernelProvider):
+    name = "miopen"
     # No layout is preferred and no channels are padded: such a copy goes through the host, and could not pay.
     traits = Traits(
         min_rank=2, takes_uneven_padding=False, max_elements=MAX_ELEMENTS, max_batch=2**16 - 1, computes_float64=False
     )
 
-    def __init__(self, ordinal: int, store: KernelStore, host: Engine) -> None:
-        """`host` is an engine on host memory, for what MIOpen lacks."""
-        super().__init__(ordinal)
-        self._store = store
+    def __init__(self, device: HipDevice, cache: KernelCache, host: Engine) -> None:
+        """`host` is an engine on host memory, for the softmaxes that MIOpen lacks."""
+        self._device = device
+        self._cache = cache
         self._host = host
         self._find = lru_cache(maxsize=_REMEMBERED_FINDS)(self._find_afresh)
         with ExitStack() as cleanup:
-            cleanup.callback(super().close)
-            cleanup.callback(host.close)
-            self._library = library = Library(cleanup.enter_context(closing(Settings(store))).require_room)
-            versions = {"architecture": self.architecture, "hip": self.runtime_version, "miopen": library.version}
-            self.identity = Identity(
-                "miopen", self.name, versions, self.processors, self.memory_bytes, self.device_count
-            )
-            try:
-                made = cleanup.enter_context(Objects(library))
-                # A handle remembers kernels by problem and solver, whether or not they were to be deterministic.
-                self._handle, self._deterministic_handle = (
-                    made.make(library.miopenCreateWithStream, library.miopenDestroy, int(self.stream)) for _ in range(2)
-                )
-                self._zero = self.allocate(ALIGNMENT)
-                cleanup.callback(self.free, self._zero)
-                self.fill(self._zero, 0, ALIGNMENT)
-                self._compile_one_kernel()
-            except (EngineError, DeviceLostError) as error:
-                raise EngineUnavailableError(
-                    f"MIOpen {library.version} cannot start on {self.name}, a {self.architecture} ({error}). "
-                    "It needs a GPU that this release of ROCm supports, and free GPU memory"
-                ) from error
+            self._library = Library(cleanup.enter_context(closing(Settings(cache))).require_room)
+            self.versions = {"miopen": self._library.version}
             self._cleanup = cleanup.pop_all()
+
+    def start(self, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
+        device, library = self._device, self._library
+        try:
+            made = self._cleanup.enter_context(Objects(library))
+            # A handle remembers kernels by problem and solver, whether or not they were to be deterministic.
+            self._handle, self._deterministic_handle = (
+                made.make(library.miopenCreateWithStream, library.miopenDestroy, int(device.stream)) for _ in range(2)
+            )
+            self._zero = device.allocate(ALIGNMENT)
+            self._cleanup.callback(device.free, self._zero)
+            device.fill(self._zero, 0, ALIGNMENT)
+            # One compiled kernel shows that MIOpen supports this GPU, while `auto` can still choose another engine.
+            shapes = (1, 1, 4, 4), (1, 1, 3, 3)
+            problem = geometry.describe(Direction.FORWARD, DType.FLOAT32, *shapes, options.Settings(), False)
+            build_one(self, problem, reversed(self._deterministic_candidates(problem)))
+        except (EngineError, DeviceLostError) as error:
+            raise EngineUnavailableError(
+                f"MIOpen {library.version} cannot start on {device.name}, a {device.architecture} ({error}). "
+                "It needs a GPU that this release of ROCm supports, and free GPU memory"
+            ) from error
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         if isinstance(problem, Softmax):
@@ -122,18 +118,9 @@ class MiopenEngine(HipDevice):
             *self._deterministic_candidates(problem),
         ]
 
-    def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
-        return []
-
-    def precompile(self, problem: Problem, recipe: Recipe) -> Future[None]:
-        """Find has compiled its solutions already."""
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
-
     def build(self, problem: Problem, recipe: Recipe) -> Plan:
         if "host" in recipe:
-            return HostPlan(self, self._host, problem, self._host.build(problem, recipe["host"]))
+            return HostPlan(self._device, self._host.device, problem, self._host.build(problem, recipe["host"]))
         made, steps = Objects(self._library), list[plans.Step]()
         with ExitStack() as cleanup:
             cleanup.enter_context(made)
@@ -148,22 +135,7 @@ class MiopenEngine(HipDevice):
             cleanup.pop_all()
         return plans.MiopenPlan(made, steps)
 
-    def copier(self, copy: Copy) -> Copier:
-        return copies.copier(self, self._host, copy)
-
-    def pooler(self, pooling: Pooling) -> Plan:
-        return HostPlan(self, self._host, pooling, self._host.pooler(pooling))
-
-    def record(self, work: Callable[[], None]) -> None:
-        """A plan that visits the host could not be recorded."""
-        return
-
-    def held_back(self) -> AbstractContextManager[None]:
-        """Nothing can be held back, since a plan that visits the host waits for the stream."""
-        return nullcontext()
-
     def close(self) -> None:
-        self.synchronize()
         self._cleanup.close()
 
     def _deterministic_candidates(self, problem: Convolution) -> list[Candidate]:
@@ -172,9 +144,9 @@ class MiopenEngine(HipDevice):
         return [_candidate(problem, each.solution_id, each.algorithm, deterministic=True) for each in suggested]
 
     def _find_afresh(self, problem: Convolution, workspace_limit: int) -> list[solvers.Found]:
-        found = solvers.find(self, self._library, self._handle, problem, workspace_limit)
+        found = solvers.find(self._device, self._library, self._handle, problem, workspace_limit)
         for each in found:
-            self._store.put(self._key(problem, each.solver), each.saved_solution)
+            self._cache.put(self._key(problem, each.solver), each.saved_solution)
         return found
 
     def _solver(self, made: Objects, problem: Convolution, solver: int, deterministic: bool) -> plans.Step:
@@ -187,20 +159,14 @@ class MiopenEngine(HipDevice):
     def _saved_solution(self, problem: Convolution, solver: int) -> bytes | None:
         """None if Find now prefers another of the solver's family, which the tuner has not checked."""
         key = self._key(problem, solver)
-        if saved := self._store.get(key):
+        if saved := self._cache.get(key):
             return saved
         # The smaller tiles of a split problem have none yet, nor has a recipe that was tuned elsewhere.
-        self._find(problem, self.memory_bytes // _SHARE_FOR_WORKSPACE)
-        return self._store.get(key)
+        self._find(problem, self._device.memory_bytes // _SHARE_FOR_WORKSPACE)
+        return self._cache.get(key)
 
     def _key(self, problem: Convolution, solver: int) -> str:
-        return json.dumps([self.identity.fingerprint, problem_to_json(problem), solver], sort_keys=True)
-
-    def _compile_one_kernel(self) -> None:
-        """Shows that MIOpen supports this GPU, while `auto` can still choose another engine."""
-        shapes = (1, 1, 4, 4), (1, 1, 3, 3)
-        problem = geometry.describe(Direction.FORWARD, DType.FLOAT32, *shapes, options.Settings(), False)
-        build_one(self, problem, reversed(self._deterministic_candidates(problem)))
+        return json.dumps([self._fingerprint, problem_to_json(problem), solver], sort_keys=True)
 
 
 def _without_epilogue(problem: Convolution) -> Convolution:

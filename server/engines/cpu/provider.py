@@ -1,52 +1,39 @@
-"""The engine that runs anywhere."""
+"""The kernel provider that runs anywhere: convolutions and softmax in NumPy."""
 
-import ctypes
 import math
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 
 import numpy as np
 
-from convserve.core.dtypes import Array, Shape
-from convserve.core.pooling import Pooling
+from convserve.core.dtypes import Shape
 from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
-from convserve.server.common import host
-from convserve.server.common.alignment import ALIGNMENT
-from convserve.server.common.engine_info import Identity
-from convserve.server.engines.base import Candidate, Copier, Copy, Load, OutOfMemoryError, Plan, Recipe, Traits
-from convserve.server.engines.cpu import arrays, clipped
+from convserve.server.engines.base import Candidate, Plan, Recipe
+from convserve.server.engines.cpu import clipped
 from convserve.server.engines.cpu.algorithms import COST_PER_SECOND, Algorithm, Im2col, Taps
 from convserve.server.engines.cpu.blocked import BlockedPlan, cost, workspace_bytes
 from convserve.server.engines.cpu.fft import Fft
-from convserve.server.engines.cpu.pooling import PoolingPlan
 from convserve.server.engines.cpu.softmax import SoftmaxPlan, rows_per_block
-from convserve.server.engines.cpu.threads import blas_threads, thread_count
+from convserve.server.engines.cpu.threads import thread_count
+from convserve.server.engines.provider import KernelProvider
 from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, largest_tile, smallest_efficient_tile
 
 _ALGORITHMS: dict[str, Algorithm] = {"im2col": Im2col(), "taps": Taps(), "fft": Fft()}
 _CLIPPED = {"algorithm": "clipped"}
 
 # A float32 sum of like-signed terms drifts, so a block of wgrad sums only this many; blocks add up in float64.
-_LONGEST_BLOCK_SUM = 2**15
+_MAX_BLOCK_SUM = 2**15
 # A narrower matrix product spends its time on reading the filter.
-_FEWEST_COLUMNS = 128
+_MIN_COLUMNS = 128
 # The likeliest candidates are also offered on threads, if each thread would work for longer than it takes to wake.
 _THREADED_CANDIDATES = 3
-_LEAST_COST_PER_THREAD = 10**7
+_MIN_COST_PER_THREAD = 10**7
 
 
-class CpuEngine:
-    traits = Traits(shares_host_memory=True)
+class NumpyProvider(KernelProvider):
+    name = "cpu"
 
     def __init__(self) -> None:
-        versions = {"numpy": np.__version__}
-        self.identity = Identity(
-            "cpu", host.cpu_model(), versions, blas_threads() or host.cpu_count(), host.memory_bytes()
-        )
-        self._blocks: dict[int, Array] = {}
-        self._utilisation = host.Utilisation()
+        self.versions = {"numpy": np.__version__}
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         if isinstance(problem, Softmax):
@@ -76,71 +63,6 @@ class CpuEngine:
             return clipped.ClippedPlan(problem)
         return BlockedPlan(problem, _ALGORITHMS[recipe["algorithm"]], tuple(recipe["tile"]), recipe.get("threads", 1))
 
-    def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
-        return []
-
-    def precompile(self, problem: Problem, recipe: Recipe) -> Future[None]:
-        nothing: Future[None] = Future()
-        nothing.set_result(None)
-        return nothing
-
-    def copier(self, copy: Copy) -> Copier:
-        return arrays.copier(copy)
-
-    def pooler(self, pooling: Pooling) -> Plan:
-        return PoolingPlan(pooling)
-
-    def record(self, work: Callable[[], None]) -> None:
-        return None
-
-    def allocate(self, nbytes: int) -> int:
-        try:
-            block = np.empty(nbytes + ALIGNMENT, np.uint8)
-        except MemoryError as error:
-            raise OutOfMemoryError(str(error)) from error
-        address: int = block.ctypes.data + -block.ctypes.data % ALIGNMENT
-        self._blocks[address] = block
-        return address
-
-    def free(self, address: int) -> None:
-        del self._blocks[address]
-
-    def pin(self, host: int, nbytes: int) -> None:
-        pass
-
-    def unpin(self, host: int) -> None:
-        pass
-
-    def duplicate(self, target: int, source: int, nbytes: int) -> None:
-        ctypes.memmove(target, source, nbytes)
-
-    def upload(self, device: int, host: int, nbytes: int) -> None:
-        self.duplicate(device, host, nbytes)
-
-    def download(self, host: int, device: int, nbytes: int) -> None:
-        self.duplicate(host, device, nbytes)
-
-    def fill(self, address: int, byte: int, nbytes: int) -> None:
-        ctypes.memset(address, byte, nbytes)
-
-    def held_back(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def mark(self) -> float:
-        return time.perf_counter()
-
-    def seconds_between(self, start: float, end: float) -> float:
-        return end - start
-
-    def synchronize(self) -> None:
-        pass
-
-    def load(self) -> Load:
-        return Load(self._utilisation.since_last_asked(), host.used_memory_bytes())
-
-    def close(self) -> None:
-        self._blocks.clear()
-
 
 def _is_native(problem: Convolution) -> bool:
     return (
@@ -162,7 +84,7 @@ def _candidate(name: str, tile: Shape, threads: int, seconds: float) -> Candidat
 def _share_out(problem: Convolution, name: str, tile: Shape, workspace_limit: int) -> tuple[Shape, int] | None:
     """A tile no larger, whose blocks threads can share evenly, and how many threads. None if one is enough."""
     algorithm = _ALGORITHMS[name]
-    threads = min(thread_count(), int(cost(problem, algorithm, tile) // _LEAST_COST_PER_THREAD))
+    threads = min(thread_count(), int(cost(problem, algorithm, tile) // _MIN_COST_PER_THREAD))
     if threads < 2:
         return None
     rounds = -(-problem.batch // (tile[0] * threads))
@@ -178,7 +100,7 @@ def _share_out(problem: Convolution, name: str, tile: Shape, workspace_limit: in
 def _tile_sizes(problem: Convolution, algorithm: Algorithm, workspace_limit: int) -> Iterator[Shape]:
     longest_sum = problem.reduction_length
     if problem.direction is Direction.WGRAD and not algorithm.notes:
-        longest_sum = max(_LONGEST_BLOCK_SUM, 4 * longest_sum // MAX_TILES)
+        longest_sum = max(_MAX_BLOCK_SUM, 4 * longest_sum // MAX_TILES)
 
     def within(limit: int) -> Shape | None:
         return fit_tile(
@@ -198,6 +120,6 @@ def _tile_sizes(problem: Convolution, algorithm: Algorithm, workspace_limit: int
             yield tile
             # Channels-first, one sample is a matrix as it lies, and several must be staged.
             single = (1, *tile[1:])
-            is_wide = math.prod(single) >= _FEWEST_COLUMNS and count_tiles(problem, single) <= MAX_TILES
+            is_wide = math.prod(single) >= _MIN_COLUMNS and count_tiles(problem, single) <= MAX_TILES
             if is_wide and problem.data_storage is Storage.CHANNELS_FIRST and not algorithm.notes:
                 yield single

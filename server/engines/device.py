@@ -1,0 +1,82 @@
+"""What the server needs of a device: memory, one stream of work, events, and a few kernels that need no tuning.
+
+Memory is named by address. Only the thread that opened a device may use it or its plans. Work is enqueued in order,
+and is complete only after `synchronize`.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from convserve.core.pooling import Pooling
+from convserve.server.engines.base import Plan
+from convserve.server.engines.strided_copy import Copier, Copy
+
+
+class Load(NamedTuple):
+    """The use of the whole device, other programs included. None stands for what cannot be measured."""
+
+    # The recent share of busy time, from 0 to 1.
+    utilisation: float | None = None
+    used_bytes: int | None = None
+
+
+class CapturedGraph(Protocol):
+    def replay(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Device(Protocol):
+    name: str
+    processors: int
+    memory_bytes: int
+    # How many devices of this kind the process can see.
+    device_count: int
+    # The device's own libraries, by name. They enter the cache's fingerprint.
+    versions: Mapping[str, str]
+    # Whether plans can work on host memory in place.
+    shares_host_memory: bool
+
+    def allocate(self, nbytes: int) -> int: ...
+
+    def free(self, address: int) -> None: ...
+
+    def pin(self, host: int, nbytes: int) -> None:
+        """Makes transfers from and to this host memory fast."""
+
+    def unpin(self, host: int) -> None: ...
+
+    def upload(self, device: int, host: int, nbytes: int) -> None: ...
+
+    def download(self, host: int, device: int, nbytes: int) -> None: ...
+
+    def copy_bytes(self, target: int, source: int, nbytes: int) -> None: ...
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None: ...
+
+    def copier(self, copy: Copy) -> Copier: ...
+
+    def pooler(self, pooling: Pooling) -> Plan: ...
+
+    def capture_graph(self, work: Callable[[], None]) -> CapturedGraph | None:
+        """Captures what `work` enqueues, without running it, for cheaper launches. None if the device cannot.
+
+        `work` must have run before, and its plans and buffers must outlast the graph.
+        """
+
+    def paused_stream(self) -> AbstractContextManager[None]:
+        """Work enqueued inside starts when the block ends, so that its events leave out the time to enqueue it."""
+
+    def record_event(self) -> Any:
+        """Notes the moment at which the work enqueued so far ends. The latest 64 events stay valid."""
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """Waits for the event `end`."""
+
+    def synchronize(self) -> None: ...
+
+    def load(self) -> Load:
+        """The one method that another thread may call."""
+
+    def close(self) -> None: ...

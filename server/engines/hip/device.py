@@ -1,0 +1,34 @@
+"""An AMD GPU as a `Device`. It has no kernels of our own, so pooling and most copies run on the host."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+
+from convserve.core.pooling import Pooling
+from convserve.server.engines.base import Plan
+from convserve.server.engines.device import Device
+from convserve.server.engines.hip import copies
+from convserve.server.engines.hip.context import HipContext
+from convserve.server.engines.hip.host_fallback import HostPlan
+from convserve.server.engines.strided_copy import Copier, Copy
+
+
+class HipDevice(HipContext):
+    shares_host_memory = False
+
+    def __init__(self, ordinal: int, host: Device) -> None:
+        super().__init__(ordinal)
+        self._host = host
+        self.versions: Mapping[str, str] = {"architecture": self.architecture, "hip": self.runtime_version}
+
+    def copier(self, copy: Copy) -> Copier:
+        return copies.copier(self, self._host, copy)
+
+    def pooler(self, pooling: Pooling) -> Plan:
+        return HostPlan(self, self._host, pooling, self._host.pooler(pooling))
+
+    def capture_graph(self, work: Callable[[], None]) -> None:
+        """A plan that runs on the host could not be captured."""
+
+    def paused_stream(self) -> AbstractContextManager[None]:
+        """The stream cannot be paused, since a plan that runs on the host waits for it."""
+        return nullcontext()
