@@ -1,4 +1,4 @@
-"""One case of the device benchmark: the server's own executor and PyTorch, in this process.
+"""One case of the device benchmark: the server's own runtime and PyTorch, in this process.
 
 Each side's warm call is captured whole as a CUDA graph, so that neither pays for Python.
 """
@@ -23,8 +23,10 @@ from convserve.server.common.config import Config
 from convserve.server.engines.device import Device
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.registry import open_engine
+from convserve.server.memory.task_buffers import HostOperand, ResidentOperand
 from convserve.server.metrics.registry import DeviceMetrics
-from convserve.server.runtime.scheduler import Executor
+from convserve.server.runtime.runtime import Runtime
+from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.tasks import Compute, ComputeStep, Result, TaskContext, Transfer, Tune
 
 _ROUNDS = 9
@@ -52,7 +54,7 @@ class Rig:
         engine, config = open_engine("cudnn", 0, kernels)[0], Config(state_dir=state_dir)
         self._device = TurnTakingDevice(engine.device, self._turns)
         engine.device = cast(Device, self._device)
-        self._executor = Executor(engine, kernels, config, DeviceMetrics(), clock=self._turns.clock)
+        self._scheduler = Scheduler(Runtime(engine, kernels, config, DeviceMetrics(), clock=self._turns.clock))
         self._stream = torch.cuda.ExternalStream(int(self._device.stream))
         self.info = engine.info
         torch.backends.cudnn.benchmark = True
@@ -79,12 +81,12 @@ class Rig:
             result = np.empty(problem.output.shape, case.dtype)
 
             arrays = [tensor.cpu().numpy() for tensor in inputs]
-            places = [array.ctypes.data for array in (*arrays, result)]
-            on_arrays = partial(self._executor.complete, Compute((step(len(inputs)),)), places)
-            kept = partial(self._executor.complete, Compute((step(None),)), resident)
+            on_host = [HostOperand(array.ctypes.data) for array in (*arrays, result)]
+            on_arrays = partial(self._scheduler.complete, Compute((step(len(inputs)),)), on_host)
+            kept = partial(self._scheduler.complete, Compute((step(None),)), list(map(ResidentOperand, resident)))
 
             def on_resident() -> None:
-                self._executor.tensors.free(kept()[0].tensor_id)
+                self._scheduler.runtime.tensors.free(kept()[0].tensor_id)
 
             self._replay_on_arrays(on_arrays)
             check(f"{case} on arrays", result, expected, case.tolerance)
@@ -102,16 +104,16 @@ class Rig:
             del expected
             figures |= self._time({**peers, "resident": on_resident, "nchw": on_arrays})
             for tensor_id in resident:
-                self._executor.tensors.free(tensor_id)
+                self._scheduler.runtime.tensors.free(tensor_id)
             torch.cuda.synchronize()
         return figures
 
     def _tune(self, task: Tune) -> None:
         """Other processes get the GPU between its trials."""
         outcomes: list[object] = []
-        self._executor.submit(task, TaskContext(), (), outcomes.append)
+        self._scheduler.submit(task, (), TaskContext(), outcomes.append)
         while not outcomes:
-            self._executor.work()
+            self._scheduler.run_next()
             if self._turns.is_mine:
                 self._device.synchronize()
                 self._turns.give()
@@ -119,7 +121,7 @@ class Rig:
             raise outcomes[0]
 
     def _put(self, tensor: torch.Tensor, spec: TensorSpec) -> str:
-        tensor_id, address = self._executor.tensors.create(spec)
+        tensor_id, address = self._scheduler.runtime.tensors.create(spec)
         self._device.copy_bytes(address, tensor.data_ptr(), spec.nbytes)
         return tensor_id
 
@@ -137,10 +139,10 @@ class Rig:
         """The same for a kept result. Returns its algorithm."""
         outcomes: list[Result] = []
         graph = self._capture(lambda: outcomes.extend(call()), 1)
-        tensors, tensor_id = self._executor.tensors, outcomes[0].tensor_id or ""
+        tensors, tensor_id = self._scheduler.runtime.tensors, outcomes[0].tensor_id or ""
         self._device.fill(tensors.use(tensor_id).block.address, _NAN_BYTE, spec.nbytes)
         graph.replay()
-        self._executor.complete(Transfer(spec), (tensor_id, result.ctypes.data))
+        self._scheduler.complete(Transfer(spec), (ResidentOperand(tensor_id), HostOperand(result.ctypes.data)))
         tensors.free(tensor_id)
         return outcomes[0].algorithm
 

@@ -23,7 +23,7 @@ from convserve.server.common import logs
 from convserve.server.common.config import Config
 from convserve.server.common.errors import StartupError
 from convserve.server.engines.registry import ENGINE_CHOICES
-from convserve.server.ipc.messages import Warmed
+from convserve.server.ipc.supervisor_protocol import Warmed
 from convserve.server.supervisor.supervisor import Listening, supervise
 
 _MAX_DEVICES = 64

@@ -5,9 +5,7 @@ A task says nothing of where its tensors are, so that both sides can remember it
 
 import math
 import secrets
-from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,11 +15,6 @@ from convserve.core.geometry import Operation
 from convserve.core.options import Policy
 from convserve.core.problem import Problem
 from convserve.server.algo_cache import Trial
-
-# The id of a resident tensor, or a region's number and an offset in it.
-BufferRef = str | tuple[int, int]
-# The region that every process has from the start.
-ARENA = 0
 
 
 @dataclass(frozen=True)
@@ -76,7 +69,6 @@ Task = Compute | Transfer | Tune | RunProgram
 class TaskContext(NamedTuple):
     """What differs between two requests with one task."""
 
-    places: Sequence[BufferRef] = ()
     # By time.monotonic(), which all processes share.
     submitted: float = 0.0
     timed: bool = False
@@ -110,17 +102,6 @@ class Ranking:
     chosen_id: str
     resident_id: str
     cache_hit: bool
-
-
-class WorkerOp(IntEnum):
-    """A front end sends (ask, ticket, *arguments), pickled. All but CANCEL and UNMAP get (ticket, outcome) back."""
-
-    RUN = auto()  # The pickled task, then the fields of its job.
-    CANCEL = auto()  # With the ticket of a RUN, which ends with None unless it has begun.
-    MAP = auto()  # A region's number, its size, whether to pin it; its descriptor comes along.
-    UNMAP = auto()  # A region's number.
-    FREE = auto()  # Tensor ids, and their owner.
-    RENEW = auto()  # The same; gives the unknown ones.
 
 
 def new_tensor_id(worker_id: str, spec: TensorSpec) -> str:

@@ -9,8 +9,9 @@ from convserve.core.errors import UnauthenticatedError
 from convserve.core.messages import INFERENCE_SERVICE
 from convserve.server.frontend.handlers import set_failure
 from convserve.server.frontend.services.health import HEALTH_SERVICE
+from convserve.server.requests.app import AppContext
 from convserve.server.requests.auth import Caller
-from convserve.server.requests.tracker import AppContext, RequestInfo
+from convserve.server.requests.tracker import RequestInfo
 
 _PROBES = (f"/{HEALTH_SERVICE}/", f"/{INFERENCE_SERVICE}/ServerLive", f"/{INFERENCE_SERVICE}/ServerReady")
 _REFLECTION = "/grpc.reflection."
@@ -26,8 +27,8 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             if not handler_call_details.method.startswith(_PROBES):
                 self._app.auth.by_token(metadata)
         except UnauthenticatedError as error:
-            refusal, info = error, RequestInfo("unknown", Caller(), self._app.new_request_id(metadata))
-            self._app.record_failure(info, refusal)
+            refusal, info = error, RequestInfo("unknown", Caller(), self._app.tracker.new_request_id(metadata))
+            self._app.tracker.record_failure(info, refusal)
 
             async def refuse(messages: Any, context: Any) -> None:
                 set_failure(context, refusal, info.request_id)
@@ -47,6 +48,6 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
                     self._app.auth.by_token(metadata)
                     yield reply
             except UnauthenticatedError as error:
-                set_failure(context, error, self._app.new_request_id(metadata))
+                set_failure(context, error, self._app.tracker.new_request_id(metadata))
 
         return grpc.stream_stream_rpc_method_handler(answer, handler.request_deserializer, handler.response_serializer)

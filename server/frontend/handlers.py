@@ -12,7 +12,9 @@ import grpc
 from convserve.core.errors import ConvError
 from convserve.core.messages import REASON_KEY, REQUEST_ID_KEY
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.requests.tracker import AppContext, RequestInfo, parse
+from convserve.server.requests.app import AppContext
+from convserve.server.requests.tracker import RequestInfo
+from convserve.server.requests.validation import parse
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Handler = Callable[[RequestInfo, Any], Awaitable[Any]]
@@ -22,13 +24,13 @@ _MAX_ERROR_BYTES = 1500
 
 
 @contextmanager
-def answering(app: AppContext, op: str, context: Context) -> Iterator[RequestInfo]:
+def handling(app: AppContext, op: str, context: Context) -> Iterator[RequestInfo]:
     """One request that is a whole call. A ConvError ends here, as the call's status."""
-    request_id, remaining = app.new_request_id(context.invocation_metadata()), context.time_remaining()
+    request_id, remaining = app.tracker.new_request_id(context.invocation_metadata()), context.time_remaining()
     deadline = math.inf if remaining is None else time.monotonic() + remaining
     info = RequestInfo(op, app.auth.identify(context), request_id, deadline)
     try:
-        with app.track(info):
+        with app.tracker.track(info):
             yield info
     except ConvError as error:
         set_failure(context, error, request_id)
@@ -40,8 +42,8 @@ def unary(
     request_type = getattr(stubs, f"{method}Request")
 
     async def handle(data: bytes, context: Context) -> bytes:
-        with answering(app, op, context) as info:
-            app.admit(info)
+        with handling(app, op, context) as info:
+            app.tracker.admit(info)
             reply: bytes = (await answer(info, parse(request_type, data))).SerializeToString()
             return reply
         return b""

@@ -19,9 +19,8 @@ from convserve.server.frontend.services.health import HEALTH_SERVICE, HealthServ
 from convserve.server.frontend.services.jobs import JobService
 from convserve.server.frontend.services.programs import ProgramService
 from convserve.server.frontend.transports.lanes import LaneListener
-from convserve.server.requests.app import InheritedState
+from convserve.server.requests.app import AppContext, InheritedState
 from convserve.server.requests.supervisor_client import SupervisorClient
-from convserve.server.requests.tracker import AppContext
 
 # Each takes about 14 KB, and its first message.
 _MAX_PENDING_CALLS = 30_000
@@ -44,7 +43,7 @@ _GRPC_OPTIONS = (
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_HEAP_BYTES = 32 * 2**20
 _LAST_REPLIES_SECONDS = 0.5
-_ROUND_SECONDS = 0.25
+_HOUSEKEEPING_SECONDS = 0.25
 
 
 def run(inherited: InheritedState, row: int, control: socket.socket) -> None:
@@ -54,7 +53,7 @@ def run(inherited: InheritedState, row: int, control: socket.socket) -> None:
 
 
 async def _serve(inherited: InheritedState, row: int, control: socket.socket) -> None:
-    app = inherited.open_app(row)
+    app = AppContext(inherited, row)
     supervisor = SupervisorClient(control, app.workers, inherited.arena, inherited.metrics)
     await supervisor.can_start.wait()
     try:
@@ -64,9 +63,9 @@ async def _serve(inherited: InheritedState, row: int, control: socket.socket) ->
     # What exists now lasts, and a collection that went through it would stall requests.
     gc.freeze()
     async with supervisor.ready() as tasks:
-        tasks.create_task(_make_rounds(app))
+        tasks.create_task(_housekeeping(app))
         await supervisor.should_drain.wait()
-        await app.drain()
+        await app.tracker.drain()
         await server.stop(grace=_LAST_REPLIES_SECONDS)
 
 
@@ -92,17 +91,17 @@ async def _listen(app: AppContext) -> grpc.aio.Server:
     return server
 
 
-async def _make_rounds(app: AppContext) -> None:
-    looked = time.monotonic()
+async def _housekeeping(app: AppContext) -> None:
+    last_stall_check = time.monotonic()
     while True:
         if app.auth.refresh():
-            for stream in list(app.streams):
+            for stream in list(app.tracker.streams):
                 stream.check_token()
-        if time.monotonic() - looked >= app.config.stall_seconds:
-            looked = time.monotonic()
-            for stream in list(app.streams):
+        if time.monotonic() - last_stall_check >= app.config.stall_seconds:
+            last_stall_check = time.monotonic()
+            for stream in list(app.tracker.streams):
                 stream.check_stalls()
-        await asyncio.sleep(_ROUND_SECONDS)
+        await asyncio.sleep(_HOUSEKEEPING_SECONDS)
 
 
 def _keep_freed_memory() -> None:

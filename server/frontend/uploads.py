@@ -8,7 +8,9 @@ from typing import Any, Protocol, TypeVar
 from convserve.core.chunks import decode_frame
 from convserve.core.errors import DeadlineExceededError, InvalidArgumentError
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.requests.tracker import AppContext, RequestInfo, parse
+from convserve.server.requests.app import AppContext
+from convserve.server.requests.tracker import RequestInfo
+from convserve.server.requests.validation import parse
 
 
 class _Closeable(Protocol):
@@ -19,7 +21,7 @@ _Outcome = TypeVar("_Outcome")
 _Opened = TypeVar("_Opened", bound=_Closeable)
 
 
-async def unless_stalled(app: AppContext, step: Awaitable[_Outcome]) -> _Outcome:
+async def within_stall_limit(app: AppContext, step: Awaitable[_Outcome]) -> _Outcome:
     seconds = app.config.stall_seconds
     try:
         async with asyncio.timeout(seconds):
@@ -30,7 +32,7 @@ async def unless_stalled(app: AppContext, step: Awaitable[_Outcome]) -> _Outcome
 
 async def next_frame(app: AppContext, info: RequestInfo, frames: AsyncIterator[bytes]) -> bytes | None:
     """None at the end. The client decides how long that takes, so its token may have been withdrawn meanwhile."""
-    data = await unless_stalled(app, anext(frames, None))
+    data = await within_stall_limit(app, anext(frames, None))
     app.auth.confirm(info.caller)
     return data
 

@@ -18,7 +18,7 @@ from convserve.server.jobs.records import ItemRow, JobRow, State
 
 _Outcome = TypeVar("_Outcome")
 
-_BALLAST_BYTES = 4 * 2**20
+_RESERVE_BYTES = 4 * 2**20
 # Assigning to these would rewrite their indexes.
 _FIXED_COLUMNS = ("id", "owner", "key")
 
@@ -42,14 +42,14 @@ class JobDatabase:
 
     def __init__(self, folder: Path) -> None:
         self._connections = Connections(folder)
-        self._ballast = folder / "ballast"
+        self._reserve_file = folder / "ballast"
         # The next change then rebuilds the table of jobs.
         self._has_seen_damage = False
         self.markers = Markers(folder)
         self.exists, self.write_lock = self._connections.exists, self._connections.write_lock
 
     @contextmanager
-    def changing(self, durably: bool = True) -> Iterator[None]:
+    def writing(self, durably: bool = True) -> Iterator[None]:
         """Every change is inside this. Any change survives its process; a durable one survives the machine too."""
         with self.write_lock():
             if self._has_seen_damage:
@@ -72,20 +72,20 @@ class JobDatabase:
                     schema.rebuild_jobs(database, intact, damaged)
         self._has_seen_damage = False
 
-    def has_ballast(self) -> bool:
-        return self._ballast.exists()
+    def has_reserve(self) -> bool:
+        return self._reserve_file.exists()
 
-    def lay_ballast(self) -> None:
-        files.write_atomic(self._ballast, os.urandom(_BALLAST_BYTES))
+    def make_reserve(self) -> None:
+        files.write_atomic(self._reserve_file, os.urandom(_RESERVE_BYTES))
 
-    def with_room(self, work: Callable[[], _Outcome]) -> _Outcome:
+    def retry_with_reserve(self, work: Callable[[], _Outcome]) -> _Outcome:
         """On a full disk no job could record its progress, so a file is kept for giving up then."""
         try:
             return work()
         except sqlite3.OperationalError as error:
-            if not is_write_failure(error) or not self.has_ballast():
+            if not is_write_failure(error) or not self.has_reserve():
                 raise
-        self._ballast.unlink(missing_ok=True)
+        self._reserve_file.unlink(missing_ok=True)
         return work()
 
     def jobs(self, condition: str, *values: object, limit: int | None = None) -> list[JobRow]:
@@ -144,9 +144,9 @@ class JobDatabase:
 
     def remove(self, job_id: str) -> None:
         """In transactions of its own. Items that cannot be deleted for damage must not keep their job."""
-        with salvage.ignoring_corruption(), self.changing(durably=False):
+        with salvage.ignoring_corruption(), self.writing(durably=False):
             self._connections.writer().execute("DELETE FROM items WHERE job = ?", (job_id,))
-        with self.changing():
+        with self.writing():
             self._connections.writer().execute("DELETE FROM jobs WHERE id = ?", (job_id,))
 
     def _read(self, select: Callable[[sqlite3.Connection, int], list[_Outcome] | None]) -> list[_Outcome]:

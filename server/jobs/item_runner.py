@@ -24,17 +24,18 @@ from convserve.server.jobs import items
 from convserve.server.jobs.records import ItemRow, JobRow
 from convserve.server.jobs.spool import SpoolFile
 from convserve.server.programs.store import StoredProgram
+from convserve.server.requests.app import AppContext
 from convserve.server.requests.auth import Caller
-from convserve.server.requests.prepared import Layout
-from convserve.server.requests.reply import Intake
-from convserve.server.requests.request import Call
-from convserve.server.requests.tracker import AppContext, RequestInfo
+from convserve.server.requests.operands import Sources
+from convserve.server.requests.prepared import PreparedRequest
+from convserve.server.requests.request import TensorRequest
+from convserve.server.requests.tracker import RequestInfo
 from convserve.server.requests.worker_client import WorkerClient
 from convserve.server.tasks import Result
 
 _Outcome = TypeVar("_Outcome")
 # An offset in the inputs, and the checksum of what lies there.
-_Source = tuple[int, int]
+_SpooledInput = tuple[int, int]
 
 _RETRY_SECONDS = 0.1
 # Another program may have the device's memory for a while.
@@ -100,23 +101,23 @@ class ItemRunner:
     async def _attempt(self, row: ItemRow, item: pb.JobItem) -> Finished:
         worker, extents = self._app.workers.pick(), items.extents(item, row.input_at)[0]
         ids = self._resident[worker] if worker in self._resident else await self._put_shared(worker)
-        sources = [
+        spooled = [
             ((extents if holder is item else self._shared_extents)[name][0], getattr(holder, name).checksum)
             for name, holder in items.operands(self._spec, item).items()
             if holder is item or name not in ids
         ]
         with closing(
-            self._call(items.layout_for(self._spec, item, ids, self._program), worker, str(row.number))
-        ) as call:
+            self._open(items.prepare_item(self._spec, item, ids, self._program), worker, str(row.number))
+        ) as request:
             try:
-                await self._run(call, sources)
+                await self._run(request, spooled)
             except TensorNotFoundError:
                 if self._resident.get(worker) is ids:
                     self._forget(worker)
                 raise
-            (output,) = call.intake.outgoing
+            (output,) = request.outgoing
             if self._spec.sum:
-                (spec,) = call.intake.layout.form.results.values()
+                (spec,) = request.prepared.results.values()
                 return Finished(row, addend=np.frombuffer(bytes(output), spec.dtype.numpy))
             result = pb.JobResult.FromString(row.result)
             result.tensor.checksum = await _on_disk(output.nbytes, lambda: self._write(row.result_at, output))
@@ -131,28 +132,28 @@ class ItemRunner:
                     # One that has no room, or is damaged, goes with each item that needs it.
                     with (
                         suppress(StorageError, TooLargeError),
-                        closing(self._call(items.layout_for_put(tensor), worker, name)) as call,
+                        closing(self._open(items.prepare_put(tensor), worker, name)) as request,
                     ):
-                        ids[name] = Result(*(await self._run(call, [(offset, tensor.checksum)]))).tensor_id or ""
+                        ids[name] = Result(*(await self._run(request, [(offset, tensor.checksum)]))).tensor_id or ""
                 self._resident[worker] = ids
             return self._resident[worker]
 
     def _forget(self, worker: WorkerClient) -> None:
         worker.free(list(self._resident.pop(worker).values()), self._caller.identity)
 
-    def _call(self, layout: Layout, worker: WorkerClient, name: str) -> Call:
+    def _open(self, call: tuple[PreparedRequest, Sources], worker: WorkerClient, name: str) -> TensorRequest:
         info = RequestInfo("unknown", self._caller, f"job-{self._job_id}.{name}", is_batch=True)
-        return Call(Intake(self._app, info, layout, worker=worker), timed=False)
+        return TensorRequest(self._app, info, *call, worker=worker)
 
-    async def _run(self, call: Call, sources: Sequence[_Source]) -> Result:
-        views = call.intake.incoming
-        await _on_disk(sum(view.nbytes for view in views), lambda: self._read(sources, views))
-        call.mark_received()
-        result: Result = (await call.results())[0]
+    async def _run(self, request: TensorRequest, spooled: Sequence[_SpooledInput]) -> Result:
+        views = request.incoming
+        await _on_disk(sum(view.nbytes for view in views), lambda: self._read(spooled, views))
+        request.mark_received()
+        result: Result = (await request.run())[0]
         return result
 
-    def _read(self, sources: Sequence[_Source], views: Sequence[memoryview]) -> None:
-        for (offset, checksum), view in zip(sources, views, strict=True):
+    def _read(self, spooled: Sequence[_SpooledInput], views: Sequence[memoryview]) -> None:
+        for (offset, checksum), view in zip(spooled, views, strict=True):
             self._inputs.read(offset, view)
             if zlib.crc32(view) != checksum:
                 raise StorageError(

@@ -2,16 +2,16 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import ConvError, InvalidArgumentError
-from convserve.core.messages import DIRECTIONS, JOB_TENSORS, OPERANDS, encode_error
+from convserve.core.messages import DIRECTIONS, JOB_TENSORS, OPERANDS, TENSOR_METHODS, encode_error
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.programs.store import StoredProgram
 from convserve.server.requests import validation
-from convserve.server.requests.operands import Source
-from convserve.server.requests.prepared import Layout, envelope_of
+from convserve.server.requests.operands import OperandSource, Sources
+from convserve.server.requests.prepared import PreparedRequest
 
 
 def spec_of(tensor: pb.JobTensor, name: str = "a tensor") -> TensorSpec:
@@ -29,30 +29,30 @@ def extents(item: pb.JobItem, start: int = 0) -> tuple[dict[str, tuple[int, int]
 
 def operands(spec: pb.JobSpec, item: pb.JobItem) -> dict[str, pb.JobItem]:
     """Who has each, the item or the job, in the order of a request's chunks."""
-    kind = "a program" if spec.program else DIRECTIONS.require("direction", spec.direction)
-    names = OPERANDS.get(kind, ("x",))
+    op = "a program" if spec.program else DIRECTIONS.require("direction", spec.direction)
+    names = OPERANDS.get(op, ("x",))
     for name in JOB_TENSORS:
         if name not in names and item.HasField(name):
-            raise InvalidArgumentError(f"{name} has no meaning for {kind}")
+            raise InvalidArgumentError(f"{name} has no meaning for {op}")
     holders = {name: item if item.HasField(name) else spec.shared for name in names}
     return {name: holder for name, holder in holders.items() if holder.HasField(name)}
 
 
-def layout_for(
+def prepare_item(
     spec: pb.JobSpec, item: pb.JobItem, shared_ids: Mapping[str, str], program: StoredProgram | None
-) -> Layout:
+) -> tuple[PreparedRequest, Sources]:
     """`shared_ids` are those of the job's own tensors that are resident."""
     if program:
         if operands(spec, item).get("x") is not item:
             raise InvalidArgumentError("x is missing")
-        form = validation.program_form(program, (spec_of(item.x, "x"),), keep=False, as_values=False)
-        return Layout(form, dict.fromkeys(form.used, Source(chunked=True)), streaming=True)
-    kind, fields = DIRECTIONS.require("direction", spec.direction), dict[str, Any]()
+        sources = {validation.program_input(0): OperandSource(chunked=True)}
+        return validation.prepare_program(program, (spec_of(item.x, "x"),), sources, streaming=True), sources
+    op, fields = DIRECTIONS.require("direction", spec.direction), dict[str, Any]()
     for name, holder in operands(spec, item).items():
         tensor = getattr(holder, name)
         is_resident = holder is not item and name in shared_ids
         fields[name] = {"id": shared_ids[name]} if is_resident else _chunked(tensor)
-    if shape := {"dgrad": "x_shape", "wgrad": "w_shape"}.get(kind):
+    if shape := {"dgrad": "x_shape", "wgrad": "w_shape"}.get(op):
         fields[shape] = getattr(item, shape) or getattr(spec.shared, shape)
         if not fields[shape]:
             raise InvalidArgumentError(f"{shape} is missing")
@@ -60,7 +60,8 @@ def layout_for(
     if is_widened(spec, item):
         convolution = copy.deepcopy(convolution)
         convolution.out_dtype = pb.DTYPE_FLOAT32
-    return _layout(kind, {**fields, "convolution": convolution, "policy": spec.policy})
+    request = getattr(pb, f"{TENSOR_METHODS[op]}Request")(**fields, convolution=convolution, policy=spec.policy)
+    return validation.prepare(op, request, streaming=True)
 
 
 def is_widened(spec: pb.JobSpec, item: pb.JobItem) -> bool:
@@ -69,8 +70,8 @@ def is_widened(spec: pb.JobSpec, item: pb.JobItem) -> bool:
     return spec.sum and dtype in (pb.DTYPE_FLOAT16, pb.DTYPE_BFLOAT16) and spec.convolution.out_dtype in (0, dtype)
 
 
-def layout_for_put(tensor: pb.JobTensor) -> Layout:
-    return _layout("put", {"tensor": _chunked(tensor)})
+def prepare_put(tensor: pb.JobTensor) -> tuple[PreparedRequest, Sources]:
+    return validation.prepare("put", pb.PutRequest(tensor=_chunked(tensor)), streaming=True)
 
 
 def failure(number: int, item: pb.JobItem, error: ConvError) -> pb.JobResult:
@@ -87,10 +88,3 @@ def running_sum(result: TensorSpec) -> TensorSpec:
 
 def _chunked(tensor: pb.JobTensor) -> dict[str, Any]:
     return {"dtype": tensor.dtype, "shape": tensor.shape, "chunked": True}
-
-
-def _layout(kind: str, fields: Any) -> Layout:
-    layout = envelope_of(pb.Request(**{kind: fields}).SerializeToString()).layout
-    if isinstance(layout, Exception):
-        raise layout
-    return cast(Layout, layout)

@@ -22,11 +22,11 @@ from convserve.server.jobs.records import ItemRow, JobRow, State
 from convserve.server.jobs.repository import JobRepository
 from convserve.server.jobs.running_sum import RunningSum
 from convserve.server.jobs.spool import INPUTS, RESULTS, DamageError
-from convserve.server.requests.tracker import AppContext
+from convserve.server.requests.app import AppContext
 
 _ITEMS_PER_DEVICE = 4
 _ITEMS_PER_QUERY = 128
-_RECORDING_SECONDS = 0.05
+_CHECKPOINT_SECONDS = 0.05
 
 log = logging.getLogger(__name__)
 
@@ -43,51 +43,55 @@ class JobRunner:
         # With the bytes that each holds.
         self._running: deque[tuple[asyncio.Task[Finished | None], int]] = deque()
         self._unrecorded: list[Finished] = []
-        self._recording: asyncio.Future[JobRow] | None = None
-        self._recorded = time.monotonic()
+        self._checkpointing: asyncio.Future[JobRow] | None = None
+        self._last_checkpoint = time.monotonic()
         # Most of the host's memory is left to interactive requests.
-        self._most_bytes = min((app.config.inflight_bytes or 0) // 8, app.config.staging_bytes // 2)
+        self._max_bytes = min((app.config.inflight_bytes or 0) // 8, app.config.staging_bytes // 2)
 
-    async def run(self, must_yield: Callable[[], bool]) -> None:
+    async def run(self, should_yield: Callable[[], bool]) -> None:
         """Until the job has nothing more to compute for now, has ended, or must let another have a turn."""
         spool = self._repository.spool
         with ExitStack() as held:
             inputs = held.enter_context(closing(spool.open(self._job.id, INPUTS)))
             self._results = held.enter_context(closing(spool.open(self._job.id, RESULTS)))
             program = spool.program(self._job.id) if pb.JobSpec.FromString(self._job.spec).program else None
-            self._computer = ItemRunner(self._app, self._job, inputs, self._results, program)
-            held.callback(self._computer.close)
+            self._item_runner = ItemRunner(self._app, self._job, inputs, self._results, program)
+            held.callback(self._item_runner.close)
             try:
-                await self._work(must_yield)
+                await self._work(should_yield)
             finally:
                 # They use the files and the arena, so none is cancelled.
-                self._computer.stopped = True
+                self._item_runner.stopped = True
                 await asyncio.gather(*(task for task, _ in self._running), return_exceptions=True)
-                await asyncio.gather(*filter(None, [self._recording]), return_exceptions=True)
+                await asyncio.gather(*filter(None, [self._checkpointing]), return_exceptions=True)
 
-    async def _work(self, must_yield: Callable[[], bool]) -> None:
+    async def _work(self, should_yield: Callable[[], bool]) -> None:
         yielding = False
         while not self._job.has_ended:
-            if not (yielding := yielding or must_yield()):
+            if not (yielding := yielding or should_yield()):
                 self._start_items()
             if not self._running:
                 break
             if not self._running[0][0].done():
                 # What has finished is recorded even while the next item takes long.
-                await asyncio.wait([self._running[0][0]], timeout=_RECORDING_SECONDS)
+                await asyncio.wait([self._running[0][0]], timeout=_CHECKPOINT_SECONDS)
             if self._running[0][0].done():
                 self._take(self._running.popleft()[0].result())
-            if self._recording and self._recording.done():
-                self._job, self._recording = self._recording.result(), None
-            if self._unrecorded and not self._recording and time.monotonic() - self._recorded > _RECORDING_SECONDS:
-                self._recording = self._begin_recording()
-        if self._recording:
-            self._job = await self._recording
-        self._recording = self._begin_recording()
-        await self._recording
+            if self._checkpointing and self._checkpointing.done():
+                self._job, self._checkpointing = self._checkpointing.result(), None
+            if (
+                self._unrecorded
+                and not self._checkpointing
+                and time.monotonic() - self._last_checkpoint > _CHECKPOINT_SECONDS
+            ):
+                self._checkpointing = self._start_checkpoint()
+        if self._checkpointing:
+            self._job = await self._checkpointing
+        self._checkpointing = self._start_checkpoint()
+        await self._checkpointing
 
     def _start_items(self) -> None:
-        while len(self._running) < _ITEMS_PER_DEVICE * len(self._app.workers.facts):
+        while len(self._running) < _ITEMS_PER_DEVICE * len(self._app.workers.infos):
             if not self._waiting:
                 self._job = self._repository.database.job(self._job.id)
                 self._waiting += self._repository.database.items(
@@ -99,10 +103,10 @@ class JobRunner:
             if row.is_damaged:
                 raise DamageError(f"the record of item {row.number} is damaged in the server's job database")
             nbytes = 0 if row.failed else _bytes_held(row)
-            if self._running and nbytes + sum(held for _, held in self._running) > self._most_bytes:
+            if self._running and nbytes + sum(held for _, held in self._running) > self._max_bytes:
                 return
             self._next_number = self._waiting.popleft().number + 1
-            self._running.append((asyncio.create_task(self._computer.compute(row)), nbytes))
+            self._running.append((asyncio.create_task(self._item_runner.compute(row)), nbytes))
 
     def _take(self, finished: Finished | None) -> None:
         if finished is not None:
@@ -115,29 +119,29 @@ class JobRunner:
         self._sum = self._sum or RunningSum(self._repository.database.job(self._job.id), self._results)
         return self._sum
 
-    def _begin_recording(self) -> "asyncio.Future[JobRow]":
-        batch, self._unrecorded, self._recorded = self._unrecorded, [], time.monotonic()
+    def _start_checkpoint(self) -> "asyncio.Future[JobRow]":
+        batch, self._unrecorded, self._last_checkpoint = self._unrecorded, [], time.monotonic()
         job = self._repository.database.job(self._job.id)
         is_final = job.state == State.RUNNING and job.finished + len(batch) == job.items
         total = self._load_sum().total.copy() if self._sums and job.sum and (batch or is_final) else None
-        return asyncio.ensure_future(asyncio.to_thread(self._record, job, batch, total, is_final))
+        return asyncio.ensure_future(asyncio.to_thread(self._checkpoint, job, batch, total, is_final))
 
-    def _record(self, job: JobRow, batch: list[Finished], total: Array | None, is_final: bool) -> JobRow:
+    def _checkpoint(self, job: JobRow, batch: list[Finished], total: Array | None, is_final: bool) -> JobRow:
         if job.has_ended or not (batch or is_final):
             return job
-        store, failures = self._repository.database, [each.failure for each in batch if each.failure]
+        database, failures = self._repository.database, [each.failure for each in batch if each.failure]
         changes: dict[str, Any] = self._sum.save(total, is_final) if self._sum and total is not None else {}
         changes |= {"state": State.DONE, "changed": time.time()} if is_final else {}
         self._results.sync()
-        with store.changing():
-            if (job := store.job(job.id)).has_ended:
+        with database.writing():
+            if (job := database.job(job.id)).has_ended:
                 return job
             if batch and batch[0].row.number != job.finished:
                 raise JobNotFoundError("another server has taken the job over")
-            store.put_items([each.row for each in batch])
+            database.put_items([each.row for each in batch])
             first_failure = job.first_failure or next(iter(failures), "")
             counts = {"finished": job.finished + len(batch), "failed": job.failed + len(failures)}
-            job = store.update(job, **changes, **counts, first_failure=first_failure, obstacle="")
+            job = database.update(job, **changes, **counts, first_failure=first_failure, obstacle="")
         for each in batch:
             self._app.metrics.job_items["failed" if each.row.failed else "succeeded"].add(1)
         if is_final:

@@ -105,7 +105,7 @@ class JobRepository:
     def drop_inputs(self, job: JobRow) -> JobRow:
         """Of a job that has ended."""
         self.spool.remove(job.id, INPUTS)
-        with self.database.changing(durably=False):
+        with self.database.writing(durably=False):
             job = self.database.job(job.id)
             # A job's program is counted with its rows, once it has any.
             program_bytes = self.spool.program_bytes(job.id) * bool(job.items)
@@ -129,7 +129,7 @@ class JobRepository:
         for job_id in markers[CANCELLED]:
             self._finish_cancellation(job_id)
 
-    def tidy(self) -> None:
+    def clean_up(self) -> None:
         """Repairs damage, and removes the jobs that have expired and the inputs that a killed process has left."""
         if self._expired():
             # Looked at again, since an upload may just have been resumed.
@@ -187,7 +187,7 @@ class JobRepository:
             with suppress(JobNotFoundError):
                 if self.database.job(job_id).state == State.CANCELLED:
                     self.spool.remove(job_id, INPUTS)
-                    with self.database.changing():
+                    with self.database.writing():
                         # As it is read, it has the marker's state already.
                         job = self.database.update(self.database.job(job_id))
                     self.drop_inputs(job)

@@ -17,13 +17,12 @@ from convserve.server.jobs.job_runner import JobRunner
 from convserve.server.jobs.records import JobRow, State
 from convserve.server.jobs.repository import JobRepository
 from convserve.server.jobs.spool import DamageError
-from convserve.server.requests.app import InheritedState
+from convserve.server.requests.app import AppContext, InheritedState
 from convserve.server.requests.supervisor_client import SupervisorClient
-from convserve.server.requests.tracker import AppContext
 
 _NICENESS = 5
-_NEWS_SECONDS, _LOOKING_SECONDS, _TIDYING_SECONDS = 0.02, 1.0, 60.0
-_TURN_SECONDS, _OBSTACLE_SECONDS = 1.0, 2.0
+_UPDATE_POLL_SECONDS, _DATABASE_POLL_SECONDS, _CLEAN_UP_SECONDS = 0.02, 1.0, 60.0
+_TIME_SLICE_SECONDS, _OBSTACLE_SECONDS = 1.0, 2.0
 
 log = logging.getLogger(__name__)
 
@@ -32,16 +31,16 @@ def run(inherited: InheritedState, row: int, control: socket.socket) -> None:
     name_process("jobs")
 
     async def serve() -> None:
-        app = inherited.open_app(row, for_batch=True)
-        supervisor, clerk = (
+        app = AppContext(inherited, row, for_batch=True)
+        supervisor, scheduler = (
             SupervisorClient(control, app.workers, inherited.arena, inherited.metrics),
             JobScheduler(app),
         )
         await supervisor.can_start.wait()
         async with supervisor.ready() as tasks:
             os.nice(_NICENESS)
-            tasks.create_task(clerk.housekeeping())
-            tasks.create_task(clerk.work())
+            tasks.create_task(scheduler.housekeeping())
+            tasks.create_task(scheduler.work())
             # What it has not recorded is computed again after the restart.
             await supervisor.should_drain.wait()
 
@@ -56,44 +55,44 @@ class JobScheduler:
         # By owner, and by job, in time.monotonic().
         self._last_turns: dict[str, float] = {}
         self._blocked_until: dict[str, float] = {}
-        self._complaint = ""
+        self._last_error = ""
         self._unknown_ids: set[str] = set()
 
     async def work(self) -> None:
-        news = self._app.metrics.job_updates
+        updates = self._app.metrics.job_updates
         while True:
-            heard, looked = news.total(), time.monotonic()
+            seen, polled = updates.total(), time.monotonic()
             try:
                 with storage_errors():
                     # On a thread, since the first query may migrate the database.
                     job = next(iter(await asyncio.to_thread(self._runnable)), None) if self._holds_lock() else None
             except ConvError as error:
                 job = None
-                self._complain(error)
+                self._report(error)
             if job:
-                await self._give_turn(job)
+                await self._run_time_slice(job)
                 await asyncio.sleep(0)
-            while not job and news.total() == heard and time.monotonic() - looked < _LOOKING_SECONDS:
-                await asyncio.sleep(_NEWS_SECONDS if self._lock else 5 * _NEWS_SECONDS)
+            while not job and updates.total() == seen and time.monotonic() - polled < _DATABASE_POLL_SECONDS:
+                await asyncio.sleep(_UPDATE_POLL_SECONDS if self._lock else 5 * _UPDATE_POLL_SECONDS)
 
     async def housekeeping(self) -> None:
-        period = min(_TIDYING_SECONDS, self._repository.retention_seconds / 4)
-        tidied = searched = float("-inf")
+        period = min(_CLEAN_UP_SECONDS, self._repository.retention_seconds / 4)
+        cleaned = searched = float("-inf")
         while True:
             try:
                 with storage_errors():
                     if time.monotonic() - searched > period:
                         searched = time.monotonic()
                         await asyncio.to_thread(self._report_unknown_files)
-                    if self._lock and time.monotonic() - tidied > period:
-                        tidied = time.monotonic()
-                        await asyncio.to_thread(self._repository.tidy)
+                    if self._lock and time.monotonic() - cleaned > period:
+                        cleaned = time.monotonic()
+                        await asyncio.to_thread(self._repository.clean_up)
                     if self._lock:
                         await asyncio.to_thread(self._repository.finish_marked)
-                    await asyncio.to_thread(self._count)
+                    await asyncio.to_thread(self._update_metrics)
             except ConvError as error:
-                self._complain(error)
-            await asyncio.sleep(_LOOKING_SECONDS)
+                self._report(error)
+            await asyncio.sleep(_DATABASE_POLL_SECONDS)
 
     def _holds_lock(self) -> bool:
         """Of the servers that share a job folder, one runs the jobs."""
@@ -119,9 +118,9 @@ class JobScheduler:
         free = (job for job in jobs if job.id not in self._blocked_until)
         return sorted(free, key=lambda job: (self._last_turns[job.owner], job.created))
 
-    async def _give_turn(self, job: JobRow) -> None:
-        def must_yield() -> bool:
-            if time.monotonic() - self._last_turns.get(job.owner, 0.0) < _TURN_SECONDS:
+    async def _run_time_slice(self, job: JobRow) -> None:
+        def should_yield() -> bool:
+            if time.monotonic() - self._last_turns.get(job.owner, 0.0) < _TIME_SLICE_SECONDS:
                 return False
             self._last_turns[job.owner] = time.monotonic()
             return [each.id for each in self._runnable()[:1]] != [job.id]
@@ -129,7 +128,7 @@ class JobScheduler:
         self._last_turns[job.owner] = time.monotonic()
         try:
             with storage_errors():
-                await JobRunner(self._app, self._repository, job).run(must_yield)
+                await JobRunner(self._app, self._repository, job).run(should_yield)
         except JobNotFoundError:
             pass
         except ConvError as error:
@@ -141,23 +140,23 @@ class JobScheduler:
 
     def _block(self, job: JobRow, error: ConvError) -> None:
         """It is tried again shortly, from its last record, unless it is damaged."""
-        self._blocked_until[job.id], store = time.monotonic() + _OBSTACLE_SECONDS, self._repository.database
+        self._blocked_until[job.id], database = time.monotonic() + _OBSTACLE_SECONDS, self._repository.database
         ending = {"state": State.FAILED, "changed": time.time()} if isinstance(error, DamageError) else {}
 
         def note() -> None:
-            with store.changing(durably=False):
-                if not (current := store.job(job.id)).has_ended:
-                    store.update(current, obstacle=str(error), **ending)
+            with database.writing(durably=False):
+                if not (current := database.job(job.id)).has_ended:
+                    database.update(current, obstacle=str(error), **ending)
 
         with suppress(ConvError), storage_errors():
-            if not store.job(job.id).has_ended:
-                self._complain(error, job.id)
-                store.with_room(note)
+            if not database.job(job.id).has_ended:
+                self._report(error, job.id)
+                database.retry_with_reserve(note)
 
-    def _complain(self, error: ConvError, job_id: str = "") -> None:
+    def _report(self, error: ConvError, job_id: str = "") -> None:
         self._app.metrics.job_storage_failures.add(isinstance(error, StorageError))
-        if str(error) != self._complaint:
-            self._complaint = str(error)
+        if str(error) != self._last_error:
+            self._last_error = str(error)
             log.error("jobs are held up: %s", error, extra=logs.fields(job=job_id))
 
     def _report_unknown_files(self) -> None:
@@ -172,7 +171,7 @@ class JobScheduler:
             )
         self._unknown_ids = unknown
 
-    def _count(self) -> None:
+    def _update_metrics(self) -> None:
         metrics = self._app.metrics
         query = "SELECT state, count(*), total(items - finished), total(charge) FROM jobs GROUP BY state"
         by_state = {state: figures for state, *figures in self._repository.database.rows(query)}

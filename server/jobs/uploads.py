@@ -43,7 +43,7 @@ class SegmentUpload:
         request: pb.SubmitRequest,
     ) -> None:
         _check(request)
-        self._repository, self._store, self._limits, self._request = repository, repository.database, limits, request
+        self._repository, self._database, self._limits, self._request = repository, repository.database, limits, request
         self._lock = threading.Lock()
         self._rows: list[ItemRow] = []
         self._reserved = self._closed = False
@@ -96,10 +96,10 @@ class SegmentUpload:
                 self._results.sync()
                 self._repository.spool.sync_names()
             # The clerk may have changed the job meanwhile.
-            with self._store.changing(durably=last):
-                job = _require_usable(self._store.job(before.id))
-                self._store.put_items(self._rows)
-                job = self._store.update(
+            with self._database.writing(durably=last):
+                job = _require_usable(self._database.job(before.id))
+                self._database.put_items(self._rows)
+                job = self._database.update(
                     job,
                     **{
                         name: getattr(after, name)
@@ -125,18 +125,18 @@ class SegmentUpload:
             raise InvalidArgumentError(
                 "no job has this key: it was deleted, has expired, or its server's machine restarted; submit it again"
             )
-        with self._store.changing(durably=False):
+        with self._database.writing(durably=False):
             # Another upload may have been quicker.
-            for job in self._store.jobs("owner = ? AND key = ?", owner, request.key):
+            for job in self._database.jobs("owner = ? AND key = ?", owner, request.key):
                 return job
             self._require_quota(owner, _JOB_CHARGE)
-            return self._store.add_job(owner, request.key, request.spec.SerializeToString(), _JOB_CHARGE)
+            return self._database.add_job(owner, request.key, request.spec.SerializeToString(), _JOB_CHARGE)
 
     def _open_files(self, opened: ExitStack) -> None:
         spool, job = self._repository.spool, self._before
         if spool.has_only_results(job.id):
             # Unless the job has just ended or been removed, its row is from an older copy of the database.
-            if any(each.state == State.UPLOADING for each in self._store.jobs("id = ?", job.id)):
+            if any(each.state == State.UPLOADING for each in self._database.jobs("id = ?", job.id)):
                 raise DamageError(f"job {job.id}, which has this key, lacks its inputs; delete it, or use another key")
             raise OverloadedError("the job has just ended; try again")
         self._inputs, self._results = (
@@ -145,7 +145,7 @@ class SegmentUpload:
         if not self._inputs.try_lock():
             raise OverloadedError("another upload to this job is in progress; try again")
         try:
-            self._before = self._after = _require_usable(self._store.job(job.id))
+            self._before = self._after = _require_usable(self._database.job(job.id))
         except JobNotFoundError:
             if not job.items:
                 # The files may have been created after the removal.
@@ -173,7 +173,7 @@ class SegmentUpload:
         end = request.first_item + len(request.items)
         if request.first_item + request.known_items > job.items:
             raise InvalidArgumentError(f"the job has {job.items} items, so those from that number on must be sent")
-        stored = self._store.items(job, request.first_item, end)
+        stored = self._database.items(job, request.first_item, end)
         for row, item in zip(stored, request.items, strict=False):
             if row.is_damaged:
                 raise DamageError(f"job {job.id}, which has this key, is damaged; delete it, or use another key")
@@ -200,13 +200,13 @@ class SegmentUpload:
             self._cut_files()
             self._require_quota(before.owner, _charge(after) - before.charge)
             self._repository.spool.require_room(_charge(after) - _charge(before))
-            if not self._store.has_ballast():
-                self._store.lay_ballast()
-            with self._store.changing(durably=False):
-                job = _require_usable(self._store.job(before.id))
+            if not self._database.has_reserve():
+                self._database.make_reserve()
+            with self._database.writing(durably=False):
+                job = _require_usable(self._database.job(before.id))
                 # Again, since another job of the owner's may have grown meanwhile.
                 self._require_quota(job.owner, _charge(after) - job.charge)
-                self._store.update(job, charge=_charge(after))
+                self._database.update(job, charge=_charge(after))
             self._reserved = True
             try:
                 self._inputs.reserve(before.input_bytes, inputs)
@@ -242,14 +242,14 @@ class SegmentUpload:
         """Returns what its result will be."""
         if item.failure:
             raise InvalidArgumentError(item.failure)
-        layout = items.layout_for(self._request.spec, item, {}, self._program)
-        self._limits.check(layout.largest_bytes, layout.form.operations)
-        (result,) = layout.form.results.values()
-        dtype = layout.form.specs["dy"].dtype if items.is_widened(self._request.spec, item) else result.dtype
+        prepared, _ = items.prepare_item(self._request.spec, item, {}, self._program)
+        self._limits.check(prepared.largest_bytes, prepared.operations)
+        (result,) = prepared.results.values()
+        dtype = prepared.specs["dy"].dtype if items.is_widened(self._request.spec, item) else result.dtype
         return pb.JobTensor(dtype=DTYPES.encode(dtype), shape=result.shape)
 
     def _require_quota(self, owner: str, more: int) -> None:
-        ((held,),) = self._store.rows("SELECT total(charge) FROM jobs WHERE owner = ?", owner)
+        ((held,),) = self._database.rows("SELECT total(charge) FROM jobs WHERE owner = ?", owner)
         if held + more > self._repository.quota:
             raise TooLargeError(
                 f"{format_bytes(more)} more would pass the server's job_bytes limit of "
@@ -262,9 +262,9 @@ class SegmentUpload:
 
     def _give_back(self) -> None:
         self._cut_files()
-        with self._store.changing(durably=False):
-            job = self._store.job(self._before.id)
-            self._store.update(job, charge=_charge(job))
+        with self._database.writing(durably=False):
+            job = self._database.job(self._before.id)
+            self._database.update(job, charge=_charge(job))
 
 
 def _charge(job: JobRow) -> int:

@@ -1,6 +1,7 @@
 """Where one task's tensors are on the device, and in which form."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 from convserve.core.dtypes import TensorSpec
 from convserve.server.engines.device import Device
@@ -9,8 +10,17 @@ from convserve.server.memory.pool import Block, MemoryPool
 from convserve.server.memory.resident import ResidentTensor, ResidentTensors
 from convserve.server.memory.transposition import Transposition
 
-# The id of a resident tensor, or an address in host memory.
-Location = str | int
+
+class HostOperand(NamedTuple):
+    address: int
+
+
+class ResidentOperand(NamedTuple):
+    tensor_id: str
+
+
+# Where one of a task's inputs or results is.
+Operand = HostOperand | ResidentOperand
 # A range of a tensor's bytes.
 Part = tuple[int, int]
 
@@ -24,7 +34,7 @@ class TaskBuffers:
         memory: MemoryPool,
         tensors: ResidentTensors,
         transposer: Callable[[Transposition], Copier],
-        locations: Sequence[Location],
+        operands: Sequence[Operand],
         owner: str,
     ) -> None:
         self._owner = owner
@@ -32,7 +42,7 @@ class TaskBuffers:
         self._memory = memory
         self._tensors = tensors
         self._transposer = transposer
-        self._locations = locations
+        self._operands = operands
         self._uploaded: dict[int, int] = {}
         self._borrowed: list[Block] = []
         self._created: list[str] = []
@@ -45,18 +55,17 @@ class TaskBuffers:
         # In reverse, so that the next such task gets the same addresses, for which its plan is set up.
         for block in reversed(self._borrowed):
             self._memory.release(block)
-        for tensor_id in self._created if failure else ():
-            self._tensors.free(tensor_id)
+        if failure:
+            for tensor_id in self._created:
+                self._tensors.free(tensor_id)
 
     def resident(self, index: int) -> ResidentTensor | None:
-        location = self._locations[index]
-        return self._tensors.use(location, self._owner) if isinstance(location, str) else None
+        operand = self._operands[index]
+        return self._tensors.use(operand.tensor_id, self._owner) if isinstance(operand, ResidentOperand) else None
 
     def input(self, index: int, nbytes: int, transposition: Transposition | None = None) -> int:
         """A resident tensor stays in the form that it was last wanted in."""
-        location = self._locations[index]
-        if isinstance(location, str):
-            tensor = self._tensors.use(location, self._owner)
+        if tensor := self.resident(index):
             if tensor.transposition != transposition:
                 self._rearrange(tensor, transposition)
             return tensor.block.address
@@ -99,7 +108,7 @@ class TaskBuffers:
             self._device.download(host + start, address + start, end - start)
 
     def _host(self, index: int) -> int:
-        return int(self._locations[index])
+        return cast(HostOperand, self._operands[index]).address
 
     def _transposed(self, address: int, nbytes: int, transposition: Transposition | None) -> int:
         if transposition is None:

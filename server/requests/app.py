@@ -1,4 +1,4 @@
-"""What a front end, or the clerk, inherits from the supervisor."""
+"""What all the requests of one front end share. The job scheduler has the same."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,22 +6,37 @@ from typing import NamedTuple
 from convserve.server.common.config import Config
 from convserve.server.common.credentials import CredentialFiles
 from convserve.server.ipc.arena import Arena
-from convserve.server.ipc.messages import WorkerInfo
+from convserve.server.ipc.supervisor_protocol import WorkerInfo
 from convserve.server.metrics.registry import ServerMetrics
-from convserve.server.requests.tracker import AppContext
+from convserve.server.programs.store import ProgramStore
+from convserve.server.requests.auth import Authenticator
+from convserve.server.requests.staging import Staging
+from convserve.server.requests.tracker import RequestTracker
 from convserve.server.requests.worker_pool import WorkerPool
 
 
 class InheritedState(NamedTuple):
+    """What the process gets from the supervisor, by being forked from it."""
+
     config: Config
     metrics: ServerMetrics
     arena: Arena
     credentials: CredentialFiles
-    # Of each device's latest worker.
-    facts: Mapping[int, WorkerInfo]
+    # By device, its latest worker.
+    workers: Mapping[int, WorkerInfo]
 
-    def open_app(self, row: int, for_batch: bool = False) -> AppContext:
-        """On the event loop of the process that takes this row."""
-        self.metrics.take_row(row)
-        workers = WorkerPool(self.config, self.metrics, self.facts, for_batch)
-        return AppContext(self.config, workers, self.arena, self.metrics, self.credentials)
+
+class AppContext:
+    def __init__(self, inherited: InheritedState, row: int, for_batch: bool = False) -> None:
+        """Must be made on the process's event loop. `row` is the process's row in the shared counters."""
+        self.config = config = inherited.config
+        self.metrics = metrics = inherited.metrics
+        metrics.take_row(row)
+        self.workers = WorkerPool(config, metrics, inherited.workers, for_batch)
+        self.auth = Authenticator(config, inherited.credentials)
+        self.tracker = RequestTracker(config, metrics, self.auth)
+        self.staging = Staging(inherited.arena, self.workers, metrics.inflight_bytes, config.inflight_bytes or 0)
+        self.programs = ProgramStore(config)
+
+    def is_serving(self) -> bool:
+        return not self.tracker.is_draining and bool(self.workers.available())

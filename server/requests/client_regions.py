@@ -6,11 +6,13 @@ the client's own regions, and a region stays mapped while a request uses it.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from convserve.core.errors import InvalidArgumentError, OverloadedError, TooLargeError
 from convserve.core.messages import SPAN_ALIGNMENT
 from convserve.core.units import format_bytes
 from convserve.server.common.shared_memory import create_memory
+from convserve.server.ipc.worker_protocol import Span
 from convserve.server.metrics.shared_counters import SharedCounter
 from convserve.server.requests.worker_pool import WorkerPool
 
@@ -60,7 +62,7 @@ class ClientRegions:
             self._usable.remove(region)
             self._decref(region)
 
-    def acquire(self, spans: Sequence[tuple[int, int]], sizes: Sequence[int], operands: int) -> None:
+    def acquire(self, spans: Sequence[Span], sizes: Sequence[int], operands: int) -> None:
         """The first spans are of operands, and the rest of results. The caller must release them."""
         for index, (region, offset) in enumerate(spans):
             if region not in self._usable:
@@ -78,8 +80,8 @@ class ClientRegions:
         for region, _ in spans:
             self._mapped[region].references += 1
 
-    def release(self, places: Iterable[tuple[int, int]]) -> None:
-        for region, _ in places:
+    def release(self, spans: Iterable[Span]) -> None:
+        for region, _ in spans:
             self._decref(region)
 
     def close(self) -> None:
@@ -93,3 +95,11 @@ class ClientRegions:
             del self._mapped[region]
             self._workers.drop_region(region)
             self._held.add(-max(shared.nbytes, _MIN_CHARGE))
+
+
+class ClientSpans(NamedTuple):
+    """Where a request on a lane has its chunked operands, and wants its results."""
+
+    regions: ClientRegions
+    operands: list[Span]
+    results: list[Span]

@@ -1,5 +1,7 @@
 """Where each tensor of a request has its elements."""
 
+from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +13,37 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.tasks import spec_of_id
 
 
-class Source(NamedTuple):
+class SourceKind(Enum):
+    # In the request's own message.
+    INLINE = auto()
+    # In the frames that follow the request, or in a span of shared memory.
+    CHUNKED = auto()
+    RESIDENT = auto()
+
+
+class OperandSource(NamedTuple):
     data: bytes | memoryview = b""
     values: Array | None = None
     tensor_id: str = ""
     chunked: bool = False
 
+    @property
+    def kind(self) -> SourceKind:
+        if self.chunked:
+            return SourceKind.CHUNKED
+        return SourceKind.RESIDENT if self.tensor_id else SourceKind.INLINE
 
-def take_sources(kind: str, request: Any) -> dict[str, Source]:
+
+# By the operand's name, in the order of their chunks.
+Sources = Mapping[str, OperandSource]
+
+
+def take_sources(op: str, request: Any) -> Sources:
     """In the order of their chunks. Leaves each tensor of the request with its dtype and shape alone."""
-    return {name: take_source(name, getattr(request, name)) for name in OPERANDS[kind] if request.HasField(name)}
+    return {name: take_source(name, getattr(request, name)) for name in OPERANDS[op] if request.HasField(name)}
 
 
-def check_inline(name: str, source: Source, spec: TensorSpec) -> None:
+def check_inline(name: str, source: OperandSource, spec: TensorSpec) -> None:
     values = source.values
     if values is None:
         if len(source.data) != spec.nbytes:
@@ -42,7 +62,7 @@ def check_inline(name: str, source: Source, spec: TensorSpec) -> None:
             raise InvalidArgumentError(f"{name}.values must be integers from {bounds.min} to {bounds.max}")
 
 
-def write_inline(source: Source, spec: TensorSpec, view: memoryview) -> None:
+def write_inline(source: OperandSource, spec: TensorSpec, view: memoryview) -> None:
     if source.values is None:
         view[:] = source.data
     else:
@@ -54,18 +74,18 @@ def numbers_in(view: memoryview, spec: TensorSpec) -> Array:
     return np.frombuffer(view, spec.dtype.real.numpy)
 
 
-def take_source(name: str, message: pb.Tensor) -> Source:
+def take_source(name: str, message: pb.Tensor) -> OperandSource:
     # Each read of a bytes field copies it.
     data, has_values, tensor_id, chunked = message.data, bool(message.values), message.id, message.chunked
     if bool(data) + has_values + bool(tensor_id) + chunked > 1:
         raise InvalidArgumentError(f"{name} sets more than one of data, values, id and chunked")
     if chunked:
         message.chunked = False
-        return Source(chunked=True)
+        return OperandSource(chunked=True)
     if tensor_id:
         _describe_resident(name, message, spec_of_id(tensor_id))
-        return Source(tensor_id=tensor_id)
-    source = Source(data, np.array(message.values) if has_values else None)
+        return OperandSource(tensor_id=tensor_id)
+    source = OperandSource(data, np.array(message.values) if has_values else None)
     message.ClearField("data")
     message.ClearField("values")
     return source

@@ -12,27 +12,27 @@ from convserve.core.units import format_bytes
 from convserve.server.common.alignment import aligned
 from convserve.server.common.shared_memory import SharedRegion, create_memory
 from convserve.server.ipc.arena import Arena
+from convserve.server.ipc.worker_protocol import ARENA, Span
 from convserve.server.metrics.shared_counters import SharedCounter
 from convserve.server.requests.worker_pool import WorkerPool
-from convserve.server.tasks import ARENA
 
 
 class StagedBuffers(NamedTuple):
     """One request's buffers."""
 
     region: SharedRegion
-    places: list[tuple[int, int]]
+    spans: list[Span]
     views: list[memoryview]
     charge: int
-    span: int
+    aligned_bytes: int
 
     @property
     def overflows(self) -> bool:
-        return self.places[0][0] != ARENA
+        return self.spans[0][0] != ARENA
 
     def discard(self, index: int, nbytes: int) -> None:
         """Gives the first bytes of a buffer back to the system, unless they are the arena's."""
-        offset = self.places[index][1]
+        offset = self.spans[index][1]
         start, end = offset + -offset % mmap.PAGESIZE, (offset + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
         if self.overflows and start < end and hasattr(mmap, "MADV_REMOVE"):
             self.region.mapping.madvise(mmap.MADV_REMOVE, start, end - start)
@@ -47,7 +47,7 @@ class Staging:
 
     def acquire(self, sizes: list[int]) -> StagedBuffers:
         """At least one size. The caller must release what it gets."""
-        charge, span = sum(sizes), sum(map(aligned, sizes))
+        charge, aligned_bytes = sum(sizes), sum(map(aligned, sizes))
         if charge > self.limit:
             raise TooLargeError(
                 f"the request's operands and results take {format_bytes(charge)}, "
@@ -58,29 +58,29 @@ class Staging:
                 f"other requests hold {format_bytes(int(self._held.total()))} of the server's inflight_bytes limit "
                 f"of {format_bytes(self.limit)}; try again"
             )
-        number, region, offset = ARENA, self._arena.region, self._arena.allocate(span)
+        number, region, offset = ARENA, self._arena.region, self._arena.allocate(aligned_bytes)
         if offset is None:
             try:
-                number, region, offset = *self._map(span), 0
+                number, region, offset = *self._map(aligned_bytes), 0
             except OSError as error:
                 self._held.add(-charge)
                 raise OverloadedError(f"the server cannot map host memory for the request: {error}") from error
-        places, views = [], []
+        spans, views = [], []
         for nbytes in sizes:
-            places.append((number, offset))
+            spans.append((number, offset))
             views.append(region.view[offset : offset + nbytes])
             offset += aligned(nbytes)
-        return StagedBuffers(region, places, views, charge, span)
+        return StagedBuffers(region, spans, views, charge, aligned_bytes)
 
     def release(self, staged: StagedBuffers) -> None:
-        number, offset = staged.places[0]
+        number, offset = staged.spans[0]
         self._held.add(-staged.charge)
         if staged.overflows:
             self._workers.drop_region(number)
             # A traceback may hold the mapping a while longer, but need not hold its pages.
-            staged.discard(0, staged.span)
+            staged.discard(0, staged.aligned_bytes)
         else:
-            self._arena.free(offset, staged.span)
+            self._arena.free(offset, staged.aligned_bytes)
 
     def _map(self, nbytes: int) -> tuple[int, SharedRegion]:
         descriptor = create_memory("overflow", nbytes)

@@ -11,10 +11,10 @@ from typing import NoReturn
 from convserve.server.common.process import exit_now
 from convserve.server.ipc.arena import Arena
 from convserve.server.ipc.async_socket import AsyncMessageSocket
-from convserve.server.ipc.messages import Connect, Drain, Failed, Listen, Ready, WorkerExited, WorkerStuck
+from convserve.server.ipc.supervisor_protocol import Connect, Drain, Failed, Listen, Ready, WorkerExited, WorkerStuck
+from convserve.server.ipc.worker_protocol import WorkerOp
 from convserve.server.metrics.registry import ServerMetrics
 from convserve.server.requests.worker_pool import WorkerPool
-from convserve.server.tasks import WorkerOp
 
 _HEARTBEAT_SECONDS = 1.0
 
@@ -26,7 +26,7 @@ class SupervisorClient:
         self._metrics = metrics
         self._left_behind = arena.take_row(metrics.row)
         self.can_start, self.should_drain = asyncio.Event(), asyncio.Event()
-        self._control = AsyncMessageSocket(control, self._obey, on_closed=exit_now, wants_descriptors=True)
+        self._control = AsyncMessageSocket(control, self._on_message, on_closed=exit_now, wants_descriptors=True)
 
     @asynccontextmanager
     async def ready(self) -> AsyncIterator[asyncio.TaskGroup]:
@@ -42,18 +42,18 @@ class SupervisorClient:
         self._control.send(pickle.dumps(Failed(cause)))
         exit_now(1)
 
-    def _obey(self, data: bytes) -> None:
+    def _on_message(self, data: bytes) -> None:
         match pickle.loads(data):
-            case Connect(facts=facts):
+            case Connect(worker=info):
                 try:
-                    self._workers.join(facts, socket.socket(fileno=self._control.take_descriptor()))
+                    self._workers.add(info, socket.socket(fileno=self._control.take_descriptor()))
                 except OSError as error:
                     # Otherwise it would never reach that worker.
                     self.fail(f"a front end cannot reach its worker: {error}")
             case WorkerStuck(device, why):
-                self._workers.abandon(device, why)
+                self._workers.mark_stuck(device, why)
             case WorkerExited(device, why):
-                self._workers.leave(device, why)
+                self._workers.remove(device, why)
             case Listen():
                 self.can_start.set()
             case Drain():

@@ -9,44 +9,26 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, TypeVar
-
-from google.protobuf.message import DecodeError, Message
+from typing import Any, NamedTuple, Protocol
 
 from convserve.core.errors import (
     CancelledError,
     ConvError,
     DeadlineExceededError,
-    InvalidArgumentError,
     UnavailableError,
 )
 from convserve.core.messages import REQUEST_ID_KEY
 from convserve.server.common import logs
 from convserve.server.common.config import Config
-from convserve.server.common.credentials import CredentialFiles
-from convserve.server.ipc.arena import Arena
 from convserve.server.metrics.registry import ServerMetrics
-from convserve.server.programs.store import ProgramStore
 from convserve.server.requests.auth import Authenticator, Caller
 from convserve.server.requests.busy_poll import BusyPoller
-from convserve.server.requests.staging import Staging
-from convserve.server.requests.worker_pool import WorkerPool
-
-_Message = TypeVar("_Message", bound=Message)
 
 _USABLE_REQUEST_ID = re.compile(r"[\w.:/-]{1,64}", re.ASCII)
 _LOGGED_FAILURES_PER_SECOND = 20
 _STOPPING = "the server is stopping"
 
 log = logging.getLogger(__name__)
-
-
-def parse(kind: type[_Message], data: bytes) -> _Message:
-    """Not left to gRPC, which would report bad bytes as INTERNAL."""
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise InvalidArgumentError(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
 
 
 class RequestInfo(NamedTuple):
@@ -68,26 +50,19 @@ class Stream(Protocol):
     def end(self, error: ConvError) -> None: ...
 
 
-class AppContext:
-    def __init__(
-        self, config: Config, workers: WorkerPool, arena: Arena, metrics: ServerMetrics, credentials: CredentialFiles
-    ) -> None:
-        self.config = config
-        self.workers = workers
-        self.metrics = metrics
-        self.auth = Authenticator(config, credentials)
-        self.staging = Staging(arena, workers, metrics.inflight_bytes, config.inflight_bytes or 0)
-        self.programs = ProgramStore(config)
+class RequestTracker:
+    def __init__(self, config: Config, metrics: ServerMetrics, auth: Authenticator) -> None:
         self.streams: set[Stream] = set()
-        self._spinner = BusyPoller(config.spin_seconds or 0)
-        self._stopping = False
+        self.is_draining = False
+        self._drain_seconds = config.drain_seconds
+        self._metrics = metrics
+        self._auth = auth
+        self._poller = BusyPoller(config.spin_seconds or 0)
         self._active = 0
-        self._id_prefix, self._id_numbers = secrets.token_hex(4), itertools.count(1)
-        self._ration = logs.RateLimiter(_LOGGED_FAILURES_PER_SECOND)
+        self._id_prefix = secrets.token_hex(4)
+        self._id_numbers = itertools.count(1)
+        self._log_limiter = logs.RateLimiter(_LOGGED_FAILURES_PER_SECOND)
         self._logs_successes = log.isEnabledFor(logging.DEBUG)
-
-    def is_serving(self) -> bool:
-        return not self._stopping and bool(self.workers.available())
 
     def new_request_id(self, metadata: Any = None) -> str:
         """The client's own, if it has sent one that is fit for a log."""
@@ -101,14 +76,16 @@ class AppContext:
         """Counts, times and logs a request, and lets only ConvError and cancellation out."""
         started = time.perf_counter()
         self._active += 1
-        self._spinner.extend()
+        self._poller.extend()
         try:
             yield
         except (asyncio.CancelledError, GeneratorExit):
             # gRPC ends a call at its deadline by cancelling it, and the client's clock may be a little ahead.
             is_late = info.deadline - time.monotonic() < 0.05
-            ending = DeadlineExceededError("its deadline passed") if is_late else CancelledError("its client has gone")
-            self.record_failure(info, ending, time.perf_counter() - started)
+            failure: ConvError = (
+                DeadlineExceededError("its deadline passed") if is_late else CancelledError("its client has gone")
+            )
+            self.record_failure(info, failure, time.perf_counter() - started)
             raise
         except ConvError as error:
             self.record_failure(info, error, time.perf_counter() - started)
@@ -120,33 +97,33 @@ class AppContext:
             raise failure from error
         else:
             seconds = time.perf_counter() - started
-            self.metrics.requests[info.op]["OK"].add(1)
-            self.metrics.durations[info.op].observe(seconds)
+            self._metrics.requests[info.op]["OK"].add(1)
+            self._metrics.durations[info.op].observe(seconds)
             if self._logs_successes:
                 log.debug("request served", extra=_fields(info, seconds))
         finally:
             self._active -= 1
-            self._spinner.extend()
+            self._poller.extend()
 
     def admit(self, info: RequestInfo) -> None:
-        """The first step of attending."""
-        if self._stopping:
+        """The first step of attfailure."""
+        if self.is_draining:
             raise UnavailableError(_STOPPING)
-        self.auth.confirm(info.caller)
+        self._auth.confirm(info.caller)
 
     def record_failure(self, info: RequestInfo, error: ConvError, seconds: float = 0.0) -> None:
-        self.metrics.requests[info.op][error.code].add(1)
-        self.metrics.failures[error.reason].add(1)
-        self.metrics.durations[info.op].observe(seconds)
-        if (skipped := self._ration.take()) is not None:
+        self._metrics.requests[info.op][error.code].add(1)
+        self._metrics.failures[error.reason].add(1)
+        self._metrics.durations[info.op].observe(seconds)
+        if (skipped := self._log_limiter.take()) is not None:
             more = {"reason": error.reason, "error": str(error)[:500], "skipped_lines": skipped or None}
             level = logging.ERROR if type(error) is ConvError else logging.INFO
             log.log(level, "request failed", extra=_fields(info, seconds, **more))
 
     async def drain(self) -> None:
         """Refuses new requests, waits for those in progress, and ends the streams."""
-        self._stopping = True
-        deadline = time.monotonic() + self.config.drain_seconds
+        self.is_draining = True
+        deadline = time.monotonic() + self._drain_seconds
         while self._active and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         for stream in list(self.streams):

@@ -1,91 +1,108 @@
-"""Validates all of a request but its tensors' elements. Requests repeat, so the outcome is remembered."""
+"""Validates a request's shapes and options, and turns it into a `PreparedRequest`, which is cached."""
 
 import math
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
+
+from google.protobuf.message import DecodeError, Message
 
 from convserve.core import geometry
 from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.geometry import Operation
-from convserve.core.graph_rules import resolve_call
+from convserve.core.graph_rules import MOST_ENDS, resolve_call
 from convserve.core.messages import DTYPES, GRADIENTS, TENSOR_METHODS, decode_policy, decode_settings
 from convserve.core.options import Policy
 from convserve.core.problem import Convolution, Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.limits import min_operations
-from convserve.server.programs.store import StoredProgram
+from convserve.server.programs.store import ProgramStore, StoredProgram
+from convserve.server.requests.operands import SourceKind, Sources, check_inline, take_source, take_sources
+from convserve.server.requests.prepared import ONES, PreparedRequest, TransferOptions
 from convserve.server.tasks import Compute, ComputeStep, RunProgram, Transfer
 
-# The tensor of ones that the gradient of the bias takes, which the server makes itself.
-ONES = "ones"
+_Message = TypeVar("_Message", bound=Message)
+# By the result's field: its operation, that operation's policy, and the names of its inputs.
+_Wanted = dict[str, tuple[Operation, Policy, tuple[str, ...]]]
 
-MAX_REMEMBERED = 4096
-_MAX_FORMS_PER_PROGRAM = 256
+MAX_CACHED_HEADER_BYTES = 4096
+_MAX_CACHED_PER_PROGRAM = 256
 
-
-@dataclass
-class Form:
-    """The task's places are the operands that it uses, in this order, and then the results unless they are kept."""
-
-    task: bytes
-    specs: dict[str, TensorSpec]
-    used: tuple[str, ...]
-    # By their field in a BackwardReply, their name in a program, or "".
-    results: dict[str, TensorSpec]
-    keep: bool
-    as_values: bool
-    is_transfer: bool = False
-    is_program: bool = False
-    operations: float = 0.0
-    # Of the tensors that a program makes on its way.
-    largest_inner_bytes: int = 0
-    # The size of the batch, if each sample of the result follows from that of the first operand alone.
-    separable_samples: int = 0
-    # The algorithm's time on the device, once a request has told it.
-    expected_seconds: float | None = None
+# The keys are weak, so that nothing outlasts a version that is replaced.
+_by_program: WeakKeyDictionary[StoredProgram, dict[object, PreparedRequest]] = WeakKeyDictionary()
 
 
-# Weakly, so that nothing outlasts a version that is replaced.
-_program_forms: WeakKeyDictionary[StoredProgram, dict[object, Form]] = WeakKeyDictionary()
+def parse(kind: type[_Message], data: bytes) -> _Message:
+    """Not left to gRPC, which would report bad bytes as INTERNAL."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidArgumentError(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
 
 
-def form_of(kind: str, request: Any) -> Form:
-    """Every tensor of the request must have its dtype and shape, and nothing else. Fetch comes as a PutRequest."""
-    header = request.SerializeToString()
-    return _remembered(kind, header) if len(header) <= MAX_REMEMBERED else _read(kind, request)
+def prepare(op: str, request: Any, streaming: bool) -> tuple[PreparedRequest, Sources]:
+    """For every `op` that carries tensors but run_program. It strips the elements and ids out of `request`."""
+    as_values = op == "fetch" and request.as_values
+    if op == "fetch":
+        request = pb.PutRequest(tensor=pb.Tensor(id=request.id))
+    sources = take_sources(op, request)
+    if "tensor" in sources and bool(sources["tensor"].tensor_id) == (op == "put"):
+        raise InvalidArgumentError("Put takes a tensor's elements, and Fetch the id of a resident tensor")
+    header, options = request.SerializeToString(), TransferOptions(_kinds(sources), streaming, as_values=as_values)
+    if len(header) <= MAX_CACHED_HEADER_BYTES:
+        prepared = _validate_cached(op, header, options)
+    else:
+        prepared = _validate(op, request, options)
+    _check_inline(prepared, sources)
+    return prepared, sources
 
 
-def program_form(stored: StoredProgram, inputs: tuple[TensorSpec, ...], keep: bool, as_values: bool) -> Form:
-    forms, key = _program_forms.setdefault(stored, {}), (inputs, keep, as_values)
-    if (form := forms.get(key)) is None:
-        if len(forms) >= _MAX_FORMS_PER_PROGRAM:
-            forms.clear()
-        form = forms[key] = _read_program(stored, *key)
-    return form
+def prepare_program(
+    stored: StoredProgram,
+    inputs: tuple[TensorSpec, ...],
+    sources: Sources,
+    streaming: bool,
+    keep: bool = False,
+    as_values: bool = False,
+) -> PreparedRequest:
+    """`sources` are named by `program_input`."""
+    cache, key = (
+        _by_program.setdefault(stored, {}),
+        (inputs, TransferOptions(_kinds(sources), streaming, keep, as_values)),
+    )
+    if (prepared := cache.get(key)) is None:
+        if len(cache) >= _MAX_CACHED_PER_PROGRAM:
+            cache.clear()
+        prepared = cache[key] = _validate_program(stored, *key)
+    _check_inline(prepared, sources)
+    return prepared
 
 
-def _read_program(stored: StoredProgram, inputs: tuple[TensorSpec, ...], keep: bool, as_values: bool) -> Form:
-    header, graph = stored.header, stored.header.graph
-    resolved = resolve_call(graph, inputs)
-    specs = {f"inputs[{position}]": spec for position, spec in enumerate(inputs)}
-    results = {each.name: TensorSpec(graph.dtype, resolved[each.source].shape) for each in graph.outputs}
-    task = pickle.dumps(RunProgram(str(stored.path), header.digest, inputs, header.policy, keep))
-    form = Form(task, specs, tuple(specs), results, keep, as_values, is_program=True)
-    sizes = [TensorSpec(graph.dtype, each.shape).nbytes for each in resolved.values()]
-    form.operations = min_operations((each.work for each in resolved.values() if each.work), header.policy)
-    form.operations += sum(math.prod(each.shape) for each in resolved.values() if not each.work)
-    form.largest_inner_bytes = max(sizes)
-    return form
+def program_input(position: int) -> str:
+    return f"inputs[{position}]"
 
 
-def read_delivery(delivery: pb.Delivery) -> tuple[bool, bool]:
-    if delivery.keep and delivery.as_values:
-        raise InvalidArgumentError("delivery sets both keep and as_values; give one of them")
-    return delivery.keep, delivery.as_values
+class ProgramCall:
+    """A RunProgramRequest, read once. It is prepared for each use, since its program may have been replaced."""
+
+    def __init__(self, request: pb.RunProgramRequest, streaming: bool) -> None:
+        if len(request.inputs) > MOST_ENDS:
+            raise InvalidArgumentError(f"the request has {len(request.inputs)} inputs, more than any program takes")
+        self._name = request.name
+        self._digest = request.digest
+        self._streaming = streaming
+        named = {program_input(position): tensor for position, tensor in enumerate(request.inputs)}
+        self._sources = {name: take_source(name, tensor) for name, tensor in named.items()}
+        self._specs = tuple(spec_of(name, tensor) for name, tensor in named.items())
+        self._delivery = _read_delivery(request.delivery)
+
+    def prepare(self, programs: ProgramStore) -> tuple[PreparedRequest, Sources]:
+        stored = programs.get(self._name)
+        stored.require_digest(self._digest)
+        return prepare_program(stored, self._specs, self._sources, self._streaming, *self._delivery), self._sources
 
 
 def spec_of(name: str, message: pb.Tensor | pb.JobTensor) -> TensorSpec:
@@ -94,53 +111,87 @@ def spec_of(name: str, message: pb.Tensor | pb.JobTensor) -> TensorSpec:
 
 
 @lru_cache(maxsize=4096)
-def _remembered(kind: str, header: bytes) -> Form:
-    return _read(kind, getattr(pb, f"{TENSOR_METHODS['put' if kind == 'fetch' else kind]}Request").FromString(header))
+def _validate_cached(op: str, header: bytes, options: TransferOptions) -> PreparedRequest:
+    message_type = getattr(pb, f"{TENSOR_METHODS['put' if op == 'fetch' else op]}Request")
+    return _validate(op, message_type.FromString(header), options)
 
 
-def _read(kind: str, request: Any) -> Form:
-    if kind in ("put", "fetch"):
-        spec = _spec("tensor", request)
-        task, keep = pickle.dumps(Transfer(spec)), kind == "put"
-        return Form(task, {"tensor": spec}, ("tensor",), {"": spec}, keep, as_values=False, is_transfer=True)
-    keep, as_values = read_delivery(request.delivery)
+def _validate(op: str, request: Any, options: TransferOptions) -> PreparedRequest:
+    if op in ("put", "fetch"):
+        spec, options = _spec("tensor", request), options._replace(keep=op == "put")
+        task = pickle.dumps(Transfer(spec))
+        return PreparedRequest(task, {"tensor": spec}, ("tensor",), {"": spec}, options, is_transfer=True)
+    keep, as_values = _read_delivery(request.delivery)
     policy = decode_policy(request.policy)
-    specs, wanted = _read_backward(request, policy) if kind == "backward" else _read_single(kind, request, policy)
+    specs, wanted = _read_backward(request, policy) if op == "backward" else _read_single(op, request, policy)
     used = tuple(dict.fromkeys(name for _, _, names in wanted.values() for name in names))
     steps = tuple(
         ComputeStep(operation, step_policy, tuple(map(used.index, names)), None if keep else position)
         for position, (operation, step_policy, names) in enumerate(wanted.values(), len(used))
     )
     results = {field: operation.result for field, (operation, _, _) in wanted.items()}
-    form = Form(pickle.dumps(Compute(steps)), specs, used, results, keep, as_values)
-    form.operations = min_operations((step.operation.problem for step in steps), policy)
+    options = options._replace(keep=keep, as_values=as_values)
+    prepared = PreparedRequest(pickle.dumps(Compute(steps)), specs, used, results, options)
+    prepared.operations = min_operations((step.operation.problem for step in steps), policy)
     problem = steps[0].operation.problem
     if len(steps) == 1 and isinstance(problem, Convolution) and problem.direction is not Direction.WGRAD:
         # An FFT may pair samples, and so give other bits for a part of the batch.
-        form.separable_samples = 0 if policy.deterministic else problem.batch
-    return form
+        prepared.separable_samples = 0 if policy.deterministic else problem.batch
+    return prepared
 
 
-# By field: the operation, its policy and the names of its inputs.
-_Wanted = dict[str, tuple[Operation, Policy, tuple[str, ...]]]
+def _validate_program(
+    stored: StoredProgram, inputs: tuple[TensorSpec, ...], options: TransferOptions
+) -> PreparedRequest:
+    header, graph = stored.header, stored.header.graph
+    resolved = resolve_call(graph, inputs)
+    specs = {program_input(position): spec for position, spec in enumerate(inputs)}
+    operations = min_operations((each.work for each in resolved.values() if each.work), header.policy)
+    operations += sum(math.prod(each.shape) for each in resolved.values() if not each.work)
+    return PreparedRequest(
+        pickle.dumps(RunProgram(str(stored.path), header.digest, inputs, header.policy, options.keep)),
+        specs,
+        tuple(specs),
+        {each.name: TensorSpec(graph.dtype, resolved[each.source].shape) for each in graph.outputs},
+        options,
+        is_program=True,
+        operations=operations,
+        largest_inner_bytes=max(TensorSpec(graph.dtype, each.shape).nbytes for each in resolved.values()),
+    )
 
 
-def _read_single(kind: str, request: Any, policy: Policy) -> tuple[dict[str, TensorSpec], _Wanted]:
-    if kind == "softmax":
+def _kinds(sources: Sources) -> tuple[tuple[str, SourceKind], ...]:
+    return tuple([(name, source.kind) for name, source in sources.items()])
+
+
+def _check_inline(prepared: PreparedRequest, sources: Sources) -> None:
+    for name in prepared.inline:
+        if name != ONES:
+            check_inline(name, sources[name], prepared.specs[name])
+
+
+def _read_delivery(delivery: pb.Delivery) -> tuple[bool, bool]:
+    if delivery.keep and delivery.as_values:
+        raise InvalidArgumentError("delivery sets both keep and as_values; give one of them")
+    return delivery.keep, delivery.as_values
+
+
+def _read_single(op: str, request: Any, policy: Policy) -> tuple[dict[str, TensorSpec], _Wanted]:
+    if op == "softmax":
         specs = {"x": _spec("x", request)}
         operation = geometry.softmax(specs["x"], request.axis if request.HasField("axis") else -1, request.log)
         return specs, {"": (operation, policy, ("x",))}
     settings = decode_settings(request.convolution)
-    names = ["dy" if kind in ("dgrad", "wgrad") else "x", "x" if kind == "wgrad" else "w"]
-    if kind != "wgrad" and request.HasField("bias"):
+    names = ["dy" if op in ("dgrad", "wgrad") else "x", "x" if op == "wgrad" else "w"]
+    if op != "wgrad" and request.HasField("bias"):
         names.append("bias")
     specs = {name: _spec(name, request) for name in names}
     first, second, bias = specs[names[0]], specs[names[1]], specs.get("bias")
-    if kind == "forward":
+    if op == "forward":
         operation = geometry.forward(first, second, bias, settings)
-    elif kind == "dgrad":
+    elif op == "dgrad":
         operation = geometry.dgrad(first, second, bias, tuple(request.x_shape), settings)
-    elif kind == "wgrad":
+    elif op == "wgrad":
         operation = geometry.wgrad(first, second, tuple(request.w_shape), settings)
     else:
         operation = geometry.conv_transpose(first, second, bias, tuple(request.output_padding) or (0,), settings)

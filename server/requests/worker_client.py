@@ -4,14 +4,15 @@ import asyncio
 import itertools
 import pickle
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convserve.core.errors import ConvError, OverloadedError, UnavailableError
 from convserve.server.ipc.async_socket import AsyncMessageSocket
-from convserve.server.ipc.messages import WorkerInfo
+from convserve.server.ipc.supervisor_protocol import WorkerInfo
+from convserve.server.ipc.worker_protocol import ARENA, OperandRef, WorkerOp
 from convserve.server.metrics.shared_counters import SharedCounter
-from convserve.server.tasks import ARENA, TaskContext, WorkerOp
+from convserve.server.tasks import TaskContext
 
 OnDone = Callable[[Any], None]
 
@@ -27,23 +28,23 @@ class RegionFile(NamedTuple):
 
 
 class WorkerClient:
-    """When its socket ends it takes no more, but frees no buffer until `end`: a dying GPU may still write."""
+    """When its socket ends it takes no more, but frees no buffer until `mark_exited`: a dying GPU may still write."""
 
     def __init__(
         self,
         connection: socket.socket,
-        facts: WorkerInfo,
+        info: WorkerInfo,
         queued: SharedCounter,
         queue_length: int,
         regions: Mapping[int, RegionFile],
     ) -> None:
-        self.facts = facts
+        self.info = info
         self.queued = queued
         self._socket = AsyncMessageSocket(connection, self._receive, on_closed=lambda: None)
         self._queue_length = queue_length
         self._regions = regions
         self._mapped = {ARENA}
-        self._numbers = itertools.count(1)
+        self._call_ids = itertools.count(1)
         self._waiting: dict[int, OnDone] = {}
         self._running: set[int] = set()
 
@@ -51,19 +52,19 @@ class WorkerClient:
     def is_up(self) -> bool:
         return not self._socket.closed
 
-    def run(self, task: bytes, context: TaskContext, on_done: OnDone) -> int:
+    def run(self, task: bytes, operands: Sequence[OperandRef], context: TaskContext, on_done: OnDone) -> int:
         """Returns a ticket. The worker may use the job's places until `on_done` is called, cancelled or not.
 
         A call of `on_done` with WorkerStuckError does not count: another follows once the worker has gone.
         """
         if self._socket.closed:
             raise UnavailableError("the worker has ended, and is being replaced; try again")
-        for place in context.places:
-            if not isinstance(place, str) and place[0] not in self._mapped:
-                self._map(place[0])
+        for operand in operands:
+            if not isinstance(operand, str) and operand[0] not in self._mapped:
+                self._map(operand[0])
         if not self.queued.try_add(1, self._queue_length):
             raise OverloadedError(f"the server's queue_length of {self._queue_length} is reached; try again")
-        call_id = self._send(WorkerOp.RUN, on_done, task, *context)
+        call_id = self._send(WorkerOp.RUN, on_done, task, operands, *context)
         self._running.add(call_id)
         return call_id
 
@@ -80,18 +81,18 @@ class WorkerClient:
         if self.is_up:
             self._send(WorkerOp.FREE, lambda outcome: None, tensor_ids, owner)
 
-    async def call(self, call: WorkerOp, *arguments: object) -> Any:
+    async def call(self, op: WorkerOp, *arguments: object) -> Any:
         """Only while it is up."""
-        answer = Answer()
-        self._send(call, answer.give, *arguments)
-        return await answer.get()
+        pending = PendingOutcome()
+        self._send(op, pending.set, *arguments)
+        return await pending.get()
 
-    def abandon(self, why: str) -> None:
+    def mark_stuck(self, why: str) -> None:
         self._socket.close()
         for on_done in list(self._waiting.values()):
             on_done(WorkerStuckError(f"{why}, and it has not exited; try again"))
 
-    def end(self, why: str) -> None:
+    def mark_exited(self, why: str) -> None:
         self._socket.close()
         self.queued.add(-len(self._running))
         self._running.clear()
@@ -112,9 +113,9 @@ class WorkerClient:
             raise OverloadedError(f"the server cannot pass host memory to its worker: {error}") from error
         self._mapped.add(region)
 
-    def _send(self, call: WorkerOp, on_done: OnDone, *arguments: object, descriptor: int | None = None) -> int:
-        call_id = next(self._numbers)
-        self._socket.send(pickle.dumps((int(call), call_id, *arguments)), descriptor)
+    def _send(self, op: WorkerOp, on_done: OnDone, *arguments: object, descriptor: int | None = None) -> int:
+        call_id = next(self._call_ids)
+        self._socket.send(pickle.dumps((int(op), call_id, *arguments)), descriptor)
         self._waiting[call_id] = on_done
         return call_id
 
@@ -126,13 +127,13 @@ class WorkerClient:
         self._waiting.pop(call_id)(outcome)
 
 
-class Answer:
+class PendingOutcome:
     """An outcome from the worker, which may come after its coroutine has been cancelled."""
 
     def __init__(self) -> None:
         self._future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
-    def give(self, outcome: Any) -> None:
+    def set(self, outcome: Any) -> None:
         if not self._future.done():
             self._future.set_result(outcome)
 

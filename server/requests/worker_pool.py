@@ -10,10 +10,11 @@ from collections.abc import Iterable, Mapping
 
 from convserve.core.errors import TensorLostError, UnavailableError
 from convserve.server.common.config import Config
-from convserve.server.ipc.messages import WorkerInfo
+from convserve.server.ipc.supervisor_protocol import WorkerInfo
+from convserve.server.ipc.worker_protocol import ARENA, WorkerOp
 from convserve.server.metrics.registry import ServerMetrics
 from convserve.server.requests.worker_client import RegionFile, WorkerClient
-from convserve.server.tasks import ARENA, WorkerOp, worker_id_of
+from convserve.server.tasks import worker_id_of
 
 _AWAITED_SECONDS = 8.0
 _POLL_SECONDS = 0.1
@@ -21,14 +22,14 @@ _POLL_SECONDS = 0.1
 
 class WorkerPool:
     def __init__(
-        self, config: Config, metrics: ServerMetrics, facts: Mapping[int, WorkerInfo], for_batch: bool = False
+        self, config: Config, metrics: ServerMetrics, infos: Mapping[int, WorkerInfo], for_batch: bool = False
     ) -> None:
         # Jobs keep few tasks waiting, and take no request's place in a queue.
         self._queue_length = sys.maxsize if for_batch else config.queue_length
         self._queued = metrics.batch_queued if for_batch else metrics.queued
         self._metrics = metrics
         # Of each device's latest worker, even while it has none.
-        self.facts = dict(sorted(facts.items()))
+        self.infos = dict(sorted(infos.items()))
         self._by_worker_id: dict[str, WorkerClient] = {}
         # By device: the link, if there was one, to a worker that has been given up but has not exited.
         self._stuck: dict[int, list[WorkerClient]] = {}
@@ -37,26 +38,27 @@ class WorkerPool:
         self._region_numbers = itertools.count(ARENA + 1)
         self._turns = itertools.count(metrics.row)
 
-    def join(self, facts: WorkerInfo, connection: socket.socket) -> None:
-        self.facts[facts.device], queued = facts, self._queued[facts.device]
-        self._by_worker_id[facts.worker_id] = WorkerClient(connection, facts, queued, self._queue_length, self._regions)
+    def add(self, info: WorkerInfo, connection: socket.socket) -> None:
+        self.infos[info.device] = info
+        queued = self._queued[info.device]
+        self._by_worker_id[info.worker_id] = WorkerClient(connection, info, queued, self._queue_length, self._regions)
 
-    def abandon(self, device: int, why: str) -> None:
-        self._stuck.setdefault(device, []).extend(self._remove_workers(device))
+    def mark_stuck(self, device: int, why: str) -> None:
+        self._stuck.setdefault(device, []).extend(self._take_workers(device))
         for worker in self._stuck[device]:
-            worker.abandon(why)
+            worker.mark_stuck(why)
 
-    def leave(self, device: int, why: str) -> None:
-        for worker in (*self._remove_workers(device), *self._stuck.pop(device, ())):
-            worker.end(why)
+    def remove(self, device: int, why: str) -> None:
+        for worker in (*self._take_workers(device), *self._stuck.pop(device, ())):
+            worker.mark_exited(why)
             self._awaited_until[device] = time.monotonic() + _AWAITED_SECONDS
 
     async def wait_for_exiting_workers(self) -> None:
         while self._stuck or not all(worker.is_up for worker in self._by_worker_id.values()):
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _remove_workers(self, device: int) -> list[WorkerClient]:
-        worker_ids = [worker_id for worker_id, worker in self._by_worker_id.items() if worker.facts.device == device]
+    def _take_workers(self, device: int) -> list[WorkerClient]:
+        worker_ids = [worker_id for worker_id, worker in self._by_worker_id.items() if worker.info.device == device]
         return [self._by_worker_id.pop(worker_id) for worker_id in worker_ids]
 
     def available(self) -> list[WorkerClient]:
@@ -74,10 +76,10 @@ class WorkerPool:
     def pick(self, kept_bytes: int | None = None, preferred_device: int | None = None) -> WorkerClient:
         """The shortest queue, or for a result that is kept the most room. Equals take turns."""
         available = self.available()
-        if len(available) == len(self.facts) == 1:
+        if len(available) == len(self.infos) == 1:
             return available[0]
         # Otherwise each fault would move clients onto the other devices for good.
-        is_away = preferred_device is not None and all(worker.facts.device != preferred_device for worker in available)
+        is_away = preferred_device is not None and all(worker.info.device != preferred_device for worker in available)
         if not available or (is_away and self._is_awaited(preferred_device or 0)):
             raise UnavailableError("the worker has ended, and is being replaced; try again")
         turn = next(self._turns) % len(available)
@@ -85,21 +87,20 @@ class WorkerPool:
         if kept_bytes is None:
             return min(available, key=lambda worker: worker.queued.total())
         for worker in available:
-            if worker.facts.device == preferred_device and self.room(worker) >= kept_bytes:
+            if worker.info.device == preferred_device and self.free_resident_bytes(worker) >= kept_bytes:
                 return worker
-        return max(available, key=self.room)
+        return max(available, key=self.free_resident_bytes)
 
     def _is_awaited(self, device: int) -> bool:
-        is_ending = any(worker.facts.device == device for worker in self._by_worker_id.values())
+        is_ending = any(worker.info.device == device for worker in self._by_worker_id.values())
         return is_ending or time.monotonic() < self._awaited_until.get(device, 0.0)
 
-    def room(self, worker: WorkerClient) -> int:
+    def free_resident_bytes(self, worker: WorkerClient) -> int:
         """For resident tensors."""
-        return worker.facts.limits.resident_bytes - int(
-            self._metrics.devices[worker.facts.device].resident_bytes.total()
-        )
+        held = self._metrics.devices[worker.info.device].resident_bytes.total()
+        return worker.info.limits.resident_bytes - int(held)
 
-    async def call_holders(self, call: WorkerOp, tensor_ids: Iterable[str], owner: str) -> list[str]:
+    async def call_holders(self, op: WorkerOp, tensor_ids: Iterable[str], owner: str) -> list[str]:
         """Returns the ids that no worker knows."""
         groups: dict[str, list[str]] = {}
         for tensor_id in tensor_ids:
@@ -107,7 +108,7 @@ class WorkerPool:
 
         async def unknown_among(worker: WorkerClient | None, ids: list[str]) -> list[str]:
             try:
-                return await worker.call(call, ids, owner) if worker and worker.is_up else ids
+                return await worker.call(op, ids, owner) if worker and worker.is_up else ids
             except UnavailableError:
                 return ids
 

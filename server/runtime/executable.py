@@ -63,13 +63,31 @@ class Executable:
     @property
     def description(self) -> str:
         count = len(self._actions)
-        return f"{count} step{'s' * (count != 1)}" + ", as one graph" * bool(self._graph)
+        steps = "1 step" if count == 1 else f"{count} steps"
+        return f"{steps}, as one graph" if self._graph else steps
 
-    def first_run(self) -> None:
+    def run(self) -> None:
+        if not self.has_run:
+            self._first_run()
+        elif self._graph:
+            self._graph.replay()
+        else:
+            self._enqueue()
+
+    def close(self) -> None:
+        self._device.synchronize()
+        if self._graph:
+            self._graph.close()
+        self._cleanup.close()
+
+    def _first_run(self) -> None:
         """The first run. It waits for each step, so that a fault is put down to the right algorithm."""
         for instruction, action in zip(self._lowered.instructions, self._actions, strict=True):
             choice = self.choices[instruction.work] if isinstance(instruction.work, Convolution | Softmax) else None
-            choice.guard.begin(choice.trial.algorithm_id) if choice else self.guard.begin()
+            if choice:
+                choice.guard.begin(choice.trial.algorithm_id)
+            else:
+                self.guard.begin()
             try:
                 action()
                 self._device.synchronize()
@@ -85,15 +103,6 @@ class Executable:
         except EngineError as error:
             log.warning("a program runs step by step, since it cannot be recorded: %s", error)
         self.has_run = True
-
-    def run(self) -> None:
-        self._graph.replay() if self._graph else self._enqueue()
-
-    def close(self) -> None:
-        self._device.synchronize()
-        if self._graph:
-            self._graph.close()
-        self._cleanup.close()
 
     def _enqueue(self) -> None:
         for action in self._actions:

@@ -21,7 +21,7 @@ from convserve.server.engines.rewrites import recipes
 from convserve.server.faults.guard import FaultGuard, FaultGuards
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature
-from convserve.server.tasks import Ranking
+from convserve.server.tasks import Ranking, Tune
 from convserve.server.tuning.queue import Search, SearchQueue
 from convserve.server.tuning.tuner import Tuner, needs_audit
 
@@ -63,17 +63,17 @@ class Planner:
         self._metrics = metrics
         self._workspace_limit = workspace_limit
         self._plans: OrderedDict[tuple[Problem, str], Plan] = OrderedDict()
-        self._subject = lru_cache(maxsize=_MAX_PLANS)(self._new_subject)
+        self._signature_and_guard = lru_cache(maxsize=_MAX_PLANS)(self._make_signature_and_guard)
         self.searches = SearchQueue()
 
     def choose(self, problem: Problem, policy: Policy, resident: bool = False) -> Generator[Search, None, Choice]:
-        signature, guard = self._subject(problem, policy)
+        signature, guard = self._signature_and_guard(problem, policy)
         guard.check_not_quarantined()
         choice = self._cached(signature, guard, resident)
         if choice is None and signature.timed and policy.tuning is not Tuning.WAIT:
             if policy.tuning is Tuning.BACKGROUND:
                 timed = signature
-                self.searches.add_background(timed, lambda: self._blamed(timed, self._search(timed)))
+                self.searches.add_background(timed, lambda: self._guarded(timed, self._search(timed)))
             signature = replace(signature, timed=False)
             choice = self._cached(signature, guard, resident)
         if choice is not None:
@@ -86,12 +86,17 @@ class Planner:
             choice = _choice(signature, entry, guard, resident)._replace(cache_hit=False, tuning_seconds=seconds)
         if not choice.entry.is_final and policy.tuning is not Tuning.OFF:
             self.searches.add_background(
-                (signature, "last"), lambda: self._blamed(signature, self._search(signature, last=True))
+                (signature, "last"), lambda: self._guarded(signature, self._search(signature, last=True))
             )
         return choice
 
-    def rank(self, problem: Problem, policy: Policy) -> Generator[Search, None, Ranking]:
-        choice = yield from self.choose(problem, replace(policy, tuning=Tuning.WAIT))
+    def rank(self, task: Tune) -> Generator[Search, None, Ranking]:
+        if task.problem.is_empty:
+            return Ranking((), "", "", cache_hit=False)
+        choice = yield from self.choose(task.problem, replace(task.policy, tuning=Tuning.WAIT))
+        chosen_ids = (choice.entry.chosen.algorithm_id, choice.entry.chosen_for_resident.algorithm_id)
+        if task.chosen_only:
+            return Ranking((choice.entry.chosen,), *chosen_ids, choice.cache_hit)
         # A deterministic choice is not timed, but its rivals are reported all the same.
         signature = replace(choice.signature, timed=True)
         entry = choice.entry
@@ -100,11 +105,10 @@ class Planner:
             entry = timed.entry if timed else (yield from self._await_search(signature))
         if any(map(needs_audit, entry.trials)):
             key = (signature, "audit")
-            search = self.searches.join(key, lambda: self._blamed(signature, self._audit(signature, entry)), False)
+            search = self.searches.join(key, lambda: self._guarded(signature, self._audit(signature, entry)), False)
             yield search
             entry = search.result()
-        chosen = (choice.entry.chosen.algorithm_id, choice.entry.chosen_for_resident.algorithm_id)
-        return Ranking(entry.trials, *chosen, choice.cache_hit)
+        return Ranking(entry.trials, *chosen_ids, choice.cache_hit)
 
     def last_used(self) -> Iterator[list[Choice]]:
         """Of each cached signature, the choices for arrays and for resident tensors."""
@@ -142,7 +146,7 @@ class Planner:
         while self._plans:
             self._plans.popitem()[1].close()
 
-    def _new_subject(self, problem: Problem, policy: Policy) -> tuple[Signature, FaultGuard]:
+    def _make_signature_and_guard(self, problem: Problem, policy: Policy) -> tuple[Signature, FaultGuard]:
         limit = self._workspace_limit
         signature = Signature(
             problem,
@@ -179,11 +183,11 @@ class Planner:
 
     def _await_search(self, signature: Signature) -> Generator[Search, None, TuningResult]:
         quick = not signature.timed
-        search = self.searches.join(signature, lambda: self._blamed(signature, self._search(signature)), quick)
+        search = self.searches.join(signature, lambda: self._guarded(signature, self._search(signature)), quick)
         yield search
         return search.result()
 
-    def _blamed(
+    def _guarded(
         self, signature: Signature, steps: Generator[None, None, TuningResult]
     ) -> Generator[None, None, TuningResult]:
         """Other tasks run between the steps, so each step says anew whose it is."""

@@ -12,15 +12,15 @@ from convserve.server.memory.transposition import transpositions
 from convserve.server.runtime.planner import Planner
 
 # A run on more than this would cost more than loading its kernels does.
-_MAX_REHEARSED_BYTES = 2**29
+_MAX_WARM_UP_BYTES = 2**29
 
 log = logging.getLogger(__name__)
 
 
-def preload(device: Device, memory: MemoryPool, planner: Planner, most: int, seconds: float) -> int:
+def preload(device: Device, memory: MemoryPool, planner: Planner, max_entries: int, seconds: float) -> int:
     """Returns how many cache entries it rebuilt."""
     deadline, count = time.monotonic() + seconds, 0
-    for choices in itertools.islice(filter(None, planner.last_used()), most if seconds else 0):
+    for choices in itertools.islice(filter(None, planner.last_used()), max_entries if seconds else 0):
         try:
             for choice in choices:
                 choice.guard.begin(choice.trial.algorithm_id)
@@ -28,7 +28,7 @@ def preload(device: Device, memory: MemoryPool, planner: Planner, most: int, sec
                 for transposition in filter(None, transpositions(choice.signature.problem, choice.problem)):
                     device.copier(transposition.copy)
                 if not device.shares_host_memory:
-                    _rehearse(device, memory, choice.problem, plan)
+                    _warm_up(device, memory, choice.problem, plan)
             count += 1
         except DeviceLostError:
             raise
@@ -40,10 +40,10 @@ def preload(device: Device, memory: MemoryPool, planner: Planner, most: int, sec
     return count
 
 
-def _rehearse(device: Device, memory: MemoryPool, problem: Problem, plan: Plan) -> None:
+def _warm_up(device: Device, memory: MemoryPool, problem: Problem, plan: Plan) -> None:
     """A device loads a kernel on its first launch. The run also stocks the pool with blocks of the right sizes."""
     sizes = [spec.nbytes for spec in (*problem.inputs, problem.output)]
-    if sum(sizes) + plan.workspace_bytes > _MAX_REHEARSED_BYTES:
+    if sum(sizes) + plan.workspace_bytes > _MAX_WARM_UP_BYTES:
         return
     blocks: list[Block] = []
     try:

@@ -39,10 +39,10 @@ class _Weights:
 
 class ProgramCache:
     def __init__(
-        self, device: Device, memory: MemoryPool, metrics: DeviceMetrics, most_executables: int, most_bytes: int
+        self, device: Device, memory: MemoryPool, metrics: DeviceMetrics, max_executables: int, max_bytes: int
     ) -> None:
         self._device, self._memory, self._metrics = device, memory, metrics
-        self._most_executables, self._most_bytes = most_executables, most_bytes
+        self._max_executables, self._max_bytes = max_executables, max_bytes
         self._executables: OrderedDict[Key, Executable] = OrderedDict()
         # By digest. They stay as long as one of their executables does.
         self._weights: dict[str, _Weights] = {}
@@ -69,7 +69,7 @@ class ProgramCache:
         finally:
             self._drop_unused_weights()
         while len(self._executables) > 1 and (
-            len(self._executables) > self._most_executables or self._held_bytes() > self._most_bytes
+            len(self._executables) > self._max_executables or self._held_bytes() > self._max_bytes
         ):
             self.drop(next(iter(self._executables)))
         return executable

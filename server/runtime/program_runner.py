@@ -5,14 +5,16 @@ import time
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import cast
 
 from convserve.core.dtypes import DType
 from convserve.core.errors import ProgramNotFoundError, StorageError
 from convserve.core.graph import shape_text
 from convserve.core.options import Precision, Tuning
 from convserve.core.problem import Convolution, Problem, Storage
+from convserve.server.common.errors import DeviceFullError
 from convserve.server.compiler.lowering import Lowered, lower
-from convserve.server.engines.base import EngineError
+from convserve.server.engines.base import EngineError, OutOfMemoryError
 from convserve.server.engines.engine import Engine
 from convserve.server.engines.strided_copy import Copy
 from convserve.server.faults.guard import FaultGuards, WorkEstimate
@@ -22,6 +24,7 @@ from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.programs.file_format import ProgramFile
 from convserve.server.programs.header import Header
 from convserve.server.runtime.executable import Executable
+from convserve.server.runtime.handle import BuildOutOfMemoryError, Handle
 from convserve.server.runtime.planner import Choice, Planner
 from convserve.server.runtime.program_cache import Key, ProgramCache
 from convserve.server.runtime.timing import EventTimer
@@ -35,100 +38,116 @@ class ProgramRunner:
         engine: Engine,
         memory: MemoryPool,
         planner: Planner,
-        programs: ProgramCache,
+        cache: ProgramCache,
         guards: FaultGuards,
         timer: EventTimer,
         metrics: DeviceMetrics,
     ) -> None:
-        self._engine, self._memory, self._planner, self.programs = engine, memory, planner, programs
-        self._guards, self._timer, self._metrics = guards, timer, metrics
+        self._device = engine.device
+        self._preferred_storage = engine.traits.preferred_storage
+        self._memory = memory
+        self._planner = planner
+        self._cache = cache
+        self._guards = guards
+        self._timer = timer
+        self._metrics = metrics
 
-    def run(
-        self, task: RunProgram, context: TaskContext, buffers: TaskBuffers, choices: list[Choice | None]
-    ) -> Generator[Search, None, list[Result]]:
-        """`choices` gains the algorithms that it takes. It holds nothing on the device while it waits for one."""
-        for index in range(len(task.inputs)):
-            buffers.resident(index)
-        key, fresh = Key(task.digest, task.inputs, task.policy), list[Choice]()
-        executable = self.programs.get(key, task.path)
-        if executable is None or (not self._planner.searches and self._awaits_tuning(task, executable)):
-            executable = yield from self._prepare(task, key, fresh, choices)
-        tuned = sum([choice.tuning_seconds for choice in fresh])
-        queued = max(time.monotonic() - context.submitted - tuned, 0.0)
+    def prepare(self, task: RunProgram) -> Generator[Search, None, Handle]:
+        """Finds the task's executable in the cache, or builds it. It holds no device memory while it waits."""
+        executable = self._cache.get(_key(task), task.path)
+        # One that was built from untuned choices is built again once the background searches have ended.
+        if executable and (self._planner.searches or not _awaits_tuning(task, executable)):
+            return Handle(task, (), executable)
+        return (yield from self._build(task))
+
+    def run(self, task: RunProgram, handle: Handle, buffers: TaskBuffers, context: TaskContext) -> list[Result]:
+        executable, choices = cast(Executable, handle.executable), list(filter(None, handle.choices))
+        tuning_seconds = sum([choice.tuning_seconds for choice in choices])
+        queue_seconds = max(time.monotonic() - context.submitted - tuning_seconds, 0.0)
         executable.guard.check_not_quarantined()
         try:
-            ids, transfer, compute = self._execute(task, context, buffers, executable)
+            ids, transfer, compute = self._execute(task, executable, buffers, context.timed)
         except EngineError:
-            self.programs.drop(key)
+            self._cache.drop(_key(task))
             raise
-        self._metrics.queue.observe(queued)
+        self._metrics.queue.observe(queue_seconds)
         self._metrics.operations.add(executable.guard.operations)
         executable.guard.succeeded()
-        was_cached = all(choice.cache_hit for choice in fresh)
-        first = Result(ids[0], "", executable.description, was_cached, None, queued, tuned, transfer, compute)
-        return [first, *map(Result, ids[1:])]
+        cache_hit = all(choice.cache_hit for choice in choices)
+        seconds = (None, queue_seconds, tuning_seconds, transfer, compute)
+        return [Result(ids[0], "", executable.description, cache_hit, *seconds), *map(Result, ids[1:])]
 
-    def _awaits_tuning(self, task: RunProgram, executable: Executable) -> bool:
-        if task.policy.tuning is Tuning.OFF or task.policy.deterministic:
-            return False
-        return not all(choice.signature.timed and choice.entry.is_final for choice in executable.choices.values())
-
-    def _prepare(
-        self, task: RunProgram, key: Key, fresh: list[Choice], choices: list[Choice | None]
-    ) -> Generator[Search, None, Executable]:
+    def _build(self, task: RunProgram) -> Generator[Search, None, Handle]:
         with _open(task) as file:
             storage = self._storage_for(file.header)
             lowered = lower(file.header.graph, task.inputs, storage)
             guard = self._guards.of(_estimate(file.header, task, lowered))
             guard.check_not_quarantined()
+            # A channels-last program's tensors and filters are laid out like resident ones, so those timings apply.
+            resident = storage is Storage.CHANNELS_LAST
+            chosen: dict[Problem, Choice] = {}
             for problem in lowered.problems:
-                # Channels-last, the tensors and the filter have the form that the resident lane times.
-                fresh.append((yield from self._planner.choose(problem, task.policy, storage is Storage.CHANNELS_LAST)))
-            choices += fresh
-            chosen = dict(zip(lowered.problems, fresh, strict=True))
+                chosen[problem] = yield from self._planner.choose(problem, task.policy, resident)
+            handle = Handle(task, list(chosen.values()))
             # Another call may have built it meanwhile.
-            if (executable := self.programs.get(key, task.path)) and _ids(executable.choices) == _ids(chosen):
+            if (executable := self._cache.get(_key(task), task.path)) and _ids(executable.choices) == _ids(chosen):
                 executable.choices = chosen
-                return executable
+                return handle._replace(executable=executable)
 
             def build(weights: Sequence[int]) -> Executable:
-                return Executable(self._engine.device, self._memory, self._planner, lowered, chosen, weights, guard)
+                return Executable(self._device, self._memory, self._planner, lowered, chosen, weights, guard)
 
             guard.begin()
-            return self.programs.put(key, task.path, file, storage, build)
+            try:
+                return handle._replace(executable=self._cache.put(_key(task), task.path, file, storage, build))
+            except (DeviceFullError, OutOfMemoryError) as error:
+                raise BuildOutOfMemoryError(str(error), handle) from error
 
     def _storage_for(self, header: Header) -> Storage:
         """The engine's preferred layout pays on tensor cores. Without them, its best kernels are channels-first."""
-        dtype = header.graph.dtype
-        rounds = dtype.itemsize == 2 or (dtype is DType.FLOAT32 and header.policy.precision is Precision.FAST)
-        return (rounds and self._engine.traits.preferred_storage) or Storage.CHANNELS_FIRST
+        dtype, precision = header.graph.dtype, header.policy.precision
+        uses_tensor_cores = dtype.itemsize == 2 or (dtype is DType.FLOAT32 and precision is Precision.FAST)
+        return self._preferred_storage if uses_tensor_cores and self._preferred_storage else Storage.CHANNELS_FIRST
 
     def _execute(
-        self, task: RunProgram, context: TaskContext, buffers: TaskBuffers, executable: Executable
+        self, task: RunProgram, executable: Executable, buffers: TaskBuffers, timed: bool
     ) -> tuple[list[str | None], float, float]:
-        """The ids of the results that are kept, and the seconds of transfer and of compute."""
-        engine, ids = self._engine, list[str | None]()
+        """Returns the id of each result that is kept, and the seconds of transfer and of compute."""
+        device = self._device
+        ids: list[str | None] = []
         executable.guard.begin()
         with buffers:
-            start = engine.device.record_event()
+            start = device.record_event()
             for index, (spec, address) in enumerate(zip(task.inputs, executable.inputs, strict=True)):
                 if buffers.resident(index):
-                    engine.device.copy_bytes(address, buffers.input(index, spec.nbytes), spec.nbytes)
+                    device.copy_bytes(address, buffers.input(index, spec.nbytes), spec.nbytes)
                 else:
                     buffers.upload(index, address, (0, spec.nbytes))
-            with engine.device.paused_stream() if context.timed and executable.has_run else nullcontext():
-                uploaded = engine.device.record_event()
-                executable.run() if executable.has_run else executable.first_run()
-                computed = engine.device.record_event()
+            # The first run waits for the device after each instruction, so its stream must not be paused.
+            with device.paused_stream() if timed and executable.has_run else nullcontext():
+                uploaded = device.record_event()
+                executable.run()
+                computed = device.record_event()
             for index, (address, spec) in enumerate(executable.outputs, len(task.inputs)):
+                tensor_id = None
                 if task.keep:
                     tensor_id, kept = buffers.create(spec)
-                    engine.device.copy_bytes(kept, address, spec.nbytes)
+                    device.copy_bytes(kept, address, spec.nbytes)
                 else:
                     buffers.download(index, address, (0, spec.nbytes))
-                ids.append(tensor_id if task.keep else None)
-            marks = (start, uploaded, computed, engine.device.record_event())
-            return ids, *(self._timer.read(marks) if context.timed else self._timer.read_later(marks))
+                ids.append(tensor_id)
+            events = (start, uploaded, computed, device.record_event())
+            return ids, *(self._timer.read(events) if timed else self._timer.read_later(events))
+
+
+def _key(task: RunProgram) -> Key:
+    return Key(task.digest, task.inputs, task.policy)
+
+
+def _awaits_tuning(task: RunProgram, executable: Executable) -> bool:
+    if task.policy.tuning is Tuning.OFF or task.policy.deterministic:
+        return False
+    return not all(choice.signature.timed and choice.entry.is_final for choice in executable.choices.values())
 
 
 def _open(task: RunProgram) -> ProgramFile:

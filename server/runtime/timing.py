@@ -7,7 +7,7 @@ from convserve.server.engines.device import Device
 from convserve.server.metrics.registry import DeviceMetrics
 
 # Before the uploads, before the algorithm, after it, and after the download.
-Marks = tuple[Any, Any, Any, Any]
+Events = tuple[Any, Any, Any, Any]
 # An engine keeps only its latest marks valid.
 _MAX_UNREAD = 8
 
@@ -16,19 +16,19 @@ class EventTimer:
     def __init__(self, device: Device, metrics: DeviceMetrics) -> None:
         self._device = device
         self._metrics = metrics
-        self._unread: deque[Marks] = deque(maxlen=_MAX_UNREAD)
+        self._unread: deque[Events] = deque(maxlen=_MAX_UNREAD)
 
-    def read(self, marks: Marks) -> tuple[float, float]:
+    def read(self, events: Events) -> tuple[float, float]:
         """The seconds of transfer and of compute."""
-        (start, uploaded, computed, end), between = marks, self._device.seconds_between
+        (start, uploaded, computed, end), between = events, self._device.seconds_between
         transfer, compute = between(computed, end) + between(start, uploaded), between(uploaded, computed)
         self._metrics.transfer.observe(transfer)
         self._metrics.compute.observe(compute)
         return transfer, compute
 
-    def read_later(self, marks: Marks) -> tuple[float, float]:
+    def read_later(self, events: Events) -> tuple[float, float]:
         """For the metrics alone, so that the reply need not wait."""
-        self._unread.append(marks)
+        self._unread.append(events)
         return 0.0, 0.0
 
     def read_all(self) -> None:

@@ -18,7 +18,7 @@ from convserve.server.common.config import Config
 from convserve.server.common.errors import cannot_listen
 from convserve.server.common.process import name_process
 from convserve.server.frontend.services.health import HealthService
-from convserve.server.ipc.messages import Failed, Ready
+from convserve.server.ipc.supervisor_protocol import Failed, Ready
 from convserve.server.metrics.prometheus import PrometheusCollector
 from convserve.server.metrics.registry import ServerMetrics
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convserve.server.ipc.messages import Failed
+from convserve.server.ipc.supervisor_protocol import Failed
 from convserve.server.supervisor.child import ChildProcess
 
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.1, 10.0

@@ -9,7 +9,7 @@ from functools import partial
 from convserve.server.common import credentials
 from convserve.server.common.config import Config
 from convserve.server.common.errors import StartupError
-from convserve.server.ipc.messages import WorkerConfig, WorkerInfo
+from convserve.server.ipc.supervisor_protocol import WorkerConfig, WorkerInfo
 from convserve.server.supervisor import ports
 from convserve.server.supervisor.child import ChildProcess, exec_worker
 

@@ -19,7 +19,7 @@ from convserve.server.common.errors import StartupError
 from convserve.server.faults.history import CrashHistory, Quarantine
 from convserve.server.frontend import server as frontend
 from convserve.server.ipc.arena import Arena
-from convserve.server.ipc.messages import (
+from convserve.server.ipc.supervisor_protocol import (
     Cleared,
     Connect,
     Drain,

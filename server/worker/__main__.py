@@ -15,63 +15,65 @@ from convserve.server.common import logs
 from convserve.server.common.process import exit_now, name_process
 from convserve.server.common.shared_memory import SharedRegion
 from convserve.server.engines.base import DeviceLostError, EngineUnavailableError
-from convserve.server.engines.engine import Engine
+from convserve.server.engines.device import Device
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.registry import open_engine
-from convserve.server.ipc.messages import Cleared, Failed, Ready, Warmed, WorkerConfig, WorkerInfo
+from convserve.server.ipc.supervisor_protocol import Cleared, Failed, Ready, Warmed, WorkerConfig, WorkerInfo
 from convserve.server.metrics.registry import DeviceMetrics
-from convserve.server.runtime.scheduler import Executor
+from convserve.server.runtime.runtime import Runtime
+from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.tasks import Tune
 from convserve.server.worker.loop import SupervisorChannel, WorkerLoop
 
-_METERING_SECONDS = 1.0
+_LOAD_REPORT_SECONDS = 1.0
 
 log = logging.getLogger("convserve.server.worker")
 
 
 def serve(startup: WorkerConfig, supervisor: SupervisorChannel) -> None:
-    config, kernels = startup.config, KernelCache(startup.config.state_dir / "kernels")
+    config = startup.config
+    kernels = KernelCache(config.state_dir / "kernels")
     engine, reason = open_engine(config.engine, startup.device, kernels)
-    identity, reason = engine.info, startup.engine_reason or reason
+    reason = startup.engine_reason or reason
     metrics = DeviceMetrics(*startup.descriptors[:1])
-    executor = Executor(engine, kernels, config, metrics)
-    worker_id, has_float64 = executor.tensors.worker_id, engine.traits.computes_float64
-    supervisor.send(WorkerInfo(startup.device, identity, reason, executor.limits, worker_id, has_float64))
+    runtime = Runtime(engine, kernels, config, metrics)
+    worker_id, has_float64 = runtime.tensors.worker_id, engine.traits.computes_float64
+    supervisor.send(WorkerInfo(startup.device, engine.info, reason, runtime.limits, worker_id, has_float64))
     if not startup.descriptors:
         return
-    log.info("using the %s engine on %s, because %s", identity.name, identity.device, reason)
-    threading.Thread(target=_meter, args=(engine, metrics), daemon=True).start()
-    executor.guards.on_cleared = lambda key: supervisor.send(Cleared(key))
+    log.info("using the %s engine on %s, because %s", engine.info.name, engine.info.device, reason)
+    threading.Thread(target=_report_load, args=(engine.device, metrics), daemon=True).start()
+    runtime.guards.on_cleared = lambda key: supervisor.send(Cleared(key))
     for quarantine in startup.quarantines:
-        executor.guards.update(quarantine)
-    arena = startup.descriptors[1]
-    dispatcher = WorkerLoop(executor, SharedRegion(arena, os.fstat(arena).st_size), supervisor)
-    _warm(executor, startup, supervisor)
+        runtime.guards.update(quarantine)
+    scheduler, arena = Scheduler(runtime), startup.descriptors[1]
+    loop = WorkerLoop(scheduler, SharedRegion(arena, os.fstat(arena).st_size), supervisor)
+    _warm(scheduler, startup, supervisor)
     gc.freeze()
     supervisor.send(Ready())
-    dispatcher.serve(config.spin_seconds or 0)
-    executor.close()
+    loop.serve(config.spin_seconds or 0)
+    runtime.close()
 
 
-def _warm(executor: Executor, startup: WorkerConfig, supervisor: SupervisorChannel) -> None:
+def _warm(scheduler: Scheduler, startup: WorkerConfig, supervisor: SupervisorChannel) -> None:
     started = time.perf_counter()
-    if count := executor.preload(startup.config.preload_plans, startup.preload_seconds):
+    if count := scheduler.runtime.preload(startup.config.preload_plans, startup.preload_seconds):
         log.info("rebuilt %d cached algorithms in %.2f s", count, time.perf_counter() - started)
     for problem, policy in startup.warm:
         try:
-            executor.complete(Tune(problem, policy, chosen_only=True))
+            scheduler.complete(Tune(problem, policy, chosen_only=True))
             supervisor.send(Warmed(None))
         except ConvError as error:
             supervisor.send(Warmed(str(error)))
 
 
-def _meter(engine: Engine, metrics: DeviceMetrics) -> None:
+def _report_load(device: Device, metrics: DeviceMetrics) -> None:
     """Outside Linux, this is also what ends a busy worker whose supervisor has died."""
     supervisor = os.getppid()
     while os.getppid() == supervisor:
-        for counter, reading in zip((metrics.utilisation, metrics.used_bytes), engine.device.load(), strict=True):
+        for counter, reading in zip((metrics.utilisation, metrics.used_bytes), device.load(), strict=True):
             counter.set(math.nan if reading is None else reading)
-        time.sleep(_METERING_SECONDS)
+        time.sleep(_LOAD_REPORT_SECONDS)
     exit_now(1)
 
 

@@ -18,13 +18,16 @@ from convserve.core.errors import OverloadedError
 from convserve.core.framing import Inbox, framed
 from convserve.server.common.shared_memory import SharedRegion
 from convserve.server.engines.base import EngineError
-from convserve.server.ipc.messages import Connect
-from convserve.server.runtime.scheduler import Executor, Ticket
-from convserve.server.tasks import ARENA, TaskContext, WorkerOp
+from convserve.server.engines.device import Device
+from convserve.server.ipc.supervisor_protocol import Connect
+from convserve.server.ipc.worker_protocol import ARENA, OperandRef, WorkerOp
+from convserve.server.memory.task_buffers import HostOperand, Operand, ResidentOperand
+from convserve.server.runtime.scheduler import QueuedTask, Scheduler
+from convserve.server.tasks import TaskContext
 
 log = logging.getLogger(__name__)
 
-_task_from = lru_cache(maxsize=4096)(pickle.loads)
+_unpickle_task = lru_cache(maxsize=4096)(pickle.loads)
 
 
 class SupervisorChannel:
@@ -50,8 +53,8 @@ class SupervisorChannel:
 
 
 class WorkerLoop:
-    def __init__(self, executor: Executor, arena: SharedRegion, supervisor: SupervisorChannel) -> None:
-        self._executor = executor
+    def __init__(self, scheduler: Scheduler, arena: SharedRegion, supervisor: SupervisorChannel) -> None:
+        self._scheduler = scheduler
         self._arena = arena
         self._supervisor = supervisor
         self._selector = selectors.DefaultSelector()
@@ -59,28 +62,28 @@ class WorkerLoop:
         # By row.
         self._frontends: dict[int, _FrontendChannel] = {}
         self._stopped = False
-        _pin(executor, arena)
+        _pin(scheduler.runtime.engine.device, arena)
 
     def serve(self, spin_seconds: float) -> None:
         """Until the supervisor's socket ends. After a request it polls for a moment, to stay quick."""
-        executor = self._executor
-        looked = spin_until = time.monotonic()
+        scheduler = self._scheduler
+        previous_pass = spin_until = time.monotonic()
         while not self._stopped:
             now = time.monotonic()
             spinning = now < spin_until
-            if self._read(0 if spinning else executor.patience):
-                executor.work()
+            if self._read(0 if spinning else scheduler.max_wait_seconds):
+                scheduler.run_next()
                 spin_until = time.monotonic() + spin_seconds
-            elif spinning and executor.patience:
+            elif spinning and scheduler.max_wait_seconds:
                 os.sched_yield()
             else:
-                executor.work()
+                scheduler.run_next()
             # By the moment of the pass before, so that a renewal which a long task held up has been read.
-            executor.housekeeping(looked)
-            looked = now
+            scheduler.runtime.housekeeping(previous_pass)
+            previous_pass = now
 
-    def _read(self, patience: float) -> bool:
-        ready = self._selector.select(patience)
+    def _read(self, timeout: float) -> bool:
+        ready = self._selector.select(timeout)
         for key, events in ready:
             if key.data is None:
                 self._read_supervisor()
@@ -106,10 +109,10 @@ class WorkerLoop:
                 self._drop(message.row)
                 connection = socket.socket(fileno=self._supervisor.inbox.take_descriptor())
                 self._frontends[message.row] = _FrontendChannel(
-                    self._executor, self._arena, self._selector, connection, message.row
+                    self._scheduler, self._arena, self._selector, connection, message.row
                 )
             else:
-                self._executor.guards.update(message)
+                self._scheduler.runtime.guards.update(message)
 
     def _drop(self, row: int) -> None:
         if frontend := self._frontends.pop(row, None):
@@ -121,7 +124,7 @@ class _FrontendChannel:
 
     def __init__(
         self,
-        executor: Executor,
+        scheduler: Scheduler,
         arena: SharedRegion,
         selector: selectors.BaseSelector,
         connection: socket.socket,
@@ -134,10 +137,12 @@ class _FrontendChannel:
         # Replies that the socket had no room for. There is at most one for each ask, so this is bounded.
         self._unsent = bytearray()
         self.row = row
-        self._executor = executor
+        self._tensors = scheduler.runtime.tensors
+        self._device = scheduler.runtime.engine.device
+        self._scheduler = scheduler
         self._inbox = Inbox(connection, wants_descriptors=True)
         self._regions = {ARENA: arena}
-        self._tickets: dict[int, Ticket] = {}
+        self._tasks: dict[int, QueuedTask] = {}
         self._handlers: dict[int, Callable[..., None]] = {
             WorkerOp.RUN: self._run,
             WorkerOp.CANCEL: self._cancel,
@@ -167,8 +172,8 @@ class _FrontendChannel:
             self._selector.modify(self._connection, selectors.EVENT_READ, self)
 
     def close(self) -> None:
-        for ticket in list(self._tickets.values()):
-            ticket.cancel()
+        for queued in list(self._tasks.values()):
+            queued.cancel()
         self._selector.unregister(self._connection)
         self._connection.close()
         for region in self._regions.keys() - {ARENA}:
@@ -183,25 +188,26 @@ class _FrontendChannel:
             # `read` finds out that the front end has ended.
             return len(data)
 
-    def _run(self, call_id: int, task: bytes, *fields: Any) -> None:
-        context = TaskContext(*fields)
+    def _run(self, call_id: int, task: bytes, refs: list[OperandRef], *context: Any) -> None:
         try:
-            locations = [at if isinstance(at, str) else self._regions[at[0]].address + at[1] for at in context.places]
+            operands: list[Operand] = [
+                ResidentOperand(ref) if isinstance(ref, str) else HostOperand(self._regions[ref[0]].address + ref[1])
+                for ref in refs
+            ]
         except KeyError:
             self.send(call_id, OverloadedError("the worker could not map host memory for the request; try again"))
-        else:
-            self._tickets[call_id] = self._executor.submit(
-                _task_from(task), context, locations, partial(self._done, call_id)
-            )
+            return
+        on_done = partial(self._done, call_id)
+        self._tasks[call_id] = self._scheduler.submit(_unpickle_task(task), operands, TaskContext(*context), on_done)
 
     def _done(self, call_id: int, outcome: Any) -> None:
-        del self._tickets[call_id]
+        del self._tasks[call_id]
         # Plain tuples pickle several times faster than named ones.
         self.send(call_id, list(map(tuple, outcome)) if isinstance(outcome, list) else outcome)
 
     def _cancel(self, call_id: int) -> None:
-        if call_id in self._tickets:
-            self._tickets[call_id].cancel()
+        if call_id in self._tasks:
+            self._tasks[call_id].cancel()
 
     def _map(self, call_id: int, region: int, nbytes: int, pin: bool) -> None:
         try:
@@ -211,27 +217,26 @@ class _FrontendChannel:
             self.send(call_id, OverloadedError(f"the worker cannot map host memory: {error}"))
             return
         if pin:
-            _pin(self._executor, self._regions[region])
+            _pin(self._device, self._regions[region])
         self.send(call_id, True)
 
     def _unmap(self, call_id: int, region: int) -> None:
         """The front end asks only once no task of its own uses the region."""
         if mapped := self._regions.pop(region, None):
-            self._executor.engine.device.unpin(mapped.address)
+            self._device.unpin(mapped.address)
 
     def _free(self, call_id: int, ids: list[str], owner: str) -> None:
-        tensors = self._executor.tensors
         for tensor_id in ids:
-            if tensors.renew(tensor_id, owner):
-                tensors.free(tensor_id)
+            if self._tensors.renew(tensor_id, owner):
+                self._tensors.free(tensor_id)
         self.send(call_id, [])
 
     def _renew(self, call_id: int, ids: list[str], owner: str) -> None:
-        self.send(call_id, [tensor_id for tensor_id in ids if not self._executor.tensors.renew(tensor_id, owner)])
+        self.send(call_id, [tensor_id for tensor_id in ids if not self._tensors.renew(tensor_id, owner)])
 
 
-def _pin(executor: Executor, region: SharedRegion) -> None:
+def _pin(device: Device, region: SharedRegion) -> None:
     try:
-        executor.engine.device.pin(region.address, region.nbytes)
+        device.pin(region.address, region.nbytes)
     except EngineError as error:
         log.warning("host memory cannot be pinned, so transfers will be slower: %s", error)

@@ -21,9 +21,8 @@ with atheris.instrument_imports(include=["convserve"], exclude=["convserve.proto
     from convserve.core.framing import Inbox, framed
     from convserve.protos.v1 import convserve_pb2 as pb
     from convserve.server.frontend.transports import exchange
+    from convserve.server.requests.app import AppContext, InheritedState
     from convserve.server.requests.auth import Caller
-    from convserve.server.requests.tracker import AppContext
-    from convserve.server.requests.worker_pool import WorkerPool
 
 from convserve.core.options import Policy
 from convserve.server.common.config import Config
@@ -31,10 +30,11 @@ from convserve.server.common.credentials import CredentialFiles
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.registry import open_engine
 from convserve.server.ipc.arena import Arena
-from convserve.server.ipc.messages import Connect, WorkerInfo
+from convserve.server.ipc.supervisor_protocol import Connect, WorkerInfo
 from convserve.server.metrics.registry import ServerMetrics
 from convserve.server.programs.store import ProgramUpload
-from convserve.server.runtime.scheduler import Executor
+from convserve.server.runtime.runtime import Runtime
+from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.worker.loop import SupervisorChannel, WorkerLoop
 from tests.fuzz.conversations import SMALL_LIMITS, check_answers, conversations, small_graph
 
@@ -42,15 +42,15 @@ from tests.fuzz.conversations import SMALL_LIMITS, check_answers, conversations,
 async def open_app(folder):
     config = Config(state_dir=folder, cache_entries=100, lease_seconds=1, **SMALL_LIMITS).fitted_to_host()
     metrics, arena, (engine, reason) = ServerMetrics(1, [0]), Arena(2**22), open_engine("cpu", 0)
-    executor = Executor(engine, KernelCache(), config, metrics.devices[0])
-    facts = WorkerInfo(0, engine.info, reason, executor.limits, executor.tensors.worker_id)
+    runtime = Runtime(engine, KernelCache(), config, metrics.devices[0])
+    info = WorkerInfo(0, engine.info, reason, runtime.limits, runtime.tensors.worker_id)
     (control, theirs), (front, back) = socket.socketpair(), socket.socketpair()
-    socket.send_fds(control, [framed(pickle.dumps(Connect(0, facts)))], [back.fileno()])
-    dispatcher = WorkerLoop(executor, arena.region, SupervisorChannel(theirs))
-    threading.Thread(target=lambda: (dispatcher.serve(0), control), daemon=True).start()
-    workers = WorkerPool(config, metrics, {})
-    workers.join(facts, front)
-    app, (graph, (w,)) = AppContext(config, workers, arena, metrics, CredentialFiles(config)), small_graph()._finished()
+    socket.send_fds(control, [framed(pickle.dumps(Connect(0, info)))], [back.fileno()])
+    loop = WorkerLoop(Scheduler(runtime), arena.region, SupervisorChannel(theirs))
+    threading.Thread(target=lambda: (loop.serve(0), control), daemon=True).start()
+    app = AppContext(InheritedState(config, metrics, arena, CredentialFiles(config), {}), 0)
+    app.workers.add(info, front)
+    graph, (w,) = small_graph()._finished()
     with closing(ProgramUpload(app.programs, "", "net", graph, Policy())) as upload:
         upload.write(memoryview(w.tobytes()))
         upload.commit()
@@ -106,7 +106,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
         app, corpus = runner.run(open_app(Path(folder))), Path(folder) / "corpus"
         corpus.mkdir()
-        worker_id = app.workers.facts[0].worker_id
+        worker_id = app.workers.infos[0].worker_id
         for number, frames in enumerate(conversations(resident_id=f"{worker_id}-0/float32/2x2x3")):
             (corpus / str(number)).write_bytes(b"".join(map(framed, frames)))
 

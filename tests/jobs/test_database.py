@@ -265,7 +265,7 @@ def test_flipped_bit_in_a_job_or_its_indexes_costs_at_most_that_job(migrated, st
         repository = open_archive(folder)
         # What the clerk would run.
         assert all(job[:20] == stored[job.key][0] for job in repository.database.jobs("state = 'running'"))
-        repository.tidy()
+        repository.clean_up()
         found = everything(repository)
         job, victim = repository.database.job(row[0], OWNER), found.pop("waiting")
         assert victim == stored["waiting"] or (job.state, "damaged" in job.obstacle) == (State.FAILED, True)
@@ -320,7 +320,7 @@ def test_failure_is_listed_even_if_its_flag_is_lost(migrated, stored):
 
 def test_failures_are_listed_across_pages(tmp_path):
     repository, failing = open_archive(tmp_path), [*range(129), 4223, 4224, 8999]
-    with repository.database.changing():
+    with repository.database.writing():
         job = repository.database.add_job(OWNER, "long", b"", 0)
         repository.database.update(job, state=State.DONE, items=9000, finished=9000, failed=len(failing))
         results = (pb.JobResult(item=number).SerializeToString() for number in range(9000))
@@ -340,7 +340,7 @@ def test_lost_database_costs_no_file_and_not_its_log(folder, stored, loss):
     before = {path.name: path.read_bytes() for path in (folder / "spool").iterdir()}
     (folder / "jobs.sqlite").write_bytes(b"") if loss == "emptied" else os.remove(folder / "jobs.sqlite")
     repository = open_archive(folder, days=0)
-    repository.tidy()
+    repository.clean_up()
     assert repository.unknown_job_ids() == {job[0] for job, _ in stored.values()}
     assert {path.name: path.read_bytes() for path in (folder / "spool").iterdir()} == before
     (kept,) = folder.glob("jobs.sqlite-wal.*")
@@ -352,13 +352,13 @@ def test_older_row_of_a_finished_job_does_not_cost_its_results(migrated, stored)
     job_id = stored["done"][0][0]
     (results,) = repository.spool.paths(job_id)
     results.touch()
-    with repository.database.changing():
+    with repository.database.writing():
         repository.database.update(
             repository.database.job(job_id), state=State.UPLOADING, changed=1.0, boot="an earlier one"
         )
-    repository.tidy()
+    repository.clean_up()
     assert repository.by_key(OWNER, "done") is None
-    repository.tidy()
+    repository.clean_up()
     assert (results.exists(), repository.unknown_job_ids()) == (True, {job_id})
 
 
@@ -377,13 +377,13 @@ def test_no_other_writer_can_start_before_a_commit_and_its_checkpoint_end(migrat
 
     store._connections.writer().set_trace_callback(try_lock)
     size = (migrated / "jobs.sqlite").stat().st_size
-    with store.changing(durably=False):
+    with store.writing(durably=False):
         store.add_job(OWNER, "large", bytes(5 * 2**20), 0)
     assert (locked, (migrated / "jobs.sqlite").stat().st_size > size) == (["COMMIT"], True)
 
     def write():
         other = open_archive(migrated).store
-        with other.changing():
+        with other.writing():
             other.add_job(OWNER, "later", b"", 0)
 
     with ThreadPoolExecutor(1) as pool:

@@ -77,7 +77,7 @@ def test_long_names_count_and_an_upload_starts_again_after_a_reboot(start_server
     (before,) = server.client.jobs()
     assert before.items < 40
     store = JobDatabase(server.state_dir / "jobs")
-    with store.changing():
+    with store.writing():
         store.update(store.job(before.id), boot="an earlier one")
     job = server.client.submit("forward", inputs(2), W, key="long", **GEOMETRY)
     assert [each.id for each in server.client.jobs()] == [job.id] != [before.id]

@@ -15,7 +15,8 @@ from convserve.server.engines.provider import build_one
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.rewrites.routes import follow, tiers
 from convserve.server.metrics.registry import DeviceMetrics
-from convserve.server.runtime.scheduler import Executor
+from convserve.server.runtime.runtime import Runtime
+from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.tasks import Tune
 from convserve.server.tuning.probes import probe_of
 from tests.support.inprocess import GPU_TRAITS, CpuEngine, problem_of
@@ -134,10 +135,10 @@ def test_search_that_missed_a_plausible_family_goes_on_when_idle_also_after_a_re
 
     def start():
         config = Config(state_dir=tmp_path, tuning_seconds=0.05)
-        return Executor(engine, KernelCache(), config, DeviceMetrics(), engine.clock)
+        return Scheduler(Runtime(engine, KernelCache(), config, DeviceMetrics(), engine.clock))
 
-    def chosen(executor):
-        return executor.complete(Tune(PROBLEM, Policy(), chosen_only=True)).trials[0].name
+    def chosen(scheduler):
+        return scheduler.complete(Tune(PROBLEM, Policy(), chosen_only=True)).trials[0].name
 
     def stored():
         (record,) = CacheFolder(tmp_path).records()
@@ -145,13 +146,13 @@ def test_search_that_missed_a_plausible_family_goes_on_when_idle_also_after_a_re
 
     assert (chosen(start()), stored()) == ("plain", ("plain", False))
     restarted = start()
-    next(restarted._planner.choose(PROBLEM, Policy(tuning=Tuning.OFF)), None)
-    assert not restarted._planner.searches
+    next(restarted.runtime._planner.choose(PROBLEM, Policy(tuning=Tuning.OFF)), None)
+    assert not restarted.runtime.searches
     assert chosen(restarted) == "plain"
-    while restarted._planner.searches:
-        restarted.work()
+    while restarted.runtime.searches:
+        restarted.run_next()
     assert (chosen(restarted), stored()) == ("compiled", ("compiled", True))
-    assert not restarted._planner.searches
+    assert not restarted.runtime.searches
 
 
 def test_untimed_choice_counts_a_rewrites_copies_and_a_fallback_kernel():

@@ -13,13 +13,19 @@ from convserve.core.problem import Storage
 from convserve.server.common.config import Config
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.rewrites.script import ScriptPlan
+from convserve.server.memory.task_buffers import HostOperand, ResidentOperand
 from convserve.server.metrics.registry import DeviceMetrics
-from convserve.server.runtime.scheduler import Executor
+from convserve.server.runtime.runtime import Runtime
+from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.tasks import Compute, ComputeStep, Transfer
 from tests.support.inprocess import GPU_TRAITS, CpuEngine, inputs_of, problem_of
 from tests.support.oracle import OPS, Case, assert_close, random_case
 
 CASE = Case((2, 8, 9, 7), (8, 8, 3, 3), padding=1)
+
+
+def operand(given):
+    return ResidentOperand(given) if isinstance(given, str) else HostOperand(given.ctypes.data)
 
 
 class Rig:
@@ -39,24 +45,24 @@ class Rig:
         engine.traits, engine.device.copier = GPU_TRAITS, counting
         engine.candidates = lambda problem, limit: listing(problem, limit)[: problem.data_storage is self.storage]
         self.metrics = DeviceMetrics()
-        self.executor = Executor(engine, KernelCache(), Config(state_dir=folder, **settings), self.metrics)
+        self.scheduler = Scheduler(Runtime(engine, KernelCache(), Config(state_dir=folder, **settings), self.metrics))
 
     def put(self, array):
         spec = TensorSpec(DType(array.dtype.name), array.shape)
-        return self.executor.complete(Transfer(spec), [array.ctypes.data])[0].tensor_id
+        return self.scheduler.complete(Transfer(spec), [operand(array)])[0].tensor_id
 
     def fetch(self, tensor_id):
-        spec = self.executor.tensors.use(tensor_id).spec
+        spec = self.scheduler.runtime.tensors.use(tensor_id).spec
         array = np.empty(spec.shape, spec.dtype.numpy)
-        self.executor.complete(Transfer(spec), [tensor_id, array.ctypes.data])
+        self.scheduler.complete(Transfer(spec), [operand(tensor_id), operand(array)])
         return array
 
     def run(self, problem, inputs, keep, precision="direct"):
         result = np.empty(problem.output.shape, problem.output.dtype.numpy)
-        places = [each if isinstance(each, str) else each.ctypes.data for each in (*inputs, result)]
+        operands = [operand(each) for each in (*inputs, result)]
         positions = tuple(range(len(inputs))), None if keep else len(inputs)
         step = ComputeStep(Operation(problem, problem.output), Policy(Precision(precision)), *positions)
-        (outcome,) = self.executor.complete(Compute((step,)), places)
+        (outcome,) = self.scheduler.complete(Compute((step,)), operands)
         return outcome.tensor_id or result
 
 
@@ -112,7 +118,7 @@ def test_transformed_filters_keep_to_their_share_and_go_with_their_tensor(tmp_pa
     for scale, weights in (*enumerate(filters, 1),) * 2:
         y = rig.run(problem_of(CASE, "forward"), [x, weights], keep=False)
         assert_close(y, scale * CASE.expected("forward", x, w, dy), "float32")
-    tensors = rig.executor.tensors
+    tensors = rig.scheduler.runtime.tensors
     assert [len(tensors.use(each).transformed) for each in filters] == [1, 1, 1, 0, 0]
     tensors.free(filters[0])
     rig.run(problem_of(CASE, "forward"), [x, filters[-1]], keep=False)

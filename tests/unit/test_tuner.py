@@ -20,7 +20,8 @@ from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.faults.guard import FaultGuards
 from convserve.server.memory.pool import MemoryPool
 from convserve.server.metrics.registry import DeviceMetrics
-from convserve.server.runtime.scheduler import Executor
+from convserve.server.runtime.runtime import Runtime
+from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.signature import Signature
 from convserve.server.tasks import Tune
 from convserve.server.tuning.reference import Reference
@@ -323,11 +324,11 @@ def test_loading_a_library_stretches_the_budget_up_to_a_point(load, chosen):
 def test_pin_can_name_a_variation_only_once_a_search_has_found_it(tmp_path):
     engine, problem = TimedEngine([{"seconds": 0.004}], near={0.004: (0.002,)}), problem_of(CASE, "forward")
     pin = Policy(Precision.DIRECT, algo=search(engine).chosen.algorithm_id)
-    executor = Executor(engine, KernelCache(), Config(state_dir=tmp_path), DeviceMetrics())
+    scheduler = Scheduler(Runtime(engine, KernelCache(), Config(state_dir=tmp_path), DeviceMetrics()))
     with pytest.raises(InvalidArgumentError, match="does not list it"):
-        executor.complete(Tune(problem, pin, chosen_only=True))
-    executor.complete(Tune(problem, Policy(), chosen_only=True))
-    assert executor.complete(Tune(problem, pin, chosen_only=True)).chosen_id == pin.algo
+        scheduler.complete(Tune(problem, pin, chosen_only=True))
+    scheduler.complete(Tune(problem, Policy(), chosen_only=True))
+    assert scheduler.complete(Tune(problem, pin, chosen_only=True)).chosen_id == pin.algo
 
 
 def test_passing_shortage_of_memory_decides_nothing_for_good():

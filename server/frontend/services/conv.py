@@ -25,13 +25,15 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.handlers import Context, Handler, set_failure, unary
 from convserve.server.frontend.transports.exchange import Exchange
 from convserve.server.frontend.transports.lanes import LaneListener
+from convserve.server.ipc.worker_protocol import WorkerOp
 from convserve.server.limits import min_operations
-from convserve.server.requests.prepared import layout_of
-from convserve.server.requests.reply import Intake
-from convserve.server.requests.request import Call
-from convserve.server.requests.tracker import AppContext, RequestInfo
-from convserve.server.requests.worker_client import Answer
-from convserve.server.tasks import Ranking, TaskContext, Tune, WorkerOp
+from convserve.server.requests.app import AppContext
+from convserve.server.requests.reply import build_reply
+from convserve.server.requests.request import TensorRequest
+from convserve.server.requests.tracker import RequestInfo
+from convserve.server.requests.validation import prepare
+from convserve.server.requests.worker_client import PendingOutcome
+from convserve.server.tasks import Ranking, TaskContext, Tune
 
 
 class ConvService:
@@ -41,20 +43,20 @@ class ConvService:
         self._version = metadata.version("convserve")
 
     def handler(self) -> grpc.GenericRpcHandler:
-        answerers: dict[tuple[str, str], Handler] = {
-            **{(kind, method): partial(self._with_tensors, kind) for kind, method in TENSOR_METHODS.items()},
+        methods: dict[tuple[str, str], Handler] = {
+            **{(op, method): partial(self._with_tensors, op) for op, method in TENSOR_METHODS.items()},
             ("free", "Free"): self._free,
             ("renew", "Renew"): self._renew,
             ("tune", "Tune"): self._tune,
             ("info", "Info"): self._info,
             ("attach", "Attach"): self._attach,
         }
-        handlers = {method: unary(self._app, op, method, answer) for (op, method), answer in answerers.items()}
+        handlers = {method: unary(self._app, op, method, answer) for (op, method), answer in methods.items()}
         handlers["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
     async def _exchange(self, frames: AsyncIterator[bytes], context: Context) -> None:
-        stream_id = self._app.new_request_id(context.invocation_metadata())
+        stream_id = self._app.tracker.new_request_id(context.invocation_metadata())
         try:
             # Left to the first write, they would be sent twice if that were cancelled, and the stream would never end.
             await context.send_initial_metadata(())
@@ -62,11 +64,10 @@ class ConvService:
         except ConvError as error:
             set_failure(context, error, stream_id)
 
-    async def _with_tensors(self, kind: str, info: RequestInfo, request: Any) -> pb.TensorReply | pb.BackwardReply:
-        intake = Intake(self._app, info, layout_of(kind, request, streaming=False))
-        with closing(Call(intake, timed=True)) as call:
-            reply = intake.reply(await call.results())
-            return reply.backward if kind == "backward" else reply.tensor
+    async def _with_tensors(self, op: str, info: RequestInfo, message: Any) -> pb.TensorReply | pb.BackwardReply:
+        with closing(TensorRequest(self._app, info, *prepare(op, message, streaming=False), timed=True)) as request:
+            reply = build_reply(request, await request.run())
+            return reply.backward if op == "backward" else reply.tensor
 
     async def _free(self, info: RequestInfo, request: pb.FreeRequest) -> pb.FreeReply:
         await self._app.workers.call_holders(WorkerOp.FREE, request.ids, info.caller.identity)
@@ -91,13 +92,13 @@ class ConvService:
         policy = decode_policy(request.policy)
         if policy.algo:
             raise InvalidArgumentError("policy.algorithm_id is set; Tune ranks every algorithm, and takes no pin")
-        worker, answer = self._app.workers.pick(), Answer()
+        worker, pending = self._app.workers.pick(), PendingOutcome()
         largest = max(spec.nbytes for spec in (*problem.inputs, problem.output))
-        worker.facts.limits.check(largest, min_operations([problem], policy))
+        worker.info.limits.check(largest, min_operations([problem], policy))
         context = TaskContext(request_id=info.request_id, deadline=info.deadline)
-        call_id = worker.run(pickle.dumps(Tune(problem, policy, request.chosen_only)), context, answer.give)
+        call_id = worker.run(pickle.dumps(Tune(problem, policy, request.chosen_only)), [], context, pending.set)
         try:
-            ranking: Ranking = await answer.get()
+            ranking: Ranking = await pending.get()
         finally:
             worker.cancel(call_id)
         candidates = (
@@ -118,13 +119,13 @@ class ConvService:
         return pb.TuneReply(candidates=candidates, cache_hit=ranking.cache_hit)
 
     async def _info(self, info: RequestInfo, request: pb.InfoRequest) -> pb.InfoReply:
-        app, devices = self._app, list(self._app.workers.facts.values())
-        identity, limits = devices[0].engine, [asdict(each.limits) for each in devices]
+        app, devices = self._app, list(self._app.workers.infos.values())
+        engine, limits = devices[0].engine, [asdict(each.limits) for each in devices]
         return pb.InfoReply(
-            engine=identity.name,
+            engine=engine.name,
             engine_reason=devices[0].engine_reason,
             device=", ".join(dict.fromkeys(each.engine.device for each in devices)),
-            versions={"convserve": self._version, **identity.versions},
+            versions={"convserve": self._version, **engine.versions},
             limits={
                 **{name: min(each[name] for each in limits) for name in limits[0]},
                 **app.config.limits(),
@@ -133,7 +134,7 @@ class ConvService:
             device_memory_bytes=min(each.engine.memory_bytes for each in devices),
             resident_bytes=app.metrics.resident_bytes(),
             restarts=app.metrics.restarts(),
-            devices=app.workers.facts,
-            serving_devices=sorted(worker.facts.device for worker in app.workers.available()),
+            devices=app.workers.infos,
+            serving_devices=sorted(worker.info.device for worker in app.workers.available()),
             identity=info.caller.identity,
         )

@@ -17,15 +17,14 @@ from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError
 from convserve.core.messages import INFERENCE_SERVICE
 from convserve.protos.v1 import inference_pb2 as oip
-from convserve.server.frontend.handlers import Context, Handler, answering, unary
+from convserve.server.frontend.handlers import Context, Handler, handling, unary
 from convserve.server.frontend.services.programs import describe
 from convserve.server.programs.store import StoredProgram
-from convserve.server.requests.operands import Source
-from convserve.server.requests.prepared import Layout
-from convserve.server.requests.reply import Intake
-from convserve.server.requests.request import Call
-from convserve.server.requests.tracker import AppContext, RequestInfo, parse
-from convserve.server.requests.validation import program_form
+from convserve.server.requests.app import AppContext
+from convserve.server.requests.operands import OperandSource
+from convserve.server.requests.request import TensorRequest
+from convserve.server.requests.tracker import RequestInfo
+from convserve.server.requests.validation import parse, prepare_program, program_input
 
 _DATATYPES = {DType.FLOAT16: "FP16", DType.BFLOAT16: "BF16", DType.FLOAT32: "FP32", DType.FLOAT64: "FP64"}
 _PLATFORM = "convserve"
@@ -41,14 +40,14 @@ class InferenceService:
         self._version = metadata.version("convserve")
 
     def handler(self) -> grpc.GenericRpcHandler:
-        answerers: dict[str, Handler] = {
+        methods: dict[str, Handler] = {
             "ModelReady": self._model_ready,
             "ServerMetadata": self._server_metadata,
             "ModelMetadata": self._model_metadata,
             "ModelConfig": self._model_config,
             "RepositoryIndex": self._index,
         }
-        handlers = {name: unary(self._app, "model_metadata", name, each, oip) for name, each in answerers.items()}
+        handlers = {name: unary(self._app, "model_metadata", name, each, oip) for name, each in methods.items()}
         handlers["ModelInfer"] = grpc.unary_unary_rpc_method_handler(self._infer)
         handlers["ServerLive"] = _probe(lambda: oip.ServerLiveResponse(live=True))
         handlers["ServerReady"] = _probe(lambda: oip.ServerReadyResponse(ready=self._app.is_serving()))
@@ -93,8 +92,8 @@ class InferenceService:
         return oip.RepositoryIndexResponse(models=models if state == "READY" or not request.ready else [])
 
     async def _infer(self, data: bytes, context: Context) -> bytes:
-        with answering(self._app, "model_infer", context) as info:
-            self._app.admit(info)
+        with handling(self._app, "model_infer", context) as info:
+            self._app.tracker.admit(info)
             head, uncopied = split_off(data, oip.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER)
             request = parse(oip.ModelInferRequest, head)
             raw = uncopied or request.raw_input_contents
@@ -110,17 +109,16 @@ class InferenceService:
         names = [each.name for each in graph.outputs]
         wanted = [_known("output", each, names) for each in request.outputs] or names
         given = _inputs(request, raw, graph.dtype, [each.name for each in graph.inputs])
-        form = program_form(stored, tuple(spec for spec, _ in given), keep=False, as_values=False)
-        sources = {name: source for name, (_, source) in zip(form.used, given, strict=True)}
-        intake = Intake(self._app, info, Layout(form, sources, streaming=False))
-        with closing(Call(intake, timed=False)) as call:
-            await call.results()
+        sources = {program_input(position): source for position, (_, source) in enumerate(given)}
+        prepared = prepare_program(stored, tuple(spec for spec, _ in given), sources, streaming=False)
+        with closing(TensorRequest(self._app, info, prepared, sources)) as running:
+            await running.run()
             reply = oip.ModelInferResponse(
                 model_name=stored.header.name, model_version=str(stored.header.version), id=request.id
             )
             for name in dict.fromkeys(wanted):
-                reply.outputs.add(name=name, datatype=_DATATYPES[graph.dtype], shape=form.results[name].shape)
-                reply.raw_output_contents.append(bytes(intake.outgoing[names.index(name)]))
+                reply.outputs.add(name=name, datatype=_DATATYPES[graph.dtype], shape=prepared.results[name].shape)
+                reply.raw_output_contents.append(bytes(running.outgoing[names.index(name)]))
             return reply
 
     def _find(self, name: str, version: str) -> StoredProgram:
@@ -140,14 +138,14 @@ def _probe(answer: Callable[[], Any]) -> "grpc.RpcMethodHandler[Any, Any]":
 
 def _inputs(
     request: oip.ModelInferRequest, raw: _Raw, dtype: DType, names: list[str]
-) -> list[tuple[TensorSpec, Source]]:
+) -> list[tuple[TensorSpec, OperandSource]]:
     """In the program's order."""
     datatype = _DATATYPES[dtype]
     if sorted(_known("input", each, names) for each in request.inputs) != sorted(names):
         raise InvalidArgumentError(f"the request must have each of these inputs once: {', '.join(names)}")
     if len(raw) not in (0, len(names)) or (raw and any(each.contents.ByteSize() for each in request.inputs)):
         raise InvalidArgumentError("give raw_input_contents for every input, or contents for every input")
-    found: dict[str, tuple[TensorSpec, Source]] = {}
+    found: dict[str, tuple[TensorSpec, OperandSource]] = {}
     for position, tensor in enumerate(request.inputs):
         if tensor.datatype != datatype:
             raise InvalidArgumentError(f"input {tensor.name!r} is {tensor.datatype:.50}; the model takes {datatype}")
@@ -157,7 +155,7 @@ def _inputs(
         }
         if not (raw or dtype in typed):
             raise InvalidArgumentError(f"{datatype} travels only in raw_input_contents")
-        source = Source(raw[position]) if raw else Source(values=np.array(typed[dtype]))
+        source = OperandSource(raw[position]) if raw else OperandSource(values=np.array(typed[dtype]))
         found[tensor.name] = TensorSpec(dtype, tuple(tensor.shape)), source
     return [found[name] for name in names]
 

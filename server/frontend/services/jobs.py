@@ -14,13 +14,15 @@ from convserve.core.chunks import CHUNK_BYTES, encode_chunk
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import JOB_SERVICE
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.frontend.handlers import Context, answering, unary
-from convserve.server.frontend.uploads import next_frame, open_shielded, receive_chunks, unless_stalled
+from convserve.server.frontend.handlers import Context, handling, unary
+from convserve.server.frontend.uploads import next_frame, open_shielded, receive_chunks, within_stall_limit
 from convserve.server.jobs.database import storage_errors
 from convserve.server.jobs.repository import JobRepository
 from convserve.server.jobs.spool import INPUTS, RESULTS
 from convserve.server.jobs.uploads import SegmentUpload
-from convserve.server.requests.tracker import AppContext, RequestInfo, parse
+from convserve.server.requests.app import AppContext
+from convserve.server.requests.tracker import RequestInfo
+from convserve.server.requests.validation import parse
 
 _Outcome = TypeVar("_Outcome")
 
@@ -54,13 +56,13 @@ class JobService:
         return await self._on_disk(work, info.caller.identity, request)
 
     async def _submit(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
-        with answering(self._app, "submit_job", context) as info:
-            self._app.admit(info)
+        with handling(self._app, "submit_job", context) as info:
+            self._app.tracker.admit(info)
             frames = aiter(frames)
             first = parse(pb.SubmitFrame, await next_frame(self._app, info, frames) or b"")
             if not first.HasField("request"):
                 raise InvalidArgumentError("the first frame must have the request")
-            limits = max((each.limits for each in self._app.workers.facts.values()), key=lambda each: each.tensor_bytes)
+            limits = max((each.limits for each in self._app.workers.infos.values()), key=lambda each: each.tensor_bytes)
             begin = partial(
                 SegmentUpload, self._repository, self._app.programs, limits, info.caller.identity, first.request
             )
@@ -78,8 +80,8 @@ class JobService:
         return b""
 
     async def _fetch(self, data: bytes, context: Context) -> None:
-        with answering(self._app, "fetch_results", context) as info:
-            self._app.admit(info)
+        with handling(self._app, "fetch_results", context) as info:
+            self._app.tracker.admit(info)
             request = parse(pb.FetchResultsRequest, data)
             results, extents = await self._on_disk(self._repository.results, info.caller.identity, request)
             # Left to a write that stalls, they would be sent twice.
@@ -90,7 +92,7 @@ class JobService:
                 self._app.auth.confirm(info.caller)
                 following = self._on_disk(next, frames, None)
                 try:
-                    await unless_stalled(self._app, context.write(frame))
+                    await within_stall_limit(self._app, context.write(frame))
                     frame = await following
                 except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError) as error:
                     # The client has gone.

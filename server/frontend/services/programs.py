@@ -18,13 +18,14 @@ from convserve.core.graph_rules import check_graph
 from convserve.core.messages import DTYPES, PROGRAM_SERVICE, decode_policy, encode_policy
 from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.frontend.handlers import Context, Handler, answering, unary
+from convserve.server.frontend.handlers import Context, Handler, handling, unary
 from convserve.server.frontend.uploads import next_frame, open_shielded, receive_chunks
 from convserve.server.programs.store import ProgramUpload, StoredProgram, storage_errors
-from convserve.server.requests.prepared import ProgramRequest
-from convserve.server.requests.reply import Intake
-from convserve.server.requests.request import Call
-from convserve.server.requests.tracker import AppContext, RequestInfo, parse
+from convserve.server.requests.app import AppContext
+from convserve.server.requests.reply import build_reply
+from convserve.server.requests.request import TensorRequest
+from convserve.server.requests.tracker import RequestInfo
+from convserve.server.requests.validation import ProgramCall, parse
 
 _Outcome = TypeVar("_Outcome")
 
@@ -40,13 +41,13 @@ class ProgramService:
         self._threads = ThreadPoolExecutor(_THREADS, "programs")
 
     def handler(self) -> grpc.GenericRpcHandler:
-        answerers: dict[tuple[str, str], Handler] = {
+        methods: dict[tuple[str, str], Handler] = {
             ("get_program", "GetProgram"): self._get,
             ("list_programs", "ListPrograms"): self._list,
             ("remove_program", "RemoveProgram"): self._remove,
             ("run_program", "RunProgram"): self._run,
         }
-        handlers = {method: unary(self._app, op, method, answer) for (op, method), answer in answerers.items()}
+        handlers = {method: unary(self._app, op, method, answer) for (op, method), answer in methods.items()}
         handlers["PutProgram"] = grpc.stream_unary_rpc_method_handler(self._put)
         return grpc.method_handlers_generic_handler(PROGRAM_SERVICE, handlers)
 
@@ -60,14 +61,14 @@ class ProgramService:
         removed = await self._on_disk(self._app.programs.remove, info.caller.identity, request.name)
         return pb.RemoveProgramReply(removed=removed)
 
-    async def _run(self, info: RequestInfo, request: pb.RunProgramRequest) -> pb.RunProgramReply:
-        intake = Intake(self._app, info, ProgramRequest(request, streaming=False).layout(self._app.programs))
-        with closing(Call(intake, timed=True)) as call:
-            return intake.reply(await call.results()).program
+    async def _run(self, info: RequestInfo, message: pb.RunProgramRequest) -> pb.RunProgramReply:
+        call = ProgramCall(message, streaming=False).prepare(self._app.programs)
+        with closing(TensorRequest(self._app, info, *call, timed=True)) as request:
+            return build_reply(request, await request.run()).program
 
     async def _put(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
-        with answering(self._app, "put_program", context) as info:
-            self._app.admit(info)
+        with handling(self._app, "put_program", context) as info:
+            self._app.tracker.admit(info)
             frames = aiter(frames)
             first = await next_frame(self._app, info, frames) or b""
             upload = await open_shielded(self._on_disk, partial(self._begin, info.caller.identity, first))
@@ -92,16 +93,16 @@ class ProgramService:
         return ProgramUpload(self._app.programs, owner, name, graph, policy)
 
     def _require_support(self, graph: Graph) -> None:
-        for facts in list(self._app.workers.facts.values()):
-            if graph.dtype is DType.FLOAT64 and not facts.computes_float64:
+        for worker in list(self._app.workers.infos.values()):
+            if graph.dtype is DType.FLOAT64 and not worker.computes_float64:
                 for node in graph.nodes:
                     raise NoAlgorithmError(
-                        f"the {facts.engine.name} engine lacks {node}: it does not compute in float64. Use float32"
+                        f"the {worker.engine.name} engine lacks {node}: it does not compute in float64. Use float32"
                     )
-            if graph.weight_bytes > facts.limits.resident_bytes:
+            if graph.weight_bytes > worker.limits.resident_bytes:
                 raise TooLargeError(
                     f"the program's weights take {format_bytes(graph.weight_bytes)}, and the server's resident_bytes "
-                    f"limit is {format_bytes(facts.limits.resident_bytes)}"
+                    f"limit is {format_bytes(worker.limits.resident_bytes)}"
                 )
 
     def _on_disk(self, work: Callable[..., _Outcome], *arguments: Any) -> "asyncio.Future[_Outcome]":

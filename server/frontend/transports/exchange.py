@@ -4,7 +4,8 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import grpc
 
@@ -18,20 +19,42 @@ from convserve.core.errors import (
 )
 from convserve.core.messages import encode_error
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.ipc.worker_protocol import Span
+from convserve.server.requests.app import AppContext
 from convserve.server.requests.auth import Caller
-from convserve.server.requests.client_regions import ClientRegions
-from convserve.server.requests.prepared import Envelope, ProgramRequest, envelope_of
-from convserve.server.requests.reply import Intake
-from convserve.server.requests.request import Call
-from convserve.server.requests.tracker import AppContext, RequestInfo, parse
+from convserve.server.requests.client_regions import ClientRegions, ClientSpans
+from convserve.server.requests.operands import Sources
+from convserve.server.requests.prepared import PreparedRequest
+from convserve.server.requests.reply import serialised_reply
+from convserve.server.requests.request import TensorRequest
+from convserve.server.requests.tracker import RequestInfo
+from convserve.server.requests.validation import MAX_CACHED_HEADER_BYTES, ProgramCall, parse, prepare
 
 MAX_OPEN_REQUESTS = 1024
 _CANCELLATION_SECONDS = 0.02
 
 
+class _Header(NamedTuple):
+    """A parsed pb.Request."""
+
+    op: str
+    # What is asked for, or why it is refused.
+    call: tuple[PreparedRequest, Sources] | ProgramCall | Exception
+    timeout_seconds: float
+    wants_stats: bool
+    early_chunks: bool
+    operand_spans: list[Span]
+    result_spans: list[Span]
+    preferred_device: int | None
+
+
+class _RefusedError(Exception):
+    """Carries a refusal past the cache of headers, which must not keep it."""
+
+
 class Exchange:
     # A lane has one.
-    _session: ClientRegions | None = None
+    _regions: ClientRegions | None = None
 
     def __init__(
         self, app: AppContext, write: Callable[[bytes], Awaitable[None]], stream_id: str, caller: Caller
@@ -42,15 +65,15 @@ class Exchange:
         self._reading: asyncio.Task[None] | None = None
         self._ending: ConvError | None = None
         self._writes = 0
-        self._write_at_last_look: int | None = None
+        self._write_at_last_check: int | None = None
         self._write = write
         self._write_lock = asyncio.Lock()
-        self._answers: dict[int, asyncio.Task[None]] = {}
-        self._calls: dict[int, Call] = {}
+        self._handlers: dict[int, asyncio.Task[None]] = {}
+        self._requests: dict[int, TensorRequest] = {}
 
     async def run(self, frames: AsyncIterator[bytes]) -> None:
         """Raises only for a fault that belongs to no one request."""
-        self._app.streams.add(self)
+        self._app.tracker.streams.add(self)
         self._reading = asyncio.create_task(self._read(frames))
         try:
             await self._reading
@@ -59,10 +82,10 @@ class Exchange:
                 raise self._ending from None
             raise
         finally:
-            self._app.streams.discard(self)
+            self._app.tracker.streams.discard(self)
             self._reading = self._ending = None
-            for answer in self._answers.values():
-                answer.cancel()
+            for handler in self._handlers.values():
+                handler.cancel()
 
     def end(self, error: ConvError) -> None:
         if self._reading:
@@ -79,31 +102,31 @@ class Exchange:
     def check_stalls(self) -> None:
         limit = f"the server's stall_seconds limit of {self._app.config.stall_seconds:g} s"
         write = self._writes if self._write_lock.locked() else None
-        if write is not None and write == self._write_at_last_look:
+        if write is not None and write == self._write_at_last_check:
             self.end(DeadlineExceededError(f"the client has read nothing for {limit}"))
-        self._write_at_last_look = write
-        for call in self._calls.values():
-            if call.has_stalled():
-                call.fail(DeadlineExceededError(f"the request's chunks have all but stopped for {limit}"))
+        self._write_at_last_check = write
+        for request in self._requests.values():
+            if request.has_stalled():
+                request.fail(DeadlineExceededError(f"the request's chunks have all but stopped for {limit}"))
 
     async def _read(self, frames: AsyncIterator[bytes]) -> None:
         async for frame in frames:
             await self._receive(frame)
-        if any(call.missing_bytes for call in self._calls.values()):
+        if any(request.missing_bytes for request in self._requests.values()):
             # A cancellation ends the frames too, and is told a moment later.
             await asyncio.sleep(_CANCELLATION_SECONDS)
-        for call in self._calls.values():
-            if short := call.missing_bytes:
-                call.fail(InvalidArgumentError(f"the stream ended {short} bytes short of the chunked tensors"))
-        await asyncio.gather(*self._answers.values())
+        for request in self._requests.values():
+            if short := request.missing_bytes:
+                request.fail(InvalidArgumentError(f"the stream ended {short} bytes short of the chunked tensors"))
+        await asyncio.gather(*self._handlers.values())
 
     async def _receive(self, data: bytes) -> None:
         if decoded := decode_frame(data):
             request_id, head, chunk = decoded
             if head is not None:
                 await self._start(request_id, head, chunk)
-            elif call := self._calls.get(request_id):
-                call.receive(chunk)
+            elif request := self._requests.get(request_id):
+                request.receive(chunk)
             return
         frame = parse(pb.ClientFrame, data)
         content = frame.WhichOneof("content")
@@ -111,69 +134,79 @@ class Exchange:
             await self._start(frame.request_id, frame.request.SerializeToString(), memoryview(frame.first_chunk))
         elif content not in ("chunk", "cancel"):
             await self._receive_other(frame)
-        elif call := self._calls.get(frame.request_id):
+        elif request := self._requests.get(frame.request_id):
             if content == "chunk":
-                call.receive(memoryview(frame.chunk))
+                request.receive(memoryview(frame.chunk))
             else:
-                call.fail(CancelledError("the client cancelled the request"))
+                request.fail(CancelledError("the client cancelled the request"))
 
     async def _receive_other(self, frame: pb.ClientFrame) -> None:
         raise InvalidArgumentError("a frame has none of request, chunk and cancel")
 
     async def _start(self, request_id: int, head: bytes, first_chunk: memoryview) -> None:
-        if request_id in self._answers:
+        if request_id in self._handlers:
             raise InvalidArgumentError(f"request_id {request_id} is already in use on this stream")
-        if len(self._answers) >= MAX_OPEN_REQUESTS:
+        if len(self._handlers) >= MAX_OPEN_REQUESTS:
             refusal = OverloadedError(f"a stream may have {MAX_OPEN_REQUESTS} requests open")
-            self._app.record_failure(RequestInfo("unknown", self._caller, f"{self._stream_id}.{request_id}"), refusal)
+            self._app.tracker.record_failure(
+                RequestInfo("unknown", self._caller, f"{self._stream_id}.{request_id}"), refusal
+            )
             await self._send_error(request_id, refusal)
             return
-        self._answers[request_id] = asyncio.create_task(self._answer(request_id, envelope_of(head), first_chunk))
+        self._handlers[request_id] = asyncio.create_task(self._handle(request_id, _parse_header(head), first_chunk))
         # The task's first step registers the call, which its chunks must find.
         await asyncio.sleep(0)
 
-    async def _answer(self, request_id: int, envelope: Envelope, first_chunk: memoryview) -> None:
-        deadline = time.monotonic() + (envelope.timeout_seconds or math.inf)
-        info = RequestInfo(envelope.kind, self._caller, f"{self._stream_id}.{request_id}", deadline)
+    async def _handle(self, request_id: int, header: _Header, first_chunk: memoryview) -> None:
+        deadline = time.monotonic() + (header.timeout_seconds or math.inf)
+        info = RequestInfo(header.op, self._caller, f"{self._stream_id}.{request_id}", deadline)
         try:
             try:
-                with self._app.track(info):
-                    self._app.admit(info)
-                    call = self._calls[request_id] = self._open(info, envelope)
+                with self._app.tracker.track(info):
+                    self._app.tracker.admit(info)
+                    request = self._requests[request_id] = self._open(info, header)
                     try:
-                        await self._see_through(request_id, call, envelope, first_chunk)
+                        await self._run_and_reply(request_id, request, header, first_chunk)
                     finally:
-                        del self._calls[request_id]
-                        call.close()
+                        del self._requests[request_id]
+                        request.close()
             except ConvError as error:
                 await self._send_error(request_id, error)
         except asyncio.CancelledError:
             pass
         finally:
-            del self._answers[request_id]
+            del self._handlers[request_id]
 
-    def _open(self, info: RequestInfo, envelope: Envelope) -> Call:
-        layout = envelope.layout
-        if isinstance(layout, Exception):
-            raise layout
-        if isinstance(layout, ProgramRequest):
-            layout = layout.layout(self._app.programs)
-        if envelope.spans and not self._session:
+    def _open(self, info: RequestInfo, header: _Header) -> TensorRequest:
+        if isinstance(header.call, Exception):
+            raise header.call
+        call = header.call.prepare(self._app.programs) if isinstance(header.call, ProgramCall) else header.call
+        spans = None
+        if self._regions:
+            spans = ClientSpans(self._regions, header.operand_spans, header.result_spans)
+        elif header.operand_spans or header.result_spans:
             raise InvalidArgumentError("the request has spans, which only a lane allows")
-        return Call(Intake(self._app, info, layout, envelope, self._session), timed=envelope.wants_stats)
+        return TensorRequest(
+            self._app, info, *call, timed=header.wants_stats, spans=spans, preferred_device=header.preferred_device
+        )
 
-    async def _see_through(self, request_id: int, call: Call, envelope: Envelope, first_chunk: memoryview) -> None:
+    async def _run_and_reply(
+        self, request_id: int, request: TensorRequest, header: _Header, first_chunk: memoryview
+    ) -> None:
         if first_chunk:
-            call.receive(first_chunk)
-        seconds = envelope.timeout_seconds
-        timer = asyncio.get_running_loop().call_later(seconds, _time_out, call, seconds) if 0 < seconds < 1e9 else None
+            request.receive(first_chunk)
+        seconds = header.timeout_seconds
+        timer = (
+            asyncio.get_running_loop().call_later(seconds, _time_out, request, seconds) if 0 < seconds < 1e9 else None
+        )
         try:
-            results = await call.results(partial(self._send_chunks, request_id) if envelope.early_chunks else None)
+            results = await request.run(partial(self._send_chunks, request_id) if header.early_chunks else None)
         finally:
             if timer:
                 timer.cancel()
-        reply = call.intake.serialised_reply(results, envelope.wants_stats)
-        first, *others = [NO_BYTES] if call.intake.layout.as_values else call.intake.outgoing or [NO_BYTES]
+        reply = serialised_reply(request, results, header.wants_stats)
+        has_chunks = request.outgoing and not request.prepared.options.as_values
+        first, *others = request.outgoing if has_chunks else [NO_BYTES]
         await self._send(encode_head(request_id, reply, first[:CHUNK_BYTES]))
         for payload in (first[CHUNK_BYTES:], *others):
             await self._send_chunks(request_id, payload)
@@ -197,5 +230,41 @@ class Exchange:
                 raise asyncio.CancelledError from error
 
 
-def _time_out(call: Call, seconds: float) -> None:
-    call.fail(DeadlineExceededError(f"the request outlasted its timeout of {seconds:g} s"))
+def _time_out(request: TensorRequest, seconds: float) -> None:
+    request.fail(DeadlineExceededError(f"the request outlasted its timeout of {seconds:g} s"))
+
+
+def _parse_header(head: bytes) -> _Header:
+    """Raises only for bytes that are no Request."""
+    try:
+        return _read_header_cached(head) if len(head) <= MAX_CACHED_HEADER_BYTES else _read_header(head)
+    except _RefusedError as refused:
+        op, error = refused.args
+        return _Header(op, error, 0, False, False, [], [], None)
+
+
+def _read_header(head: bytes) -> _Header:
+    request = parse(pb.Request, head)
+    op = request.WhichOneof("call")
+    try:
+        if op is None:
+            raise InvalidArgumentError("the request names no call that this server knows")
+        if not request.timeout_seconds >= 0:
+            raise InvalidArgumentError(f"timeout_seconds is {request.timeout_seconds}; use 0 or more")
+        message = getattr(request, op)
+        call = ProgramCall(message, streaming=True) if op == "run_program" else prepare(op, message, streaming=True)
+    except Exception as error:
+        raise _RefusedError(op or "unknown", error) from None
+    return _Header(
+        op,
+        call,
+        request.timeout_seconds,
+        not request.omit_stats,
+        request.early_chunks,
+        [(span.region, span.offset) for span in request.operands],
+        [(span.region, span.offset) for span in request.results],
+        request.preferred_device if request.HasField("preferred_device") else None,
+    )
+
+
+_read_header_cached = lru_cache(maxsize=4096)(_read_header)

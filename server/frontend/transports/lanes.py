@@ -13,9 +13,9 @@ from convserve.core.messages import LANE_SOCKET_PREFIX
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.transports.exchange import MAX_OPEN_REQUESTS, Exchange
 from convserve.server.ipc.async_socket import AsyncMessageSocket
+from convserve.server.requests.app import AppContext
 from convserve.server.requests.auth import Caller
 from convserve.server.requests.client_regions import ClientRegions
-from convserve.server.requests.tracker import AppContext
 from convserve.server.requests.worker_client import WorkerStuckError
 
 _NONCE_BYTES, _SIGNATURE_BYTES = 16, 32
@@ -35,7 +35,7 @@ class LaneListener:
     def __init__(self, app: AppContext) -> None:
         self._app = app
         self._key = secrets.token_bytes(32)
-        self._sessions: dict[bytes, ClientRegions] = {}
+        self._regions_by_ticket: dict[bytes, ClientRegions] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._name = LANE_SOCKET_PREFIX + secrets.token_hex(16) if app.config.shared_bytes else ""
         if self._name:
@@ -72,22 +72,24 @@ class LaneListener:
             if hmac.compare_digest(ticket[-_SIGNATURE_BYTES:], self._sign(b"ticket", body)):
                 lane.socket.send(self._sign(b"proof", ticket))
                 digest, _, identity = body[_NONCE_BYTES:].decode().partition(" ")
-                await self._serve_in_session(lane, ticket, Caller(identity, bytes.fromhex(digest)))
+                await self._serve_with_regions(lane, ticket, Caller(identity, bytes.fromhex(digest)))
         except (TimeoutError, asyncio.CancelledError):
             pass
         finally:
             lane.socket.close()
 
-    async def _serve_in_session(self, lane: "_Lane", ticket: bytes, caller: Caller) -> None:
+    async def _serve_with_regions(self, lane: "_Lane", ticket: bytes, caller: Caller) -> None:
         app, limit = self._app, self._app.config.shared_bytes or 0
-        session = self._sessions.setdefault(ticket, ClientRegions(app.workers, app.metrics.shared_bytes, limit))
-        session.lanes += 1
+        regions = self._regions_by_ticket.setdefault(
+            ticket, ClientRegions(app.workers, app.metrics.shared_bytes, limit)
+        )
+        regions.lanes += 1
         try:
-            await lane.serve(session, caller)
+            await lane.serve(regions, caller)
         finally:
-            session.lanes -= 1
-            if not session.lanes:
-                self._sessions.pop(ticket).close()
+            regions.lanes -= 1
+            if not regions.lanes:
+                self._regions_by_ticket.pop(ticket).close()
 
     def _sign(self, purpose: bytes, message: bytes) -> bytes:
         return hmac.digest(self._key, purpose + message, "sha256")
@@ -96,16 +98,16 @@ class LaneListener:
 class _Lane(Exchange):
     """Its task is cancelled when its socket closes."""
 
-    _session: ClientRegions
+    _regions: ClientRegions
 
     def __init__(self, app: AppContext, connection: socket.socket) -> None:
-        super().__init__(app, self._send_message, app.new_request_id(), Caller())
+        super().__init__(app, self._send_message, app.tracker.new_request_id(), Caller())
         self.messages: asyncio.Queue[bytes] = asyncio.Queue()
         self._task = asyncio.current_task()
         self.socket = AsyncMessageSocket(connection, self._take_message, self._end, _MAX_FRAME)
 
-    async def serve(self, session: ClientRegions, caller: Caller) -> None:
-        self._session, self._caller = session, caller
+    async def serve(self, regions: ClientRegions, caller: Caller) -> None:
+        self._regions, self._caller = regions, caller
         try:
             await self.run(self._frames())
         except InvalidArgumentError as error:
@@ -121,7 +123,7 @@ class _Lane(Exchange):
 
     async def _receive_other(self, frame: pb.ClientFrame) -> None:
         if frame.HasField("unmap"):
-            self._session.unmap(frame.unmap)
+            self._regions.unmap(frame.unmap)
         elif frame.HasField("map_bytes"):
             try:
                 self._map(frame)
@@ -139,11 +141,11 @@ class _Lane(Exchange):
 
     def _map(self, frame: pb.ClientFrame) -> None:
         self._app.auth.confirm(self._caller)
-        region, descriptor = self._session.map(frame.map_bytes)
+        region, descriptor = self._regions.map(frame.map_bytes)
         try:
             self.socket.send(pb.ServerFrame(request_id=frame.request_id, mapped=region).SerializeToString(), descriptor)
         except OSError as error:
-            self._session.unmap(region)
+            self._regions.unmap(region)
             raise OverloadedError(f"the server cannot hand over shared memory: {error}") from error
 
     def _take_message(self, message: bytes) -> None:

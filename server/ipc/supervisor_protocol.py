@@ -73,7 +73,7 @@ class Connect:
     """To a front end and to a worker, each with its end of a new socket between them."""
 
     row: int
-    facts: WorkerInfo
+    worker: WorkerInfo
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,170 @@
+"""One device, with its memory, caches and tuner. Only one thread may use it."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from convserve.core.errors import NoAlgorithmError
+from convserve.core.options import Tuning
+from convserve.server.algo_cache import AlgoCache
+from convserve.server.common.config import Config
+from convserve.server.common.errors import DeviceFullError
+from convserve.server.engines.base import OutOfMemoryError
+from convserve.server.engines.engine import Engine
+from convserve.server.engines.kernel_cache import KernelCache
+from convserve.server.faults.guard import FaultGuards
+from convserve.server.limits import DeviceLimits
+from convserve.server.memory.pool import MemoryPool
+from convserve.server.memory.resident import ResidentTensors
+from convserve.server.memory.task_buffers import Operand, ResidentOperand, TaskBuffers
+from convserve.server.metrics.registry import DeviceMetrics
+from convserve.server.runtime.handle import BuildOutOfMemoryError, Handle
+from convserve.server.runtime.op_runner import OpRunner
+from convserve.server.runtime.planner import Planner
+from convserve.server.runtime.preload import preload
+from convserve.server.runtime.program_cache import ProgramCache
+from convserve.server.runtime.program_runner import ProgramRunner
+from convserve.server.runtime.timing import EventTimer
+from convserve.server.tasks import Compute, Ranking, Result, RunProgram, Task, TaskContext, Transfer, Tune
+from convserve.server.tuning.queue import Search
+from convserve.server.tuning.tuner import Tuner
+
+_PROGRAM_CHECK_SECONDS = 1.0
+
+
+class Runtime:
+    """Its generators yield each search that they must wait for. `Scheduler` runs the searches, and resumes them."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        kernels: KernelCache,
+        config: Config,
+        metrics: DeviceMetrics,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        device = engine.device
+        self.engine = engine
+        self.heartbeat = metrics.heartbeat
+        self.limits = limits = DeviceLimits.of(config, device.memory_bytes, device.shares_host_memory)
+        self.guards = guards = FaultGuards(engine, config.state_dir, limits.request_operations, metrics.heartbeat)
+        self._metrics = metrics
+        self._memory = memory = MemoryPool(device, metrics)
+        self.tensors = ResidentTensors(memory, limits.resident_bytes, config.lease_seconds, metrics)
+        tuner = Tuner(engine, memory, guards, config.tuning_seconds, clock)
+        cache = AlgoCache(config.state_dir, config.cache_entries, metrics)
+        self._planner = planner = Planner(engine, kernels, tuner, cache, guards, metrics, limits.workspace_limit)
+        self.searches = planner.searches
+        self._timer = timer = EventTimer(device, metrics)
+        self._program_cache = ProgramCache(device, memory, metrics, config.program_shapes, limits.resident_bytes // 2)
+        self._ops = OpRunner(device, memory, planner, self.tensors, guards, timer, metrics)
+        self._programs = ProgramRunner(engine, memory, planner, self._program_cache, guards, timer, metrics)
+        self._transposer = lru_cache(maxsize=1024)(lambda transposition: device.copier(transposition.copy))
+        self._release_seconds = config.release_seconds
+        self._last_release = self._last_program_check = 0.0
+
+    def prepare(
+        self, task: Compute | Transfer | RunProgram, operands: Sequence[Operand], owner: str = ""
+    ) -> Generator[Search, None, Handle]:
+        """Chooses and builds the task's algorithms. It touches no operand, and asks only which are resident."""
+        is_resident = [isinstance(operand, ResidentOperand) for operand in operands]
+        # A missing tensor is refused before any tuning.
+        for operand in operands:
+            if isinstance(operand, ResidentOperand):
+                self.tensors.use(operand.tensor_id, owner)
+        if isinstance(task, Compute):
+            return (yield from self._ops.prepare(task, is_resident))
+        if isinstance(task, RunProgram):
+            return (yield from self._programs.prepare(task))
+        return Handle(task)
+
+    def run(self, handle: Handle, operands: Sequence[Operand], context: TaskContext) -> list[Result]:
+        """Moves the operands, runs the kernels, and waits for the device."""
+        buffers = TaskBuffers(self.engine.device, self._memory, self.tensors, self._transposer, operands, context.owner)
+        if isinstance(handle.task, Compute):
+            return self._ops.compute(handle.task, handle.choices, buffers, context)
+        if isinstance(handle.task, RunProgram):
+            return self._programs.run(handle.task, handle, buffers, context)
+        return self._ops.transfer(handle.task, buffers, context)
+
+    def execute(
+        self, task: Task, operands: Sequence[Operand], context: TaskContext
+    ) -> Generator[Search, None, list[Result] | Ranking]:
+        """Prepares and runs a task.
+
+        If memory is short, it empties the caches and tries again, and then again with ever less workspace.
+        """
+        shortage = ""
+        for attempt in itertools.count():
+            handle = None
+            try:
+                if isinstance(task, Tune):
+                    return (yield from self._planner.rank(task))
+                handle = yield from self.prepare(task, operands, context.owner)
+                return self.run(handle, operands, context)
+            except BuildOutOfMemoryError as error:
+                shortage, handle = str(error), error.handle
+            except (DeviceFullError, OutOfMemoryError) as error:
+                shortage = str(error)
+            except NoAlgorithmError:
+                # From the third attempt on, the cause is the workspace limit that the shortage imposed.
+                if attempt < 2:
+                    raise
+                break
+            self._metrics.shortages.add(1)
+            self._empty_caches()
+            if attempt:
+                if not (handle and (leaner := _with_less_workspace(handle))):
+                    break
+                task = leaner
+        raise DeviceFullError(shortage)
+
+    def preload(self, max_entries: int, seconds: float) -> int:
+        count = preload(self.engine.device, self._memory, self._planner, max_entries, seconds)
+        self.heartbeat.idle()
+        return count
+
+    def housekeeping(self, now: float) -> None:
+        """Called between tasks, once their replies have left. Frees the tensors whose leases ended by `now`."""
+        self._timer.read_all()
+        self.tensors.expire(now)
+        if now - self._last_program_check >= _PROGRAM_CHECK_SECONDS:
+            self._last_program_check = now
+            self._program_cache.drop_removed()
+        if now - self._last_release >= self._release_seconds:
+            self._last_release = now
+            self._memory.release_unneeded()
+
+    def close(self) -> None:
+        self._planner.close()
+        self._program_cache.drop_all()
+        self.tensors.expire(math.inf)
+        self._memory.release_all()
+        self.engine.close()
+
+    def _empty_caches(self) -> None:
+        self.searches.reset_background()
+        self.tensors.drop_all_transformed()
+        self._program_cache.drop_all()
+        self._memory.release_all()
+
+
+def _with_less_workspace(handle: Handle) -> Compute | RunProgram | None:
+    """The task with a quarter of its workspace or less. None if it uses none, or must keep its algorithms."""
+    task = handle.task
+    workspaces = [(choice.trial.workspace_bytes or 0) if choice else 0 for choice in handle.choices]
+    largest = max(workspaces, default=0)
+    # A power of two, so that the cache gains few signatures.
+    limit = (1 << largest.bit_length()) // 8
+    if isinstance(task, RunProgram) and largest and not task.policy.deterministic:
+        return replace(task, policy=replace(task.policy, workspace_limit=limit, tuning=Tuning.OFF))
+    if not isinstance(task, Compute):
+        return None
+    steps = list(task.steps)
+    for index, (step, workspace) in enumerate(zip(task.steps, workspaces, strict=True)):
+        if workspace > limit and not (step.policy.algo or step.policy.deterministic):
+            steps[index] = replace(step, policy=replace(step.policy, workspace_limit=limit, tuning=Tuning.OFF))
+    return None if tuple(steps) == task.steps else Compute(tuple(steps))
