@@ -28,7 +28,10 @@ def demo(
     # An empty state folder, so that there is tuning to show.
     with tempfile.TemporaryDirectory() as state_dir, local(engine=engine, state_dir=state_dir) as client:
         info = client.info()
-        print(f"Using the {info.engine} engine on {info.device}, because {info.engine_reason}.")
+        if engine == "auto" and info.engine == "cpu":
+            print("No usable GPU was found, so this runs on the CPU.")
+        else:
+            print(f"Using the {info.engine} engine on {info.device}, because {info.engine_reason}.")
         print(f"A ResNet-50 layer in float32: x {_X_SHAPE}, w {_W_SHAPE}, padding 1.\n", flush=True)
         calls = {
             "forward": partial(client.forward, x, w, padding=1),

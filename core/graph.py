@@ -1,4 +1,4 @@
-"""A program's graph, as frozen values. `graph_rules` validates one. Every tensor is N,C,spatial."""
+"""A program's graph, as frozen values. Every tensor is N,C,spatial. `operators.py` defines what a node means."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from typing import NamedTuple
 from convserve.core.dtypes import DType, Shape, TensorSpec
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import PaddingMode, Settings
-from convserve.core.problem import RELU, Curve
+from convserve.core.pooling import Pooling
+from convserve.core.problem import Convolution, Softmax
 
 # In a shape, a size that depends on the call.
 UNKNOWN = -1
@@ -37,7 +38,7 @@ class Operator(StrEnum):
 
 @dataclass(frozen=True)
 class Node:
-    """The contract's message of this name describes the fields."""
+    """The message `Node` in convserve.proto describes the fields."""
 
     name: str
     operator: Operator
@@ -64,23 +65,13 @@ class Node:
         return Settings(self.stride, self.padding, self.dilation, self.groups, flip=self.flip)
 
     @property
-    def curve(self) -> Curve | None:
-        """If it is an activation."""
-        return {
-            Operator.RELU: RELU,
-            Operator.LEAKY_RELU: Curve(self.slope),
-            Operator.CLIP: Curve(low=self.low, high=self.high),
-            Operator.SIGMOID: Curve(sigmoid=True),
-        }.get(self.operator)
-
-    @property
     def result_channels(self) -> int:
-        """Of a valid node with weights."""
+        """The channels of the result, for a valid node with weights."""
         return self.w_shape[1] * self.groups if self.operator is Operator.CONV_TRANSPOSE else self.w_shape[0]
 
     @property
     def weight_shapes(self) -> tuple[Shape, ...]:
-        """w, and the bias if it has one."""
+        """The shape of w, and of the bias if there is one. Empty for a node without weights."""
         return (self.w_shape, (self.result_channels,))[: 1 + self.bias] if self.w_shape else ()
 
     def __str__(self) -> str:
@@ -108,7 +99,7 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """It equals only itself, so that it is cheap as a key."""
+    """A graph equals only itself, so that it is cheap to use as a key."""
 
     dtype: DType
     inputs: tuple[Input, ...]
@@ -117,12 +108,19 @@ class Graph:
 
     @cached_property
     def weights(self) -> tuple[TensorSpec, ...]:
-        """In the order in which they travel and are stored."""
+        """The weights, in the order in which they are sent and stored."""
         return tuple(TensorSpec(self.dtype, shape) for node in self.nodes for shape in node.weight_shapes)
 
     @cached_property
     def weight_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.weights)
+
+
+class Resolved(NamedTuple):
+    """A node's result shape, and its channels-first work. The work is valid only if all sizes were known."""
+
+    shape: Shape
+    work: Convolution | Pooling | Softmax | None = None
 
 
 def check_program_name(name: object) -> str:

@@ -22,7 +22,7 @@ def encode_graph(graph: Graph) -> pb.Graph:
 
 
 def decode_graph(message: pb.Graph) -> Graph:
-    """It is still to be checked."""
+    """The caller must still check the graph."""
     if (count := len(message.nodes) - message.fallback_nodes) < 0:
         raise InvalidArgumentError(f"fallback_nodes is {message.fallback_nodes}, of only {len(message.nodes)} nodes")
     return Graph(

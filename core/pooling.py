@@ -22,7 +22,7 @@ class PoolAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class Pooling:
-    """Padding is never the largest. A mean counts it as zeros if `counts_padding`, and else leaves it out."""
+    """A maximum ignores the padding. A mean counts it as zeros if `counts_padding`, and else leaves it out."""
 
     dtype: DType
     batch: int
@@ -49,7 +49,7 @@ class Pooling:
 
     @property
     def most_taps(self) -> int:
-        """That one window has within x."""
+        """The most elements of x that one window covers."""
         return math.prod(min(axis.taps, axis.x_size) for axis in self.axes)
 
     @property

@@ -1,1 +1,1 @@
-"""The server. Internal: programs use the `convserve` command and the gRPC contract."""
+"""The server. It is internal: programs use the `convserve` command and gRPC. docs/architecture.md is its map."""

@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 UNFINISHED = "not tried yet: the tuning time ran out, and the search will go on when the server is idle"
 
 _ENTRIES_IN_MEMORY = 2048
-# A file's time of change tells every server how recently it was used, to this precision.
+# An entry's modification time tells every server when it was last used, to this precision.
 _TOUCH_SECONDS = 60
 _ABANDONED_SECONDS = 3600
 
@@ -44,7 +44,7 @@ class Trial:
     seconds: float | None = None
     error: float | None = None
     rejection: str | None = None
-    # On resident tensors, which have the recipe's layout and its transformed filter already.
+    # The time on resident tensors, which have the recipe's layout and its transformed filter already.
     resident_seconds: float | None = None
     chosen_for_resident: bool = False
 
@@ -87,7 +87,7 @@ class TuningResult:
     """Every candidate's trial. The first one passed the check, and is the one that is served."""
 
     trials: tuple[Trial, ...]
-    # False keeps it off the disk: a passing shortage of memory shaped it.
+    # False keeps the result off the disk, because a temporary shortage of memory affected it.
     persistent: bool = True
 
     @property
@@ -164,8 +164,8 @@ class CacheFolder:
             return []
 
     def keys_by_last_use(self) -> list[str]:
-        """The latest first."""
-        return sorted(self.keys(), key=lambda key: -_changed(self._file(key)))
+        """The keys, most recently used first."""
+        return sorted(self.keys(), key=lambda key: -_modified_at(self._file(key)))
 
     def records(self) -> Iterator[Record]:
         return filter(None, map(self.read, self.keys()))
@@ -177,25 +177,27 @@ class CacheFolder:
     def remove(self, key: str) -> None:
         self._file(key).unlink(missing_ok=True)
 
-    def trim(self, most: int) -> int:
+    def trim(self, max_entries: int) -> int:
         """Removes the least recently used entries, and what killed writers left behind. Returns how many remain."""
         names = os.listdir(self.path)
         for name in names:
-            if name.endswith(".tmp") and time.time() - _changed(self.path / name) > _ABANDONED_SECONDS:
+            if name.endswith(".tmp") and time.time() - _modified_at(self.path / name) > _ABANDONED_SECONDS:
                 (self.path / name).unlink(missing_ok=True)
         keys = [name.removesuffix(".json") for name in names if name.endswith(".json")]
-        if len(keys) > most:
+        if len(keys) > max_entries:
             # A little extra, so that a full folder is not sorted on every write.
-            for key in sorted(keys, key=lambda key: _changed(self._file(key)))[: len(keys) - most + most // 20]:
+            for key in sorted(keys, key=lambda key: _modified_at(self._file(key)))[
+                : len(keys) - max_entries + max_entries // 20
+            ]:
                 self.remove(key)
-            return most - most // 20
+            return max_entries - max_entries // 20
         return len(keys)
 
     def _file(self, key: str) -> Path:
         return self.path / f"{key}.json"
 
 
-def _changed(path: Path) -> float:
+def _modified_at(path: Path) -> float:
     try:
         return path.stat().st_mtime
     except FileNotFoundError:
@@ -203,37 +205,37 @@ def _changed(path: Path) -> float:
 
 
 @dataclass
-class _Remembered:
+class _InMemory:
     record: Record
     touched: float = float("-inf")
 
 
 class AlgoCache:
-    """For one thread. A folder that cannot be written costs only the entries' lasting."""
+    """For use by one thread. If the folder cannot be written, entries stay in memory only."""
 
     def __init__(self, state_dir: Path, max_entries: int, metrics: DeviceMetrics | None = None) -> None:
         self._metrics = metrics = metrics or DeviceMetrics()
         self._folder = CacheFolder(state_dir)
         self._max_entries = max_entries
-        self._recent: OrderedDict[Signature, _Remembered] = OrderedDict()
+        self._recent: OrderedDict[Signature, _InMemory] = OrderedDict()
         with suppress(OSError):
             metrics.cache_entries.set(len(self._folder.keys()))
 
     def get(self, signature: Signature) -> TuningResult | None:
-        remembered = self._recent.get(signature)
-        if remembered is None:
+        in_memory = self._recent.get(signature)
+        if in_memory is None:
             record = self._folder.read(digest(signature.to_json()))
             if record is None:
                 return None
-            remembered = self._remember(signature, record)
+            in_memory = self._keep_in_memory(signature, record)
         self._recent.move_to_end(signature)
-        if time.monotonic() - remembered.touched > _TOUCH_SECONDS:
-            remembered.touched = time.monotonic()
-            self._folder.touch(remembered.record.key)
-        return remembered.record.entry
+        if time.monotonic() - in_memory.touched > _TOUCH_SECONDS:
+            in_memory.touched = time.monotonic()
+            self._folder.touch(in_memory.record.key)
+        return in_memory.record.entry
 
     def last_used(self, fingerprint: str) -> Iterator[tuple[Signature, TuningResult]]:
-        """This machine's entries, the latest first. Reading them does not count as a use."""
+        """The entries with this fingerprint, most recently used first. Reading them is not a use."""
         keys: list[str] = []
         with suppress(OSError):
             keys = self._folder.keys_by_last_use()
@@ -241,11 +243,11 @@ class AlgoCache:
             if record.signature.get("fingerprint") == fingerprint:
                 with suppress(ValueError):
                     signature = Signature.from_json(record.signature)
-                    yield signature, self._remember(signature, record).record.entry
+                    yield signature, self._keep_in_memory(signature, record).record.entry
 
     def put(self, signature: Signature, entry: TuningResult) -> None:
         record = Record(signature.to_json(), entry)
-        self._remember(signature, record)
+        self._keep_in_memory(signature, record)
         if not entry.persistent:
             return
         try:
@@ -260,8 +262,8 @@ class AlgoCache:
         with suppress(OSError):
             self._folder.remove(digest(signature.to_json()))
 
-    def _remember(self, signature: Signature, record: Record) -> _Remembered:
-        remembered = self._recent[signature] = _Remembered(record)
+    def _keep_in_memory(self, signature: Signature, record: Record) -> _InMemory:
+        in_memory = self._recent[signature] = _InMemory(record)
         if len(self._recent) > min(self._max_entries, _ENTRIES_IN_MEMORY):
             self._recent.popitem(last=False)
-        return remembered
+        return in_memory

@@ -20,7 +20,7 @@ _MIN_RESIDENT_CHARGE = 512
 
 @dataclass(frozen=True)
 class DeviceLimits:
-    """Each is named after its setting."""
+    """Each field is named after its setting."""
 
     workspace_limit: int
     resident_bytes: int
@@ -31,13 +31,13 @@ class DeviceLimits:
     def of(config: Config, capacity: int, on_host: bool) -> "DeviceLimits":
         defaults = {
             # A power of two, so that machines whose memory differs a little share signatures.
-            "workspace_limit": min(_WORKSPACE_LIMIT, 1 << (capacity // 4).bit_length() - 1),
+            "workspace_limit": min(_WORKSPACE_LIMIT, 2 ** ((capacity // 4).bit_length() - 1)),
             "resident_bytes": capacity // (4 if on_host else 2),
             "tensor_bytes": capacity // (2 if on_host else 1),
             "request_operations": _CPU_OPERATIONS if on_host else _GPU_OPERATIONS,
         }
         given = {name: value for name in defaults if (value := getattr(config, name)) is not None}
-        return DeviceLimits(**defaults | given)  # type: ignore[arg-type]
+        return DeviceLimits(**defaults | given)
 
     def check(self, largest_tensor_bytes: int, operations: float) -> None:
         if largest_tensor_bytes > self.tensor_bytes:
@@ -54,7 +54,7 @@ def too_many_operations(subject: str, operations: float, limit: float) -> str:
 
 
 def min_operations(problems: Iterable[Problem | Pooling], policy: Policy) -> float:
-    """By sums of products, or by FFT where the policy admits one and it takes fewer."""
+    """Counts sums of products, or an FFT's operations where the policy allows one and they are fewer."""
     return sum(min(each.operations, _by_fft(each, policy)) for each in problems)
 
 

@@ -21,12 +21,12 @@ class Signature:
     deterministic: bool
     workspace_limit: int
     fingerprint: str
-    # The fastest candidate that passes the check, rather than the first in the engine's order.
+    # Whether the choice is the fastest candidate that passes the check, and not just the first.
     timed: bool
     pin: str | None = None
 
     def to_json(self) -> dict[str, Any]:
-        """Its digest is the key, so any change to what is written here orphans every entry."""
+        """The digest of this is the cache key, so any change to what is written orphans every entry."""
         return {
             "problem": problem_to_json(self.problem),
             "precision": self.precision,

@@ -1,6 +1,7 @@
-"""The seam between the front ends and the worker: plain values, and places in shared memory.
+"""What a front end asks of a worker, and what it gets back.
 
-A task says nothing of where its tensors are, so that both sides can remember it between requests.
+A task does not say where its tensors are, so both sides can cache it between requests. They come with each request, as
+a list of operands that holds the inputs and the results.
 """
 
 import math
@@ -19,7 +20,7 @@ from convserve.server.algo_cache import Trial
 
 @dataclass(frozen=True)
 class ComputeStep:
-    """Its tensors are positions among the request's places."""
+    """One convolution or softmax. `inputs` and `output` are positions among the operands."""
 
     operation: Operation
     policy: Policy
@@ -37,7 +38,7 @@ class Compute:
 
 @dataclass(frozen=True)
 class Transfer:
-    """Copies the first place's tensor to the second, or with no second makes it resident. Gives one `Result`."""
+    """Copies the first operand to the second, or with no second makes it resident. Gives one `Result`."""
 
     spec: TensorSpec
 
@@ -54,7 +55,7 @@ class Tune:
 
 @dataclass(frozen=True)
 class RunProgram:
-    """A program's call. Its places are the inputs, then the outputs unless they are kept. Gives a `Result` for each."""
+    """The operands are the inputs, then the outputs unless they are kept. Gives a `Result` for each output."""
 
     path: str
     digest: str
@@ -67,19 +68,19 @@ Task = Compute | Transfer | Tune | RunProgram
 
 
 class TaskContext(NamedTuple):
-    """What differs between two requests with one task."""
+    """What differs between two requests for the same task, apart from the operands."""
 
     # By time.monotonic(), which all processes share.
     submitted: float = 0.0
     timed: bool = False
-    # Only these samples of the first input are read, and of the output written. Those of a transfer are bytes.
+    # Only these samples of the first input are read, and of the output written. A transfer's samples are bytes.
     samples: tuple[int, int] | None = None
-    # The identity whose resident tensors it may use, and who owns those that it makes.
+    # The client's identity. The task may use only that identity's resident tensors, and makes new ones for it.
     owner: str = ""
     request_id: str = ""
-    # By time.monotonic(). It is not begun after that.
+    # By time.monotonic(). The task is not started after this.
     deadline: float = math.inf
-    # It is a batch job's, and gives way to requests.
+    # A batch job's tasks give way to requests.
     is_batch: bool = False
 
 
@@ -105,7 +106,7 @@ class Ranking:
 
 
 def new_tensor_id(worker_id: str, spec: TensorSpec) -> str:
-    """It names its worker and carries the spec, so that a front end can route and judge a request by itself."""
+    """The id holds the worker's id and the spec, so that a front end can route and validate by itself."""
     return f"{worker_id}-{secrets.token_hex(16)}/{spec.dtype}/{'x'.join(map(str, spec.shape))}"
 
 

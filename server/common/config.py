@@ -23,7 +23,7 @@ class Config:
     health_listen: str = "off"
     state_dir: Path = field(default_factory=default_state_dir)
     engine: str = "auto"
-    # Empty for all.
+    # Empty for all devices.
     devices: tuple[int, ...] = (0,)
 
     tls_cert: Path | None = None
@@ -42,18 +42,18 @@ class Config:
     hang_seconds: float = 60.0
     release_seconds: float = 60.0
     drain_seconds: float = 25.0
-    # None follows the device; see `limits`.
+    # With None, the default depends on the device; see `DeviceLimits`.
     workspace_limit: int | None = None
     resident_bytes: int | None = None
     tensor_bytes: int | None = None
     request_operations: float | None = None
-    # None follows the host; see `fitted_to_host`.
+    # With None, the default depends on the host; see `fitted_to_host`.
     frontends: int | None = None
     spin_seconds: float | None = None
     inflight_bytes: int | None = None
     shared_bytes: int | None = None
 
-    # None is a folder in the state folder.
+    # With None, it is a folder in the state folder.
     job_dir: Path | None = None
     job_bytes: int = 100 * 2**30
     job_days: float = 7.0
@@ -67,7 +67,7 @@ class Config:
     def fitted_to_host(self) -> "Config":
         cores, memory = host.cpu_count(), host.memory_bytes()
         frontends = self.frontends or min(max(cores // _CORES_PER_FRONTEND, 1), _MAX_DEFAULT_FRONTENDS)
-        spin_seconds = _SPIN_SECONDS * (cores >= _MIN_CORES_TO_SPIN)
+        spin_seconds = _SPIN_SECONDS if cores >= _MIN_CORES_TO_SPIN else 0.0
         shared_bytes = memory // 4 if self.shared_bytes is None else self.shared_bytes
         return replace(
             self,
@@ -79,7 +79,7 @@ class Config:
         )
 
     def limits(self) -> dict[str, float]:
-        """Those that do not depend on the device."""
+        """The limits that do not depend on the device."""
         names = ("inflight_bytes", "shared_bytes", "queue_length", "cache_entries", "tuning_seconds", "lease_seconds")
         stored = ("job_bytes", "job_days", "program_bytes", "program_shapes")
         return {name: getattr(self, name) for name in (*names, "stall_seconds", *stored)}

@@ -1,4 +1,4 @@
-"""The files of tokens and certificates. No message here quotes what they hold."""
+"""Reads and reloads the token file and the TLS files. No error message quotes their content."""
 
 import codecs
 import logging
@@ -26,7 +26,7 @@ class Certificates(NamedTuple):
 
 
 class CredentialFiles:
-    """The latest that could be read. The supervisor follows the files too, so that a new front end inherits them."""
+    """The last valid tokens and certificates. The supervisor reloads too, for new front ends to inherit."""
 
     def __init__(self, config: Config) -> None:
         self.tokens: dict[str, str] = {}
@@ -54,7 +54,7 @@ class _FileWatcher:
         read()
 
     def poll(self, should_log: bool) -> None:
-        """A change is taken once it has stood from one look to the next, since it may be half written."""
+        """Reloads only once a change has lasted from one poll to the next, since a file may be half written."""
         state, before = self._state(), self._seen
         self._seen = state
         if state == before != self._loaded:
@@ -101,7 +101,7 @@ def check(config: Config, is_private: bool) -> None:
 
 
 def read_tokens(path: Path) -> dict[str, str]:
-    """The name of each token."""
+    """Returns each token's name, by token."""
     content = _read("--token-file", path)
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     names: dict[str, str] = {}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class EngineInfo:
     name: str
     device: str
-    # Of everything that decides which algorithms exist and what they compute.
+    # The version of everything that decides which algorithms exist and what they compute.
     versions: Mapping[str, str]
     processors: int
     memory_bytes: int

@@ -8,11 +8,11 @@ class StartupError(Exception):
 
 
 class SuspendedError(NoAlgorithmError):
-    """A problem is refused for now, but may not have been at fault."""
+    """A problem is refused for now because workers died while they ran it, though it may not be at fault."""
 
 
 class DeviceFullError(TooLargeError):
-    """Memory is short now, as against a limit that is passed."""
+    """The device's memory is short at the moment. Unlike a limit, that may pass."""
 
 
 def cannot_listen(flag: str, address: str) -> str:

@@ -2,7 +2,11 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from convserve.core.errors import ConvError, StorageError
 
 
 def make_folder(path: Path) -> None:
@@ -14,7 +18,7 @@ def make_folder(path: Path) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    """So that the names in it outlast a loss of power."""
+    """Makes the folder's entries survive a loss of power."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -33,3 +37,15 @@ def write_atomic(path: Path, content: bytes) -> None:
     except OSError:
         os.unlink(temporary)
         raise
+
+
+@contextmanager
+def storage_errors(folder_name: str) -> Iterator[None]:
+    """Turns an OSError into the StorageError that a client is sent."""
+    try:
+        yield
+    except ConvError:
+        # Some of these are OSErrors too.
+        raise
+    except OSError as error:
+        raise StorageError(f"the server's {folder_name} cannot be used: {error.strerror or error}") from error

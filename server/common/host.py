@@ -55,7 +55,7 @@ def _numbers(*paths: Path) -> list[int]:
 
 
 def cpu_count() -> int:
-    """The cores, or the share of them that a container, Slurm or systemd allows."""
+    """The number of cores, or the share of them that a container, Slurm or systemd allows."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroups("cpu"):
         match _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"):

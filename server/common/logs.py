@@ -10,21 +10,21 @@ from typing import Any
 FORMATS = ("text", "json")
 
 _BARE = re.compile(r"[\w.:/+-]+", re.ASCII)
-# On every line of this process.
-_standing: dict[str, object] = {}
+# Fields that every line of this process has.
+_process_fields: dict[str, object] = {}
 
 
-def configure(level: str, form: str, **standing: object) -> None:
-    _standing.clear()
-    _standing.update(standing)
+def configure(level: str, log_format: str, **process_fields: object) -> None:
+    _process_fields.clear()
+    _process_fields.update(process_fields)
     handler = logging.StreamHandler()
-    handler.setFormatter(_JsonFormatter() if form == "json" else _TextFormatter())
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("convserve").setLevel(level.upper())
 
 
 def format_line(level: int, message: str, **values: object) -> str:
-    """In the configured format, for a caller that must bypass the handler and its lock."""
+    """Formats a line as configured, for a caller that must bypass the handler and its lock."""
     record = logging.makeLogRecord({"levelname": logging.getLevelName(level), "msg": message, **fields(**values)})
     return logging.root.handlers[0].format(record)
 
@@ -35,14 +35,14 @@ def fields(**values: object) -> dict[str, object]:
 
 
 class RateLimiter:
-    """So that a flood of failing requests does not fill a disk."""
+    """Limits log lines, so that a flood of failing requests does not fill a disk."""
 
     def __init__(self, per_second: int) -> None:
         self._per_second = per_second
         self._second = self._count = self._skipped = 0
 
     def take(self) -> int | None:
-        """None to skip this line; else how many were skipped before it."""
+        """Returns None if this line should be skipped, and else how many were skipped before it."""
         if (second := int(time.monotonic())) != self._second:
             self._second, self._count = second, 0
         self._count += 1
@@ -54,7 +54,7 @@ class RateLimiter:
 
 
 def _fields_of(record: logging.LogRecord) -> dict[str, Any]:
-    return {**_standing, **getattr(record, "fields", {})}
+    return {**_process_fields, **getattr(record, "fields", {})}
 
 
 class _TextFormatter(logging.Formatter):

@@ -11,7 +11,7 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 
 
 def name_process(role: str) -> None:
-    """For ps and top, which show 15 characters."""
+    """Sets the name that ps and top show, of at most 15 characters."""
     _prctl(_PR_SET_NAME, f"convserve-{role}".encode())
 
 

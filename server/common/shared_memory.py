@@ -11,7 +11,7 @@ CAN_SEAL = hasattr(os, "memfd_create")
 
 
 def create_memory(name: str, nbytes: int) -> int:
-    """A descriptor, which the caller must close. On Linux no holder can change its size, and so fault the others."""
+    """Returns a descriptor, which the caller must close. On Linux its size is sealed, so no holder can shrink it."""
     if CAN_SEAL:
         descriptor = os.memfd_create(f"convserve-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     else:

@@ -1,26 +1,25 @@
-"""A graph at one set of input shapes, as steps over numbered buffers.
-
-A convolution takes in the residual sum and the activation that follow it. The tuner then decides whether one
-kernel does all that, or several.
-"""
+"""Turns a graph, at one set of input shapes, into instructions over numbered buffers."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from convserve.core import geometry
 from convserve.core.dtypes import Shape, TensorSpec
-from convserve.core.graph import Graph, Node, Operator
-from convserve.core.graph_rules import Resolved, resolve_call
+from convserve.core.graph import Graph, Node
+from convserve.core.graph_rules import resolve_call
+from convserve.core.operators import Kind, definition_of
 from convserve.core.pooling import Pooling
-from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
+from convserve.core.problem import Convolution, Curve, Problem, Softmax, Storage
+from convserve.server.compiler import fusion
 from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View, channels_first
 
 
 class Instruction(NamedTuple):
     work: Problem | Pooling | Copy
-    # Those of a copy are its source, and its addend if it has one.
+    # A copy's inputs are its source, and its addend if it has one.
     inputs: tuple[int, ...]
     output: int
 
@@ -53,14 +52,14 @@ class _Value(NamedTuple):
 
 
 class _Pending(NamedTuple):
-    """Work that is not yet a step, since the one node that takes its result may still join it."""
+    """Work that is not yet an instruction, since the one node that takes its result may still be fused into it."""
 
-    work: Convolution | Copy
+    work: fusion.Fusible
     inputs: tuple[int, ...]
 
 
 def lower(graph: Graph, inputs: tuple[TensorSpec, ...], storage: Storage) -> Lowered:
-    """Filters and intermediate tensors all have this storage."""
+    """Filters and intermediate tensors all get the layout `storage`."""
     return _Lowering(graph, inputs, storage).lowered
 
 
@@ -77,73 +76,82 @@ class _Lowering:
         for each, spec in zip(graph.inputs, inputs, strict=True):
             self._values[each.name] = self._new(spec.shape, Storage.CHANNELS_FIRST)
             lowered.inputs.append(self._values[each.name].buffer)
-        weights = iter(range(len(graph.weights)))
+        self._weights = iter(range(len(graph.weights)))
+        rules: dict[Kind, Callable[[Node], _Pending | _Value]] = {
+            Kind.CONVOLUTION: self._convolution,
+            Kind.ADD: self._add,
+            Kind.ACTIVATION: self._activation,
+            Kind.RESHAPE: self._reshape,
+            Kind.CONCAT: self._concat,
+            Kind.POOLING: self._pooling,
+            Kind.SOFTMAX: self._softmax,
+        }
         for node in graph.nodes:
-            self._add(node, self._resolved[node.name], tuple(next(weights) for _ in node.weight_shapes))
+            result = rules[definition_of(node).kind](node)
+            if isinstance(result, _Pending):
+                self._pending[node.name] = result
+            else:
+                self._values[node.name] = result
+            # Nothing may be fused into a result that several nodes take.
             if self._uses[node.name] > 1:
                 self._value(node.name)
         for output in graph.outputs:
             value = self._value(output.source, Storage.CHANNELS_FIRST)
             lowered.outputs.append((value.buffer, TensorSpec(graph.dtype, value.shape)))
 
-    def _add(self, node: Node, resolved: Resolved, weights: tuple[int, ...]) -> None:
-        (shape, work), storage, first = resolved, self._storage, node.inputs[0]
-        if isinstance(work, Convolution):
-            problem = replace(work, data_storage=storage, filter_storage=storage)
-            self._pending[node.name] = _Pending(problem, (self._value(first).buffer, *weights))
-        elif node.operator is Operator.ADD:
-            self._pending[node.name] = self._sum(node)
-        elif node.curve:
-            self._pending[node.name] = self._activation(node)
-        elif node.operator is Operator.FLATTEN:
-            self._values[node.name] = self._value(first, Storage.CHANNELS_FIRST)._replace(shape=shape)
-        elif node.operator is Operator.CONCAT:
-            self._values[node.name] = self._concat(node, shape)
-        else:
-            source, result = self._value(first), self._new(shape, storage)
-            stored = replace(work, storage=storage) if isinstance(work, Pooling) else self._softmax(node, source)
-            self._emit(Instruction(stored, (source.buffer,), result.buffer))
-            self._values[node.name] = result
+    def _convolution(self, node: Node) -> _Pending:
+        work = cast(Convolution, self._resolved[node.name].work)
+        problem = replace(work, data_storage=self._storage, filter_storage=self._storage)
+        weights = [next(self._weights) for _ in node.weight_shapes]
+        return _Pending(problem, (self._value(node.inputs[0]).buffer, *weights))
 
-    def _sum(self, node: Node) -> _Pending:
+    def _add(self, node: Node) -> _Pending:
         for name, other in (node.inputs, node.inputs[::-1]):
-            work, inputs = self._pending.get(name, (None, ()))
-            is_open = isinstance(work, Convolution) and not (work.residual or work.activation)
-            if is_open and isinstance(work, Convolution) and work.direction is Direction.FORWARD:
-                del self._pending[name]
-                return _Pending(replace(work, residual=True), (*inputs, self._value(other).buffer))
+            if name in self._pending and (fused := fusion.with_residual(self._pending[name].work)):
+                return _Pending(fused, (*self._pending.pop(name).inputs, self._value(other).buffer))
         first, second = map(self._value, node.inputs)
         view = self._view(first)
         return _Pending(Copy(view, view, view), (first.buffer, second.buffer))
 
     def _activation(self, node: Node) -> _Pending:
-        (name,), curve = node.inputs, node.curve
-        pending = self._pending.get(name)
-        if (
-            pending
-            and curve
-            and not pending.work.activation
-            and (curve.suits_a_kernel or isinstance(pending.work, Copy))
-        ):
-            del self._pending[name]
-            return _Pending(replace(pending.work, activation=curve), pending.inputs)
+        (name,) = node.inputs
+        curve = cast(Callable[[Node], Curve], definition_of(node).curve)(node)
+        if name in self._pending and (fused := fusion.with_activation(self._pending[name].work, curve)):
+            return _Pending(fused, self._pending.pop(name).inputs)
         source = self._value(name)
         return _Pending(Copy(self._view(source), self._view(source), activation=curve), (source.buffer,))
 
-    def _concat(self, node: Node, shape: Shape) -> _Value:
-        sources, axis, start = list(map(self._value, node.inputs)), node.axis % len(shape), 0
-        result = self._new(shape, self._storage)
+    def _reshape(self, node: Node) -> _Value:
+        return self._value(node.inputs[0], Storage.CHANNELS_FIRST)._replace(shape=self._resolved[node.name].shape)
+
+    def _concat(self, node: Node) -> _Value:
+        sources, shape = list(map(self._value, node.inputs)), self._resolved[node.name].shape
+        result, axis, start = self._new(shape, self._storage), node.axis % len(shape), 0
         for source in sources:
-            part = self._view(result)[[slice(None)] * axis + [slice(start, start := start + source.shape[axis])]]
+            stop = start + source.shape[axis]
+            part = self._view(result)[[slice(None)] * axis + [slice(start, stop)]]
             self._emit(Instruction(Copy(part, self._view(source)), (source.buffer,), result.buffer))
+            start = stop
         return result
 
-    def _softmax(self, node: Node, source: _Value) -> Problem:
+    def _pooling(self, node: Node) -> _Value:
+        work = replace(cast(Pooling, self._resolved[node.name].work), storage=self._storage)
+        return self._compute(node, work, (self._value(node.inputs[0]).buffer,))
+
+    def _softmax(self, node: Node) -> _Value:
+        source = self._value(node.inputs[0])
+        # The graph's axes, in the order in which they are stored.
         axes = source.storage.shape(0, 1, tuple(range(2, len(source.shape))))
-        return geometry.softmax(self._spec(source), axes.index(node.axis % len(axes)), log=False).problem
+        work = geometry.softmax(self._spec(source), axes.index(node.axis % len(axes)), log=False).problem
+        return self._compute(node, work, (source.buffer,))
+
+    def _compute(self, node: Node, work: Problem | Pooling, inputs: tuple[int, ...]) -> _Value:
+        result = self._new(self._resolved[node.name].shape, self._storage)
+        self._emit(Instruction(work, inputs, result.buffer))
+        return result
 
     def _value(self, name: str, storage: Storage | None = None) -> _Value:
-        """Computed by now, and by default in the program's storage."""
+        """Emits the named result if it is pending, and returns it in `storage`, by default the program's."""
         if pending := self._pending.pop(name, None):
             self._values[name] = self._new(self._resolved[name].shape, self._storage)
             self._emit(Instruction(pending.work, pending.inputs, self._values[name].buffer))

@@ -1,4 +1,4 @@
-"""Lays a program's buffers out in one block, so that each takes the place of those that are done with."""
+"""Lays a program's buffers out in one block, so that each reuses the space of those that are no longer needed."""
 
 import bisect
 
@@ -7,7 +7,7 @@ from convserve.server.compiler.lowering import Lowered
 
 
 def plan_memory(lowered: Lowered) -> tuple[dict[int, int], int]:
-    """The offset of each buffer but the weights, and the size of the block."""
+    """Returns the offset of each buffer but the weights, and the size of the block."""
     last_use = {
         buffer: at
         for at, instruction in enumerate(lowered.instructions)
@@ -19,7 +19,7 @@ def plan_memory(lowered: Lowered) -> tuple[dict[int, int], int]:
         *enumerate(instruction.output for instruction in lowered.instructions),
     ]
     offsets: dict[int, int] = {}
-    # The start, end and last use of each, by start.
+    # The start, end and last use of each live buffer, sorted by start.
     live: list[tuple[int, int, int]] = []
     total = 0
     for moment, buffer in births:

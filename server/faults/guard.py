@@ -1,4 +1,4 @@
-"""What a worker knows of a problem before it runs it: how long it may take, and the harm that it has done."""
+"""The worker's side: before a problem runs, checks its quarantine and tells the supervisor how long it may take."""
 
 import math
 import time
@@ -28,7 +28,7 @@ BARRED = "it has crashed or hung a worker (`convserve cache clear` and a restart
 
 @dataclass(frozen=True)
 class WorkEstimate:
-    """Work that is no one problem, such as a transfer or a program. Its summary tells it from all others."""
+    """The size of some work, such as a problem, a transfer or a program. Its summary identifies it."""
 
     summary: str
     operations: int
@@ -43,17 +43,19 @@ class WorkEstimate:
 
 
 class FaultGuards:
-    def __init__(self, engine: Engine, state_dir: Path, most_operations: float, heartbeat: WorkerHeartbeat) -> None:
+    def __init__(self, engine: Engine, state_dir: Path, max_operations: float, heartbeat: WorkerHeartbeat) -> None:
         # Stored bars are keyed without cuBLAS's version, and would be lost if it entered the key.
         versions = {name: version for name, version in engine.info.versions.items() if name != "cublas"}
         self.fingerprint = replace(engine.info, versions=versions).fingerprint
-        self.slowest = _SLOWEST_CPU_OPERATIONS if engine.device.shares_host_memory else _SLOWEST_GPU_OPERATIONS
-        self.tap_seconds = _CPU_TAP_SECONDS * engine.device.shares_host_memory
+        self.min_operations_per_second = (
+            _SLOWEST_CPU_OPERATIONS if engine.device.shares_host_memory else _SLOWEST_GPU_OPERATIONS
+        )
+        self.tap_seconds = _CPU_TAP_SECONDS if engine.device.shares_host_memory else 0.0
         self.folder = BarredAlgorithms(state_dir)
-        self.most_operations = most_operations
+        self.max_operations = max_operations
         self.heartbeat = heartbeat
         self.quarantines: dict[str, Quarantine] = {}
-        # Hears the key of a suspected problem that has succeeded.
+        # Called with the key of a suspected problem that has succeeded.
         self.on_cleared: Callable[[str], None] = lambda key: None
         self.of = lru_cache(maxsize=1024)(lambda problem: FaultGuard(self, problem))
 
@@ -67,12 +69,12 @@ class FaultGuard:
         subject = problem.summary if isinstance(problem, WorkEstimate) else problem_to_json(problem)
         self._key = digest([guards.fingerprint, subject])
         self._barred_earlier = guards.folder.read(self._key)
-        # Elsewhere one fault of the device would bar the only algorithm, and so the problem, for good.
-        self._has_rivals = isinstance(problem, Convolution)
+        # Other work has only one algorithm, so one fault of the device would bar that work for good.
+        self._has_alternatives = isinstance(problem, Convolution)
         estimate = problem if isinstance(problem, WorkEstimate) else WorkEstimate.of(problem)
         self._summary, self.operations = estimate.summary, estimate.operations
         self._allowance = (
-            min(self.operations, guards.most_operations) / guards.slowest
+            min(self.operations, guards.max_operations) / guards.min_operations_per_second
             + estimate.nbytes / _SLOWEST_BYTES
             + estimate.taps * guards.tap_seconds
         )
@@ -86,7 +88,7 @@ class FaultGuard:
             )
 
     def bars(self, algorithm_id: str) -> bool:
-        if not self._has_rivals:
+        if not self._has_alternatives:
             return False
         quarantine = self._guards.quarantines.get(self._key)
         return algorithm_id in self._barred_earlier or (quarantine is not None and algorithm_id in quarantine.barred)
@@ -94,9 +96,9 @@ class FaultGuard:
     def rejection_reason(self, algorithm_id: str, candidate: Candidate) -> str | None:
         if self.bars(algorithm_id):
             return BARRED
-        # The request was let in on what an FFT would take.
-        if self.operations > self._guards.most_operations and Note.FFT not in candidate.notes:
-            return too_many_operations("it", self.operations, self._guards.most_operations)
+        # The request passed the limit only by the operations that an FFT would take.
+        if self.operations > self._guards.max_operations and Note.FFT not in candidate.notes:
+            return too_many_operations("it", self.operations, self._guards.max_operations)
         return None
 
     def begin(self, algorithm_id: str = "", is_trial: bool = False) -> None:

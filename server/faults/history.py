@@ -1,4 +1,4 @@
-"""Decides, from how workers have ended, which algorithms are barred and which problems are refused."""
+"""The supervisor's side: from workers' crashes, decides which algorithms are barred and which problems refused."""
 
 import json
 import logging
@@ -15,22 +15,22 @@ from convserve.server.metrics.heartbeat import Activity
 FORMAT_VERSION = 1
 
 MAX_CRASHES = 3
-_REFUSAL_SECONDS, _FORGETTING_SECONDS = 600, 3600
+_QUARANTINE_SECONDS, _HISTORY_SECONDS = 600, 3600
 _MAX_PROBLEMS = 1000
 
 log = logging.getLogger(__name__)
 
 
 class Quarantine(NamedTuple):
-    """On one problem. Every worker is told."""
+    """What one problem has done to workers, and what follows from it. The supervisor sends it to every worker."""
 
     key: str
     barred: frozenset[str] = frozenset()
     # By time.monotonic().
     refused_until: float = 0.0
-    # A worker was killed from outside while it ran. A success clears it of that.
+    # A worker was killed from outside while it ran the problem. One success clears that.
     suspected: bool = False
-    # It has crashed new algorithms too, or has ended a worker again after its refusal.
+    # The problem has crashed untried algorithms too, or has crashed a worker again after a quarantine.
     is_confirmed: bool = False
 
 
@@ -68,7 +68,7 @@ class _Record:
     # The algorithm that was running at each crash or hang.
     crashes: list[str] = field(default_factory=list)
     kills: int = 0
-    crashed_a_trial: bool = False
+    crashed_in_trial: bool = False
     latest: float = 0.0
 
 
@@ -82,26 +82,26 @@ class CrashHistory:
         return tuple(map(self._quarantine, self._records))
 
     def blame(self, activity: Activity, killed: bool) -> Quarantine:
-        """A kill from outside may be the system's answer to the problem's memory, or have nothing to do with it."""
+        """Records a worker's exit. `killed` may be the system's answer to the problem's memory use, or unrelated."""
         record = self._records[activity.key] = self._records.pop(activity.key, _Record())
         if len(self._records) > _MAX_PROBLEMS:
             self._records.popitem(last=False)
-        if self._clock() - record.latest > _FORGETTING_SECONDS:
-            record.crashes, record.kills, record.crashed_a_trial = [], 0, False
+        if self._clock() - record.latest > _HISTORY_SECONDS:
+            record.crashes, record.kills, record.crashed_in_trial = [], 0, False
         record.latest = self._clock()
         if killed:
             record.kills += 1
         else:
-            # One that passed the check gets a second chance, since the device may have been at fault.
+            # An algorithm that passed the check gets a second chance, since the device may have been at fault.
             if activity.algorithm_id and (activity.is_trial or activity.algorithm_id in record.crashes):
                 log.error("algorithm %s is barred from %s", activity.algorithm_id, activity.problem)
                 record.barred.add(activity.algorithm_id)
                 self._folder.add(activity)
-            record.crashed_a_trial |= activity.is_trial
+            record.crashed_in_trial |= activity.is_trial
             record.crashes = [*record.crashes[-MAX_CRASHES:], activity.algorithm_id]
         quarantine = self._quarantine(activity.key)
         if quarantine.refused_until:
-            log.error("%s keeps ending workers, and is refused for %d s", activity.problem, _REFUSAL_SECONDS)
+            log.error("%s keeps ending workers, and is refused for %d s", activity.problem, _QUARANTINE_SECONDS)
         return quarantine
 
     def clear(self, key: str) -> Quarantine:
@@ -113,6 +113,6 @@ class CrashHistory:
     def _quarantine(self, key: str) -> Quarantine:
         record = self._records[key]
         exits = len(record.crashes) + record.kills
-        until = record.latest + _REFUSAL_SECONDS if exits >= MAX_CRASHES else 0.0
-        is_confirmed = exits > MAX_CRASHES or (record.crashed_a_trial and len(record.crashes) >= MAX_CRASHES)
+        until = record.latest + _QUARANTINE_SECONDS if exits >= MAX_CRASHES else 0.0
+        is_confirmed = exits > MAX_CRASHES or (record.crashed_in_trial and len(record.crashes) >= MAX_CRASHES)
         return Quarantine(key, frozenset(record.barred), until, record.kills > 0, is_confirmed)

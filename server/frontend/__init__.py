@@ -1,1 +1,1 @@
-"""The processes that speak to clients. None touches a GPU."""
+"""The processes that speak gRPC to clients. None touches a GPU."""

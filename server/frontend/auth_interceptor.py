@@ -1,4 +1,4 @@
-"""Turns away every call that has no valid token, whatever its service, before any of its messages is read."""
+"""Refuses every call that has no valid token, whatever its service, before any of its messages is read."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -27,11 +27,11 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             if not handler_call_details.method.startswith(_PROBES):
                 self._app.auth.by_token(metadata)
         except UnauthenticatedError as error:
-            refusal, info = error, RequestInfo("unknown", Caller(), self._app.tracker.new_request_id(metadata))
-            self._app.tracker.record_failure(info, refusal)
+            failure, info = error, RequestInfo("unknown", Caller(), self._app.tracker.new_request_id(metadata))
+            self._app.tracker.record_failure(info, failure)
 
             async def refuse(messages: Any, context: Any) -> None:
-                set_failure(context, refusal, info.request_id)
+                set_failure(context, failure, info.request_id)
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         handler = await continuation(handler_call_details)

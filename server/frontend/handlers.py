@@ -1,4 +1,4 @@
-"""What gRPC's handlers have in common. They take and give bytes, and parse for themselves."""
+"""What the gRPC handlers share: tracking a request, and turning an error into a status. They take and give bytes."""
 
 import math
 import time
@@ -25,7 +25,7 @@ _MAX_ERROR_BYTES = 1500
 
 @contextmanager
 def handling(app: AppContext, op: str, context: Context) -> Iterator[RequestInfo]:
-    """One request that is a whole call. A ConvError ends here, as the call's status."""
+    """Tracks a request that is a whole gRPC call. A ConvError ends here, as the call's status."""
     request_id, remaining = app.tracker.new_request_id(context.invocation_metadata()), context.time_remaining()
     deadline = math.inf if remaining is None else time.monotonic() + remaining
     info = RequestInfo(op, app.auth.identify(context), request_id, deadline)

@@ -1,4 +1,4 @@
-"""One front end, from its fork to its exit."""
+"""A front end, from its fork to its exit: it builds the gRPC server and serves until it is drained."""
 
 import asyncio
 import ctypes
@@ -22,7 +22,7 @@ from convserve.server.frontend.transports.lanes import LaneListener
 from convserve.server.requests.app import AppContext, InheritedState
 from convserve.server.requests.supervisor_client import SupervisorClient
 
-# Each takes about 14 KB, and its first message.
+# Each pending call takes about 14 KB, plus its first message.
 _MAX_PENDING_CALLS = 30_000
 _GRPC_OPTIONS = (
     # The front ends share one port. The supervisor has made sure that no other server has it.
@@ -60,7 +60,7 @@ async def _serve(inherited: InheritedState, row: int, control: socket.socket) ->
         server = await _listen(app)
     except StartupError as error:
         supervisor.fail(str(error))
-    # What exists now lasts, and a collection that went through it would stall requests.
+    # The objects made so far are permanent, and a collection that went through them would stall requests.
     gc.freeze()
     async with supervisor.ready() as tasks:
         tasks.create_task(_housekeeping(app))
@@ -70,7 +70,7 @@ async def _serve(inherited: InheritedState, row: int, control: socket.socket) ->
 
 
 async def _listen(app: AppContext) -> grpc.aio.Server:
-    # Not at the top, so that a program can import both the command line and tritonclient.
+    # Imported here, so that a program can import both the command line and tritonclient.
     from convserve.server.frontend.services.inference import InferenceService
 
     services = (ConvService(app, LaneListener(app)), JobService(app), ProgramService(app), InferenceService(app))
@@ -84,7 +84,10 @@ async def _listen(app: AppContext) -> grpc.aio.Server:
     names = (SERVICE, JOB_SERVICE, PROGRAM_SERVICE, INFERENCE_SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
     try:
-        server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        if credentials:
+            server.add_secure_port(address, credentials)
+        else:
+            server.add_insecure_port(address)
     except RuntimeError:
         raise StartupError(cannot_listen("--listen", address)) from None
     await server.start()

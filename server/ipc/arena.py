@@ -1,4 +1,4 @@
-"""The staging memory that each worker pins once, and that every front end cuts its requests' buffers from."""
+"""The staging memory: each worker pins it once, and every front end allocates its requests' buffers from it."""
 
 import fcntl
 import mmap
@@ -15,7 +15,7 @@ _LOCK_SECONDS = 0.05
 
 
 class Arena:
-    """Made before the front ends are forked. A lock on its file guards the table of who has each page."""
+    """Made before the front ends are forked. A lock on its file guards the table of each page's owner."""
 
     def __init__(self, nbytes: int) -> None:
         pages = max(_pages(nbytes), 1)
@@ -28,13 +28,13 @@ class Arena:
         self._lock_is_stuck = False
 
     def take_row(self, row: int) -> list[tuple[int, int]]:
-        """Returns the offsets and sizes that the row's last process left, which a worker may still be using."""
+        """Makes `row` this process's. Returns the offsets and sizes that its last process left allocated."""
         self._mark = bytes([row + 1])
         left = re.finditer(re.escape(self._mark) + b"+", self._table[:])
         return [(run.start() * _PAGE_BYTES, len(run[0]) * _PAGE_BYTES) for run in left]
 
     def allocate(self, nbytes: int) -> int | None:
-        """The lowest offset with room, whose memory is the likeliest to be in a cache. None if none can be had."""
+        """Returns the lowest offset with room, whose memory is the likeliest to be cached, or None."""
         pages = _pages(nbytes)
         if pages > len(self._table) or not self._lock():
             return None

@@ -36,7 +36,7 @@ class AsyncMessageSocket:
         return len(self._unsent)
 
     def send(self, message: bytes, descriptor: int | None = None) -> None:
-        """The caller keeps its descriptor."""
+        """The caller still owns `descriptor`."""
         if not self.closed:
             self._unsent.append((framed(message), None if descriptor is None else os.dup(descriptor)))
             if not self._waits_to_write:

@@ -1,4 +1,4 @@
-"""What the supervisor and its children tell each other, pickled, over a socket each. Its end tells a child to exit."""
+"""What the supervisor and its children send each other, pickled. A child exits when its socket closes."""
 
 from dataclasses import dataclass
 
@@ -18,11 +18,11 @@ class WorkerConfig:
 
     config: Config
     device: int
-    # Inherited: the device's metrics and the arena. With none, the worker ends once it has sent `WorkerInfo`.
+    # Inherited descriptors of the device's metrics and the arena. With none, the worker exits after `WorkerInfo`.
     descriptors: tuple[int, ...] = ()
-    # Why an earlier worker chose the engine that this one is held to.
+    # Why an earlier worker chose the engine, which this one must use too.
     engine_reason: str = ""
-    # Tuned before it is ready.
+    # Shapes to tune before the worker is ready.
     warm: Shapes = ()
     quarantines: tuple[Quarantine, ...] = ()
     preload_seconds: float = 0.0
@@ -36,14 +36,14 @@ class WorkerInfo:
     engine: EngineInfo
     engine_reason: str
     limits: DeviceLimits
-    # Starts the id of each of its tensors, and of no other worker's.
+    # The start of each of its tensors' ids, and of no other worker's.
     worker_id: str
     computes_float64: bool = True
 
 
 @dataclass(frozen=True)
 class Warmed:
-    """The next of a worker's shapes."""
+    """A worker has tuned the next of its `warm` shapes, or failed to."""
 
     failure: str | None
 
@@ -94,9 +94,9 @@ class WorkerExited:
 
 @dataclass(frozen=True)
 class Listen:
-    """To a front end that has been joined to every worker."""
+    """To a front end: it has been connected to every worker, and may take requests."""
 
 
 @dataclass(frozen=True)
 class Drain:
-    """To a front end."""
+    """To a front end: finish the requests in progress, and exit."""

@@ -1,1 +1,1 @@
-"""Batch jobs. Front ends take them in and hand results out, the clerk runs them, and all meet in the job folder."""
+"""Batch jobs. Front ends store them and hand out results, the scheduler runs them, and all meet in the job folder."""

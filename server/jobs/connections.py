@@ -43,7 +43,7 @@ def transaction(database: sqlite3.Connection, durably: bool = True) -> Iterator[
 
 
 class Connections:
-    """One for each thread."""
+    """Keeps one connection for each thread."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
@@ -85,7 +85,7 @@ class Connections:
 
     @contextmanager
     def reader(self) -> Iterator[tuple[sqlite3.Connection, int]]:
-        """With the format's version, which is an earlier one if the disk has not allowed the migration."""
+        """Yields a connection and the format's version, which is an earlier one if the disk allowed no migration."""
         database = None
         try:
             database = self.writer()
@@ -105,7 +105,7 @@ class Connections:
         if not all(os.access(path, os.W_OK) for path in (self._folder, self._path) if path.exists()):
             raise OSError(errno.EROFS, "it is read-only")
         if not _size(self._path):
-            self._set_log_aside()
+            self._preserve_log()
         database = self._connect()
         try:
             with self._opening:
@@ -118,7 +118,7 @@ class Connections:
             raise
         return database
 
-    def _set_log_aside(self) -> None:
+    def _preserve_log(self) -> None:
         """SQLite deletes the log of an empty database, though it may hold the only record of the newest jobs."""
         with self.write_lock():
             if not _size(self._path) and _size(self._wal):

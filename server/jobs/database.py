@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from convserve.core.errors import ConvError, JobNotFoundError, OverloadedError, StorageError
+from convserve.core.errors import JobNotFoundError, OverloadedError, StorageError
 from convserve.server.common import files, host
 from convserve.server.jobs import records, salvage, schema
 from convserve.server.jobs.connections import BUSY, Connections, is_write_failure, transaction
@@ -24,21 +24,19 @@ _FIXED_COLUMNS = ("id", "owner", "key")
 
 
 @contextmanager
-def storage_errors() -> Iterator[None]:
+def database_errors() -> Iterator[None]:
+    """Turns a failure of SQLite, or of the job folder, into the error that a client is sent."""
     try:
-        yield
-    except ConvError:
-        raise
+        with files.storage_errors("job folder"):
+            yield
     except sqlite3.Error as error:
         if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
             raise OverloadedError(BUSY) from error
         raise StorageError(f"the server's job database cannot be used: {error}") from error
-    except OSError as error:
-        raise StorageError(f"the server's job folder cannot be used: {error.strerror}") from error
 
 
 class JobDatabase:
-    """For any thread of any process. Nothing is written until the first job comes."""
+    """Safe for any thread of any process. Nothing is written until the first job comes."""
 
     def __init__(self, folder: Path) -> None:
         self._connections = Connections(folder)
@@ -50,7 +48,7 @@ class JobDatabase:
 
     @contextmanager
     def writing(self, durably: bool = True) -> Iterator[None]:
-        """Every change is inside this. Any change survives its process; a durable one survives the machine too."""
+        """The transaction for every change. Any change survives its process; a durable one survives the machine too."""
         with self.write_lock():
             if self._has_seen_damage:
                 self.repair()
@@ -79,7 +77,7 @@ class JobDatabase:
         files.write_atomic(self._reserve_file, os.urandom(_RESERVE_BYTES))
 
     def retry_with_reserve(self, work: Callable[[], _Outcome]) -> _Outcome:
-        """On a full disk no job could record its progress, so a file is kept for giving up then."""
+        """Runs `work`, and on a full disk deletes the reserve file and runs it again, so that progress is recorded."""
         try:
             return work()
         except sqlite3.OperationalError as error:
@@ -93,10 +91,10 @@ class JobDatabase:
         # A marker is removed after its transaction, so it is read first.
         markers = self.markers.read()
         deleted, cancelled = markers[DELETED], markers[CANCELLED]
-        most = -1 if limit is None else limit + len(deleted)
+        row_limit = -1 if limit is None else limit + len(deleted)
 
         def select(database: sqlite3.Connection, version: int) -> list[JobRow] | None:
-            query = f"SELECT {records.job_columns(version)} FROM jobs WHERE {condition} LIMIT {most}"
+            query = f"SELECT {records.job_columns(version)} FROM jobs WHERE {condition} LIMIT {row_limit}"
             jobs = [records.read_job(row, version) for row in database.execute(query, values)]
             return list(filter(None, jobs)) if all(jobs) else None
 
@@ -122,11 +120,11 @@ class JobDatabase:
             return salvage.items(database, version, job.id, range(job.items)[start:end])
 
     def rows(self, query: str, *values: object) -> list[Any]:
-        """For totals over the table of jobs. Their rows are not checked."""
+        """Runs a query for totals over the table of jobs. The rows' checksums are not checked."""
         return self._read(lambda database, version: database.execute(query, values).fetchall())
 
     def add_job(self, owner: str, key: str, spec: bytes, charge: int) -> JobRow:
-        """It replaces the row of a job with this key whose deletion is not recorded yet."""
+        """Replaces any row with this key, which can only be of a job whose deletion is not recorded yet."""
         job = JobRow(secrets.token_hex(8), owner, key, spec, time.time(), time.time(), host.boot_id(), charge=charge)
         schema.put_jobs(self._connections.writer(), [job])
         return job
@@ -143,14 +141,14 @@ class JobDatabase:
         schema.put_items(self._connections.writer(), items)
 
     def remove(self, job_id: str) -> None:
-        """In transactions of its own. Items that cannot be deleted for damage must not keep their job."""
+        """Uses transactions of its own, so that items which cannot be deleted for damage do not keep their job."""
         with salvage.ignoring_corruption(), self.writing(durably=False):
             self._connections.writer().execute("DELETE FROM items WHERE job = ?", (job_id,))
         with self.writing():
             self._connections.writer().execute("DELETE FROM jobs WHERE id = ?", (job_id,))
 
     def _read(self, select: Callable[[sqlite3.Connection, int], list[_Outcome] | None]) -> list[_Outcome]:
-        """`select` gives None for a damaged row. It is then asked about a repaired copy, which needs no disk."""
+        """`select` returns None for a damaged row. It is then run on a repaired copy in memory."""
         if not self.exists():
             return []
         with self._connections.reader() as (database, version):

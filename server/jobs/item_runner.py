@@ -1,4 +1,4 @@
-"""Takes one job's items from the spool through a worker and back, by the way that any request goes."""
+"""Runs one item of a job, from the spool through a worker and back, as a request like any other."""
 
 import asyncio
 import time
@@ -45,9 +45,9 @@ _MAX_BYTES_WITHOUT_A_THREAD = 4 * 2**20
 
 class Finished(NamedTuple):
     row: ItemRow
-    # Of an item that is to be summed.
+    # The result of an item that is to be summed.
     addend: Array | None = None
-    # If it has failed only now.
+    # Why the item failed, unless it had failed at upload.
     failure: str = ""
 
 
@@ -68,7 +68,7 @@ class ItemRunner:
         self.stopped = False
 
     async def compute(self, row: ItemRow) -> Finished | None:
-        """None once it has been stopped. Raises what holds the whole job up."""
+        """Returns None if the runner is stopped first. Raises any error that holds up the whole job."""
         if row.failed:
             return Finished(row)
         item = pb.JobItem.FromString(row.header)
@@ -81,7 +81,7 @@ class ItemRunner:
                     "workers have ended while they ran its next item, so it waits ten minutes"
                 ) from None
             except ConvError as error:
-                if not self._may_pass(error):
+                if not self._is_transient(error):
                     result = items.failure(row.number, item, error)
                     row = row._replace(result=result.SerializeToString(), failed=True)
                     return Finished(row, failure=items.describe_failure(result))
@@ -92,7 +92,7 @@ class ItemRunner:
         while self._resident:
             self._forget(next(iter(self._resident)))
 
-    def _may_pass(self, error: ConvError) -> bool:
+    def _is_transient(self, error: ConvError) -> bool:
         if isinstance(error, DeviceFullError):
             self._short_since = self._short_since or time.monotonic()
             return time.monotonic() - self._short_since < _SHORTAGE_SECONDS
@@ -129,7 +129,7 @@ class ItemRunner:
                 ids = {}
                 for name, (offset, _) in self._shared_extents.items():
                     tensor = getattr(self._spec.shared, name)
-                    # One that has no room, or is damaged, goes with each item that needs it.
+                    # A shared tensor that has no room, or is damaged, is sent with each item that needs it.
                     with (
                         suppress(StorageError, TooLargeError),
                         closing(self._open(items.prepare_put(tensor), worker, name)) as request,

@@ -1,4 +1,4 @@
-"""An item of a job as the request that computes it."""
+"""Turns an item of a job into the request that computes it."""
 
 import copy
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ def spec_of(tensor: pb.JobTensor, name: str = "a tensor") -> TensorSpec:
 
 
 def extents(item: pb.JobItem, start: int = 0) -> tuple[dict[str, tuple[int, int]], int]:
-    """The offset and size of each of its tensors, if the first lies at `start`, and where the last ends."""
+    """The offset and size of each of the item's tensors, if the first lies at `start`, and where the last ends."""
     found = {}
     for name in filter(item.HasField, JOB_TENSORS):
         found[name] = start, spec_of(getattr(item, name), name).nbytes
@@ -28,7 +28,7 @@ def extents(item: pb.JobItem, start: int = 0) -> tuple[dict[str, tuple[int, int]
 
 
 def operands(spec: pb.JobSpec, item: pb.JobItem) -> dict[str, pb.JobItem]:
-    """Who has each, the item or the job, in the order of a request's chunks."""
+    """For each operand, in the order of a request's chunks, who has it: the item, or the job's shared item."""
     op = "a program" if spec.program else DIRECTIONS.require("direction", spec.direction)
     names = OPERANDS.get(op, ("x",))
     for name in JOB_TENSORS:
@@ -41,7 +41,7 @@ def operands(spec: pb.JobSpec, item: pb.JobItem) -> dict[str, pb.JobItem]:
 def prepare_item(
     spec: pb.JobSpec, item: pb.JobItem, shared_ids: Mapping[str, str], program: StoredProgram | None
 ) -> tuple[PreparedRequest, Sources]:
-    """`shared_ids` are those of the job's own tensors that are resident."""
+    """`shared_ids` are the ids of the job's shared tensors that are resident."""
     if program:
         if operands(spec, item).get("x") is not item:
             raise InvalidArgumentError("x is missing")
@@ -65,7 +65,7 @@ def prepare_item(
 
 
 def is_widened(spec: pb.JobSpec, item: pb.JobItem) -> bool:
-    """A part of a sum may be far larger than the whole, so it is not rounded to 16 bits."""
+    """Whether the result is float32 for 16-bit operands, since a part of a sum may be far larger than the whole."""
     dtype = (item if item.HasField("dy") else spec.shared).dy.dtype
     return spec.sum and dtype in (pb.DTYPE_FLOAT16, pb.DTYPE_BFLOAT16) and spec.convolution.out_dtype in (0, dtype)
 

@@ -1,6 +1,6 @@
-"""One turn of one job: a few of its items at a time, recorded in order.
+"""Runs one job for a time slice: a few items at once, checkpointed in order.
 
-An item counts as finished only in the transaction that follows the sync of its result. A crash before that has it
+An item counts as finished only in the transaction that follows the sync of its result. After a crash before that it is
 computed again, into the same place, so each is recorded exactly once.
 """
 
@@ -40,7 +40,7 @@ class JobRunner:
         self._sum: RunningSum | None = None
         self._next_number = job.finished
         self._waiting: deque[ItemRow] = deque()
-        # With the bytes that each holds.
+        # Each running item, with the bytes of host memory that it holds.
         self._running: deque[tuple[asyncio.Task[Finished | None], int]] = deque()
         self._unrecorded: list[Finished] = []
         self._checkpointing: asyncio.Future[JobRow] | None = None
@@ -60,7 +60,7 @@ class JobRunner:
             try:
                 await self._work(should_yield)
             finally:
-                # They use the files and the arena, so none is cancelled.
+                # The running items use the files and the arena, so they are waited for and not cancelled.
                 self._item_runner.stopped = True
                 await asyncio.gather(*(task for task, _ in self._running), return_exceptions=True)
                 await asyncio.gather(*filter(None, [self._checkpointing]), return_exceptions=True)

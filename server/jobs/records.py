@@ -67,7 +67,7 @@ class JobRow(NamedTuple):
     created: float
     # When it last gained items, or ended.
     changed: float
-    # Of the machine, when the upload began. Its bytes are synced only at its end, so it cannot outlast that boot.
+    # The machine's boot id when the upload began. An upload is synced only at its end, so it cannot outlast a boot.
     boot: str
     state: str = State.UPLOADING
     items: int = 0
@@ -80,7 +80,7 @@ class JobRow(NamedTuple):
     result_bytes: int = 0
     # About what its items take in the database.
     row_bytes: int = 0
-    # Against its owner's quota.
+    # What the job counts against its owner's quota.
     charge: int = 0
     # For a job that sums: the JobTensor of its result, and which of two slots has the sum of the finished items.
     sum: bytes | None = None
@@ -101,7 +101,7 @@ class ItemRow(NamedTuple):
     input_at: int
     result_at: int
     failed: bool
-    # Not stored: it stands in for a row that is damaged or missing.
+    # Not stored. Set on a placeholder for a row that is damaged or missing.
     is_damaged: bool = False
 
 

@@ -1,4 +1,4 @@
-"""What can be done with a stored job, apart from adding to it and running it. Every method blocks on the disk."""
+"""Gets, lists, fetches, cancels, deletes and expires stored jobs. Every method blocks on the disk."""
 
 import time
 from contextlib import suppress
@@ -7,7 +7,7 @@ from convserve.core.errors import InvalidArgumentError, JobNotFoundError, Overlo
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.common import host
 from convserve.server.common.config import Config
-from convserve.server.jobs.database import JobDatabase, storage_errors
+from convserve.server.jobs.database import JobDatabase, database_errors
 from convserve.server.jobs.items import spec_of
 from convserve.server.jobs.markers import CANCELLED, DELETED
 from convserve.server.jobs.records import ItemRow, JobRow, State
@@ -66,7 +66,7 @@ class JobRepository:
         return pb.ListJobsReply(jobs=map(self.describe, jobs), next_page_token=token)
 
     def results(self, owner: str, request: pb.FetchResultsRequest) -> tuple[pb.Results, list[tuple[int, int]]]:
-        """Also returns the offset and size of each tensor that is to follow."""
+        """Returns the next results, and the offset and size of each tensor that is to follow them."""
         job = self.database.job(request.id, owner)
         reply, start = pb.Results(job=self.describe(job)), min(request.first_item, job.finished + 1)
         rows, end = self._finished_items(job, start, request.failures_only or reply.job.spec.sum)
@@ -103,12 +103,12 @@ class JobRepository:
         return pb.DeleteJobReply()
 
     def drop_inputs(self, job: JobRow) -> JobRow:
-        """Of a job that has ended."""
+        """Removes the inputs and the program of a job that has ended."""
         self.spool.remove(job.id, INPUTS)
         with self.database.writing(durably=False):
             job = self.database.job(job.id)
             # A job's program is counted with its rows, once it has any.
-            program_bytes = self.spool.program_bytes(job.id) * bool(job.items)
+            program_bytes = self.spool.program_bytes(job.id) if job.items else 0
             self.spool.remove(job.id, PROGRAM)
             changes = {
                 "row_bytes": job.row_bytes - program_bytes,
@@ -122,7 +122,7 @@ class JobRepository:
         self._finish_deletion(job.id)
 
     def finish_marked(self) -> None:
-        """The deletions and cancellations that a full disk or a killed process has left unrecorded."""
+        """Completes the deletions and cancellations that a full disk or a killed process left unrecorded."""
         markers = self.database.markers.read()
         for job_id in markers[DELETED]:
             self._finish_deletion(job_id)
@@ -144,13 +144,13 @@ class JobRepository:
                     self.drop_inputs(job)
 
     def unknown_job_ids(self) -> set[str]:
-        """Of files that have no row, as when the database has been lost or replaced. They are never removed."""
+        """The jobs that have files but no row, as after a lost database. Their files are never removed."""
         # A job's row is made before its files and removed after them, so the files are listed before and after.
         unknown = self.spool.job_ids() - {row[0] for row in self.database.rows("SELECT id FROM jobs")}
         return unknown and unknown & self.spool.job_ids()
 
     def _finished_items(self, job: JobRow, start: int, failures_only: bool) -> tuple[list[ItemRow], int]:
-        """The next few, and the number to go on from."""
+        """Returns the next few finished items, and the number to go on from."""
         if failures_only and not job.failed:
             return [], job.finished
         # Failures are picked here and not by the query, which would trust a flag that may be damaged.
@@ -174,21 +174,21 @@ class JobRepository:
         self.database.markers.add(job.id, DELETED, self.spool.paths(job.id, RESULTS, INPUTS))
 
     def _finish_deletion(self, job_id: str) -> None:
-        """If that fails, the marker stays, and it is tried again later."""
-        with suppress(StorageError, OverloadedError), storage_errors():
+        """If this fails, the marker stays, and the deletion is tried again later."""
+        with suppress(StorageError, OverloadedError), database_errors():
             # Files first, since the transactions need room.
             self.spool.remove(job_id)
             self.database.remove(job_id)
             self.database.markers.remove(job_id, DELETED)
 
     def _finish_cancellation(self, job_id: str) -> None:
-        """If that fails, the marker stays, and it is tried again later."""
-        with suppress(StorageError, OverloadedError), storage_errors():
+        """If this fails, the marker stays, and the cancellation is tried again later."""
+        with suppress(StorageError, OverloadedError), database_errors():
             with suppress(JobNotFoundError):
                 if self.database.job(job_id).state == State.CANCELLED:
                     self.spool.remove(job_id, INPUTS)
                     with self.database.writing():
-                        # As it is read, it has the marker's state already.
+                        # A job that is read has the marker's state already, so writing it back records that.
                         job = self.database.update(self.database.job(job_id))
                     self.drop_inputs(job)
             self.database.markers.remove(job_id, CANCELLED)

@@ -1,7 +1,7 @@
 """The running sum of a job's results, in float64.
 
-The results file has the final sum and then two slots. A checkpoint goes to the slot that the store does not name, so
-the store's count of finished items and the sum that it names always agree.
+The results file has the final sum and then two slots. A checkpoint goes to the slot that the database does not name, so
+the database's count of finished items and the sum that it names always agree.
 """
 
 import zlib

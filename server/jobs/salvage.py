@@ -44,7 +44,7 @@ def all_jobs(database: sqlite3.Connection, version: int) -> tuple[list[JobRow], 
 
 
 def items(database: sqlite3.Connection, version: int, job_id: str, numbers: range) -> list[ItemRow]:
-    """One for each number, with a failed item in place of each that is damaged or missing."""
+    """Returns one item for each number, with a failed one in place of each that is damaged or missing."""
     found: dict[int, ItemRow] = {}
 
     def search(condition: str, *values: object) -> None:
@@ -65,6 +65,6 @@ def items(database: sqlite3.Connection, version: int, job_id: str, numbers: rang
 
 
 def _rows(database: sqlite3.Connection, query: str, *values: object) -> Iterator[Any]:
-    """Those up to the first that SQLite cannot read."""
+    """Yields the query's rows, up to the first that SQLite cannot read."""
     with ignoring_corruption():
         yield from database.execute(query, values)

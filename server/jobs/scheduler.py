@@ -12,7 +12,7 @@ from typing import IO
 from convserve.core.errors import ConvError, JobNotFoundError, StorageError
 from convserve.server.common import logs
 from convserve.server.common.process import name_process
-from convserve.server.jobs.database import storage_errors
+from convserve.server.jobs.database import database_errors
 from convserve.server.jobs.job_runner import JobRunner
 from convserve.server.jobs.records import JobRow, State
 from convserve.server.jobs.repository import JobRepository
@@ -41,7 +41,7 @@ def run(inherited: InheritedState, row: int, control: socket.socket) -> None:
             os.nice(_NICENESS)
             tasks.create_task(scheduler.housekeeping())
             tasks.create_task(scheduler.work())
-            # What it has not recorded is computed again after the restart.
+            # Whatever has not been checkpointed is computed again after the restart.
             await supervisor.should_drain.wait()
 
     asyncio.run(serve())
@@ -52,7 +52,7 @@ class JobScheduler:
         self._app = app
         self._repository = JobRepository(app.config)
         self._lock: IO[bytes] | None = None
-        # By owner, and by job, in time.monotonic().
+        # When each owner last had a time slice, and until when each job is blocked, by time.monotonic().
         self._last_turns: dict[str, float] = {}
         self._blocked_until: dict[str, float] = {}
         self._last_error = ""
@@ -63,7 +63,7 @@ class JobScheduler:
         while True:
             seen, polled = updates.total(), time.monotonic()
             try:
-                with storage_errors():
+                with database_errors():
                     # On a thread, since the first query may migrate the database.
                     job = next(iter(await asyncio.to_thread(self._runnable)), None) if self._holds_lock() else None
             except ConvError as error:
@@ -80,7 +80,7 @@ class JobScheduler:
         cleaned = searched = float("-inf")
         while True:
             try:
-                with storage_errors():
+                with database_errors():
                     if time.monotonic() - searched > period:
                         searched = time.monotonic()
                         await asyncio.to_thread(self._report_unknown_files)
@@ -95,7 +95,7 @@ class JobScheduler:
             await asyncio.sleep(_DATABASE_POLL_SECONDS)
 
     def _holds_lock(self) -> bool:
-        """Of the servers that share a job folder, one runs the jobs."""
+        """Takes the job folder's lock if it can. Of the servers that share a folder, only the holder runs jobs."""
         if self._lock is None and self._repository.database.exists():
             lock = open(self._repository.folder / "lock", "ab")  # noqa: SIM115
             try:
@@ -106,7 +106,7 @@ class JobScheduler:
         return self._lock is not None
 
     def _runnable(self) -> list[JobRow]:
-        """Identities take turns, and each one's oldest job goes first."""
+        """The jobs that can run, in order: identities take turns, and each one's oldest job goes first."""
         now, condition = time.monotonic(), "state = ? OR (state = ? AND finished < items)"
         self._blocked_until = {job_id: until for job_id, until in self._blocked_until.items() if until > now}
         jobs = [
@@ -127,7 +127,7 @@ class JobScheduler:
 
         self._last_turns[job.owner] = time.monotonic()
         try:
-            with storage_errors():
+            with database_errors():
                 await JobRunner(self._app, self._repository, job).run(should_yield)
         except JobNotFoundError:
             pass
@@ -139,7 +139,7 @@ class JobScheduler:
             await asyncio.to_thread(self._block, job, ConvError(f"the job failed in the server: {error!r}"))
 
     def _block(self, job: JobRow, error: ConvError) -> None:
-        """It is tried again shortly, from its last record, unless it is damaged."""
+        """Blocks the job for a moment, after which it resumes from its checkpoint. A damaged job fails for good."""
         self._blocked_until[job.id], database = time.monotonic() + _OBSTACLE_SECONDS, self._repository.database
         ending = {"state": State.FAILED, "changed": time.time()} if isinstance(error, DamageError) else {}
 
@@ -148,13 +148,14 @@ class JobScheduler:
                 if not (current := database.job(job.id)).has_ended:
                     database.update(current, obstacle=str(error), **ending)
 
-        with suppress(ConvError), storage_errors():
+        with suppress(ConvError), database_errors():
             if not database.job(job.id).has_ended:
                 self._report(error, job.id)
                 database.retry_with_reserve(note)
 
     def _report(self, error: ConvError, job_id: str = "") -> None:
-        self._app.metrics.job_storage_failures.add(isinstance(error, StorageError))
+        if isinstance(error, StorageError):
+            self._app.metrics.job_storage_failures.add(1)
         if str(error) != self._last_error:
             self._last_error = str(error)
             log.error("jobs are held up: %s", error, extra=logs.fields(job=job_id))

@@ -1,4 +1,4 @@
-"""The bytes of jobs: for each, its program, and files of inputs and of results at offsets that the store holds."""
+"""The bytes of jobs: for each, its program, and files of inputs and of results at offsets that the database holds."""
 
 import errno
 import fcntl
@@ -26,7 +26,7 @@ _PARTS = (INPUTS, RESULTS, PROGRAM)
 
 
 class DamageError(StorageError):
-    """It will not pass, so the job cannot go on."""
+    """A job's data is damaged for good, so the job cannot go on."""
 
 
 def _write_header() -> bytes:
@@ -44,7 +44,7 @@ def _check_header(header: bytes) -> None:
 class SpoolFile:
     def __init__(self, path: Path, create: bool, writable: bool) -> None:
         flags, mode = (os.O_RDWR, "r+b") if writable else (os.O_RDONLY, "rb")
-        self._file = open(os.open(path, flags | os.O_CREAT * create, 0o600), mode, buffering=0)  # noqa: SIM115
+        self._file = open(os.open(path, flags | os.O_CREAT if create else flags, 0o600), mode, buffering=0)  # noqa: SIM115
         try:
             header = os.pread(self._file.fileno(), _HEADER_BYTES, 0)
             if create and not header.strip(b"\0"):
@@ -56,14 +56,14 @@ class SpoolFile:
             raise
 
     def try_lock(self) -> bool:
-        """Until it is closed."""
+        """Takes a lock that lasts until the file is closed."""
         with suppress(BlockingIOError):
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
         return False
 
     def reserve(self, offset: int, nbytes: int) -> None:
-        """So that a full disk shows now, and not once the job has been acknowledged."""
+        """Allocates disk space, so that a full disk shows now and not once the job has been acknowledged."""
         try:
             if nbytes and hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self._file.fileno(), _HEADER_BYTES + offset, nbytes)
@@ -71,7 +71,7 @@ class SpoolFile:
             if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
                 raise
 
-    def cut(self, length: int) -> None:
+    def truncate(self, length: int) -> None:
         self._file.truncate(_HEADER_BYTES + length)
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -106,7 +106,7 @@ class Spool:
             raise DamageError("a file of the job is missing on the server's disk") from None
 
     def keep_program(self, job_id: str, source: Path) -> None:
-        """As it is now, whatever becomes of the original. On one file system, that copies nothing."""
+        """Gives the job its own copy of the program. On one file system that is a hard link."""
         path = self._path / f"{job_id}.{PROGRAM}"
         path.unlink(missing_ok=True)
         try:
@@ -153,11 +153,11 @@ class Spool:
         return {path.stem for part in _PARTS for path in self._path.glob(f"*.{part}")}
 
     def paths(self, job_id: str, *parts: str) -> list[Path]:
-        """Of those files that exist."""
+        """The paths of those of the job's files that exist."""
         return [path for part in parts or _PARTS if (path := self._path / f"{job_id}.{part}").exists()]
 
     def last_written(self, job_id: str) -> float:
-        """In seconds since 1970; 0 if it has no results."""
+        """When the job's results were last written, in seconds since 1970, or 0 if it has none."""
         with suppress(FileNotFoundError):
             return (self._path / f"{job_id}.{RESULTS}").stat().st_mtime
         return 0.0

@@ -1,4 +1,4 @@
-"""One segment of a job, from its header until the store has it. Every method blocks on the disk."""
+"""Stores one segment of a job: validates its items, reserves space, and commits. Every method blocks on the disk."""
 
 import threading
 import time
@@ -18,7 +18,7 @@ from convserve.core.problem import Direction
 from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.jobs import items
-from convserve.server.jobs.database import storage_errors
+from convserve.server.jobs.database import database_errors
 from convserve.server.jobs.records import ItemRow, JobRow, State
 from convserve.server.jobs.repository import JobRepository
 from convserve.server.jobs.spool import INPUTS, RESULTS, DamageError
@@ -27,12 +27,12 @@ from convserve.server.programs.store import ProgramStore, StoredProgram
 
 _MAX_ITEMS = 4096
 _MAX_KEY, _MAX_NAME, _MAX_MESSAGE = 256, 1024, 8192
-# For their rows, so that the quota bounds the numbers of jobs and items too.
+# Charges for the database rows, so that the quota bounds the numbers of jobs and items too.
 _JOB_CHARGE, _ITEM_CHARGE = 2**16, 2**9
 
 
 class SegmentUpload:
-    """It holds the job's lock until it is closed. Its methods may be called from different threads."""
+    """Holds the job's lock until it is closed. Its methods may be called from different threads."""
 
     def __init__(
         self,
@@ -56,10 +56,10 @@ class SegmentUpload:
             if self._before.state == State.UPLOADING:
                 self._open_files(opened)
             try:
-                self._compare()
+                self._compare_with_stored()
                 if request.spec.program and self._before.state == State.UPLOADING:
                     self._take_program(programs)
-                self._plan()
+                self._reserve_space()
             except (ConvError, OSError):
                 if not self._before.items:
                     repository.remove(self._before)
@@ -95,7 +95,7 @@ class SegmentUpload:
                 self._inputs.sync()
                 self._results.sync()
                 self._repository.spool.sync_names()
-            # The clerk may have changed the job meanwhile.
+            # The job scheduler may have changed the job meanwhile.
             with self._database.writing(durably=last):
                 job = _require_usable(self._database.job(before.id))
                 self._database.put_items(self._rows)
@@ -114,10 +114,10 @@ class SegmentUpload:
         return self._repository.describe(job)
 
     def close(self) -> None:
-        with self._lock, self._files, suppress(ConvError), storage_errors():
+        with self._lock, self._files, suppress(ConvError), database_errors():
             self._closed = True
             if self._reserved:
-                self._give_back()
+                self._release_reservation()
 
     def _add_job(self, owner: str) -> JobRow:
         request = self._request
@@ -167,8 +167,8 @@ class SegmentUpload:
             )
         self._after = job._replace(row_bytes=job.row_bytes + spool.program_bytes(job.id))
 
-    def _compare(self) -> None:
-        """With the items that the job has already."""
+    def _compare_with_stored(self) -> None:
+        """Checks that a repeated segment has the items that the job has already."""
         job, request = self._before, self._request
         end = request.first_item + len(request.items)
         if request.first_item + request.known_items > job.items:
@@ -178,14 +178,14 @@ class SegmentUpload:
             if row.is_damaged:
                 raise DamageError(f"job {job.id}, which has this key, is damaged; delete it, or use another key")
             earlier = pb.JobItem.FromString(row.header)
-            # Why it could not be read may be told in other words.
+            # A client may word an item's failure differently the second time.
             if earlier != item and not (earlier.failure and item.failure and earlier.name == item.name):
                 raise _reused(job, f"another item {row.number} than {item.name or 'this one'}")
         if (end > job.items and job.state != State.UPLOADING) or (request.last and end < job.items):
             raise _reused(job, f"{job.items} items")
 
-    def _plan(self) -> None:
-        """Gives each new item its places, and takes the room for them."""
+    def _reserve_space(self) -> None:
+        """Gives each new item its offsets in the spool, and takes the quota and disk space for them."""
         before, request, repeated = self._before, self._request, 0
         for number, item in enumerate(request.items[request.known_items :], request.first_item + request.known_items):
             start = 0 if number else items.extents(request.spec.shared)[1]
@@ -197,7 +197,7 @@ class SegmentUpload:
         if self._rows:
             inputs, results = after.input_bytes - before.input_bytes, after.result_bytes - before.result_bytes
             # An upload that was killed may have left its own reservation.
-            self._cut_files()
+            self._truncate_files()
             self._require_quota(before.owner, _charge(after) - before.charge)
             self._repository.spool.require_room(_charge(after) - _charge(before))
             if not self._database.has_reserve():
@@ -212,14 +212,14 @@ class SegmentUpload:
                 self._inputs.reserve(before.input_bytes, inputs)
                 self._results.reserve(before.result_bytes, results)
             except OSError:
-                self._give_back()
+                self._release_reservation()
                 raise
 
     def _add(self, number: int, item: pb.JobItem, input_at: int) -> None:
         job = self._after._replace(items=number + 1, input_bytes=items.extents(item, input_at)[1])
         result_at = job.result_bytes
         try:
-            result = pb.JobResult(item=number, name=item.name, tensor=self._judge(item))
+            result = pb.JobResult(item=number, name=item.name, tensor=self._validate_item(item))
             spec = items.spec_of(result.tensor)
             if not self._request.spec.sum:
                 job = job._replace(result_bytes=result_at + spec.nbytes)
@@ -238,8 +238,8 @@ class SegmentUpload:
         # Twice their length, since long rows leave pages half empty.
         self._after = job._replace(row_bytes=job.row_bytes + _ITEM_CHARGE + 2 * sum(map(len, blobs)))
 
-    def _judge(self, item: pb.JobItem) -> pb.JobTensor:
-        """Returns what its result will be."""
+    def _validate_item(self, item: pb.JobItem) -> pb.JobTensor:
+        """Returns the dtype and shape that the item's result will have."""
         if item.failure:
             raise InvalidArgumentError(item.failure)
         prepared, _ = items.prepare_item(self._request.spec, item, {}, self._program)
@@ -256,12 +256,12 @@ class SegmentUpload:
                 f"{format_bytes(self._repository.quota)}, since your jobs hold {format_bytes(held)}; delete some"
             )
 
-    def _cut_files(self) -> None:
-        self._inputs.cut(self._before.input_bytes)
-        self._results.cut(self._before.result_bytes)
+    def _truncate_files(self) -> None:
+        self._inputs.truncate(self._before.input_bytes)
+        self._results.truncate(self._before.result_bytes)
 
-    def _give_back(self) -> None:
-        self._cut_files()
+    def _release_reservation(self) -> None:
+        self._truncate_files()
         with self._database.writing(durably=False):
             job = self._database.job(self._before.id)
             self._database.update(job, charge=_charge(job))
@@ -275,7 +275,10 @@ def _check(request: pb.SubmitRequest) -> None:
     spec = request.spec
     direction = "a program" if spec.program else DIRECTIONS.require("direction", spec.direction)
     has_options = spec.direction or spec.convolution.ByteSize() or spec.policy.ByteSize() or spec.shared.HasField("x")
-    settings, _, _ = decode_settings(spec.convolution), decode_policy(spec.policy), items.operands(spec, spec.shared)
+    settings = decode_settings(spec.convolution)
+    # These raise for what is invalid.
+    decode_policy(spec.policy)
+    items.operands(spec, spec.shared)
     given: Sequence[pb.JobItem] = request.items
     for wrong, message in (
         (not 0 < len(request.key.encode()) <= _MAX_KEY, f"key must have 1 to {_MAX_KEY} bytes"),

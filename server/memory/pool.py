@@ -30,11 +30,12 @@ class MemoryPool:
         self._idle_bytes = 0
         self._workspace = Block(0, 0)
         self._allocated_bytes = 0
-        # Since the last `release_unneeded`: by size, the fewest blocks that lay idle, and the largest workspace used.
+        # Since the last `release_unneeded`: the fewest idle blocks of each size, and the largest workspace used.
         self._unneeded: dict[int, int] = {}
         self._needed_workspace = 0
 
-    def borrow(self, nbytes: int) -> Block:
+    def acquire(self, nbytes: int) -> Block:
+        """Takes a block from the pool, or allocates one. `release` puts it back."""
         step = 1 << max(nbytes.bit_length() - 1 - _STEP_BITS, 0)
         size = max(-(-nbytes // step) * step, _SMALLEST_BLOCK)
         return self._take_idle(size) if size in self._idle else self.allocate(size)
@@ -55,7 +56,7 @@ class MemoryPool:
         return self._workspace.address
 
     def release_unneeded(self) -> None:
-        """Between tasks. Gives back what none has needed since the last call, since others may share the device."""
+        """Frees what no task has needed since the last call, since other programs may share the device."""
         for size, count in list(self._unneeded.items()):
             for _ in range(count):
                 self.free(self._take_idle(size))
@@ -64,12 +65,12 @@ class MemoryPool:
         self._unneeded, self._needed_workspace = {size: len(blocks) for size, blocks in self._idle.items()}, 0
 
     def release_all(self) -> None:
-        """Between tasks."""
+        """Frees every idle block and the workspace. No task may be running."""
         self._shrink_to(0)
         self._release_workspace()
 
     def allocate(self, nbytes: int) -> Block:
-        """For memory that does not come from the pool; `free` returns it."""
+        """Allocates a block outside the pool, which the caller must `free`."""
         try:
             return self._allocate(nbytes)
         except OutOfMemoryError:
@@ -94,7 +95,7 @@ class MemoryPool:
         self.free(block)
 
     def _allocate(self, nbytes: int) -> Block:
-        # An operating system promises memory that it does not have, and kills whoever then uses it.
+        # The host overcommits memory and kills the process that then uses it, so the capacity is checked here.
         if self._allocated_bytes + nbytes > self._capacity:
             raise OutOfMemoryError
         block = Block(self._device.allocate(nbytes), nbytes)

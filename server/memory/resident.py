@@ -1,4 +1,4 @@
-"""Resident tensors: their ids, leases and byte budget, and the form in which each is stored."""
+"""Resident tensors: their ids, their leases, their byte budget, and the layout in which each is stored."""
 
 import secrets
 import time
@@ -27,7 +27,7 @@ class ResidentTensor:
     owner: str
     # How the block differs from what the client sees.
     transposition: Transposition | None = None
-    # Of a filter, by the plan that made each.
+    # A filter's transformed copies, by the plan that made each.
     transformed: dict[Hashable, Block] = field(default_factory=dict)
 
 
@@ -45,7 +45,7 @@ class ResidentTensors:
         self._by_id: OrderedDict[str, ResidentTensor] = OrderedDict()
 
     def use(self, tensor_id: str, owner: str = "") -> ResidentTensor:
-        """Starts its lease anew."""
+        """Returns the tensor, and renews its lease."""
         if not self.renew(tensor_id, owner):
             raise TensorNotFoundError(
                 f"no resident tensor has this id: it was freed, went {self._lease_seconds:g} s without use or "
@@ -62,9 +62,9 @@ class ResidentTensors:
         return True
 
     def create(self, spec: TensorSpec, transposition: Transposition | None = None, owner: str = "") -> tuple[str, int]:
-        """The id and the address of a new tensor."""
+        """Returns the id and the address of a new tensor."""
         require_room(spec, int(self._held.total()), self._budget)
-        block, tensor_id = self._memory.borrow(spec.nbytes), new_tensor_id(self.worker_id, spec)
+        block, tensor_id = self._memory.acquire(spec.nbytes), new_tensor_id(self.worker_id, spec)
         self._by_id[tensor_id] = ResidentTensor(
             spec, block, time.monotonic() + self._lease_seconds, owner, transposition
         )
@@ -73,13 +73,13 @@ class ResidentTensors:
         return tensor_id, block.address
 
     def room_for_transformed(self, tensor: ResidentTensor, plan: Hashable, nbytes: int) -> Block | None:
-        """None if there is no room to spare. The caller fills it, or else calls `drop_transformed`."""
+        """A block for a transformed filter, or None. The caller fills it, or calls `drop_transformed`."""
         if len(tensor.transformed) == _MAX_TRANSFORMS_PER_FILTER:
             self.drop_transformed(tensor, next(iter(tensor.transformed)))
         if self._transformed_bytes + nbytes > _TRANSFORMED_SHARE * self._budget:
             return None
         try:
-            block = tensor.transformed[plan] = self._memory.borrow(nbytes)
+            block = tensor.transformed[plan] = self._memory.acquire(nbytes)
         except TooLargeError:
             return None
         self._transformed_bytes += block.nbytes

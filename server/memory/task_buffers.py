@@ -1,4 +1,4 @@
-"""Where one task's tensors are on the device, and in which form."""
+"""One task's device buffers: uploads, transposes and downloads its operands."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
@@ -26,7 +26,7 @@ Part = tuple[int, int]
 
 
 class TaskBuffers:
-    """A context that waits for the device when it ends, since no buffer may be handed on while that uses it."""
+    """A context that waits for the device when it ends, since no buffer may be reused while the device uses it."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class TaskBuffers:
         self._transposer = transposer
         self._operands = operands
         self._uploaded: dict[int, int] = {}
-        self._borrowed: list[Block] = []
+        self._acquired: list[Block] = []
         self._created: list[str] = []
 
     def __enter__(self) -> "TaskBuffers":
@@ -53,7 +53,7 @@ class TaskBuffers:
     def __exit__(self, failure: object, *details: object) -> None:
         self._device.synchronize()
         # In reverse, so that the next such task gets the same addresses, for which its plan is set up.
-        for block in reversed(self._borrowed):
+        for block in reversed(self._acquired):
             self._memory.release(block)
         if failure:
             for tensor_id in self._created:
@@ -64,7 +64,7 @@ class TaskBuffers:
         return self._tensors.use(operand.tensor_id, self._owner) if isinstance(operand, ResidentOperand) else None
 
     def input(self, index: int, nbytes: int, transposition: Transposition | None = None) -> int:
-        """A resident tensor stays in the form that it was last wanted in."""
+        """The device address of an input, in the wanted layout. A resident tensor then keeps that layout."""
         if tensor := self.resident(index):
             if tensor.transposition != transposition:
                 self._rearrange(tensor, transposition)
@@ -80,7 +80,7 @@ class TaskBuffers:
             self._device.upload(address + start, host + start, end - start)
 
     def partial_input(self, index: int, nbytes: int, part: Part) -> int:
-        """The rest is zeros, since the host's memory there may hold another client's bytes."""
+        """Uploads a part and zeroes the rest, since the host's memory there may hold another client's bytes."""
         address = self.scratch(nbytes)
         self._device.fill(address, 0, nbytes)
         self.upload(index, address, part)
@@ -90,8 +90,8 @@ class TaskBuffers:
         return self._host(index) if self._device.shares_host_memory else self.scratch(nbytes)
 
     def scratch(self, nbytes: int) -> int:
-        self._borrowed.append(self._memory.borrow(nbytes))
-        return self._borrowed[-1].address
+        self._acquired.append(self._memory.acquire(nbytes))
+        return self._acquired[-1].address
 
     def create(self, spec: TensorSpec, transposition: Transposition | None = None) -> tuple[str, int]:
         tensor_id, address = self._tensors.create(spec, transposition, self._owner)
@@ -99,7 +99,6 @@ class TaskBuffers:
         return tensor_id, address
 
     def in_client_layout(self, address: int, nbytes: int, transposition: Transposition | None) -> int:
-        """In the client's layout."""
         return self._transposed(address, nbytes, transposition and transposition.inverse)
 
     def download(self, index: int, address: int, part: Part) -> None:
@@ -121,5 +120,6 @@ class TaskBuffers:
         address = tensor.block.address
         for step in (tensor.transposition and tensor.transposition.inverse, transposition):
             address = self._transposed(address, tensor.spec.nbytes, step)
-        # The old block lasts until the task ends: the same tensor may be another operand, in that form.
-        self._borrowed[-1], tensor.block, tensor.transposition = tensor.block, self._borrowed[-1], transposition
+        # The old block lasts until the task ends, since the same tensor may be another operand in the old layout.
+        self._acquired[-1], tensor.block = tensor.block, self._acquired[-1]
+        tensor.transposition = transposition

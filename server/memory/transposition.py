@@ -29,7 +29,7 @@ class Transposition(NamedTuple):
 
 
 def transpositions(asked: Problem, solved: Problem) -> tuple[Transposition | None, ...]:
-    """For the inputs and then the output, of two problems that differ at most in their layouts."""
+    """The transposition of each input and then the output, between problems that differ only in layout."""
     if asked is solved or not (isinstance(asked, Convolution) and isinstance(solved, Convolution)):
         return (None,) * (len(asked.inputs) + 1)
     return _all_between(asked, solved)

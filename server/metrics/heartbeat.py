@@ -1,4 +1,4 @@
-"""What a worker is doing, in memory that outlasts it. It shows a hang, and what to blame for a crash."""
+"""What a worker is doing, in shared memory. From it the supervisor sees a hang, and what to blame for a crash."""
 
 from typing import NamedTuple
 
@@ -9,12 +9,12 @@ _IDLE, _WORKING, _TRIAL = range(3)
 
 
 class Activity(NamedTuple):
-    # Of the problem on this kind of machine.
+    # Identifies the problem on this kind of machine.
     key: str
     problem: str
     # Empty between algorithms.
     algorithm_id: str
-    # The tuner was trying the algorithm.
+    # Whether the tuner was trying the algorithm out.
     is_trial: bool
 
 
@@ -26,7 +26,7 @@ class WorkerHeartbeat:
 
     @property
     def beat(self) -> float:
-        """It changes whenever the worker begins or ends something."""
+        """A number that changes whenever the worker begins or ends something."""
         return self._numbers[_BEAT]
 
     @property
@@ -42,7 +42,7 @@ class WorkerHeartbeat:
         return Activity(key, problem, algorithm_id, self._numbers[_STAGE] == _TRIAL)
 
     def idle(self, allowance: float = 0.0) -> None:
-        """From now on no problem is to blame."""
+        """Notes that no problem is running, so that none is blamed for a crash."""
         numbers = self._numbers
         numbers[_STAGE], numbers[_ALLOWANCE] = _IDLE, allowance
         numbers[_BEAT] += 1

@@ -1,4 +1,4 @@
-"""Who is calling."""
+"""Authentication: finds the caller's identity from a bearer token or a client certificate."""
 
 import hmac
 import secrets
@@ -16,9 +16,9 @@ _CERTIFICATE_NAMES = ("x509_common_name", "x509_subject_alternative_name", "x509
 
 
 class Caller(NamedTuple):
-    # Empty where the server asks for none.
+    # Empty if the server does not authenticate.
     identity: str = ""
-    # Of its token, and of no use outside this process.
+    # A keyed hash of the caller's token, which is of no use outside this process.
     digest: bytes = b""
 
 
@@ -31,7 +31,7 @@ class Authenticator:
         self._credentials = credentials
         self._key = secrets.token_bytes(32)
         self._identities: dict[bytes, str] = {}
-        # Those of the credentials that are in use.
+        # The tokens and certificates in force.
         self._tokens: dict[str, str] | None = None
         self._certificates: Certificates | None = None
         self.refresh()
@@ -42,7 +42,7 @@ class Authenticator:
         return None
 
     def refresh(self) -> bool:
-        """Whether the tokens have changed."""
+        """Reloads the credential files, and returns whether the tokens have changed."""
         self._credentials.refresh(should_log=False)
         if (tokens := self._credentials.tokens) is self._tokens:
             return False
@@ -51,7 +51,7 @@ class Authenticator:
         return True
 
     def identify(self, context: Any) -> Caller:
-        """One who cannot be identified is refused by `confirm`."""
+        """Never raises: `confirm` refuses a caller who could not be identified."""
         if self._config.token_file:
             with suppress(UnauthenticatedError):
                 return self.by_token(context.invocation_metadata())
@@ -78,7 +78,7 @@ class Authenticator:
         return Caller(found[0], digest)
 
     def confirm(self, caller: Caller) -> None:
-        """A stream or a lane may outlast its token."""
+        """Checks that the caller's token is still valid, since a stream or a lane may outlast it."""
         if caller.digest and self._identities.get(caller.digest) != caller.identity:
             raise UnauthenticatedError("the token has been withdrawn, or the certificate has no name")
 

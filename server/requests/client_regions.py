@@ -16,14 +16,14 @@ from convserve.server.ipc.worker_protocol import Span
 from convserve.server.metrics.shared_counters import SharedCounter
 from convserve.server.requests.worker_pool import WorkerPool
 
-# So that the limit bounds the number of regions too.
+# A minimum charge makes the limit bound the number of regions too.
 _MIN_CHARGE = 2**20
 
 
 @dataclass
 class _Shared:
     nbytes: int
-    # The requests that use it, and the client until it gives it up.
+    # One for each request that uses the region, and one for the client until it unmaps it.
     references: int = 1
 
 
@@ -39,7 +39,7 @@ class ClientRegions:
         self.lanes = 0
 
     def map(self, nbytes: int) -> tuple[int, int]:
-        """The new region's number, and its descriptor, which lasts as long as it does."""
+        """Makes a region. Returns its number, and a descriptor that stays open as long as the region lasts."""
         charge = max(nbytes, _MIN_CHARGE)
         if not nbytes:
             raise InvalidArgumentError("map_bytes is 0; use 1 or more")
@@ -63,7 +63,7 @@ class ClientRegions:
             self._decref(region)
 
     def acquire(self, spans: Sequence[Span], sizes: Sequence[int], operands: int) -> None:
-        """The first spans are of operands, and the rest of results. The caller must release them."""
+        """Checks a request's spans and holds their regions. The first `operands` spans are inputs, the rest results."""
         for index, (region, offset) in enumerate(spans):
             if region not in self._usable:
                 raise InvalidArgumentError(f"a span names region {region}, which this client has not mapped")
@@ -73,7 +73,9 @@ class ClientRegions:
                     f"a span of {sizes[index]} bytes starts at {offset}; it must start at a multiple of "
                     f"{SPAN_ALIGNMENT}, and end within its region's {self._mapped[region].nbytes} bytes"
                 )
-            for earlier in range(index if index >= operands else 0):
+            if index < operands:
+                continue
+            for earlier in range(index):
                 other, start = spans[earlier]
                 if other == region and max(start, offset) < min(start + sizes[earlier], end):
                     raise InvalidArgumentError("the span of a result overlaps another span")

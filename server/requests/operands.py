@@ -1,4 +1,4 @@
-"""Where each tensor of a request has its elements."""
+"""Where each operand of a request has its elements: in the message, in chunks, or in a resident tensor."""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -39,7 +39,7 @@ Sources = Mapping[str, OperandSource]
 
 
 def take_sources(op: str, request: Any) -> Sources:
-    """In the order of their chunks. Leaves each tensor of the request with its dtype and shape alone."""
+    """Takes the elements and ids out of the request, and leaves each tensor only its dtype and shape."""
     return {name: take_source(name, getattr(request, name)) for name in OPERANDS[op] if request.HasField(name)}
 
 

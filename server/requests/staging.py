@@ -1,6 +1,6 @@
 """Host memory for tensors on their way between the wire and the device.
 
-It is cut from the arena. A request that does not fit there gets a mapping of its own, which is not pinned.
+It comes from the arena. A request that does not fit there gets a mapping of its own, which is not pinned.
 """
 
 import mmap
@@ -46,7 +46,7 @@ class Staging:
         self._held = held
 
     def acquire(self, sizes: list[int]) -> StagedBuffers:
-        """At least one size. The caller must release what it gets."""
+        """Takes one buffer for each size, of which there must be at least one. The caller must release them."""
         charge, aligned_bytes = sum(sizes), sum(map(aligned, sizes))
         if charge > self.limit:
             raise TooLargeError(

@@ -1,4 +1,4 @@
-"""What ties a process that sends tasks to its supervisor: the orders that it gets, and the pulse that it gives."""
+"""A front end's connection to the supervisor: commands in, heartbeats out."""
 
 import asyncio
 import itertools
@@ -30,7 +30,7 @@ class SupervisorClient:
 
     @asynccontextmanager
     async def ready(self) -> AsyncIterator[asyncio.TaskGroup]:
-        """The process ends with this block, or with the failure of any of its chores."""
+        """Reports that the process is ready. It exits when this block ends, or when one of the tasks fails."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._beat())
             tasks.create_task(self._reclaim_arena())
@@ -48,7 +48,7 @@ class SupervisorClient:
                 try:
                     self._workers.add(info, socket.socket(fileno=self._control.take_descriptor()))
                 except OSError as error:
-                    # Otherwise it would never reach that worker.
+                    # Without the socket this process could never reach that worker, so it is replaced.
                     self.fail(f"a front end cannot reach its worker: {error}")
             case WorkerStuck(device, why):
                 self._workers.mark_stuck(device, why)

@@ -1,4 +1,4 @@
-"""What every request of one front end shares."""
+"""Counts, times and logs requests, and waits for them when the server drains."""
 
 import asyncio
 import itertools
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class RequestInfo(NamedTuple):
-    """One request."""
+    """Who asks for what, and by when. Every RPC has one."""
 
     op: str
     caller: Caller
@@ -65,7 +65,7 @@ class RequestTracker:
         self._logs_successes = log.isEnabledFor(logging.DEBUG)
 
     def new_request_id(self, metadata: Any = None) -> str:
-        """The client's own, if it has sent one that is fit for a log."""
+        """Returns the client's own id if it sent one that is fit for a log, and else a new one."""
         for key, value in metadata or ():
             if key == REQUEST_ID_KEY and _USABLE_REQUEST_ID.fullmatch(value):
                 return str(value)
@@ -106,7 +106,7 @@ class RequestTracker:
             self._poller.extend()
 
     def admit(self, info: RequestInfo) -> None:
-        """The first step of attfailure."""
+        """Refuses a request if the server is draining or its token is withdrawn. Called first inside `track`."""
         if self.is_draining:
             raise UnavailableError(_STOPPING)
         self._auth.confirm(info.caller)

@@ -13,7 +13,7 @@ from convserve.core import geometry
 from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.geometry import Operation
-from convserve.core.graph_rules import MOST_ENDS, resolve_call
+from convserve.core.graph_rules import MAX_INPUTS_OR_OUTPUTS, resolve_call
 from convserve.core.messages import DTYPES, GRADIENTS, TENSOR_METHODS, decode_policy, decode_settings
 from convserve.core.options import Policy
 from convserve.core.problem import Convolution, Direction
@@ -89,7 +89,7 @@ class ProgramCall:
     """A RunProgramRequest, read once. It is prepared for each use, since its program may have been replaced."""
 
     def __init__(self, request: pb.RunProgramRequest, streaming: bool) -> None:
-        if len(request.inputs) > MOST_ENDS:
+        if len(request.inputs) > MAX_INPUTS_OR_OUTPUTS:
             raise InvalidArgumentError(f"the request has {len(request.inputs)} inputs, more than any program takes")
         self._name = request.name
         self._digest = request.digest

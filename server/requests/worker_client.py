@@ -1,4 +1,4 @@
-"""A front end's end of the seam to one worker."""
+"""A front end's connection to one worker."""
 
 import asyncio
 import itertools
@@ -28,7 +28,7 @@ class RegionFile(NamedTuple):
 
 
 class WorkerClient:
-    """When its socket ends it takes no more, but frees no buffer until `mark_exited`: a dying GPU may still write."""
+    """After its socket closes, buffers stay in use until `mark_exited`, since a dying GPU may still write."""
 
     def __init__(
         self,
@@ -53,9 +53,9 @@ class WorkerClient:
         return not self._socket.closed
 
     def run(self, task: bytes, operands: Sequence[OperandRef], context: TaskContext, on_done: OnDone) -> int:
-        """Returns a ticket. The worker may use the job's places until `on_done` is called, cancelled or not.
+        """Returns a call id. The worker may use the operands until `on_done` is called, cancelled or not.
 
-        A call of `on_done` with WorkerStuckError does not count: another follows once the worker has gone.
+        A call of `on_done` with WorkerStuckError does not count: another follows once the worker has exited.
         """
         if self._socket.closed:
             raise UnavailableError("the worker has ended, and is being replaced; try again")
@@ -82,7 +82,7 @@ class WorkerClient:
             self._send(WorkerOp.FREE, lambda outcome: None, tensor_ids, owner)
 
     async def call(self, op: WorkerOp, *arguments: object) -> Any:
-        """Only while it is up."""
+        """Sends `op` and waits for its outcome. The worker must be up."""
         pending = PendingOutcome()
         self._send(op, pending.set, *arguments)
         return await pending.get()
@@ -100,7 +100,7 @@ class WorkerClient:
             self._waiting.popitem()[1](UnavailableError(f"the worker is being replaced, because {why}; try again"))
 
     def _map(self, region: int) -> None:
-        """On first use, so that a region is pinned only by the devices that need it."""
+        """Sends a region on its first use, so that only the devices that need it pin it."""
 
         def forget_a_failure(outcome: Any) -> None:
             if isinstance(outcome, ConvError):

@@ -28,10 +28,10 @@ class WorkerPool:
         self._queue_length = sys.maxsize if for_batch else config.queue_length
         self._queued = metrics.batch_queued if for_batch else metrics.queued
         self._metrics = metrics
-        # Of each device's latest worker, even while it has none.
+        # By device, its latest worker, even while it has none.
         self.infos = dict(sorted(infos.items()))
         self._by_worker_id: dict[str, WorkerClient] = {}
-        # By device: the link, if there was one, to a worker that has been given up but has not exited.
+        # By device, the client of a worker that the supervisor has given up on but that has not exited.
         self._stuck: dict[int, list[WorkerClient]] = {}
         self._awaited_until: dict[int, float] = {}
         self._regions: dict[int, RegionFile] = {}
@@ -74,11 +74,11 @@ class WorkerPool:
         return worker
 
     def pick(self, kept_bytes: int | None = None, preferred_device: int | None = None) -> WorkerClient:
-        """The shortest queue, or for a result that is kept the most room. Equals take turns."""
+        """The worker with the shortest queue, or for a kept result the most room. Equals take turns."""
         available = self.available()
         if len(available) == len(self.infos) == 1:
             return available[0]
-        # Otherwise each fault would move clients onto the other devices for good.
+        # A preferred device is waited for, or each fault would move its clients onto the other devices for good.
         is_away = preferred_device is not None and all(worker.info.device != preferred_device for worker in available)
         if not available or (is_away and self._is_awaited(preferred_device or 0)):
             raise UnavailableError("the worker has ended, and is being replaced; try again")
@@ -96,12 +96,11 @@ class WorkerPool:
         return is_ending or time.monotonic() < self._awaited_until.get(device, 0.0)
 
     def free_resident_bytes(self, worker: WorkerClient) -> int:
-        """For resident tensors."""
         held = self._metrics.devices[worker.info.device].resident_bytes.total()
         return worker.info.limits.resident_bytes - int(held)
 
     async def call_holders(self, op: WorkerOp, tensor_ids: Iterable[str], owner: str) -> list[str]:
-        """Returns the ids that no worker knows."""
+        """Sends `op` to the worker that holds each tensor. Returns the ids that no worker knows."""
         groups: dict[str, list[str]] = {}
         for tensor_id in tensor_ids:
             groups.setdefault(worker_id_of(tensor_id), []).append(tensor_id)
@@ -126,7 +125,7 @@ class WorkerPool:
         return region
 
     def drop_region(self, region: int) -> None:
-        """Once no task uses it."""
+        """Closes a region, which no task may still be using."""
         os.close(self._regions.pop(region).descriptor)
         for worker in self._by_worker_id.values():
             worker.unmap(region)

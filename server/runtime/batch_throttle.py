@@ -19,14 +19,15 @@ class BatchThrottle:
         self.last_request = self._rested = self._last_turn = -math.inf
 
     def wait(self, now: float) -> float:
+        """The seconds until a batch task may run."""
         return max(min(self._rested, self.last_request + _QUIET_SECONDS) - now, 0.0)
 
     def is_starving(self, now: float) -> bool:
-        """Then one task goes ahead even of requests."""
+        """Whether batch tasks have waited so long that one goes ahead even of requests."""
         return now - self._last_turn > _STARVING_SECONDS and not self.wait(now)
 
     def note_waiting(self, now: float) -> None:
-        """A batch task has come, after a time with none."""
+        """Notes that a batch task has arrived after a time with none."""
         self._last_turn = max(self._last_turn, now)
 
     def note_turn(self, start: float, end: float) -> None:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Executable:
-    """It owns its plans and its workspace, since a recording holds their kernels and addresses."""
+    """Owns its plans and its workspace, since a captured graph holds their kernels and addresses."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Executable:
         self._cleanup.close()
 
     def _first_run(self) -> None:
-        """The first run. It waits for each step, so that a fault is put down to the right algorithm."""
+        """Waits for each instruction, so that a fault is blamed on the right algorithm. Then captures the graph."""
         for instruction, action in zip(self._lowered.instructions, self._actions, strict=True):
             choice = self.choices[instruction.work] if isinstance(instruction.work, Convolution | Softmax) else None
             if choice:

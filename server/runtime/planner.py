@@ -1,4 +1,4 @@
-"""From a problem to a built plan: the cache, and on a miss the tuner."""
+"""From a problem to a built plan: looks in the algorithm cache, and on a miss starts a search."""
 
 import itertools
 import logging
@@ -34,7 +34,7 @@ class Choice(NamedTuple):
     signature: Signature
     entry: TuningResult
     trial: Trial
-    # As the plan takes it: for resident tensors, in the recipe's own layout.
+    # The problem that the plan solves. For resident tensors, it has the recipe's own layout.
     problem: Problem
     guard: FaultGuard
     cache_hit: bool = True
@@ -42,7 +42,7 @@ class Choice(NamedTuple):
 
 
 class Planner:
-    """The generators yield the search that they wait for."""
+    """Its generators yield each search that they must wait for."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Planner:
         chosen_ids = (choice.entry.chosen.algorithm_id, choice.entry.chosen_for_resident.algorithm_id)
         if task.chosen_only:
             return Ranking((choice.entry.chosen,), *chosen_ids, choice.cache_hit)
-        # A deterministic choice is not timed, but its rivals are reported all the same.
+        # A deterministic choice is not timed, but the other candidates' times are reported all the same.
         signature = replace(choice.signature, timed=True)
         entry = choice.entry
         if signature != choice.signature:
@@ -111,7 +111,7 @@ class Planner:
         return Ranking(entry.trials, *chosen_ids, choice.cache_hit)
 
     def last_used(self) -> Iterator[list[Choice]]:
-        """Of each cached signature, the choices for arrays and for resident tensors."""
+        """For each cached signature, latest first, the choices for arrays and for resident tensors."""
         for signature, entry in self._cache.last_used(self._fingerprint):
             with suppress(LookupError, TypeError, ValueError):
                 guard = self._guards.of(signature.problem)
@@ -120,7 +120,7 @@ class Planner:
                 yield [choice for choice in choices if not guard.bars(choice.trial.algorithm_id)]
 
     def plan(self, problem: Problem, trial: Trial) -> Plan:
-        """Valid until the next call."""
+        """Returns a cached plan, which is valid until the next call."""
         key = (problem, trial.algorithm_id)
         plan = self._plans.get(key)
         if plan is None:
@@ -131,14 +131,14 @@ class Planner:
         return plan
 
     def build(self, problem: Problem, trial: Trial) -> Plan:
-        """One that the caller owns."""
+        """Builds a plan that the caller owns and must close."""
         with self._kernels.persisting():
             plan = recipes.build(self._engine, problem, trial.recipe)
         self._metrics.plans_built.add(1)
         return plan
 
     def forget(self, choice: Choice) -> None:
-        """The next request for this signature tunes again."""
+        """Drops the cached choice, so that the next request for its signature tunes again."""
         self._cache.discard(choice.signature)
 
     def close(self) -> None:
@@ -190,7 +190,7 @@ class Planner:
     def _guarded(
         self, signature: Signature, steps: Generator[None, None, TuningResult]
     ) -> Generator[None, None, TuningResult]:
-        """Other tasks run between the steps, so each step says anew whose it is."""
+        """Marks each step of a search as this problem's, since other tasks run between the steps."""
         guard = self._guards.of(signature.problem)
         with closing(steps):
             while True:
@@ -210,11 +210,12 @@ class Planner:
             return choice.entry
         guard.begin()
         entry = yield from self._tuner.search(signature, self._found_earlier(signature), last)
-        # Now, while their compiled kernels are still in memory.
+        # Built now, while their compiled kernels are still in memory.
         for choice in (_choice(signature, entry, guard, resident) for resident in (False, True)):
             self.plan(choice.problem, choice.trial)
         self._cache.put(signature, entry)
-        self._metrics.tunings.add(signature.timed)
+        if signature.timed:
+            self._metrics.tunings.add(1)
         self._metrics.tuning.observe(time.perf_counter() - started)
         log.info("chose %s for %s", entry.chosen.name, signature.problem)
         return entry

@@ -1,4 +1,4 @@
-"""Rebuilds the latest used plans at start-up, so that no request waits for one."""
+"""Rebuilds the most recently used plans at start-up, so that no request waits for one."""
 
 import itertools
 import logging
@@ -33,7 +33,7 @@ def preload(device: Device, memory: MemoryPool, planner: Planner, max_entries: i
         except DeviceLostError:
             raise
         except Exception as error:
-            # Its first request deals with it.
+            # The first request for it reports or mends the fault.
             log.debug("%s is not preloaded: %r", choices[0].signature.problem, error)
         if time.monotonic() > deadline:
             break
@@ -48,7 +48,7 @@ def _warm_up(device: Device, memory: MemoryPool, problem: Problem, plan: Plan) -
     blocks: list[Block] = []
     try:
         for nbytes in sizes:
-            blocks.append(memory.borrow(nbytes))
+            blocks.append(memory.acquire(nbytes))
         *inputs, output = (block.address for block in blocks)
         plan.run(inputs, output, memory.workspace(plan.workspace_bytes))
         device.synchronize()

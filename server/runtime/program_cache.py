@@ -1,4 +1,4 @@
-"""The programs that a device holds: their weights, and the latest used executables. All can be made again from disk."""
+"""The programs on a device: their weights and the most recently used executables. All can be rebuilt from disk."""
 
 import itertools
 import os
@@ -33,7 +33,7 @@ class Key(NamedTuple):
 class _Weights:
     block: Block
     addresses: list[int]
-    # The files that calls have named for it, with the identity that each was last seen to have.
+    # The files that calls have named for these weights, with the state in which each was last seen.
     paths: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
@@ -44,7 +44,7 @@ class ProgramCache:
         self._device, self._memory, self._metrics = device, memory, metrics
         self._max_executables, self._max_bytes = max_executables, max_bytes
         self._executables: OrderedDict[Key, Executable] = OrderedDict()
-        # By digest. They stay as long as one of their executables does.
+        # By the program's digest. Weights stay as long as one of their executables does.
         self._weights: dict[str, _Weights] = {}
 
     def get(self, key: Key, path: str) -> Executable | None:
@@ -56,7 +56,7 @@ class ProgramCache:
     def put(
         self, key: Key, path: str, file: ProgramFile, storage: Storage, build: Callable[[Sequence[int]], Executable]
     ) -> Executable:
-        """`build` takes the addresses of the weights. The newest stays, however large it is."""
+        """`build` takes the addresses of the weights. The newest executable stays, however large it is."""
         try:
             if key.digest not in self._weights:
                 self._weights[key.digest] = self._upload(file, storage)
@@ -83,7 +83,7 @@ class ProgramCache:
             self.drop(key)
 
     def drop_removed(self) -> None:
-        """Those that no file holds any more."""
+        """Drops the programs that no file holds any more."""
         for digest, weights in list(self._weights.items()):
             seen = ((path, _identity_if_it_holds(digest, path, identity)) for path, identity in weights.paths.items())
             weights.paths = {path: identity for path, identity in seen if identity}

@@ -1,4 +1,4 @@
-"""Carries out a program's call on the device."""
+"""Prepares and runs a call of a program."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""Turns the marks around a run into times."""
+"""Turns the device events around a run into times."""
 
 from collections import deque
 from typing import Any
@@ -8,7 +8,7 @@ from convserve.server.metrics.registry import DeviceMetrics
 
 # Before the uploads, before the algorithm, after it, and after the download.
 Events = tuple[Any, Any, Any, Any]
-# An engine keeps only its latest marks valid.
+# A device keeps only its latest events valid.
 _MAX_UNREAD = 8
 
 
@@ -19,7 +19,7 @@ class EventTimer:
         self._unread: deque[Events] = deque(maxlen=_MAX_UNREAD)
 
     def read(self, events: Events) -> tuple[float, float]:
-        """The seconds of transfer and of compute."""
+        """Returns the seconds of transfer and of compute."""
         (start, uploaded, computed, end), between = events, self._device.seconds_between
         transfer, compute = between(computed, end) + between(start, uploaded), between(uploaded, computed)
         self._metrics.transfer.observe(transfer)
@@ -27,7 +27,7 @@ class EventTimer:
         return transfer, compute
 
     def read_later(self, events: Events) -> tuple[float, float]:
-        """For the metrics alone, so that the reply need not wait."""
+        """Puts the reading off until after the reply. Only the metrics get the times; this returns zeros."""
         self._unread.append(events)
         return 0.0, 0.0
 

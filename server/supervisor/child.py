@@ -1,4 +1,4 @@
-"""The supervisor's processes. It has no GPU, and no threads but the log relay's, so it can fork at any time."""
+"""Forks a child and talks to it. With no GPU and only the log relay's threads, the supervisor can always fork."""
 
 import logging
 import os
@@ -44,13 +44,13 @@ class ChildProcess:
             sent = 0 if descriptor is None else send_with_descriptor(self.control, data, descriptor)
             self.control.sendall(data[sent:])
         except ConnectionError:
-            pass  # `receive` finds out that it has ended.
+            pass  # `receive` will report that the child has ended.
         except OSError:
-            # It has missed a message, and would go on believing something else.
+            # A child that has missed a message would act on stale state.
             self.kill()
 
     def receive(self) -> list[Any]:
-        """Raises ConnectionError once it has ended."""
+        """Raises ConnectionError once the child has ended."""
         return list(map(pickle.loads, self._inbox.read()))
 
     def disconnect(self) -> None:
@@ -62,7 +62,7 @@ class ChildProcess:
             os.kill(self.pid, signal.SIGKILL)
 
     def wait(self, seconds: float) -> int | None:
-        """Its exit code, or minus the signal that ended it. None if it is still there."""
+        """Returns the exit code, or minus the signal that ended the child, or None if it is still running."""
         deadline = time.monotonic() + seconds
         while self._status is None:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
@@ -76,7 +76,7 @@ class ChildProcess:
 
 
 def exec_worker(descriptors: Sequence[int], control: socket.socket) -> NoReturn:
-    """A new interpreter, since BLAS and vendor libraries do not all survive a fork."""
+    """Starts a new interpreter, since BLAS and vendor libraries do not all survive a fork."""
     for descriptor in (control.fileno(), *descriptors):
         os.set_inheritable(descriptor, True)
     # OpenBLAS's idle threads would spin for 0.1 s, on cores that the CPU engine's own threads need.
@@ -87,7 +87,7 @@ def exec_worker(descriptors: Sequence[int], control: socket.socket) -> NoReturn:
 
 def _run_child(run: Callable[[socket.socket], object], control: socket.socket, supervisor: int) -> NoReturn:
     try:
-        # Ctrl-C and systemd signal the whole group, and the supervisor answers for it.
+        # Ctrl-C and systemd signal the whole group, and only the supervisor should react.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         die_with_parent()

@@ -67,8 +67,9 @@ class LogRelay:
                 room = _BUFFER_BYTES - (self._queued_bytes - self._written_bytes)
                 if not is_mid_line:
                     skips_line = room <= 0
-                    dropped += skips_line
-                    self._overflowed_lines += skips_line
+                    if skips_line:
+                        dropped += 1
+                        self._overflowed_lines += 1
                 is_mid_line = not line.endswith(b"\n")
                 # The second limit is for output that has no line ends.
                 if not skips_line and room > -_BUFFER_BYTES:

@@ -47,7 +47,7 @@ class _Server(ThreadingHTTPServer):
         self.last_active = time.monotonic()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A scraper that hangs up is no news."""
+        """A scraper that hangs up is not worth a log line."""
 
 
 def run(config: Config, metrics: ServerMetrics, listener: socket.socket | None, control: socket.socket) -> None:
@@ -64,7 +64,7 @@ def run(config: Config, metrics: ServerMetrics, listener: socket.socket | None, 
 
 
 async def _beat(metrics: ServerMetrics, http_server: _Server | None) -> None:
-    """The pulse stops if either the event loop or the HTTP server's loop does."""
+    """The heartbeat stops if either the event loop or the HTTP server's loop does."""
     while True:
         metrics.monitor_heartbeat[0] = http_server.last_active if http_server else time.monotonic()
         await asyncio.sleep(_HEARTBEAT_SECONDS)

@@ -55,7 +55,7 @@ def listen_for_metrics(address: str, resources: ExitStack) -> tuple[socket.socke
 
 
 def is_private(address: str) -> bool:
-    """Whether only this machine can reach it."""
+    """Whether only this machine can reach the address."""
     if address.startswith("unix:"):
         return True
     host = _split("--listen", address)[0]
@@ -64,13 +64,13 @@ def is_private(address: str) -> bool:
     return host == "localhost"
 
 
-def _reserve(holder: socket.socket, where: tuple[Any, ...]) -> int:
-    """It binds alone, which fails beside any other server, and only then lets sockets that ask for it share."""
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-    holder.bind(where)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
-    return int(holder.getsockname()[1])
+def _reserve(reservation: socket.socket, where: tuple[Any, ...]) -> int:
+    """Binds exclusively, which fails beside any other server, and only then lets the children share the port."""
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    reservation.bind(where)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+    return int(reservation.getsockname()[1])
 
 
 def _split(flag: str, address: str) -> tuple[str, int]:

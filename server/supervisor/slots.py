@@ -1,4 +1,4 @@
-"""A place among the supervisor's processes, which one child at a time fills."""
+"""A slot holds one of the supervisor's children at a time, with its restart back-off and hang detection."""
 
 import math
 import signal
@@ -19,14 +19,14 @@ _REAPING_SECONDS = 5.0
 
 
 class ExitReason(NamedTuple):
-    # One of `metrics.EXIT_KINDS`.
+    # One of `EXIT_KINDS` in the metrics registry.
     kind: str
     cause: str
 
 
 @dataclass(eq=False)
 class PendingExit:
-    """A child that has been dismissed or killed, and has not yet been reaped."""
+    """A child that has been disconnected or killed, and has not yet been reaped."""
 
     child: ChildProcess
     hung: bool
@@ -45,7 +45,7 @@ class ProcessSlot:
     child: ChildProcess | None = None
     exit: PendingExit | None = None
     ready: bool = False
-    # When to fill it, by time.monotonic().
+    # When to start the next child, by time.monotonic().
     start_at: float = 0.0
     failure: Failed | None = None
     _backoff: float = _FIRST_BACKOFF_SECONDS
@@ -75,7 +75,7 @@ class ProcessSlot:
         self.exit = PendingExit(child, hung, self.ready, time.monotonic() + _REAPING_SECONDS)
         self.child, self.ready, self.start_at = None, False, math.inf
 
-    def reason(self, hung: bool, status: int | None) -> ExitReason:
+    def exit_reason(self, hung: bool, status: int | None) -> ExitReason:
         if hung:
             return ExitReason("hang", f"{self.name} made no progress for {self._silent_seconds:.0f} s")
         if self.failure:
@@ -88,7 +88,7 @@ class ProcessSlot:
         return ExitReason(kind, f"{self.name} was ended by signal {-status} ({signal.strsignal(-status)})")
 
     def schedule_restart(self) -> float:
-        """Returns the seconds until it is filled again."""
+        """Returns the seconds until the next start."""
         if time.monotonic() - self._started_at > _HEALTHY_SECONDS:
             self._backoff = _FIRST_BACKOFF_SECONDS
         seconds, self._backoff = self._backoff, min(2 * self._backoff, _MAX_BACKOFF_SECONDS)

@@ -30,7 +30,7 @@ def reserve(config: Config, resources: ExitStack) -> Config:
 
 
 def probe_devices(config: Config) -> tuple[Config, str]:
-    """For several devices: holds all to one engine, and counts them. Also returns why it is that engine."""
+    """With several devices, picks one engine for all and counts them. Also returns the reason for that engine."""
     if len(config.devices) == 1:
         return config, ""
     child = ChildProcess(partial(exec_worker, ()))
@@ -45,8 +45,8 @@ def probe_devices(config: Config) -> tuple[Config, str]:
         child.disconnect()
         child.kill()
         child.wait(5)
-    facts = messages[0] if messages else None
-    if not isinstance(facts, WorkerInfo):
-        raise StartupError(getattr(facts, "cause", "a worker crashed or hung while it opened the first device"))
-    devices = config.devices or tuple(range(facts.engine.device_count))
-    return replace(config, engine=facts.engine.name, devices=devices), facts.engine_reason
+    reply = messages[0] if messages else None
+    if not isinstance(reply, WorkerInfo):
+        raise StartupError(getattr(reply, "cause", "a worker crashed or hung while it opened the first device"))
+    devices = config.devices or tuple(range(reply.engine.device_count))
+    return replace(config, engine=reply.engine.name, devices=devices), reply.engine_reason

@@ -1,4 +1,4 @@
-"""Keeps the workers, front ends, clerk and monitor running. It never touches a GPU, so no fault can reach it."""
+"""Keeps the workers, front ends, job scheduler and monitor running: restarts each that crashes or hangs."""
 
 import json
 import logging
@@ -42,7 +42,7 @@ from convserve.server.supervisor.log_relay import LogRelay
 from convserve.server.supervisor.slots import ExitReason, PendingExit, ProcessSlot
 
 _TICK_SECONDS, _REAPING_TICK_SECONDS = 0.05, 0.002
-# A replacement has clients waiting for it.
+# The time for preloading plans. A replacement gets less, since clients are waiting for it.
 _FIRST_PRELOAD_SECONDS, _LATER_PRELOAD_SECONDS = 20.0, 2.0
 # For every child but a worker, since --hang-seconds may be set low for the workers' sake.
 _MIN_HANG_SECONDS = 10.0
@@ -63,7 +63,7 @@ class Listening:
 def supervise(
     config: Config, warm: Shapes, should_stop: Callable[[], bool], on_event: Callable[[Listening | Warmed], None]
 ) -> None:
-    """Returns once `should_stop` has held and every child has ended. `on_event` hears the first worker's warming."""
+    """Returns once `should_stop` has held and every child has ended. `on_event` is told of the start's progress."""
     os.umask(0o077)
     # Otherwise gRPC logs every failed handshake, in a format of its own.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
@@ -101,17 +101,17 @@ class _Supervisor:
         self._engine_reason = engine_reason
         self._metrics_socket = metrics_socket
         self._relay = relay
-        self._on_news = on_event
+        self._on_event = on_event
         rows = (config.frontends or 1) + 1
         self._metrics = ServerMetrics(rows, config.devices)
         self._arena = Arena(config.staging_bytes)
         self._credentials = CredentialFiles(config)
-        self._faults = CrashHistory(config.state_dir)
-        # Of each device's latest worker.
+        self._crashes = CrashHistory(config.state_dir)
+        # By device, its latest worker.
         self._worker_infos: dict[int, WorkerInfo] = {}
         self._frontends = [ProcessSlot("a front end", row, start_at=math.inf) for row in range(rows - 1)]
         self._job_scheduler = ProcessSlot("the job scheduler", rows - 1, start_at=math.inf)
-        # Those that send tasks to the workers.
+        # The processes that send tasks to the workers.
         self._senders = [*self._frontends, self._job_scheduler]
         self._workers = [
             _WorkerSlot("the worker", rows + index, device=device, warm=warm)
@@ -120,7 +120,7 @@ class _Supervisor:
         has_monitor = metrics_socket is not None or config.health_listen != "off"
         self._monitor = ProcessSlot("the monitor", rows + len(self._workers), start_at=0 if has_monitor else math.inf)
         self._slots = [*self._workers, self._monitor, *self._senders]
-        # Killed and replaced, but not yet gone.
+        # Children that have been killed and replaced, but have not yet exited.
         self._unreaped: list[ChildProcess] = []
         self._started = self._stopping = False
         self._last_poll = time.monotonic()
@@ -149,7 +149,7 @@ class _Supervisor:
             else:
                 for message in messages:
                     self._on_message(slot, message)
-        # If the whole server was paused, nobody has hung.
+        # The elapsed time is capped, so that no child seems hung after the whole server was paused.
         now = time.monotonic()
         elapsed, self._last_poll = min(now - self._last_poll, 10 * _TICK_SECONDS), now
         for slot in self._slots:
@@ -179,7 +179,7 @@ class _Supervisor:
             child.disconnect()
         deadline = time.monotonic() + _EXIT_SECONDS
         for slot, child in children:
-            # One that is not ready is not reading its socket.
+            # A child that is not ready is not reading its socket, so it is killed at once.
             if child.wait(deadline - time.monotonic() if slot.ready else 0) is None:
                 child.kill()
                 child.wait(_EXIT_SECONDS)
@@ -192,17 +192,14 @@ class _Supervisor:
             device_metrics.heartbeat.idle(startup.DEVICE_OPEN_SECONDS)
             descriptors = (device_metrics.block.descriptor, self._arena.descriptor)
             child = slot.start(partial(exec_worker, descriptors))
-            rest = (self._engine_reason, slot.warm, self._faults.quarantines(), slot.preload_seconds)
+            rest = (self._engine_reason, slot.warm, self._crashes.quarantines(), slot.preload_seconds)
             child.send(WorkerConfig(config, slot.device, descriptors, *rest))
         elif slot is self._monitor:
             child = slot.start(partial(monitor.run, config, metrics, self._metrics_socket))
         else:
             run = job_scheduler.run if slot is self._job_scheduler else frontend.run
-            child = slot.start(
-                partial(
-                    run, InheritedState(config, metrics, self._arena, self._credentials, self._worker_infos), slot.index
-                )
-            )
+            inherited = InheritedState(config, metrics, self._arena, self._credentials, self._worker_infos)
+            child = slot.start(partial(run, inherited, slot.index))
             for worker in self._workers:
                 self._connect(slot, worker)
                 if worker.exit:
@@ -220,7 +217,7 @@ class _Supervisor:
         if isinstance(message, Failed):
             slot.failure = message
         elif isinstance(message, Cleared):
-            self._broadcast(self._faults.clear(message.key))
+            self._broadcast(self._crashes.clear(message.key))
         elif isinstance(message, WorkerInfo):
             # A replacement never falls back to another engine.
             self._config = replace(self._config, engine=message.engine.name)
@@ -229,7 +226,7 @@ class _Supervisor:
         elif isinstance(message, Warmed) and isinstance(slot, _WorkerSlot):
             slot.warm = slot.warm[1:]
             if slot is self._workers[0]:
-                self._on_news(message)
+                self._on_event(message)
         elif isinstance(message, Ready):
             slot.ready = True
             if isinstance(slot, _WorkerSlot):
@@ -255,7 +252,7 @@ class _Supervisor:
         metrics = "off" if config.metrics_listen == "off" else f"on {config.metrics_listen}"
         log.info("serving on %s, with metrics %s", config.listen, metrics)
         addresses = (config.listen, config.metrics_listen, config.health_listen)
-        self._on_news(Listening(*addresses, config.engine, self._engine_reason))
+        self._on_event(Listening(*addresses, config.engine, self._engine_reason))
 
     def _is_hung(self, slot: ProcessSlot, elapsed: float) -> bool:
         seconds = self._config.hang_seconds
@@ -272,13 +269,14 @@ class _Supervisor:
             self._metrics.devices[slot.device].up.set(0)
 
     def _reap(self, slot: ProcessSlot, exit: PendingExit) -> None:
-        """A worker's buffers and device are used again only once it has gone, however long that takes."""
-        status, details = exit.child.wait(0), dict[str, object]()
+        """Handles a child's exit. A worker's buffers and device are reused only once it has exited."""
+        status = exit.child.wait(0)
+        details: dict[str, object] = {}
         if exit.reason is None:
             if status is None and time.monotonic() < exit.deadline:
                 return
             exit.child.kill()
-            exit.reason = slot.reason(exit.hung, status)
+            exit.reason = slot.exit_reason(exit.hung, status)
             details = self._record_exit(slot, exit.reason, exit.was_ready)
             if status is None and isinstance(slot, _WorkerSlot):
                 message = "%s, and SIGKILL has not ended it; its device is out of service until process %d has gone"
@@ -307,23 +305,24 @@ class _Supervisor:
             details = self._on_worker_exit(slot, reason, was_ready)
         if self._stopping:
             return details
-        # A problem that ends the worker while it warms will be refused, so that much is worth another start.
+        # A problem that crashes the worker during warm-up will be quarantined, so another start is worth trying.
         if not (self._started or details.get("problem")):
             several = isinstance(slot, _WorkerSlot) and len(self._workers) > 1
             raise StartupError(f"device {details['device']}: {reason.cause}" if several else reason.cause)
-        self._metrics.frontend_restarts.add(slot in self._frontends)
+        if slot in self._frontends:
+            self._metrics.frontend_restarts.add(1)
         return details
 
     def _on_worker_exit(self, worker: _WorkerSlot, reason: ExitReason, was_ready: bool) -> dict[str, object]:
-        """Returns what to log."""
+        """Counts the exit and blames the problem that was running. Returns what to log."""
         device_metrics = self._metrics.devices[worker.device]
         device_metrics.exits[reason.kind].add(1)
         details: dict[str, object] = {"device": worker.device}
         if activity := device_metrics.heartbeat.activity:
             request_id = device_metrics.heartbeat.request_id.read()
             details |= {"problem": activity.problem, "algorithm_id": activity.algorithm_id, "request_id": request_id}
-            # Before any client hears of it, and takes the problem to the next device.
-            self._broadcast(self._faults.blame(activity, killed=reason.kind == "killed"))
+            # The workers are told before any client, which would take the problem to the next device.
+            self._broadcast(self._crashes.blame(activity, killed=reason.kind == "killed"))
         if not was_ready:
             # The cached plans together may be what ended it.
             worker.preload_seconds = 0.0

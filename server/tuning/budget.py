@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator
 
-# Stalls may stretch a search by this many budgets, but by no more than this many seconds.
+# Loading may stretch a search by this many budgets, but by no more than this many seconds.
 _MAX_EXCLUDED_BUDGETS, _MAX_EXCLUDED_SECONDS = 2.0, 1.0
 
 
@@ -21,7 +21,7 @@ class TimeBudget:
         return self.spent + seconds < share * self._seconds
 
     def exclude(self, seconds: float) -> None:
-        """For loading a library or a kernel, which happens once, while a poor choice would be kept for good."""
+        """Takes one-off loading of a library or kernel off the clock, since a poor choice would be kept for good."""
         self._excluded = min(
             self._excluded + max(seconds, 0.0), _MAX_EXCLUDED_BUDGETS * self._seconds, _MAX_EXCLUDED_SECONDS
         )

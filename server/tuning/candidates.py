@@ -28,7 +28,7 @@ _FORBIDDEN_NOTES = {
 
 
 class CandidateSet:
-    """A key is an algorithm id."""
+    """Candidates are keyed by their algorithm id."""
 
     def __init__(self, engine: Engine, signature: Signature, guard: FaultGuard) -> None:
         self._guard = guard
@@ -52,7 +52,7 @@ class CandidateSet:
         self.trials[key] = replace(self.trials[key], **findings)
 
     def plan(self, key: str) -> Plan | None:
-        """For the problem as it was asked. None if it needs more workspace than is allowed."""
+        """The plan for the problem as it was asked. None if it needs more workspace than is allowed."""
         plan, limit = self.built(key, self._signature.problem), self._signature.workspace_limit
         self.record(key, workspace_bytes=plan.workspace_bytes)
         if plan.workspace_bytes <= limit:
@@ -62,7 +62,7 @@ class CandidateSet:
         return None
 
     def plan_for_probe(self, key: str, probe: Problem) -> Plan | None:
-        """None if it cannot solve this part of the problem, which says nothing about the whole."""
+        """None if the candidate cannot solve this part of the problem, which says nothing about the whole."""
         try:
             plan = self.built(key, probe)
         except EngineError:
@@ -70,7 +70,7 @@ class CandidateSet:
         return plan if plan.workspace_bytes <= self._signature.workspace_limit else None
 
     def resident_problem(self, key: str) -> Problem | None:
-        """What it solves on resident tensors. None if it would do the same work there."""
+        """The problem that the candidate solves on resident tensors. None if the work is the same there."""
         asked = self._signature.problem
         plan, own = self.built(key, asked), recipes.in_own_layout(asked, self.trials[key].recipe)
         return own if own != asked or (isinstance(plan, TwoStagePlan) and plan.filter_bytes) else None
@@ -82,7 +82,7 @@ class CandidateSet:
 
     @contextmanager
     def rejecting_on_failure(self, key: str) -> Iterator[None]:
-        """Everything that builds or runs a candidate is inside this, and has waited for the device by its end."""
+        """Wraps all that builds or runs a candidate. The code inside must end by waiting for the device."""
         self._guard.begin(key, is_trial=True)
         try:
             yield
@@ -90,7 +90,7 @@ class CandidateSet:
             # Raises in turn if the failure has left the device unusable.
             self._engine.device.synchronize()
             if isinstance(error, OutOfMemoryError | TooLargeError):
-                # A shortage passes, and must not decide a choice that is promised to be the same everywhere.
+                # A shortage is temporary, and must not decide a choice that is promised to be the same everywhere.
                 if self._signature.pin or self._signature.deterministic:
                     raise DeviceFullError(str(error)) from error
                 self._short_of_memory = True
@@ -106,6 +106,7 @@ class CandidateSet:
         return TuningResult(tuple(sorted(trials, key=place)), persistent=not self._short_of_memory)
 
     def error(self) -> Exception:
+        """The error that tells a client why no candidate passed."""
         signature, pin = self._signature, self._signature.pin
         if pin is not None:
             why = self.trials[pin].rejection if pin in self.trials else "the engine does not list it; see tune()"

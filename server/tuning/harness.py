@@ -1,4 +1,4 @@
-"""Where candidates are timed and checked: one problem's test data on the device, between guard bands."""
+"""Times candidates and checks their results, on one problem's test data between guard bands."""
 
 import math
 import time
@@ -82,13 +82,13 @@ class Harness:
         self._cleanup.close()
 
     def compute_reference(self) -> Iterator[None]:
-        """Pauses after each sample. Must be run to its end before `check`."""
+        """Yields after each sample. It must be run to its end before `check`."""
         for sample in self._reference.samples():
             self._samples.append(sample)
             yield
 
     def time(self, plan: Plan, runs: int = 1, filter_once: bool = False) -> float:
-        """`filter_once` leaves out the work that a resident filter needs only once."""
+        """Returns the seconds of one run. `filter_once` leaves out what a resident filter needs only once."""
         workspace = self._reserve(plan.workspace_bytes)
         run = partial(plan.run, self._inputs, self._output, workspace)
         if filter_once and isinstance(plan, TwoStagePlan) and plan.filter_bytes:
@@ -119,9 +119,10 @@ class Harness:
         return CheckResult(error, self._nan_errors(plan, notes))
 
     def memory_errors_on_resident_tensors(self, plan: Plan) -> str | None:
-        """There a kernel gets the tensors themselves, and a filter that lasts, where `check` gave it staged copies.
+        """Checks the plan again as it runs on resident tensors, and returns its fault or None.
 
-        The plan may be for another layout of the problem, so its values are not compared again.
+        There a kernel gets the tensors themselves and a lasting filter, where `check` gave it staged copies. The plan
+        may be for another layout of the problem, so its values are not compared again.
         """
         workspace = self._reset(plan.workspace_bytes)
         if isinstance(plan, TwoStagePlan) and plan.filter_bytes:
@@ -197,7 +198,7 @@ class Harness:
         return all((self._download(band, received) == self._poison).all() for band in bands)
 
     def _inputs_intact(self) -> bool:
-        """Looks at the first period of each."""
+        """Compares the first period of each input's pattern."""
         given = zip(self._inputs, self._reference.patterns, strict=True)
         return all(self._download(at, np.empty_like(pattern)).tobytes() == pattern.tobytes() for at, pattern in given)
 

@@ -1,4 +1,4 @@
-"""What a candidate is expected to take before it is timed, so that the tuner begins no long and hopeless trial."""
+"""Predicts a candidate's time from a small part of the problem, so that the tuner starts no long, hopeless trial."""
 
 import math
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """The searches in progress: one per key, however many requests wait for it.
 
-The executor consults this between any two requests, so no operation here grows with the number of queued searches.
+The scheduler consults this between any two requests, so no operation here grows with the number of searches.
 """
 
 from collections import Counter, OrderedDict
@@ -27,21 +27,25 @@ class Waiter(Protocol):
 
 
 class Priority(IntEnum):
-    """By who waits for a search."""
+    """A search's priority depends on who waits for it."""
 
     REQUEST = 0
     BATCH = 1
     BACKGROUND = 2
 
 
+def _priority_of(waiter: Waiter) -> Priority:
+    return Priority.BATCH if waiter.is_batch else Priority.REQUEST
+
+
 @dataclass(eq=False)
 class Search:
     key: Hashable
     start: Callable[[], Generator[None, None, TuningResult]]
-    # It stops at the first candidate that passes, so it may overtake the others.
+    # A quick search stops at the first candidate that passes, so it may overtake the others.
     quick: bool
-    # It goes on with nobody waiting: it was asked for in the background, or has begun.
-    wanted: bool = False
+    # Whether the search goes on when nobody waits for it: it was queued in the background, or has started.
+    runs_unawaited: bool = False
     steps: Generator[None, None, TuningResult] | None = None
     steps_taken: int = 0
     # An ordered set.
@@ -72,7 +76,7 @@ class _FairQueue:
         return next(iter(next(iter(self._by_owner.values()))))
 
     def has_other_than(self, owner: str) -> bool:
-        return len(self._by_owner) > (owner in self._by_owner)
+        return any(each != owner for each in self._by_owner)
 
     def add(self, search: Search, owner: str = "") -> None:
         searches = self._by_owner.setdefault(owner, OrderedDict())
@@ -97,19 +101,19 @@ class SearchQueue:
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, Search] = {}
-        # By urgency. A search is in the queue of each of its waiters, and in NOBODY's if it is wanted.
+        # By priority. A search is in the queue of each of its waiters, and in BACKGROUND's if it runs unawaited.
         self._quick = [_FairQueue() for _ in Priority]
         self._full = [_FairQueue() for _ in Priority]
-        # Those that hold test data: at most one from each queue.
-        self._begun: list[Search] = []
-        # By urgency, the steps that full searches may take ahead of quick ones.
+        # The searches that hold test data: at most one from each queue.
+        self._started: list[Search] = []
+        # By priority, the steps that full searches may take ahead of quick ones.
         self._owed_steps = [0 for _ in Priority]
 
     def __bool__(self) -> bool:
         return bool(self._by_key)
 
     def join(self, key: Hashable, start: Callable[[], Generator[None, None, TuningResult]], quick: bool) -> Search:
-        """The caller must then wait for it."""
+        """Finds or makes the search for this key. The caller must then wait for it."""
         search = self._by_key.get(key)
         if search is None:
             search = self._by_key[key] = Search(key, start, quick)
@@ -117,16 +121,16 @@ class SearchQueue:
 
     def add_background(self, key: Hashable, start: Callable[[], Generator[None, None, TuningResult]]) -> None:
         if len(self._by_key) < _MAX_QUEUED:
-            self._want(self.join(key, start, quick=False))
+            self._keep_running(self.join(key, start, quick=False))
 
     def add_waiter(self, search: Search, waiter: Waiter) -> None:
         search.waiters[waiter] = None
-        self._queue(search, Priority(waiter.is_batch)).add(search, waiter.owner)
+        self._queue(search, _priority_of(waiter)).add(search, waiter.owner)
 
     def remove_waiter(self, search: Search, waiter: Waiter) -> None:
         del search.waiters[waiter]
-        self._queue(search, Priority(waiter.is_batch)).remove(search, waiter.owner)
-        if not (search.waiters or search.wanted):
+        self._queue(search, _priority_of(waiter)).remove(search, waiter.owner)
+        if not (search.waiters or search.runs_unawaited):
             del self._by_key[search.key]
 
     def priority(self) -> Priority:
@@ -136,17 +140,17 @@ class SearchQueue:
                     return priority
         return Priority.BACKGROUND
 
-    def step(self, least: Priority) -> bool:
-        """Takes one step of the most urgent search, if it is at least this urgent."""
+    def step(self, lowest: Priority) -> bool:
+        """Takes one step of the first search, if its priority is `lowest` or higher. Returns whether it did."""
         priority = self.priority()
-        if priority > least or not (queue := self._next_queue(priority)):
+        if priority > lowest or not (queue := self._next_queue(priority)):
             return False
-        search = next((each for each in self._begun if each in queue), None) or queue.first()
+        search = next((each for each in self._started if each in queue), None) or queue.first()
         if search.steps is None:
             self.reset_background()
             search.steps = search.start()
-            self._begun.append(search)
-            self._want(search)
+            self._started.append(search)
+            self._keep_running(search)
         search.steps_taken += 1
         try:
             next(search.steps)
@@ -164,12 +168,12 @@ class SearchQueue:
         return True
 
     def reset_background(self) -> None:
-        """Releases their test data; they will start over."""
-        for search in [each for each in self._begun if not each.waiters]:
+        """Frees the test data of the searches that nobody waits for. They will start over."""
+        for search in [each for each in self._started if not each.waiters]:
             self._release(search)
 
     def close(self) -> None:
-        for search in list(self._begun):
+        for search in list(self._started):
             self._release(search)
 
     def _queue(self, search: Search, priority: Priority) -> _FairQueue:
@@ -183,13 +187,13 @@ class SearchQueue:
         self._owed_steps[priority] = 0
         return quick or full
 
-    def _want(self, search: Search) -> None:
-        if not search.wanted:
-            search.wanted = True
+    def _keep_running(self, search: Search) -> None:
+        if not search.runs_unawaited:
+            search.runs_unawaited = True
             self._queue(search, Priority.BACKGROUND).add(search)
 
     def _release(self, search: Search) -> None:
-        self._begun.remove(search)
+        self._started.remove(search)
         steps, search.steps = search.steps, None
         if steps is not None:
             steps.close()

@@ -53,7 +53,7 @@ def tolerance(problem: Problem, precision: Precision) -> float:
 class Reference:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        # Seeded, so that a verdict is the same on every run.
+        # Seeded, so that a check has the same result on every run.
         self._random = np.random.default_rng(0)
         self.patterns = [
             self._pattern(spec.dtype, min(spec.size, period), position)
@@ -186,7 +186,7 @@ def element_index(problem: Convolution, role: Role, point: Shape) -> int:
 
 
 def _offsets(problem: Convolution, role: Role, axis: int, positions: Any) -> Any:
-    """Of positions, an array or a range, along the outer axis (0), the channels (1) or a spatial axis."""
+    """The element offsets of positions along the outer axis (0), the channels (1) or a spatial axis."""
     storage = problem.storage(role)
     _, channels, spatial = problem.extents(role)
     if axis == 1 and storage.vector:

@@ -1,7 +1,7 @@
-"""Times candidates within a budget.
+"""Decides which candidate to time next, within a budget.
 
-Each runs in two lanes: on the problem as it was asked, and, if it shows promise, on resident tensors, which
-already have its layout and its transformed filter.
+A candidate is timed in two modes: on the problem as it was asked, and, if it shows promise, on resident tensors, which
+already have its layout and its transformed filter. The closest are then timed again, in finals.
 """
 
 import itertools
@@ -32,14 +32,14 @@ _LISTED_SHARE, _VARIATIONS_SHARE, _COMPILED_SHARE = 0.55, 0.7, 0.8
 _OVERRUN_SHARE = 1.2
 _OPENING_TRIALS = 3
 _FINALISTS, _FINAL_ROUNDS, _CLOSE_CALL = 4, 5, 1.5
-# A trial takes about this many runs and this long besides, unless it has to load something.
+# Unless it has to load something, a trial takes about this many runs, plus this many seconds.
 _RUNS_PER_TRIAL, _USUAL_TRIAL_SECONDS = 4, 0.02
 # A first run this slow is not worth repeating.
 _SLOW_RUN_SECONDS = 0.5
 _MIN_TIMING_SECONDS = 200e-6
 _MAX_RUNS_PER_TIMING = 8
 _COMPILER_POLL_SECONDS = 0.002
-# Beside the best of its family, a candidate this much slower is not timed on resident tensors.
+# A candidate this much slower than the best of its family is not timed on resident tensors.
 _PROMISING = 1.25
 _VARIED_LEADERS, _VARIATION_ROUNDS, _REAL_GAIN = 2, 3, 0.98
 # A layout other than the preferred one would cost the neighbouring layers a transposition.
@@ -57,7 +57,7 @@ class SearchStrategy:
         self._budget = budget
         self._admitted: dict[str, Candidate] = {}
         self._best_by_family: dict[Family, float] = {}
-        # For the candidates whose two lanes differ, the problem of the second.
+        # The problem on resident tensors, for the candidates whose two modes differ.
         self._resident_problems: dict[str, Problem] = {}
         # What the whole problem should take, judged from a run on a part of it.
         self._extrapolated: dict[str, float] = {}
@@ -94,7 +94,7 @@ class SearchStrategy:
         return [trial.algorithm_id for trial in sorted(timed, key=lambda trial: trial.seconds or 0.0)]
 
     def fastest_on_resident_tensors(self) -> list[str]:
-        """Empty if it would be the same order."""
+        """Empty if no candidate's two modes differ."""
         if not self._resident_problems:
             return []
         timed = [key for key in self.fastest_first() if self._candidates.trials[key].resident_seconds]
@@ -105,7 +105,7 @@ class SearchStrategy:
         return min((self._seconds(key, resident=False) for key in self._candidates.trials), default=math.inf)
 
     def _expected(self, key: str) -> float:
-        """0 if nothing is known."""
+        """The candidate's expected seconds, or 0 if nothing is known."""
         return self._extrapolated.get(key) or self._admitted[key].estimate or 0.0
 
     def _family(self, key: str) -> Family:
@@ -113,14 +113,14 @@ class SearchStrategy:
         return str(candidate.recipe["rewrites"]), Note.FFT in candidate.notes, candidate.compiles
 
     def _leads_plausible_family(self, key: str) -> bool:
-        """Whether none of its family has been run, and it may win by far."""
+        """Whether the candidate may win by far, and none of its family has been run."""
         family, estimate = self._family(key), self._admitted[key].estimate
         if not estimate or family in self._best_by_family or family in map(self._family, self._extrapolated):
             return False
         return may_win_by_far(estimate, self._best)
 
     def _varies_best_fft(self, key: str) -> bool:
-        """Whether a quick FFT leads, and this is its other length. Listing cuDNN's kernels can use up the budget."""
+        """Whether this is the other length of a quick FFT that leads. It is timed even past the budget."""
         leads = self._best_by_family.get(self._family(key)) == self._best
         return leads and self._best < LONG_TRIAL_SECONDS and self._admitted[key].notes == {Note.FFT}
 
@@ -131,7 +131,7 @@ class SearchStrategy:
                 compiling[recipes.precompile(self._engine, self._problem, candidate.recipe)] = key
 
     def _try_listed(self, keys: list[str], share: float) -> Generator[None, None, list[str]]:
-        """Returns, untimed, those whose probe shows a long trial."""
+        """Times the candidates. Returns, untimed, those whose probe predicts a long trial."""
         postponed = []
         for key in self._likeliest_first(keys):
             if self._is_worth_a_trial(key, share) or self._leads_plausible_family(key) or self._varies_best_fft(key):
@@ -143,7 +143,7 @@ class SearchStrategy:
         return sorted(postponed, key=self._expected)
 
     def _try_postponed(self, keys: list[str], untried: Collection[str]) -> Generator[None, None, list[str]]:
-        """Returns those that must wait for an untried candidate, which should be far faster."""
+        """Times postponed candidates. Returns those that still wait for a far faster, untried one."""
         waiting = []
         for key in keys:
             if any(is_hopeless(self._expected(key), self._expected(other)) for other in untried):
@@ -169,9 +169,9 @@ class SearchStrategy:
             times = (
                 (self._seconds(key, resident), best[resident]) for key in family[:_OPENING_TRIALS] for resident in best
             )
-            return min(1.0 if own == least else own / least for own, least in times)
+            return min(1.0 if own == shortest else own / shortest for own, shortest in times)
 
-        # A family that lags twice as far moves on at an eighth of the pace.
+        # A family that is twice as slow gets an eighth as many trials.
         turns = {key: rank * lag(family) ** 3 for family in families.values() for rank, key in enumerate(family, 1)}
         yield from sorted((key for key in keys if key not in opening), key=turns.__getitem__)
 
@@ -186,7 +186,7 @@ class SearchStrategy:
         return self._budget.allows(seconds, share)
 
     def _run_probes(self, key: str) -> Steps:
-        """Of kernels with one estimate, the slowest can take ten thousand times as long as the fastest."""
+        """Times growing parts of the problem first: kernels with equal estimates can differ 10,000-fold."""
         probes = probes_of(self._problem, self._admitted[key].worst_case)
         for (probe, scale), (_, next_scale) in itertools.pairwise([*probes, (self._problem, 1.0)]):
             yield from self._budget.pause()
@@ -236,12 +236,12 @@ class SearchStrategy:
         if seconds <= _PROMISING * best:
             if own := self._candidates.resident_problem(key):
                 self._resident_problems[key] = own
-                # This plan too has a first run.
+                # The first of the two runs may load a kernel.
                 seconds = min(self._time(key, resident=True) for _ in range(2))
             self._candidates.record(key, resident_seconds=seconds)
 
     def _try_variations(self, admitted: dict[str, Candidate]) -> Steps:
-        """Climbs from the leaders, and keeps only the variations that gain."""
+        """Hill-climbs from the fastest candidates, and keeps only the variations that gain."""
         leaders = [key for key in self.fastest_on_resident_tensors() or self.fastest_first() if key in admitted]
         leaders = [key for key in leaders if self._seconds(key, resident=True) <= FAR_SLOWER * self._best]
         losers: list[str] = []
@@ -274,7 +274,7 @@ class SearchStrategy:
     def _try_compiled(self, compiling: dict[Future[None], str]) -> Steps:
         while any(self._expected(key) <= FAR_SLOWER * self._best for key in compiling.values()):
             ready, _ = wait(compiling, _COMPILER_POLL_SECONDS, FIRST_COMPLETED)
-            # One that has been compiled is worth running over for.
+            # A candidate that has finished compiling is worth going over the budget for.
             if not self._budget.allows(share=_OVERRUN_SHARE if ready else _COMPILED_SHARE):
                 return
             yield from self._budget.pause()

@@ -41,9 +41,10 @@ class Tuner:
     def search(
         self, signature: Signature, found_earlier: Sequence[Candidate] = (), last: bool = False
     ) -> Generator[None, None, TuningResult]:
-        """`found_earlier` are variations that another search of this problem reached, which a pin may name.
+        """Finds the best algorithm for the signature.
 
-        The `last` search follows one that ran out of time. It has more, and its result is final.
+        `found_earlier` are variations that another search of this problem reached, which a pin may name. A `last`
+        search follows one that ran out of time: it gets a larger budget, and its result is final.
         """
         seconds = max(self._budget_seconds, _LAST_SEARCH_SECONDS) if last else self._budget_seconds
         with self._start(signature, seconds) as run:

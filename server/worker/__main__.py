@@ -1,4 +1,4 @@
-"""The process that owns one device."""
+"""The worker's start: it opens the device, warms the caches, and then runs its loop."""
 
 import faulthandler
 import gc
@@ -68,7 +68,7 @@ def _warm(scheduler: Scheduler, startup: WorkerConfig, supervisor: SupervisorCha
 
 
 def _report_load(device: Device, metrics: DeviceMetrics) -> None:
-    """Outside Linux, this is also what ends a busy worker whose supervisor has died."""
+    """Outside Linux, this thread also ends a busy worker whose supervisor has died."""
     supervisor = os.getppid()
     while os.getppid() == supervisor:
         for counter, reading in zip((metrics.utilisation, metrics.used_bytes), device.load(), strict=True):

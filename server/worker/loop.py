@@ -1,4 +1,4 @@
-"""The worker's loop: it reads what the front ends ask, and gives the executor its turns.
+"""The worker's loop: it reads the front ends' sockets, and lets the scheduler run between reads.
 
 It is one thread, so that a request waits for no handover and no other thread holds the interpreter.
 """
@@ -59,13 +59,13 @@ class WorkerLoop:
         self._supervisor = supervisor
         self._selector = selectors.DefaultSelector()
         self._selector.register(supervisor.connection, selectors.EVENT_READ)
-        # By row.
+        # By the front end's row.
         self._frontends: dict[int, _FrontendChannel] = {}
         self._stopped = False
         _pin(scheduler.runtime.engine.device, arena)
 
     def serve(self, spin_seconds: float) -> None:
-        """Until the supervisor's socket ends. After a request it polls for a moment, to stay quick."""
+        """Runs until the supervisor's socket closes. After a request it polls for `spin_seconds`, to stay quick."""
         scheduler = self._scheduler
         previous_pass = spin_until = time.monotonic()
         while not self._stopped:
@@ -78,7 +78,7 @@ class WorkerLoop:
                 os.sched_yield()
             else:
                 scheduler.run_next()
-            # By the moment of the pass before, so that a renewal which a long task held up has been read.
+            # Leases expire by the time of the previous pass, so that a renewal which a long task held up is read first.
             scheduler.runtime.housekeeping(previous_pass)
             previous_pass = now
 
@@ -87,7 +87,7 @@ class WorkerLoop:
         for key, events in ready:
             if key.data is None:
                 self._read_supervisor()
-                # A peer that was ready may have been replaced.
+                # A front end that was ready may have just been replaced.
                 break
             try:
                 if events & selectors.EVENT_WRITE:
@@ -120,7 +120,7 @@ class WorkerLoop:
 
 
 class _FrontendChannel:
-    """One front end. Its tickets and regions are numbered by it."""
+    """The socket to one front end, which chooses the numbers of its calls and regions."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ class _FrontendChannel:
         selector.register(connection, selectors.EVENT_READ, self)
         self._selector = selector
         self._connection = connection
-        # Replies that the socket had no room for. There is at most one for each ask, so this is bounded.
+        # Replies that the socket had no room for. There is at most one for each call, so this is bounded.
         self._unsent = bytearray()
         self.row = row
         self._tensors = scheduler.runtime.tensors

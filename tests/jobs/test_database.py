@@ -20,7 +20,7 @@ import pytest
 from convserve.core.errors import JobNotFoundError, StorageError
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.jobs import records, schema
-from convserve.server.jobs.database import storage_errors
+from convserve.server.jobs.database import database_errors
 from convserve.server.jobs.records import ItemRow, JobRow, State
 from convserve.server.jobs.repository import JobRepository
 from convserve.server.jobs.spool import DamageError, Spool
@@ -155,7 +155,7 @@ def test_disk_that_cannot_be_written_is_read_whole(folder, stored, tmp_path, fil
         waiting = repository.get(OWNER, pb.GetJobRequest(key="waiting"))
         if trouble == "ro":
             assert "read-only" in waiting.obstacle
-            with pytest.raises(StorageError, match="Read-only"), storage_errors():
+            with pytest.raises(StorageError, match="Read-only"), database_errors():
                 repository.delete(OWNER, pb.DeleteJobRequest(id=waiting.id))
         remount(disk, "rw,size=8m")
         assert everything(repository) == stored

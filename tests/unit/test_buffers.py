@@ -81,10 +81,10 @@ def test_idle_blocks_are_released_before_a_request_is_refused():
 
     engine.device.allocate = allocate_one_block
     memory = MemoryPool(engine.device, DeviceMetrics())
-    memory.release(memory.borrow(1000))
-    assert memory.borrow(5000).nbytes >= 5000
+    memory.release(memory.acquire(1000))
+    assert memory.acquire(5000).nbytes >= 5000
     with pytest.raises(TooLargeError, match="cannot spare"):
-        memory.borrow(1000)
+        memory.acquire(1000)
 
 
 def test_arena_tells_a_new_front_end_what_the_last_one_left():
@@ -99,11 +99,11 @@ def test_arena_tells_a_new_front_end_what_the_last_one_left():
 def test_memory_that_is_in_use_between_two_releases_is_kept():
     metrics = DeviceMetrics()
     memory = MemoryPool(CpuEngine().device, metrics)
-    for block in [memory.borrow(1024) for _ in range(3)] + [memory.borrow(4096)]:
+    for block in [memory.acquire(1024) for _ in range(3)] + [memory.acquire(4096)]:
         memory.release(block)
     memory.workspace(2**20)
     for _ in range(3):
         memory.release_unneeded()
-        memory.release(memory.borrow(1024))
+        memory.release(memory.acquire(1024))
         memory.workspace(2**16)
     assert (metrics.allocated_bytes.total(), metrics.allocations.total()) == (1024 + 2**16, 6)

@@ -58,7 +58,8 @@ class ConvService:
     async def _exchange(self, frames: AsyncIterator[bytes], context: Context) -> None:
         stream_id = self._app.tracker.new_request_id(context.invocation_metadata())
         try:
-            # Left to the first write, they would be sent twice if that were cancelled, and the stream would never end.
+            # If the first write sent the metadata and were cancelled, it would be sent twice and the stream would never
+            # end.
             await context.send_initial_metadata(())
             await Exchange(self._app, context.write, stream_id, self._app.auth.identify(context)).run(frames)
         except ConvError as error:

@@ -21,7 +21,7 @@ class HealthService(health.aio.HealthServicer):  # type: ignore[misc]
         self._is_serving = is_serving
         self._shown: bool | None = None
         health_pb2_grpc.add_HealthServicer_to_server(self, server)
-        # For those who call Watch.
+        # Polling serves the clients that call Watch.
         self._polling = asyncio.create_task(self._poll())
 
     async def Check(self, request: Any, context: Any) -> Any:

@@ -139,7 +139,7 @@ def _probe(answer: Callable[[], Any]) -> "grpc.RpcMethodHandler[Any, Any]":
 def _inputs(
     request: oip.ModelInferRequest, raw: _Raw, dtype: DType, names: list[str]
 ) -> list[tuple[TensorSpec, OperandSource]]:
-    """In the program's order."""
+    """Returns the request's inputs in the program's order."""
     datatype = _DATATYPES[dtype]
     if sorted(_known("input", each, names) for each in request.inputs) != sorted(names):
         raise InvalidArgumentError(f"the request must have each of these inputs once: {', '.join(names)}")

@@ -3,10 +3,9 @@
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -14,17 +13,15 @@ from convserve.core.chunks import CHUNK_BYTES, encode_chunk
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import JOB_SERVICE
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.frontend.disk_streams import DiskThreads, next_frame, receive_chunks, within_stall_limit
 from convserve.server.frontend.handlers import Context, handling, unary
-from convserve.server.frontend.uploads import next_frame, open_shielded, receive_chunks, within_stall_limit
-from convserve.server.jobs.database import storage_errors
+from convserve.server.jobs.database import database_errors
 from convserve.server.jobs.repository import JobRepository
 from convserve.server.jobs.spool import INPUTS, RESULTS
 from convserve.server.jobs.uploads import SegmentUpload
 from convserve.server.requests.app import AppContext
 from convserve.server.requests.tracker import RequestInfo
 from convserve.server.requests.validation import parse
-
-_Outcome = TypeVar("_Outcome")
 
 _THREADS = 4
 
@@ -33,7 +30,7 @@ class JobService:
     def __init__(self, app: AppContext) -> None:
         self._app = app
         self._repository = JobRepository(app.config)
-        self._threads = ThreadPoolExecutor(_THREADS, "jobs")
+        self._disk = DiskThreads("jobs", _THREADS, database_errors)
         self._flushing: asyncio.Future[None] | None = None
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -53,7 +50,7 @@ class JobService:
         return grpc.method_handlers_generic_handler(JOB_SERVICE, handlers)
 
     async def _for_caller(self, work: Callable[[str, Any], Any], info: RequestInfo, request: Any) -> Any:
-        return await self._on_disk(work, info.caller.identity, request)
+        return await self._disk.run(work, info.caller.identity, request)
 
     async def _submit(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
         with handling(self._app, "submit_job", context) as info:
@@ -66,16 +63,16 @@ class JobService:
             begin = partial(
                 SegmentUpload, self._repository, self._app.programs, limits, info.caller.identity, first.request
             )
-            upload = await open_shielded(self._on_disk, begin)
+            upload = await self._disk.open(begin)
             try:
-                await receive_chunks(self._app, info, frames, partial(self._on_disk, upload.write))
-                job = await self._on_disk(upload.commit)
+                await receive_chunks(self._app, info, frames, partial(self._disk.run, upload.write))
+                job = await self._disk.run(upload.commit)
             finally:
                 # The next segment needs the lock that this gives up.
-                await asyncio.shield(self._on_disk(upload.close))
+                await asyncio.shield(self._disk.run(upload.close))
             self._app.metrics.job_updates.add(1)
             if not first.request.last and (self._flushing is None or self._flushing.done()):
-                self._flushing = self._on_disk(self._flush, job.id)
+                self._flushing = self._disk.run(self._flush, job.id)
             return job.SerializeToString()
         return b""
 
@@ -83,14 +80,14 @@ class JobService:
         with handling(self._app, "fetch_results", context) as info:
             self._app.tracker.admit(info)
             request = parse(pb.FetchResultsRequest, data)
-            results, extents = await self._on_disk(self._repository.results, info.caller.identity, request)
-            # Left to a write that stalls, they would be sent twice.
+            results, extents = await self._disk.run(self._repository.results, info.caller.identity, request)
+            # If a write that stalls sent the metadata, it would be sent twice.
             await context.send_initial_metadata(())
             frames = self._frames(request.id, extents)
             frame: bytes | None = pb.ResultsFrame(number=1, results=results).SerializeToString()
             while frame is not None:
                 self._app.auth.confirm(info.caller)
-                following = self._on_disk(next, frames, None)
+                following = self._disk.run(next, frames, None)
                 try:
                     await within_stall_limit(self._app, context.write(frame))
                     frame = await following
@@ -116,13 +113,6 @@ class JobService:
             yield encode_chunk(next(numbers), buffer[:filled])
 
     def _flush(self, job_id: str) -> None:
-        """Beside the rest of the upload, so that its acknowledgement has little left to wait for."""
+        """Syncs the inputs while the upload goes on, so that the last segment has little left to wait for."""
         with suppress(ConvError, OSError), closing(self._repository.spool.open(job_id, INPUTS)) as file:
             file.sync()
-
-    def _on_disk(self, work: Callable[..., _Outcome], *arguments: Any) -> "asyncio.Future[_Outcome]":
-        def guarded() -> _Outcome:
-            with storage_errors():
-                return work(*arguments)
-
-        return asyncio.get_running_loop().run_in_executor(self._threads, guarded)

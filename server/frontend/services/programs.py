@@ -1,11 +1,9 @@
 """The gRPC handlers that register, describe and remove programs, and the unary call that runs one."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from contextlib import closing
 from functools import partial
-from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import grpc
@@ -18,16 +16,14 @@ from convserve.core.graph_rules import check_graph
 from convserve.core.messages import DTYPES, PROGRAM_SERVICE, decode_policy, encode_policy
 from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.frontend.disk_streams import DiskThreads, next_frame, receive_chunks
 from convserve.server.frontend.handlers import Context, Handler, handling, unary
-from convserve.server.frontend.uploads import next_frame, open_shielded, receive_chunks
 from convserve.server.programs.store import ProgramUpload, StoredProgram, storage_errors
 from convserve.server.requests.app import AppContext
 from convserve.server.requests.reply import build_reply
 from convserve.server.requests.request import TensorRequest
 from convserve.server.requests.tracker import RequestInfo
 from convserve.server.requests.validation import ProgramCall, parse
-
-_Outcome = TypeVar("_Outcome")
 
 _THREADS = 2
 _MAX_REQUEST = 4 * 2**20
@@ -38,7 +34,7 @@ _descriptions: WeakKeyDictionary[StoredProgram, pb.Program] = WeakKeyDictionary(
 class ProgramService:
     def __init__(self, app: AppContext) -> None:
         self._app = app
-        self._threads = ThreadPoolExecutor(_THREADS, "programs")
+        self._disk = DiskThreads("programs", _THREADS, storage_errors)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[tuple[str, str], Handler] = {
@@ -55,10 +51,10 @@ class ProgramService:
         return _with_graph(self._app.programs.get(request.name))
 
     async def _list(self, info: RequestInfo, request: pb.ListProgramsRequest) -> pb.ListProgramsReply:
-        return await self._on_disk(lambda: pb.ListProgramsReply(programs=map(describe, self._app.programs.all())))
+        return await self._disk.run(lambda: pb.ListProgramsReply(programs=map(describe, self._app.programs.all())))
 
     async def _remove(self, info: RequestInfo, request: pb.RemoveProgramRequest) -> pb.RemoveProgramReply:
-        removed = await self._on_disk(self._app.programs.remove, info.caller.identity, request.name)
+        removed = await self._disk.run(self._app.programs.remove, info.caller.identity, request.name)
         return pb.RemoveProgramReply(removed=removed)
 
     async def _run(self, info: RequestInfo, message: pb.RunProgramRequest) -> pb.RunProgramReply:
@@ -71,12 +67,12 @@ class ProgramService:
             self._app.tracker.admit(info)
             frames = aiter(frames)
             first = await next_frame(self._app, info, frames) or b""
-            upload = await open_shielded(self._on_disk, partial(self._begin, info.caller.identity, first))
+            upload = await self._disk.open(partial(self._begin, info.caller.identity, first))
             try:
-                await receive_chunks(self._app, info, frames, partial(self._on_disk, upload.write))
-                return _with_graph(await self._on_disk(upload.commit)).SerializeToString()
+                await receive_chunks(self._app, info, frames, partial(self._disk.run, upload.write))
+                return _with_graph(await self._disk.run(upload.commit)).SerializeToString()
             finally:
-                await asyncio.shield(self._on_disk(upload.close))
+                await asyncio.shield(self._disk.run(upload.close))
         return b""
 
     def _begin(self, owner: str, first_frame: bytes) -> ProgramUpload:
@@ -104,9 +100,6 @@ class ProgramService:
                     f"the program's weights take {format_bytes(graph.weight_bytes)}, and the server's resident_bytes "
                     f"limit is {format_bytes(worker.limits.resident_bytes)}"
                 )
-
-    def _on_disk(self, work: Callable[..., _Outcome], *arguments: Any) -> "asyncio.Future[_Outcome]":
-        return asyncio.get_running_loop().run_in_executor(self._threads, storage_errors()(work), *arguments)
 
 
 def describe(stored: StoredProgram) -> pb.Program:

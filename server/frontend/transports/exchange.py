@@ -53,7 +53,7 @@ class _RefusedError(Exception):
 
 
 class Exchange:
-    # A lane has one.
+    # Only a lane has regions of shared memory.
     _regions: ClientRegions | None = None
 
     def __init__(
@@ -113,7 +113,7 @@ class Exchange:
         async for frame in frames:
             await self._receive(frame)
         if any(request.missing_bytes for request in self._requests.values()):
-            # A cancellation ends the frames too, and is told a moment later.
+            # A cancellation ends the frames too, and gRPC reports it a moment later.
             await asyncio.sleep(_CANCELLATION_SECONDS)
         for request in self._requests.values():
             if short := request.missing_bytes:
@@ -154,7 +154,7 @@ class Exchange:
             await self._send_error(request_id, refusal)
             return
         self._handlers[request_id] = asyncio.create_task(self._handle(request_id, _parse_header(head), first_chunk))
-        # The task's first step registers the call, which its chunks must find.
+        # The task's first step registers the request, which its chunks must find.
         await asyncio.sleep(0)
 
     async def _handle(self, request_id: int, header: _Header, first_chunk: memoryview) -> None:

@@ -96,7 +96,7 @@ class LaneListener:
 
 
 class _Lane(Exchange):
-    """Its task is cancelled when its socket closes."""
+    """One lane. Its task is cancelled when its socket closes."""
 
     _regions: ClientRegions
 

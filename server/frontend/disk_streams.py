@@ -1,8 +1,10 @@
-"""What the calls that stream bytes to the disk have in common: numbered frames, each within the stall limit."""
+"""What the calls that stream bytes to and from the disk share: threads, numbered frames and the stall limit."""
 
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 from convserve.core.chunks import decode_frame
@@ -31,21 +33,35 @@ async def within_stall_limit(app: AppContext, step: Awaitable[_Outcome]) -> _Out
 
 
 async def next_frame(app: AppContext, info: RequestInfo, frames: AsyncIterator[bytes]) -> bytes | None:
-    """None at the end. The client decides how long that takes, so its token may have been withdrawn meanwhile."""
+    """Returns None at the end. The token is checked again, since the client decides how long a stream takes."""
     data = await within_stall_limit(app, anext(frames, None))
     app.auth.confirm(info.caller)
     return data
 
 
-async def open_shielded(on_disk: Callable[..., "asyncio.Future[Any]"], make: Callable[[], _Opened]) -> _Opened:
-    """If the call is cancelled meanwhile, what is made is closed."""
-    opening = on_disk(make)
-    try:
-        opened: _Opened = await asyncio.shield(opening)
-        return opened
-    except asyncio.CancelledError:
-        opening.add_done_callback(lambda done: done.exception() or on_disk(done.result().close))
-        raise
+class DiskThreads:
+    """Runs blocking work on threads, so that other requests do not wait for the disk."""
+
+    def __init__(self, name: str, count: int, errors: Callable[[], AbstractContextManager[None]]) -> None:
+        """The work runs inside `errors`, which turns its failures into those that a client is sent."""
+        self._threads = ThreadPoolExecutor(count, name)
+        self._errors = errors
+
+    def run(self, work: Callable[..., _Outcome], *arguments: Any) -> "asyncio.Future[_Outcome]":
+        def guarded() -> _Outcome:
+            with self._errors():
+                return work(*arguments)
+
+        return asyncio.get_running_loop().run_in_executor(self._threads, guarded)
+
+    async def open(self, make: Callable[[], _Opened]) -> _Opened:
+        """If the call is cancelled meanwhile, what `make` returns is closed."""
+        opening = self.run(make)
+        try:
+            return await asyncio.shield(opening)
+        except asyncio.CancelledError:
+            opening.add_done_callback(lambda done: done.exception() or self.run(done.result().close))
+            raise
 
 
 async def receive_chunks(
@@ -54,7 +70,7 @@ async def receive_chunks(
     frames: AsyncIterator[bytes],
     write: Callable[[memoryview], "asyncio.Future[None]"],
 ) -> None:
-    """From the second frame on. Each chunk is written while the next arrives."""
+    """Receives the frames from the second on. Each chunk is written while the next arrives."""
     writing = None
     try:
         for number in itertools.count(2):

@@ -1,0 +1,23 @@
+"""Which operators can join the work that precedes them. Each rule returns the fused work, or None.
+
+The tuner then decides whether one kernel does all of a fused convolution, or several.
+"""
+
+from dataclasses import replace
+
+from convserve.core.problem import Convolution, Curve, Direction
+from convserve.server.engines.strided_copy import Copy
+
+Fusible = Convolution | Copy
+
+
+def with_residual(work: Fusible) -> Convolution | None:
+    if isinstance(work, Copy) or work.direction is not Direction.FORWARD or work.residual or work.activation:
+        return None
+    return replace(work, residual=True)
+
+
+def with_activation(work: Fusible, curve: Curve) -> Fusible | None:
+    if work.activation or (isinstance(work, Convolution) and not curve.suits_a_kernel):
+        return None
+    return replace(work, activation=curve)
