@@ -112,7 +112,7 @@ def _throughput(client: Client, folder: Path) -> list[list[object]]:
 
 def _latency(client: Client, server: servers.Running, folder: Path) -> list[list[object]]:
     w, items = np.load(folder / "w.npy"), [np.load(file) for file in (folder / "in").iterdir()]
-    clerk = next(pid for pid, name in server.processes().items() if name == "convserve-jobs")
+    scheduler = next(pid for pid, name in server.processes().items() if name == "convserve-jobs")
     rows: list[list[object]] = [["request", "pauses", "alone", "beside a job", "ratio", "the job's items/s"]]
     with connect(server.address, shared_memory=False) as remote, remote.put(w) as resident:
         for x, pause in ((x, pause) for x in (items[0][..., :8, :8].copy(), items[0]) for pause in (0.0, 0.01)):
@@ -120,11 +120,11 @@ def _latency(client: Client, server: servers.Running, folder: Path) -> list[list
             check("a request", call(), _expected(x, w))
             alone = _median_milliseconds(call, pause, lambda: True, _LATENCY_SECONDS / 2)
             # A GPU computes the items as fast as they are uploaded, so the job is held until it is whole.
-            os.kill(clerk, signal.SIGSTOP)
+            os.kill(scheduler, signal.SIGSTOP)
             try:
                 job = client.submit("forward", items, w, padding=1)
             finally:
-                os.kill(clerk, signal.SIGCONT)
+                os.kill(scheduler, signal.SIGCONT)
             started = time.perf_counter()
             beside = _median_milliseconds(call, pause, lambda: job.status().state == "running", _LATENCY_SECONDS)  # noqa: B023
             rate = job.status().finished / (time.perf_counter() - started)
@@ -155,7 +155,7 @@ def _median_milliseconds(
 
 
 def _memory(server: servers.Running, folder: Path) -> list[list[object]]:
-    rows: list[list[object]] = [["items", "submit", "fetch", "front ends", "clerk", "worker"]]
+    rows: list[list[object]] = [["items", "submit", "fetch", "front ends", "job scheduler", "worker"]]
     for count in (1000, 10_000):
         files, peaks = _make_files(folder / str(count), _SMALL_LAYER, "float32", count), dict[str, int]()
         arguments = ("forward", files / "in", "--w", files / "w.npy", "--padding", 1)

@@ -17,10 +17,12 @@ from convserve.cli.main import app
 from convserve.core.errors import ERRORS
 from tests.support.docs import ROOT, code_blocks, table
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+# The first has a test of its own, and the second shows source code.
+NOT_RUN = ("docs/programs.md", "CONTRIBUTING.md")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python") and "programs" not in page])
+@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python") and page not in NOT_RUN])
 def test_python_examples(server, monkeypatch, page):
     monkeypatch.setenv("CONVSERVE_ADDRESS", server.address)
     before = server.metric("convserve_requests_total", code="OK")

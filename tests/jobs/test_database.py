@@ -29,7 +29,7 @@ from tests.release import contents
 RELEASED, OWNER = contents.HERE / "0.1.0/state/jobs", f"token:{contents.OWNER}"
 
 
-def open_archive(folder, days=100_000):
+def open_repository(folder, days=100_000):
     return JobRepository(SimpleNamespace(job_dir=folder, job_bytes=2**30, job_days=days))
 
 
@@ -68,7 +68,7 @@ def folder(tmp_path):
 @pytest.fixture
 def migrated(folder):
     """With everything in the database's own file."""
-    in_thread(lambda: everything(open_archive(folder)))
+    in_thread(lambda: everything(open_repository(folder)))
     sql(folder, "VACUUM")
     sql(folder, "PRAGMA wal_checkpoint(TRUNCATE)")
     return folder
@@ -120,10 +120,10 @@ def test_stored_bytes_stay_as_they_are(tmp_path):
 def test_migration_keeps_every_value_even_if_it_is_interrupted_or_raced(folder, stored, monkeypatch):
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
         patched.setattr(schema, "put_items", lambda database, items: 1 / 0)
-        everything(open_archive(folder))
+        everything(open_repository(folder))
     assert sql(folder, "PRAGMA user_version") == [(1,)]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda _: everything(open_archive(folder)), range(4))) == [stored] * 4
+        assert list(pool.map(lambda _: everything(open_repository(folder)), range(4))) == [stored] * 4
     assert sql(folder, "PRAGMA user_version") == [(2,)]
 
 
@@ -131,7 +131,7 @@ def test_migration_fails_only_what_was_damaged_before(folder, stored):
     sql(folder, "UPDATE jobs SET spec = x'ff' WHERE key = 'waiting'")
     sql(folder, "UPDATE jobs SET state = CAST(x'e46f6e65' AS TEXT) WHERE key = 'summed'")
     sql(folder, "UPDATE items SET result = x'ff' WHERE job = ? AND number = 2", stored["done"][0][0])
-    repository = open_archive(folder)
+    repository = open_repository(folder)
     found = everything(repository)
     assert {key for key in stored if found[key] != stored[key]} == {"waiting", "summed", "done"}
     assert {job.key for job in repository.database.jobs("state = 'failed'")} == {"waiting", "summed"}
@@ -146,10 +146,10 @@ def test_disk_that_cannot_be_written_is_read_whole(folder, stored, tmp_path, fil
     elif files == "neither":
         sql(folder, "PRAGMA user_version")
     elif files == "migrated":
-        in_thread(lambda: everything(open_archive(folder)))
+        in_thread(lambda: everything(open_repository(folder)))
         sql(folder, "PRAGMA user_version")
     with small_disk(tmp_path / "disk") as disk:
-        repository = open_archive(shutil.copytree(folder, disk / "jobs"))
+        repository = open_repository(shutil.copytree(folder, disk / "jobs"))
         remount(disk, "ro") if trouble == "ro" else fill(disk)
         assert everything(repository) == stored
         waiting = repository.get(OWNER, pb.GetJobRequest(key="waiting"))
@@ -172,7 +172,7 @@ def fill(disk):
 @pytest.mark.parametrize("has_inodes", [True, False])
 def test_delete_and_cancel_need_no_room_and_are_recorded_later(folder, stored, tmp_path, monkeypatch, has_inodes):
     with small_disk(tmp_path / "disk", "nr_inodes=60") as disk:
-        repository = open_archive(shutil.copytree(folder, disk / "jobs"))
+        repository = open_repository(shutil.copytree(folder, disk / "jobs"))
 
         def take_all_room():
             fill(disk)
@@ -195,14 +195,14 @@ def test_delete_and_cancel_need_no_room_and_are_recorded_later(folder, stored, t
         ]
         assert "disk is full" in repository.get(OWNER, pb.GetJobRequest(key="program")).obstacle
 
-        for later in (open_archive(disk / "jobs"), repository):
+        for later in (open_repository(disk / "jobs"), repository):
             with pytest.raises(JobNotFoundError):
-                later.store.job(done)
-            assert len(later.store.jobs("1", limit=5)) == 5
-            assert later.store.job(waiting).state == State.CANCELLED
+                later.database.job(done)
+            assert len(later.database.jobs("1", limit=5)) == 5
+            assert later.database.job(waiting).state == State.CANCELLED
             assert (later.spool.paths(done), later.spool.paths(waiting, "inputs")) == ([], [])
         remount(disk, "size=8m,nr_inodes=1000")
-        open_archive(disk / "jobs").finish_marked()
+        open_repository(disk / "jobs").finish_marked()
         assert repository.database.rows("SELECT state FROM jobs WHERE id IN (?, ?)", done, waiting) == [("cancelled",)]
         assert repository.database.rows("SELECT count(*) FROM items WHERE job = ?", done) == [(0,)]
         assert not any(repository.database.markers.read().values())
@@ -212,7 +212,7 @@ def test_other_files_in_the_job_folder_are_not_taken_for_markers(migrated):
     others = [migrated / name for name in ("jobs.sqlite.deleted", "orders.cancelled")]
     for path in others:
         path.write_text("not the server's")
-    open_archive(migrated).finish_marked()
+    open_repository(migrated).finish_marked()
     assert [path.exists() for path in others] == [True, True]
 
 
@@ -262,8 +262,8 @@ def test_flipped_bit_in_a_job_or_its_indexes_costs_at_most_that_job(migrated, st
     ]
 
     def check(folder):
-        repository = open_archive(folder)
-        # What the clerk would run.
+        repository = open_repository(folder)
+        # What the job scheduler would run.
         assert all(job[:20] == stored[job.key][0] for job in repository.database.jobs("state = 'running'"))
         repository.clean_up()
         found = everything(repository)
@@ -289,7 +289,7 @@ def test_flipped_bit_in_an_item_fails_that_item(migrated, stored, bits):
     positions = range(record_around(data, at) + 3, at + 17 + len(items[2][2] + items[2][3]) + 4)
 
     def check(folder):
-        repository = open_archive(folder)
+        repository = open_repository(folder)
         reply, extents = repository.results(OWNER, pb.FetchResultsRequest(id=row[0]))
         assert [each.SerializeToString() == item[3] for each, item in zip(reply.results, items, strict=True)] == [
             1,
@@ -312,14 +312,14 @@ def test_flipped_bit_in_an_item_fails_that_item(migrated, stored, bits):
 
 def test_failure_is_listed_even_if_its_flag_is_lost(migrated, stored):
     sql(migrated, "UPDATE items SET failed = 0")
-    reply, _ = open_archive(migrated).results(
+    reply, _ = open_repository(migrated).results(
         OWNER, pb.FetchResultsRequest(id=stored["done"][0][0], failures_only=True)
     )
     assert [each.item for each in reply.results] == [1]
 
 
 def test_failures_are_listed_across_pages(tmp_path):
-    repository, failing = open_archive(tmp_path), [*range(129), 4223, 4224, 8999]
+    repository, failing = open_repository(tmp_path), [*range(129), 4223, 4224, 8999]
     with repository.database.writing():
         job = repository.database.add_job(OWNER, "long", b"", 0)
         repository.database.update(job, state=State.DONE, items=9000, finished=9000, failed=len(failing))
@@ -339,7 +339,7 @@ def test_failures_are_listed_across_pages(tmp_path):
 def test_lost_database_costs_no_file_and_not_its_log(folder, stored, loss):
     before = {path.name: path.read_bytes() for path in (folder / "spool").iterdir()}
     (folder / "jobs.sqlite").write_bytes(b"") if loss == "emptied" else os.remove(folder / "jobs.sqlite")
-    repository = open_archive(folder, days=0)
+    repository = open_repository(folder, days=0)
     repository.clean_up()
     assert repository.unknown_job_ids() == {job[0] for job, _ in stored.values()}
     assert {path.name: path.read_bytes() for path in (folder / "spool").iterdir()} == before
@@ -348,7 +348,7 @@ def test_lost_database_costs_no_file_and_not_its_log(folder, stored, loss):
 
 
 def test_older_row_of_a_finished_job_does_not_cost_its_results(migrated, stored):
-    repository = open_archive(migrated, days=1)
+    repository = open_repository(migrated, days=1)
     job_id = stored["done"][0][0]
     (results,) = repository.spool.paths(job_id)
     results.touch()
@@ -364,7 +364,7 @@ def test_older_row_of_a_finished_job_does_not_cost_its_results(migrated, stored)
 
 def test_no_other_writer_can_start_before_a_commit_and_its_checkpoint_end(migrated):
     """The WAL-reset race needs a write during another connection's checkpoint, which runs inside COMMIT."""
-    store, locked = open_archive(migrated).store, []
+    database, locked = open_repository(migrated).database, []
 
     def try_lock(statement):
         if statement == "COMMIT":
@@ -375,19 +375,19 @@ def test_no_other_writer_can_start_before_a_commit_and_its_checkpoint_end(migrat
                 locked.append(statement)
             os.close(descriptor)
 
-    store._connections.writer().set_trace_callback(try_lock)
+    database._connections.writer().set_trace_callback(try_lock)
     size = (migrated / "jobs.sqlite").stat().st_size
-    with store.writing(durably=False):
-        store.add_job(OWNER, "large", bytes(5 * 2**20), 0)
+    with database.writing(durably=False):
+        database.add_job(OWNER, "large", bytes(5 * 2**20), 0)
     assert (locked, (migrated / "jobs.sqlite").stat().st_size > size) == (["COMMIT"], True)
 
     def write():
-        other = open_archive(migrated).store
+        other = open_repository(migrated).database
         with other.writing():
             other.add_job(OWNER, "later", b"", 0)
 
     with ThreadPoolExecutor(1) as pool:
-        with store.write_lock():
+        with database.write_lock():
             writing = pool.submit(write)
             with pytest.raises(TimeoutError):
                 writing.result(0.2)

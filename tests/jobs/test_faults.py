@@ -24,11 +24,11 @@ from tests.support.servers import eventually, run_command
 def test_full_disk_is_a_clear_error_and_loses_nothing(start_server):
     server, case = start_server(frontends=1), Case((2, 3, 200, 200), CASE.w, padding=1)
     client, xs, worker = server.client, inputs(4, case), server.worker_pid
-    (frontend,), (clerk,), unlimited = server.frontend_pids, server.pids("jobs"), resource.RLIM_INFINITY
+    (frontend,), (scheduler,), unlimited = server.frontend_pids, server.pids("jobs"), resource.RLIM_INFINITY
     os.kill(worker, signal.SIGSTOP)
     try:
         acknowledged = client.submit("forward", xs, W, padding=1, tuning="off")
-        for pid in (frontend, clerk):
+        for pid in (frontend, scheduler):
             resource.prlimit(pid, resource.RLIMIT_FSIZE, (2_000_000, unlimited))
     finally:
         os.kill(worker, signal.SIGCONT)
@@ -38,14 +38,14 @@ def test_full_disk_is_a_clear_error_and_loses_nothing(start_server):
     assert server.metric("convserve_job_storage_failures_total") > 0
     assert [each.id for each in client.jobs()] == [acknowledged.id]
     CASE.check(client, "forward", tuning="off")
-    for pid in (frontend, clerk):
+    for pid in (frontend, scheduler):
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
     for job in (acknowledged, client.submit("forward", xs, W, padding=1, tuning="off", key="later")):
         assert_forward(job.results(), xs, case)
         assert job.status().obstacle is None
 
 
-def test_job_outlasts_its_worker_and_clerk_and_a_crashing_item_fails_alone(start_server, saboteur):
+def test_job_outlasts_its_worker_and_scheduler_and_a_crashing_item_fails_alone(start_server, saboteur):
     server, xs = start_server(environment=saboteur.environment, device="0,1", engine="cpu"), inputs(300)
     saboteur.order(fault="segfault", batch=7)
     job = server.client.submit("forward", [*xs[:150], np.ones((7, 3, 9, 8), "f4"), *xs[150:]], W, **GEOMETRY)
@@ -90,15 +90,15 @@ def test_disk_that_another_program_fills(start_server, tmp_path):
         pytest.skip("a small file system cannot be mounted here")
     try:
         with start_server(job_dir=disk / "jobs") as server:
-            client, (clerk,) = server.client, server.pids("jobs")
+            client, (scheduler,) = server.client, server.pids("jobs")
             with pytest.raises(StorageError, match="disk is full"):
                 client.submit("forward", [np.ones((1, 3, 2000, 1000), "f4")], W)
-            os.kill(clerk, signal.SIGSTOP)
+            os.kill(scheduler, signal.SIGSTOP)
             jobs = [client.submit("forward", inputs(3), W, **GEOMETRY) for _ in range(2)]
             with suppress(OSError), open(disk / "filler", "wb", buffering=0) as filler:
                 while filler.write(bytes(4096)):
                     pass
-            os.kill(clerk, signal.SIGCONT)
+            os.kill(scheduler, signal.SIGCONT)
             assert_forward(jobs[0].results(), inputs(3))
             jobs[1].delete()
             with suppress(OSError), open(disk / "filler", "ab", buffering=0) as filler:

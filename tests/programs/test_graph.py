@@ -83,7 +83,7 @@ def test_pooling_whose_first_axis_grows_and_last_shrinks_takes_little_memory(cli
         x.copy(),
     )
     tracemalloc.start()
-    CpuEngine().pooler(pooling).run([x.ctypes.data], y.ctypes.data, 0)
+    CpuEngine().device.pooler(pooling).run([x.ctypes.data], y.ctypes.data, 0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50 * x.nbytes
