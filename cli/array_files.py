@@ -1,15 +1,15 @@
 """Arrays in .npy, .npz and safetensors files. Nothing is ever unpickled."""
 
-import json
-import math
 import os
 import stat
 import zipfile
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from safetensors import safe_open
 
 from convserve.cli.common import CommandError
 from convserve.core.dtypes import Array, DType
@@ -17,13 +17,16 @@ from convserve.core.dtypes import Array, DType
 SUFFIXES = (".npy", ".npz", ".safetensors")
 
 # A smaller file is quicker to read than to map, and a mapping holds a descriptor.
-_LEAST_MAPPED_BYTES = 4 * 2**20
-_LONGEST_HEADER = 100 * 2**20
-_SAFETENSORS_DTYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8", "I8": "i1", "I32": "<i4", "BF16": "V2"}
+_MIN_MAPPED_BYTES = 4 * 2**20
+_MAX_HEADER_BYTES = 100 * 2**20
+_SAFETENSORS_DTYPES = ("F16", "F32", "F64", "C64", "I8", "I32", "BF16")
+
+# For each array in a file, its key and a function that reads it. The key in a .npy file is None.
+_Index = dict[str | None, Callable[[], Array]]
 
 
 def split_member(text: str) -> tuple[Path, str | None]:
-    """FILE:KEY names one array of several, unless there is a file of that whole name."""
+    """Splits FILE:KEY, which names one array of several, unless a file has that whole name."""
     for suffix in SUFFIXES[1:]:
         at = text.lower().find(f"{suffix}:")
         if at >= 0 and not os.path.exists(text):
@@ -32,7 +35,7 @@ def split_member(text: str) -> tuple[Path, str | None]:
 
 
 def members(path: Path) -> list[str | None]:
-    """The keys of a file's arrays; None for the one of a .npy file."""
+    """The keys of a file's arrays. A .npy file has one array, whose key is None."""
     return list(_index(path))
 
 
@@ -42,13 +45,11 @@ def load(path: Path, key: str | None = None) -> Array:
         (key,) = index
     if key not in index:
         known = ", ".join(map(str, list(index)[:8]))
-        raise CommandError(
-            f"{path} has no array {key!r}" + (f"; it has {known}" if None not in index else "")
-            if key or not index
-            else f"{path} has {len(index)} arrays ({known}); name one, as in {path}:{next(iter(index))}"
-        )
+        if index and not key:
+            raise CommandError(f"{path} has {len(index)} arrays ({known}); name one, as in {path}:{next(iter(index))}")
+        raise CommandError(f"{path} has no array {key!r}" + (f"; it has {known}" if None not in index else ""))
     try:
-        array = _read(path, key, index[key])
+        array = index[key]()
     except CommandError:
         raise
     # NumPy, zipfile and its decompressors raise a dozen unrelated types for a damaged file.
@@ -61,36 +62,34 @@ def load(path: Path, key: str | None = None) -> Array:
 
 
 def save(file: IO[bytes], array: Array) -> None:
-    """Of a dense array. numpy.save would not notice a full disk at its last write."""
+    """Writes a dense array as .npy. numpy.save would not notice a full disk at its last write."""
     np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
     file.write(array.reshape(-1).view(np.uint8).data)
 
 
-def _read(path: Path, key: str | None, entry: Any) -> Array:
-    if key is None:
-        is_large = path.stat().st_size >= _LEAST_MAPPED_BYTES
-        array: Array = np.load(path, mmap_mode="r" if is_large else None, allow_pickle=False)
-        return array
-    if isinstance(entry, tuple):
-        archive, name = entry
-        with archive.open(name) as member:
-            return np.lib.format.read_array(member, allow_pickle=False)
-    if entry["dtype"] not in _SAFETENSORS_DTYPES:
-        raise CommandError(f"{key} in {path} is {entry['dtype']}; use one of {', '.join(_SAFETENSORS_DTYPES)}")
-    dtype, shape, (start, end) = np.dtype(_SAFETENSORS_DTYPES[entry["dtype"]]), entry["shape"], entry["data_offsets"]
-    # NumPy would take a negative size for "the rest of the file".
-    if not all(type(each) is int and each >= 0 for each in (*shape, start, end)):
-        raise ValueError("its shape and offsets are not all whole numbers of 0 or more")
-    if end - start != math.prod(shape) * dtype.itemsize:
-        raise ValueError("its offsets do not match its shape")
-    if entry["base"] + end > path.stat().st_size:
-        raise ValueError("its offsets pass the end of the file")
-    if end - start >= _LEAST_MAPPED_BYTES:
-        return np.memmap(path, dtype, "r", entry["base"] + start, tuple(shape))
-    return np.fromfile(path, dtype, math.prod(shape), offset=entry["base"] + start).reshape(shape)
+def _read_npy(path: Path) -> Array:
+    is_large = path.stat().st_size >= _MIN_MAPPED_BYTES
+    array: Array = np.load(path, mmap_mode="r" if is_large else None, allow_pickle=False)
+    return array
 
 
-def _index(path: Path) -> dict[str | None, Any]:
+def _read_npz_member(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(name) as member:
+        return np.lib.format.read_array(member, allow_pickle=False)
+
+
+def _read_safetensor(path: Path, tensors: Any, key: str) -> Array:
+    dtype = tensors.get_slice(key).get_dtype()
+    if dtype not in _SAFETENSORS_DTYPES:
+        raise CommandError(f"{key} in {path} is {dtype}; use one of {', '.join(_SAFETENSORS_DTYPES)}")
+    if dtype == "BF16":
+        # safetensors asks NumPy for bfloat16 by name, and this slow import registers that name.
+        import ml_dtypes  # noqa: F401
+    array: Array = tensors.get_tensor(key)
+    return array
+
+
+def _index(path: Path) -> _Index:
     try:
         status = path.stat()
         # Opening a named pipe would wait for a writer.
@@ -101,21 +100,23 @@ def _index(path: Path) -> dict[str | None, Any]:
         raise CommandError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-# One file may hold every item, and its table is then long.
+# One file may hold every item of a job, so its long table is parsed once. Eviction closes the file.
 @lru_cache(maxsize=4)
-def _read_index(path: Path, version: object) -> dict[str | None, Any]:
-    """The content decides which kind of file it is."""
+def _read_index(path: Path, version: object) -> _Index:
+    """Tells the kind of file from its content. `version` only keys the cache, so that a changed file is read again."""
     try:
         with open(path, "rb") as file:
             start = file.read(9)
-            if start.startswith(np.lib.format.MAGIC_PREFIX):
-                return {None: None}
-            if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-                archive = zipfile.ZipFile(path)
-                return {name[:-4]: (archive, name) for name in archive.namelist() if name.endswith(".npy")}
-            if start[8:] == b"{" and (length := int.from_bytes(start[:8], "little")) <= _LONGEST_HEADER:
-                table = json.loads(b"{" + file.read(length - 1))
-                return {key: {**entry, "base": 8 + length} for key, entry in table.items() if key != "__metadata__"}
+        if start.startswith(np.lib.format.MAGIC_PREFIX):
+            return {None: partial(_read_npy, path)}
+        if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            archive = zipfile.ZipFile(path)
+            names = (name for name in archive.namelist() if name.endswith(".npy"))
+            return {name.removesuffix(".npy"): partial(_read_npz_member, archive, name) for name in names}
+        # A safetensors file starts with its header's length in 8 bytes, and the header is a JSON object.
+        if start[8:] == b"{" and int.from_bytes(start[:8], "little") <= _MAX_HEADER_BYTES:
+            tensors: Any = safe_open(path, framework="numpy")
+            return {key: partial(_read_safetensor, path, tensors, key) for key in tensors.offset_keys()}
     except OSError:
         raise
     except Exception as error:

@@ -3,14 +3,18 @@
 import json
 import os
 import pickle
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 import safetensors.torch
 import torch
 from typer.testing import CliRunner
 
+from convserve.cli import array_files
 from convserve.cli.common import CommandError
 from convserve.cli.job_inputs import find_sources
 from convserve.cli.main import app
@@ -78,6 +82,35 @@ def test_every_kind_of_file(folder):
     for absent, message in (("in/*.tif", "there is no"), ("in/*.txt", "has no .npy")):
         with pytest.raises(CommandError, match=message):
             read(absent)
+
+
+def test_safetensors_in_bfloat16_and_complex64_need_no_pytorch(folder):
+    tensors = {"b": torch.tensor([1.5]).bfloat16(), "c": torch.tensor([1 + 2j])}
+    safetensors.torch.save_file(tensors, "t.safetensors")
+    script = (
+        "import pathlib, sys; from convserve.cli.array_files import load\n"
+        "b, c = (load(pathlib.Path('t.safetensors'), key) for key in 'bc')\n"
+        "print(b.dtype, b.item(), c.dtype, c.item(), 'torch' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.split() == ["bfloat16", "1.5", "complex64", "(1+2j)", "False"]
+
+
+def test_safetensors_files_are_parsed_once_and_not_left_open(folder, monkeypatch):
+    opened = []
+
+    def safe_open(path, framework):
+        opened.append(path)
+        return safetensors.safe_open(path, framework)
+
+    monkeypatch.setattr(array_files, "safe_open", safe_open)
+    descriptors, arrays = psutil.Process().num_fds(), []
+    for number in range(50):
+        path = folder / f"{number}.safetensors"
+        safetensors.torch.save_file({f"t{key}": torch.ones(2) for key in range(10)}, path)
+        arrays += [array_files.load(path, key) for key in array_files.members(path)]
+    assert (len(arrays), len(opened)) == (500, 50)
+    assert psutil.Process().num_fds() < descriptors + 10
 
 
 def test_no_item_is_doubled_or_dropped(folder):

@@ -16,8 +16,10 @@ from dask import array as da
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx import helper
+from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
+from convserve.cli import array_files
 from convserve.cli.main import app
 from convserve.client import dask
 from convserve.core import geometry
@@ -78,6 +80,12 @@ def test_commands(command):
     assert job_id in command("job list").stdout
     assert json.loads(command("info --json").stdout)["engine"] == "cpu"
     assert "--listen" in command("serve --help").stdout
+
+
+@pytest.mark.parametrize("dtype", [DType.BFLOAT16, DType.COMPLEX64])
+def test_safetensors_file(tmp_path, dtype):
+    save_file({"x": X.astype(dtype.numpy)}, tmp_path / "x.safetensors")
+    np.testing.assert_array_equal(array_files.load(tmp_path / "x.safetensors"), X.astype(dtype.numpy), strict=True)
 
 
 @pytest.mark.parametrize("line", ["run", "job watch", "cache export"])
