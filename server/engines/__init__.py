@@ -1,1 +1,1 @@
-"""Engines compute; `base` holds their contract and `registry` names them."""
+"""An engine is a device plus the kernel providers that run on it. `registry` puts each engine together."""

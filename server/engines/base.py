@@ -1,4 +1,4 @@
-"""The engine contract. An engine lists, estimates and builds algorithms; it never times, ranks or stores them.
+"""The types that devices, kernel providers and the tuner share: errors, candidates, traits and plans.
 
 Memory is named by address. Only the thread that opened an engine may use it or its plans. Work is enqueued
 in order on one stream, and is complete only after `synchronize`.
@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from convserve.core.problem import Storage
 
+# Plain JSON from which a plan can be built again. The algorithm cache stores it.
 Recipe = Mapping[str, Any]
 
 
@@ -49,22 +50,24 @@ class Note(StrEnum):
 
 @dataclass(frozen=True)
 class Candidate:
+    """An algorithm that the tuner may try."""
+
     name: str
     recipe: Recipe
     notes: frozenset[Note] = frozenset()
     # Building it runs a compiler, so the tuner has it precompiled, and tries it last.
     compiles: bool = False
-    # Its likely time in seconds, if the engine can tell. It orders the candidates, and spares a hopeless trial.
+    # The likely time in seconds, if known. The tuner orders candidates by it, and skips hopeless ones.
     estimate: float | None = None
-    # Its time if the estimate is far off. Where that is long, the tuner first runs it on a part of the problem.
+    # The time if the estimate is far off. If that is long, the tuner first tries a part of the problem.
     worst_case: float = 0.0
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What the rewrites should make of a problem for this engine."""
+    """An engine's limits and preferences, which decide the rewrites that are tried."""
 
-    # Worth a copy of the operands, if any is.
+    # The layout that is fast enough to be worth copying the operands into.
     preferred_storage: Storage | None = None
     # Channel counts run fastest when they fill a multiple of this many bytes.
     channel_alignment: int = 1
@@ -73,14 +76,16 @@ class Traits:
     max_elements: int = 2**62
     max_batch: int = 2**62
     computes_float64: bool = True
-    # For estimating a rewrite's copies: bytes read and written in a second, and the least time of one copy.
+    # For estimating a rewrite's copies: bytes read and written per second, and each copy's fixed cost.
     bytes_per_second: float = 4e9
     step_seconds: float = 1e-5
-    # It has an FFT that takes complex operands and uneven padding as they are, but needs tiles to save workspace.
+    # The engine's FFT takes complex operands and uneven padding as they are, but needs tiles to save workspace.
     has_fft_route: bool = False
 
 
 class Plan(Protocol):
+    """An algorithm that is built for one problem, and is ready to run."""
+
     @property
     def workspace_bytes(self) -> int: ...
 
@@ -93,7 +98,7 @@ class Plan(Protocol):
 class TwoStagePlan(ABC):
     """A plan whose work on the filter can be done once for many runs."""
 
-    # The transformed filter, aligned; 0 if the first stage has nothing to do.
+    # The aligned size of the transformed filter; 0 if the first stage has nothing to do.
     filter_bytes = 0
     scratch_bytes = 0
 

@@ -72,11 +72,11 @@ class Device(Protocol):
         """Notes the moment at which the work enqueued so far ends. The latest 64 events stay valid."""
 
     def seconds_between(self, start: Any, end: Any) -> float:
-        """Waits for the event `end`."""
+        """Waits for the event `end`, and returns the time since `start`."""
 
     def synchronize(self) -> None: ...
 
     def load(self) -> Load:
-        """The one method that another thread may call."""
+        """Measures the device's load. No other method may be called from another thread."""
 
     def close(self) -> None: ...

@@ -31,7 +31,7 @@ class Engine:
             provider.start(self.info.fingerprint)
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
-        """The other providers are specialists with few candidates, so theirs follow the main provider's first."""
+        """Lists the main provider's best candidate, then the other providers' few, and then its remaining ones."""
         main, *others = (self._labelled(each, each.candidates(problem, workspace_limit)) for each in self.providers)
         return [*main[:1], *(candidate for listed in others for candidate in listed), *main[1:]]
 

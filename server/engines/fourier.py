@@ -12,23 +12,25 @@ from convserve.core.problem import Convolution, Role
 
 
 @lru_cache(maxsize=1024)
-def fast_length(least: int) -> int:
+def fast_length(min_length: int) -> int:
     """The next power of two times a few factors of 3 and 5."""
     odd_parts = (threes * fives for threes in (1, 3, 9, 27) for fives in (1, 5, 25))
-    return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
+    return min(odd << (-(-min_length // odd) - 1).bit_length() for odd in odd_parts)
 
 
 @lru_cache(maxsize=1024)
-def tight_length(least: int) -> int:
+def tight_length(min_length: int) -> int:
     """The next length whose only factors are 2, 3, 5 and 7."""
     odd_parts = [1]
     for prime in (3, 5, 7):
-        odd_parts = [odd * prime**power for odd in odd_parts for power in range(21) if odd * prime**power < 2 * least]
-    return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
+        odd_parts = [
+            odd * prime**power for odd in odd_parts for power in range(21) if odd * prime**power < 2 * min_length
+        ]
+    return min(odd << (-(-min_length // odd) - 1).bit_length() for odd in odd_parts)
 
 
 def signal_size(problem: Convolution, tight: bool = False) -> Shape:
-    """At least the padded x, so that nothing wraps around."""
+    """The size of the transforms: at least that of the padded x, so that nothing wraps around."""
     return tuple(map(tight_length if tight else fast_length, problem.padded_size))
 
 
@@ -39,7 +41,7 @@ def planes(problem: Convolution, role: Role) -> int:
 
 
 def dependency_shifts(problem: Convolution, source: Role, size: Shape) -> list[int] | None:
-    """How to turn marks in an operand's flattened signal into marks on the results that depend on them.
+    """The shifts that turn marks in an operand's flattened signal into marks on the results that depend on them.
 
     For each shift in turn, `marks[i] |= marks[i + shift]`. Each doubles the marks' reach along one axis, so there are
     few. None means every result: the operand is multiplied with x or its padding for each of them.
@@ -48,7 +50,8 @@ def dependency_shifts(problem: Convolution, source: Role, size: Shape) -> list[i
     if other is Role.X:
         return None
     counts, steps = (problem.w_size, problem.dilation) if other is Role.W else (problem.y_size, problem.stride)
-    sign, shifts = 1 if source is Role.X else -1, []
+    sign = 1 if source is Role.X else -1
+    shifts = []
     for axis, (count, step) in enumerate(zip(counts, steps, strict=True)):
         reach = 1
         while reach < count:

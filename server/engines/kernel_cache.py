@@ -11,38 +11,38 @@ from pathlib import Path
 
 from convserve.server.common import files
 
-# A file is this, the SHA-256 of its key and its kernel, and the kernel. Any other file is a miss.
+# A file holds this line, the SHA-256 of its key and its kernel, and the kernel. Any other file is a miss.
 _FORMAT = b"convserve kernel 1\n"
-_MEMORY_BYTES = 128 * 2**20
-_DISK_BYTES = 2**30
+_MAX_MEMORY_BYTES = 128 * 2**20
+_MAX_DISK_BYTES = 2**30
 
 log = logging.getLogger(__name__)
 
 
 class KernelCache:
-    """Thread-safe. Most kernels lose their trial, so only those used inside `persisting` reach the disk."""
+    """A thread-safe cache. The tuner discards most kernels, so only those used inside `persisting` reach the disk."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
         self._lock = threading.Lock()
         self._recent: OrderedDict[str, bytes] = OrderedDict()
         self._recent_bytes = 0
-        self._keeper: int | None = None
+        self._persisting_thread: int | None = None
 
     @contextmanager
     def persisting(self) -> Iterator[None]:
-        """For one thread only."""
-        outer, self._keeper = self._keeper, threading.get_ident()
+        """Writes to disk the kernels that this thread gets or puts inside the block. For one thread at a time."""
+        outer, self._persisting_thread = self._persisting_thread, threading.get_ident()
         try:
             yield
         finally:
-            self._keeper = outer
+            self._persisting_thread = outer
 
     def get(self, key: str) -> bytes | None:
-        """The key must name everything that the kernel depends on."""
+        """Returns the kernel, or None for a miss. The key must name everything that the kernel depends on."""
         with self._lock:
             kernel = self._recent.get(key)
-        stored = self._read(key) if kernel is None or self._keeps else None
+        stored = self._read(key) if kernel is None or self._is_persisting else None
         if stored is not None:
             return stored
         if kernel is not None:
@@ -53,9 +53,9 @@ class KernelCache:
         with self._lock:
             self._recent_bytes += len(kernel) - len(self._recent.pop(key, b""))
             self._recent[key] = kernel
-            while self._recent_bytes > _MEMORY_BYTES:
+            while self._recent_bytes > _MAX_MEMORY_BYTES:
                 self._recent_bytes -= len(self._recent.popitem(last=False)[1])
-        if self._folder is not None and self._keeps:
+        if self._folder is not None and self._is_persisting:
             try:
                 files.write_atomic(_file(self._folder, key), _header(key, kernel) + kernel)
                 _trim(self._folder)
@@ -73,8 +73,8 @@ class KernelCache:
         return self._folder / library
 
     @property
-    def _keeps(self) -> bool:
-        return self._keeper == threading.get_ident()
+    def _is_persisting(self) -> bool:
+        return self._persisting_thread == threading.get_ident()
 
     def _read(self, key: str) -> bytes | None:
         if self._folder is None:
@@ -108,7 +108,7 @@ def _trim(folder: Path) -> None:
         with suppress(FileNotFoundError):
             if entry.is_file():
                 found.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-    room = _DISK_BYTES
+    room = _MAX_DISK_BYTES
     for _, size, path in sorted(found, reverse=True):
         room -= size
         if room < 0:

@@ -25,9 +25,9 @@ class KernelProvider(ABC):
 
     @abstractmethod
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
-        """The likeliest first. Empty if the provider cannot solve the problem without a rewrite.
+        """Lists algorithms, the likely fastest first, or none if the problem needs a rewrite.
 
-        Only those noted as nondeterministic may vary from call to call, or come in another order.
+        Only candidates noted as nondeterministic may vary from call to call, or come in another order.
         """
 
     @abstractmethod
@@ -48,7 +48,7 @@ class KernelProvider(ABC):
 
 
 def build_one(provider: KernelProvider, problem: Problem, candidates: Iterable[Candidate]) -> None:
-    """A check for `start`. Raises only if none can be built, since any one may be broken on a GPU that works."""
+    """A smoke test for `start`. Raises only if no candidate builds, since any one may be broken on a good GPU."""
     failure = EngineError("it has no algorithm for a plain convolution")
     for candidate in candidates:
         try:

@@ -60,7 +60,7 @@ ENGINE_CHOICES = ("auto", *_OPENERS)
 
 
 def open_engine(choice: str, ordinal: int, cache: KernelCache | None = None) -> tuple[Engine, str]:
-    """The engine, and why it is that one."""
+    """Returns the engine, and the reason why it was chosen."""
     refusals = []
     for name in _OPENERS if choice == "auto" else (choice,):
         try:

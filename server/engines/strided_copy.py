@@ -1,4 +1,4 @@
-"""A strided copy in its fewest axes."""
+"""Describes a strided copy, and merges its axes into as few as possible."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ Copier = Callable[[int, int, int], None]
 
 
 class Axis(NamedTuple):
-    """Its size, and each view's stride in elements."""
+    """One axis of a copy: its size, and each view's stride in elements."""
 
     size: int
     target: int
@@ -38,7 +38,7 @@ class Axis(NamedTuple):
 
 
 def merged_axes(copy: Copy) -> list[Axis]:
-    """From the target's innermost axis outwards, with neighbours joined where every view allows it."""
+    """The copy's axes from the target's innermost outwards, with neighbours merged where every view allows it."""
     views = (copy.target, copy.source, copy.addend or copy.target)
     strides = ([stride // view.dtype.itemsize for stride in view.strides] for view in views)
     axes = (Axis(*axis) for axis in zip(copy.target.shape, *strides, strict=True) if axis[0] > 1)

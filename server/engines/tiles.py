@@ -9,13 +9,13 @@ from typing import NamedTuple
 from convserve.core.dtypes import Shape
 from convserve.core.problem import Convolution, Direction
 
-# Past this many, the work of each is too small to matter beside the cost of starting it.
+# With more tiles than this, the work of each is too small to matter beside the cost of starting it.
 MAX_TILES = 2**16
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Windows have one slice for the batch and one per spatial axis.
+    """One piece of a convolution. Its windows have one slice for the batch and one per spatial axis.
 
     The tile's x is zero outside `x_local`. In dgrad, the `x_window`s of different tiles do not overlap, and
     dx is zero where none of them reaches.
@@ -66,7 +66,7 @@ def tiles(problem: Convolution, size: Shape) -> Iterator[Tile]:
 
 
 def smallest_efficient_tile(problem: Convolution) -> Shape:
-    """A smaller tile of dgrad would spend most of its work on its halo."""
+    """The tile size below which dgrad would spend most of its work on the halo."""
     return (1, *(min(max(_halo(problem, axis), 1), rows) for axis, rows in enumerate(problem.y_size)))
 
 

@@ -1,4 +1,4 @@
-"""Strided windows on memory that has no address yet."""
+"""Strided views of buffers whose addresses are known only when a plan runs."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ class View:
         return View(spec.dtype, spec.shape, tuple(reversed(strides)), slot, offset)
 
     def recast(self, spec: TensorSpec) -> "View":
-        """Another dense tensor at the same place."""
+        """Reinterprets the memory at this view's start as another dense tensor."""
         return View.dense(spec, self.slot, self.offset)
 
     def __getitem__(self, window: Sequence[slice]) -> "View":
@@ -70,7 +70,7 @@ class View:
         return View(real, (*self.shape, 2), (*self.strides, real.itemsize), self.slot, self.offset)
 
     def lies_like(self, other: "View") -> bool:
-        """Whether both find every element at the same offset."""
+        """Whether both views have every element at the same offset."""
         axes = zip(self.shape, self.strides, other.strides, strict=True)
         return (self.dtype, self.shape, self.offset) == (other.dtype, other.shape, other.offset) and all(
             size == 1 or mine == theirs for size, mine, theirs in axes

@@ -242,8 +242,8 @@ def test_compiled_plan_comes_back_from_the_disk(tmp_path, monkeypatch):
     case = Case((8, 32, 14, 14), (32, 1, 7, 7), "float16", padding=3, groups=32, layout="channels_last")
     problem, operands = problem_of(case, "forward"), case.operands()
     for restarted in (False, True):
-        store = KernelCache(tmp_path)
-        engine, _ = open_engine("cudnn", 0, store)
+        cache = KernelCache(tmp_path)
+        engine, _ = open_engine("cudnn", 0, cache)
         recipe = next(each.recipe for each in engine.candidates(problem, 2**30) if each.compiles)
         if restarted:
             monkeypatch.setattr(
@@ -251,7 +251,7 @@ def test_compiled_plan_comes_back_from_the_disk(tmp_path, monkeypatch):
             )
         else:
             engine.precompile(problem, recipe).result()
-        with store.persisting():
+        with cache.persisting():
             plan = engine.build(problem, recipe)
         actual = run_on_device(engine, plan, problem, inputs_of(case, "forward", *operands, None))
         assert_close(actual, case.expected("forward", *operands), "float16")

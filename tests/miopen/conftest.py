@@ -25,10 +25,10 @@ def kernel_folder(tmp_path_factory):
 
 @pytest.fixture
 def open_miopen(kernel_folder):
-    """Opens engines in this process, each with handles of its own, that share a kernel store."""
-    store = KernelCache(kernel_folder)
+    """Opens engines in this process, each with handles of its own, that share a kernel cache."""
+    cache = KernelCache(kernel_folder)
     with mock.patch.dict(os.environ), ExitStack() as opened:
-        yield lambda: opened.enter_context(closing(open_engine("miopen", 0, store)[0]))
+        yield lambda: opened.enter_context(closing(open_engine("miopen", 0, cache)[0]))
 
 
 @pytest.fixture

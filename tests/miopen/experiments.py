@@ -36,8 +36,8 @@ AMPLE = 2**28
 class Bare:
     def __init__(self):
         self.device, self.library = HipContext(0), Library()
-        self.dll, self.made = self.library._dll, Objects(self.library)
-        self.handle = self.made.make(
+        self.dll, self.objects = self.library._dll, Objects(self.library)
+        self.handle = self.objects.make(
             self.library.miopenCreateWithStream, self.library.miopenDestroy, int(self.device.stream)
         )
 
@@ -45,7 +45,7 @@ class Bare:
         return solvers.find(self.device, self.library, self.handle, problem, workspace_limit)
 
     def plan(self):
-        return plans.SavedSolution(self.made, self.handle, PLAIN, self.find(PLAIN)[0].saved_solution)
+        return plans.SavedSolution(self.objects, self.handle, PLAIN, self.find(PLAIN)[0].saved_solution)
 
     def output_shape(self, described):
         rank, sizes = c_int(), (c_int * 5)()
@@ -58,13 +58,13 @@ class Bare:
         self.library.miopenInitConvolutionNdDescriptor(described.convolution, 2, zeros, ones, ones, mode)
 
     def close(self):
-        self.made.close()
+        self.objects.close()
         self.device.close()
 
 
 def always_deterministic():
-    described = solvers.Described
-    solvers.Described = lambda made, problem, deterministic: described(made, problem, True)
+    described = solvers.ConvolutionDescriptors
+    solvers.ConvolutionDescriptors = lambda objects, problem, deterministic: described(objects, problem, True)
 
 
 def solver_counts_of_what_it_lacks():
@@ -79,10 +79,10 @@ def solver_counts_of_what_it_lacks():
     descriptors._DATA_TYPES[DType.FLOAT64] = 6
     counts["float64"] = count(replace(PLAIN, dtype=DType.FLOAT64, out_dtype=DType.FLOAT64))
     operand, last = descriptors._operand, replace(PLAIN, data_storage=Storage.CHANNELS_LAST)
-    descriptors._operand = lambda made, problem, role: operand(made, last if role is Role.W else problem, role)
+    descriptors._operand = lambda objects, problem, role: operand(objects, last if role is Role.W else problem, role)
     counts["two layouts"] = count(PLAIN)
-    descriptors._operand = lambda made, problem, role: descriptors.dense_tensor(
-        made, problem.dtype, problem.spec(role).shape
+    descriptors._operand = lambda objects, problem, role: descriptors.dense_tensor(
+        objects, problem.dtype, problem.spec(role).shape
     )
     counts["1-D"] = count(replace(PLAIN, x_size=(8,), w_size=(3,), stride=(1,), padding=((0, 0),), dilation=(1,)))
     return counts
@@ -110,20 +110,22 @@ def workspaces_found_with_none_allowed(after_an_ample_search):
         bare.dll.miopenSetFindOptionWorkspaceLimit(c_void_p(options), c_size_t(0))
     )
     found = bare.find(PLAIN)
-    return [plans.SavedSolution(bare.made, bare.handle, PLAIN, each.saved_solution).workspace_bytes for each in found]
+    return [
+        plans.SavedSolution(bare.objects, bare.handle, PLAIN, each.saved_solution).workspace_bytes for each in found
+    ]
 
 
 def load(saved):
     bare = Bare()
-    plans.SavedSolution(bare.made, bare.handle, PLAIN, bytes.fromhex(saved))
+    plans.SavedSolution(bare.objects, bare.handle, PLAIN, bytes.fromhex(saved))
     return bare.device.architecture
 
 
 def no_groups():
     bare = Bare()
-    described = descriptors.Described(bare.made, PLAIN, False)
+    described = descriptors.ConvolutionDescriptors(bare.objects, PLAIN, False)
     bare.library.miopenSetConvolutionGroupCount(described.convolution, 0)
-    solvers.Described = lambda *arguments, deterministic: described
+    solvers.ConvolutionDescriptors = lambda *arguments, deterministic: described
     return len(bare.find(PLAIN))
 
 
@@ -132,7 +134,7 @@ def unchecked_shapes():
     vars(wrong)["y_size"] = (5, 5)
     too_long = replace(PLAIN, x_size=(2, 2))
     vars(too_long)["y_size"] = (1, 1)
-    return len(bare.find(wrong)), bare.output_shape(descriptors.Described(bare.made, too_long, False))
+    return len(bare.find(wrong)), bare.output_shape(descriptors.ConvolutionDescriptors(bare.objects, too_long, False))
 
 
 def groups_and_attributes_before_and_after_initialising():
@@ -144,7 +146,7 @@ def groups_and_attributes_before_and_after_initialising():
         return [value.value for value in values]
 
     bare = Bare()
-    described = descriptors.Described(bare.made, replace(PLAIN, groups=2), deterministic=True)
+    described = descriptors.ConvolutionDescriptors(bare.objects, replace(PLAIN, groups=2), deterministic=True)
     before = read()
     bare.initialise(described, 0)
     return before, read()
@@ -152,7 +154,7 @@ def groups_and_attributes_before_and_after_initialising():
 
 def output_shapes_by_mode():
     bare = Bare()
-    described = descriptors.Described(bare.made, PLAIN, False)
+    described = descriptors.ConvolutionDescriptors(bare.objects, PLAIN, False)
     ours = bare.output_shape(described)
     bare.initialise(described, 1)
     return ours, bare.output_shape(described)
@@ -171,7 +173,7 @@ def create_handle():
 def failure_message():
     bare = Bare()
     try:
-        plans.SavedSolution(bare.made, bare.handle, PLAIN, b"not a solution")
+        plans.SavedSolution(bare.objects, bare.handle, PLAIN, b"not a solution")
     except EngineError as error:
         return str(error)
 
@@ -190,7 +192,7 @@ def misuse(how):
         "a kernel past the end": lambda: plan.run([block, block], block + 4000, 0),
         "reading device memory": lambda: ctypes.string_at(block, 1),
         "leaking memory": lambda: device.allocate(1),
-        "leaking a handle": lambda: setattr(bare, "made", Objects(bare.library)),
+        "leaking a handle": lambda: setattr(bare, "objects", Objects(bare.library)),
         "leaking a stream": lambda: HipContext(0),
         "a kernel for matrix cores": lambda: bare.find(WIDE),
     }

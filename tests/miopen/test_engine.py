@@ -115,7 +115,7 @@ def test_recipe_that_find_no_longer_returns_keeps_its_solver_or_fails(open_miope
 
 def test_families_that_are_not_sums_of_products_are_noted(open_miopen):
     engine = open_miopen()
-    with mock.patch.object(solvers, "find", return_value=[solvers.Found(1, family, b"") for family in range(7)]):
+    with mock.patch.object(solvers, "find", return_value=[solvers.FindResult(1, family, b"") for family in range(7)]):
         candidates = engine.candidates(problem_of(PLAIN, "forward"), 0)
     direct = [each.name for each in candidates if each.notes.isdisjoint({Note.FFT, Note.WINOGRAD})]
     assert direct == ["GEMM solver 1", "direct solver 1", "implicit GEMM solver 1", "deterministic direct solver 85"]

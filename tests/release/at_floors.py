@@ -122,8 +122,8 @@ def test_dask_cluster(server):
 
 def test_nvidias_libraries_load_and_work_as_far_as_they_do_with_no_gpu():
     problem = geometry.describe(Direction.FORWARD, DType.FLOAT16, X.shape, W.shape, Settings(), bias=False)
-    with library.Descriptors(library.Library()) as made:
-        assert len(graph.operations(made, problem)) == 1
+    with library.Descriptors(library.Library()) as descriptors:
+        assert len(graph.operations(descriptors, problem)) == 1
     assert cufft.version(cufft.load()).startswith("12.")
     for name in ("cudnn", "cublasLt", "cufft"):
         assert "site-packages" in pathfinder.load_nvidia_dynamic_lib(name).abs_path

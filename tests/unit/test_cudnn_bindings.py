@@ -107,7 +107,7 @@ def test_engines_are_banned_by_version_and_architecture(direction, rank, platfor
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
 def test_multiplying_by_the_magic_number_divides(divisor, number):
-    magic, shift = copies._divider(divisor)
+    magic, shift = copies._magic_number(divisor)
     for each in (number, number // divisor * divisor, max(number // divisor * divisor - 1, 0)):
         assert (each + (each * magic >> 32)) % 2**32 >> shift == each // divisor
 
@@ -120,10 +120,10 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
     problem = geometry.describe(direction, dtype, (2, 9, 8, 6), (4, 3, 2, 3), settings, bias=fused)
     wrong = replace(problem)
     vars(wrong)["y_size"] = (problem.y_size[0] + 1, problem.y_size[1])
-    with library.Descriptors(library.Library()) as made:
-        assert len(graph.operations(made, problem)) == (3 if fused else 1)
+    with library.Descriptors(library.Library()) as descriptors:
+        assert len(graph.operations(descriptors, problem)) == (3 if fused else 1)
         with pytest.raises(EngineError, match="BAD_PARAM"):
-            graph.operations(made, wrong)
+            graph.operations(descriptors, wrong)
 
 
 @pytest.mark.parametrize("architecture", [75, 90, 120])
@@ -131,17 +131,17 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
     "variant",
     [
         kernels.Variant("cuda/copy.cu", DType.BFLOAT16, DType.FLOAT32),
-        kernels.Variant("cuda/copy.cu", DType.INT32, DType.FLOAT64, huge=True),
+        kernels.Variant("cuda/copy.cu", DType.INT32, DType.FLOAT64, wide_index=True),
         kernels.Variant("cuda/copy.cu", DType.INT8, DType.INT8),
-        kernels.Variant("cuda/copy.cu", DType.FLOAT16, DType.FLOAT16, lanes=8),
-        kernels.Variant("cuda/copy.cu", DType.FLOAT32, DType.FLOAT32, lanes=4, moves_bits=True),
+        kernels.Variant("cuda/copy.cu", DType.FLOAT16, DType.FLOAT16, vector_width=8),
+        kernels.Variant("cuda/copy.cu", DType.FLOAT32, DType.FLOAT32, vector_width=4, moves_bits=True),
         kernels.Variant("cuda/copy.cu", DType.FLOAT16, DType.FLOAT16, moves_bits=True),
-        kernels.Variant("cuda/pooling.cu", DType.FLOAT16, DType.FLOAT16, lanes=8),
-        kernels.Variant("cuda/pooling.cu", DType.FLOAT64, DType.FLOAT64, huge=True),
+        kernels.Variant("cuda/pooling.cu", DType.FLOAT16, DType.FLOAT16, vector_width=8),
+        kernels.Variant("cuda/pooling.cu", DType.FLOAT64, DType.FLOAT64, wide_index=True),
         kernels.Variant("cuda/stream_pause.cu", DType.FLOAT32, DType.FLOAT32),
         kernels.Variant("cufft/spectra.cu", DType.FLOAT64, DType.FLOAT64),
         kernels.Variant("cufft/nonfinite.cu", DType.FLOAT32, DType.FLOAT32),
-        kernels.Variant("cufft/nonfinite.cu", DType.FLOAT64, DType.FLOAT64, lanes=2),
+        kernels.Variant("cufft/nonfinite.cu", DType.FLOAT64, DType.FLOAT64, vector_width=2),
         kernels.Variant("cudnn/log_softmax.cu", DType.FLOAT16, DType.FLOAT16),
         kernels.Variant("cudnn/log_softmax.cu", DType.FLOAT64, DType.FLOAT64),
     ],

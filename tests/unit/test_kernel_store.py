@@ -7,11 +7,11 @@ from convserve.server.engines.kernel_cache import KernelCache
 
 
 def test_only_kernels_that_are_kept_outlast_the_store(tmp_path):
-    store = KernelCache(tmp_path)
+    cache = KernelCache(tmp_path)
     for name in ("loser", "winner"):
-        store.put(name, name.encode())
-    with store.persisting():
-        assert store.get("winner") == b"winner"
+        cache.put(name, name.encode())
+    with cache.persisting():
+        assert cache.get("winner") == b"winner"
     assert [KernelCache(tmp_path).get(name) for name in ("loser", "winner")] == [None, b"winner"]
 
 
@@ -20,30 +20,30 @@ def test_only_kernels_that_are_kept_outlast_the_store(tmp_path):
     [lambda data: b"", lambda data: data[:-1], lambda data: data + b"x", lambda data: data.replace(b"1", b"2", 1)],
 )
 def test_damaged_or_newer_file_is_a_miss(tmp_path, damage):
-    store = KernelCache(tmp_path)
-    with store.persisting():
-        store.put("key", b"kernel")
+    cache = KernelCache(tmp_path)
+    with cache.persisting():
+        cache.put("key", b"kernel")
     (file,) = tmp_path.iterdir()
     file.write_bytes(damage(file.read_bytes()))
     assert KernelCache(tmp_path).get("key") is None
 
 
 def test_least_recently_used_files_make_room(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel_cache, "_DISK_BYTES", 2500)
-    store = KernelCache(tmp_path)
-    with store.persisting():
+    monkeypatch.setattr(kernel_cache, "_MAX_DISK_BYTES", 2500)
+    cache = KernelCache(tmp_path)
+    with cache.persisting():
         for name in "ab":
-            store.put(name, bytes(1000))
+            cache.put(name, bytes(1000))
         for file in tmp_path.iterdir():
             os.utime(file, (0, 0))
-        store.get("a")
-        store.put("c", bytes(1000))
+        cache.get("a")
+        cache.put("c", bytes(1000))
     assert [name for name in "abc" if KernelCache(tmp_path).get(name)] == ["a", "c"]
 
 
 def test_unusable_folder_costs_only_the_lasting(tmp_path):
     (tmp_path / "file").touch()
-    store = KernelCache(tmp_path / "file" / "kernels")
-    with store.persisting():
-        store.put("key", b"kernel")
-        assert store.get("key") == b"kernel"
+    cache = KernelCache(tmp_path / "file" / "kernels")
+    with cache.persisting():
+        cache.put("key", b"kernel")
+        assert cache.get("key") == b"kernel"

@@ -70,7 +70,8 @@ def test_every_fold(seed):
         first = (*[Epilogue()] * (op == "dgrad" and problem.has_epilogue), Repack("channels_last"))
         outer = [(seed >> axis) % 2 for axis in range(problem.rank - 1)]
         routes = [
-            (*first, SpaceToDepth((*outer, outputs), lanes)) for outputs, lanes in ((1, 8), (2, 1), (8, 8), (0, 4))
+            (*first, SpaceToDepth((*outer, outputs), vector_width))
+            for outputs, vector_width in ((1, 8), (2, 1), (8, 8), (0, 4))
         ]
         candidates = [recipes.route_candidates(engine, problem, route, 2**30)[0] for route in routes]
         assert all(Note.ZERO_TAPS in each.notes for each in candidates)

@@ -15,11 +15,11 @@ from convserve.core.dtypes import Array, DType
 from convserve.core.problem import Convolution, Direction
 from convserve.server.engines.base import Note
 from convserve.server.engines.cpu.arrays import Buffers, assign, working_dtype
-from convserve.server.engines.cpu.windows import fold, fold_buffers, under_tap, unfold
+from convserve.server.engines.cpu.windows import col2im, col2im_buffers, im2col, under_tap
 
 Scratch = Mapping[str, Array]
 
-# Rough costs beside that of one multiply-add in BLAS. They need only be right within a small factor.
+# Rough costs, in units of one multiply-add in BLAS. They need only be right within a small factor.
 ELEMENT_COST = 20
 CALL_COST = 100_000
 COST_PER_SECOND = 2e10
@@ -45,7 +45,7 @@ class _Direct:
     notes: frozenset[Note] = frozenset()
 
     def dtype(self, block: Convolution) -> np.dtype[Any]:
-        # A float32 sum of like-signed terms drifts past the promised error after this many.
+        # A float32 sum of like-signed terms drifts past the promised error after this many terms.
         is_long = math.prod(block.w_size) > 2**11 or block.reduction_length > 2**16
         drifts = block.dtype is DType.FLOAT32 and block.direction is not Direction.WGRAD and is_long
         return working_dtype(DType.FLOAT64 if drifts else block.dtype)
@@ -61,7 +61,10 @@ class Im2col(_Direct):
             return {}
         dtype = self.dtype(block)
         shape = (block.groups, block.group_channels, *block.w_size, block.batch, *block.y_size)
-        return {"columns": (shape, dtype), **(fold_buffers(block, dtype) if block.direction is Direction.DGRAD else {})}
+        buffers = {"columns": (shape, dtype)}
+        if block.direction is Direction.DGRAD:
+            buffers.update(col2im_buffers(block, dtype))
+        return buffers
 
     def cost(self, block: Convolution) -> float:
         calls = math.prod(block.w_size) if block.direction is Direction.DGRAD else 1
@@ -74,10 +77,10 @@ class Im2col(_Direct):
         if block.direction is Direction.DGRAD:
             _multiply(w_matrix.mT, y_matrix, column_matrix)
             if columns is not x:
-                fold(block, columns, x, scratch)
+                col2im(block, columns, x, scratch)
             return
         if columns is not x:
-            unfold(block, x, columns)
+            im2col(block, x, columns)
         if block.direction is Direction.FORWARD:
             _multiply(w_matrix, column_matrix, y_matrix)
         else:
@@ -106,8 +109,10 @@ class Taps(_Direct):
     def solve(self, block: Convolution, x: Array, w: Array, y: Array, scratch: Scratch) -> None:
         patch, weights = scratch["patch"], scratch["weights"]
         patch_matrix, y_matrix = _matrices(patch), _matrices(y)
-        if block.direction is not Direction.WGRAD:
-            (y if block.direction is Direction.FORWARD else x).fill(0)
+        if block.direction is Direction.FORWARD:
+            y.fill(0)
+        elif block.direction is Direction.DGRAD:
+            x.fill(0)
         for tap in np.ndindex(block.w_size):
             window = under_tap(block, x, tap)
             if block.direction is Direction.FORWARD:
@@ -139,4 +144,5 @@ def _matrices(array: Array) -> Array:
 
 def _multiply(left: Array, right: Array, out: Array) -> None:
     # NumPy's matmul is slow on an outer product.
-    (np.multiply if left.shape[-1] == 1 else np.matmul)(left, right, out=out)
+    multiply = np.multiply if left.shape[-1] == 1 else np.matmul
+    multiply(left, right, out=out)

@@ -1,4 +1,4 @@
-"""NumPy arrays over the addresses that the engine contract deals in."""
+"""NumPy arrays over the raw addresses that devices and plans are given."""
 
 import ctypes
 import math
@@ -36,7 +36,8 @@ def total_bytes(buffers: Buffers) -> int:
     return sum(aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in buffers.values())
 
 
-def carve(workspace: int, buffers: Buffers) -> dict[str, Array]:
+def allocate_arrays(workspace: int, buffers: Buffers) -> dict[str, Array]:
+    """Lays the buffers out one after another in the workspace."""
     arrays = {}
     for name, (shape, dtype) in buffers.items():
         arrays[name] = np.ndarray(shape, dtype, _Memory.from_address(workspace))
@@ -45,7 +46,7 @@ def carve(workspace: int, buffers: Buffers) -> dict[str, Array]:
 
 
 def is_matrix(array: Array) -> bool:
-    """Whether BLAS can take each `array[group]` where it lies, with all axes after the first as its columns."""
+    """Whether BLAS can take each `array[group]` without a copy, with all axes after the first as its columns."""
     try:
         _, row_step, column_step = array.reshape(*array.shape[:2], -1, copy=False).strides
     except ValueError:
@@ -64,7 +65,7 @@ def assign(target: Array, source: Array) -> None:
 
 
 def activate(array: Array, curve: Curve) -> None:
-    """In place, a small piece at a time."""
+    """Applies the activation in place, a small piece at a time."""
     working = np.dtype(np.float32) if array.itemsize == 2 else array.dtype
     if curve == RELU:
         np.maximum(array, 0, out=array, dtype=working, casting="unsafe")

@@ -1,6 +1,6 @@
-"""Runs an algorithm block by block, which bounds its memory and spares it layouts, dtypes and padding.
+"""Runs an algorithm block by block, which bounds its memory and hides layouts, dtypes and padding from it.
 
-A block's operands are staged in the workspace only where the algorithm cannot use them as they lie.
+A block's operands are staged in the workspace only where the algorithm cannot use them in place.
 """
 
 from collections.abc import Sequence
@@ -11,12 +11,20 @@ import numpy as np
 from convserve.core.dtypes import Array, Shape
 from convserve.core.problem import Convolution, Direction, Role, Storage
 from convserve.server.engines.cpu.algorithms import CALL_COST, ELEMENT_COST, Algorithm, is_pointwise
-from convserve.server.engines.cpu.arrays import Buffers, activate, assign, carve, dense_array, is_matrix, total_bytes
+from convserve.server.engines.cpu.arrays import (
+    Buffers,
+    activate,
+    allocate_arrays,
+    assign,
+    dense_array,
+    is_matrix,
+    total_bytes,
+)
 from convserve.server.engines.cpu.threads import run_all
 from convserve.server.engines.tiles import Tile, count_tiles, largest_tile, tiles
 
-# So few blocks of wgrad add up in the working dtype without drifting; more add up in float64.
-_MAX_NARROW_TERMS = 32
+# Up to this many blocks of wgrad can be summed without drifting. More are summed in float64.
+_MAX_BLOCKS_IN_WORKING_DTYPE = 32
 _BLOCK_COST = 20 * CALL_COST
 
 
@@ -36,7 +44,7 @@ def cost(problem: Convolution, algorithm: Algorithm, tile: Shape) -> float:
 
 
 class BlockedPlan:
-    """Each thread has a fixed share of the blocks and of the workspace, so timing never changes the bits."""
+    """Solves the blocks on threads. Each has a fixed share of them and of the workspace, so results are repeatable."""
 
     def __init__(self, problem: Convolution, algorithm: Algorithm, tile: Shape, threads: int = 1) -> None:
         self._problem = problem
@@ -50,24 +58,25 @@ class BlockedPlan:
     @np.errstate(all="ignore")
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
         problem = self._problem
-        # NumPy's own buffers lie outside the workspace, so threads share the size of one. `errstate` restores it.
+        # NumPy's own buffers lie outside the workspace, so the threads divide their size. `errstate` restores it.
         np.setbufsize(max(np.getbufsize() // self._threads // 16, 8) * 16)
         addresses = zip((*problem.input_roles, problem.output_role), (*inputs, output), strict=True)
         given = {role: in_block_order(problem, role, address) for role, address in addresses}
         w = given[Role.W]
         if w.dtype != self._algorithm.dtype(problem) or not w.flags.c_contiguous:
-            w = carve(workspace, self._filter_buffers)["w"]
+            w = allocate_arrays(workspace, self._filter_buffers)["w"]
             if problem.direction is not Direction.WGRAD:
                 assign(w, given[Role.W])
         if problem.direction is Direction.DGRAD:
             self._zero_outside_tiles(given[Role.X])
-        blocks, threads = list(tiles(problem, self._tile)), self._threads
+        blocks = list(tiles(problem, self._tile))
+        threads = self._threads
         shares = [(blocks[n::threads], workspace + n * self._thread_bytes) for n in range(threads)]
         if problem.direction is not Direction.WGRAD:
             run_all([partial(self._solve_all, given, w, *share) for share in shares])
             return
         # Only one thread can sum in the result itself.
-        targets = [w, *(carve(address, self._filter_buffers)["w"] for _, address in shares[1:])]
+        targets = [w, *(allocate_arrays(address, self._filter_buffers)["w"] for _, address in shares[1:])]
         total, *others = run_all([partial(self._sum_all, given, targets[n], *shares[n]) for n in range(threads)])
         for other in others:
             total += other
@@ -83,9 +92,9 @@ class BlockedPlan:
 
     def _sum_all(self, given: dict[Role, Array], w: Array, blocks: list[Tile], workspace: int) -> Array:
         """Returns these blocks' part of the filter's gradient, in `w` or in the workspace."""
-        wide = carve(workspace, self._filter_buffers)["total"]
+        wide = allocate_arrays(workspace, self._filter_buffers)["total"]
         self._solve(blocks[0], given, w, workspace)
-        if count_tiles(self._problem, self._tile) <= _MAX_NARROW_TERMS:
+        if count_tiles(self._problem, self._tile) <= _MAX_BLOCKS_IN_WORKING_DTYPE:
             total, term = w, np.ndarray(w.shape, w.dtype, wide)
         else:
             total, term = wide, w
@@ -105,7 +114,7 @@ class BlockedPlan:
 
     def _solve(self, tile: Tile, given: dict[Role, Array], w: Array, workspace: int) -> None:
         block = tile.problem
-        scratch = carve(workspace + total_bytes(self._filter_buffers), _block_buffers(self._algorithm, block))
+        scratch = allocate_arrays(workspace + total_bytes(self._filter_buffers), _block_buffers(self._algorithm, block))
         x_part, y_part = given[Role.X][:, :, *tile.x_window], given[Role.Y][:, :, *tile.y_window]
         x, y = scratch["x"], scratch["y"]
         # Staging channels-last windows transposes them once, and not once per tap.
@@ -133,7 +142,7 @@ class BlockedPlan:
 
 
 def in_block_order(problem: Convolution, role: Role, address: int) -> Array:
-    """An operand with its groups first, as `algorithms` describes."""
+    """Views an operand with its groups first, as `algorithms` describes."""
     array = dense_array(address, problem.spec(role))
     if role is Role.BIAS:
         return array.reshape(problem.groups, -1, *[1] * (1 + problem.rank))

@@ -1,6 +1,6 @@
 """An algorithm for problems that are nearly all padding, which it never writes out.
 
-The others stage at least one whole window of the padded x, and a large stride with a large dilation makes that huge.
+The other algorithms stage at least one whole window of the padded x, which is huge with a large stride and dilation.
 """
 
 import itertools
@@ -11,11 +11,12 @@ import numpy as np
 
 from convserve.core.problem import Convolution, Direction, Role
 from convserve.server.engines.cpu.algorithms import CALL_COST, ELEMENT_COST
-from convserve.server.engines.cpu.arrays import activate, carve, total_bytes
+from convserve.server.engines.cpu.arrays import activate, allocate_arrays, total_bytes
 from convserve.server.engines.cpu.blocked import in_block_order
 
-# It is offered if one window outgrows x by this factor, and has this many elements.
-_MIN_FACTOR, _MIN_ELEMENTS = 8, 2**16
+# The algorithm is offered if one window outgrows x by this factor, and has this many elements.
+_MIN_FACTOR = 8
+_MIN_ELEMENTS = 2**16
 _SUBSCRIPTS = {
     Direction.FORWARD: "gcnXYZ,gkc->gknXYZ",
     Direction.DGRAD: "gknXYZ,gkc->gcnXYZ",
@@ -23,12 +24,12 @@ _SUBSCRIPTS = {
 }
 
 
-def suits(problem: Convolution) -> bool:
+def is_applicable(problem: Convolution) -> bool:
     return math.prod(problem.span) >= max(_MIN_FACTOR * math.prod(problem.x_size), _MIN_ELEMENTS)
 
 
 def cost(problem: Convolution) -> float:
-    axes = [_meetings(problem, axis) for axis in range(problem.rank)]
+    axes = [_tap_overlaps(problem, axis) for axis in range(problem.rank)]
     pixels = math.prod(sum(y.stop - y.start for _, _, y in axis) for axis in axes)
     products = pixels * problem.batch * problem.filters * problem.group_channels
     return (products + problem.output.size) * ELEMENT_COST + (1 + math.prod(map(len, axes))) * 4 * CALL_COST
@@ -41,19 +42,20 @@ class ClippedPlan:
         self._problem = problem
         buffer = ((problem.output.size,), np.dtype(np.float64))
         self._buffers = {"total": buffer, "term": buffer}
-        self._axes = [_meetings(problem, axis) for axis in range(problem.rank)]
+        self._axes = [_tap_overlaps(problem, axis) for axis in range(problem.rank)]
         self._subscripts = _SUBSCRIPTS[problem.direction].replace("XYZ", "XYZ"[: problem.rank])
         self.workspace_bytes = total_bytes(self._buffers)
 
     @np.errstate(all="ignore")
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
-        problem, scratch = self._problem, carve(workspace, self._buffers)
+        problem = self._problem
+        scratch = allocate_arrays(workspace, self._buffers)
         given = {role: in_block_order(problem, role, at) for role, at in zip(problem.input_roles, inputs, strict=True)}
         result = in_block_order(problem, problem.output_role, output)
         total, term = (scratch[name].reshape(result.shape) for name in ("total", "term"))
         total.fill(0)
-        for meeting in itertools.product(*self._axes):
-            places = zip((Role.W, Role.X, Role.Y), zip(*meeting, strict=True), strict=True)
+        for overlap in itertools.product(*self._axes):
+            places = zip((Role.W, Role.X, Role.Y), zip(*overlap, strict=True), strict=True)
             windows = {role: (..., *place) for role, place in places}
             first, second = (given[role][windows[role]] for role in problem.input_roles[:2])
             window = windows[problem.output_role]
@@ -69,14 +71,15 @@ class ClippedPlan:
         pass
 
 
-def _meetings(problem: Convolution, axis: int) -> list[tuple[int, slice, slice]]:
+def _tap_overlaps(problem: Convolution, axis: int) -> list[tuple[int, slice, slice]]:
     """Each tap that meets x along this axis, with the positions of x and of y where it does."""
-    stride, meetings = problem.stride[axis], []
+    stride = problem.stride[axis]
+    overlaps = []
     for tap in range(problem.w_size[axis]):
         offset = tap * problem.dilation[axis] - problem.padding[axis][0]
         start = max(-(offset // stride), 0)
         stop = min((problem.x_size[axis] - 1 - offset) // stride + 1, problem.y_size[axis])
         if start < stop:
             x = slice(start * stride + offset, (stop - 1) * stride + offset + 1, stride)
-            meetings.append((tap, x, slice(start, stop)))
-    return meetings
+            overlaps.append((tap, x, slice(start, stop)))
+    return overlaps

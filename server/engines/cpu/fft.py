@@ -12,7 +12,7 @@ from convserve.server.engines.cpu.algorithms import CALL_COST, ELEMENT_COST, Scr
 from convserve.server.engines.cpu.arrays import Buffers, working_dtype
 from convserve.server.engines.fourier import dependency_shifts, fast_length
 
-# Of each direction's operands, the axis that is summed over and the axis of the result that the other one becomes.
+# For each operand of a direction: its axis that is summed over, and the result's axis that its other one becomes.
 _MARK_AXES = {
     Direction.FORWARD: {Role.X: (1, 2), Role.W: (2, 1)},
     Direction.DGRAD: {Role.Y: (1, 2), Role.W: (1, 1)},
@@ -21,7 +21,7 @@ _MARK_AXES = {
 
 
 class Fft:
-    """The transform is at least as long as x, so that nothing wraps around."""
+    """FFT convolution. The transform is at least as long as x, so that nothing wraps around."""
 
     notes = frozenset({Note.FFT})
     block_bytes: tuple[int, ...] = (256 * 2**20,)
@@ -35,11 +35,11 @@ class Fft:
         size = _transform_size(block)
         frequencies = (*size[:-1], size[-1] // 2 + 1)
         planes = _planes(block)
-        most = max(map(math.prod, planes.values()))
+        max_planes = max(map(math.prod, planes.values()))
         return {
             **{f"{name}_spectrum": ((*outer, *frequencies), spectral) for name, outer in planes.items()},
-            "spare_spectrum": ((most * math.prod(frequencies),), spectral),
-            "signal": ((most * math.prod(size),), real),
+            "spare_spectrum": ((max_planes * math.prod(frequencies),), spectral),
+            "signal": ((max_planes * math.prod(size),), real),
         }
 
     def cost(self, block: Convolution) -> float:
@@ -69,7 +69,7 @@ class Fft:
         _invert(spectra[output], steps[output], size, arrays[output], scratch)
         for role, marked in marks.items():
             if marked is not None:
-                dependents = _spread(_dependents(block, role, marked), arrays[output], steps[output])
+                dependents = _strided_view(_dependents(block, role, marked), arrays[output], steps[output])
                 np.copyto(arrays[output], np.nan, where=dependents)
 
 
@@ -89,18 +89,18 @@ def _leading(flat: Array, shape: Shape) -> Array:
     return flat[: math.prod(shape)].reshape(shape)
 
 
-def _spread(signal: Array, array: Array, steps: Shape) -> Array:
-    """Where the elements of `array` lie in `signal`, `steps` apart."""
+def _strided_view(signal: Array, array: Array, steps: Shape) -> Array:
+    """The view of `signal` that holds the elements of `array`, `steps` apart."""
     axes = zip(array.shape[3:], steps, strict=True)
     window = [slice(0, count * step, step) for count, step in axes]
     return signal[:, :, :, *window]
 
 
 def _transform(array: Array, steps: Shape, size: Shape, spectrum: Array, scratch: Scratch) -> Array | None:
-    """Takes NaNs and infinities as zeros, and returns their places in the signal if there are any."""
+    """Writes the array's spectrum, with NaNs and infinities as zeros. Returns a mask of those, if there are any."""
     signal = _leading(scratch["signal"], (*array.shape[:3], *size))
     signal.fill(0)
-    _spread(signal, array, steps)[...] = array
+    _strided_view(signal, array, steps)[...] = array
     marks = None
     if not (math.isfinite(array.min()) and math.isfinite(array.max())):
         marks = ~np.isfinite(signal)
@@ -118,7 +118,8 @@ def _transform(array: Array, steps: Shape, size: Shape, spectrum: Array, scratch
 
 def _dependents(block: Convolution, role: Role, marks: Array) -> Array:
     """The places in the result's signals that depend on an operand's marks, along one of the result's two axes."""
-    size, (summed, kept) = marks.shape[3:], _MARK_AXES[block.direction][role]
+    size = marks.shape[3:]
+    summed, kept = _MARK_AXES[block.direction][role]
     flat = np.expand_dims(marks.any(summed).reshape(block.groups, -1, math.prod(size)), 3 - kept)
     shifts = dependency_shifts(block, role, size)
     if shifts is None:
@@ -137,4 +138,4 @@ def _invert(spectrum: Array, steps: Shape, size: Shape, array: Array, scratch: S
         current, other = np.fft.ifft(current, axis=axis, norm="ortho", out=other), current
     signal = _leading(scratch["signal"], (*array.shape[:3], *size))
     np.fft.irfft(current, size[-1], norm="ortho", out=signal)
-    np.multiply(_spread(signal, array, steps), math.sqrt(math.prod(size)), out=array)
+    np.multiply(_strided_view(signal, array, steps), math.sqrt(math.prod(size)), out=array)

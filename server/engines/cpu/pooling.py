@@ -1,4 +1,4 @@
-"""Pooling one axis at a time, since a window's largest and its mean are both separable."""
+"""Pooling one axis at a time, since a window's maximum and its mean are both separable."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,8 @@ class PoolingPlan:
         self._pooling = pooling
 
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
-        pooling, (outer, inner) = self._pooling, self._pooling.outer_and_inner
+        pooling = self._pooling
+        outer, inner = pooling.outer_and_inner
         x = dense_array(inputs[0], pooling.inputs[0]).reshape(outer, *(axis.x_size for axis in pooling.axes), inner)
         y = dense_array(output, pooling.output).reshape(outer, *(axis.y_size for axis in pooling.axes), inner)
         step = max(_BLOCK_ELEMENTS // max(x[0].size, y[0].size), 1)
@@ -36,11 +37,11 @@ class PoolingPlan:
         pass
 
     def _pooled(self, x: Array, axis: PoolAxis) -> Array:
-        """Along the first axis, with a step of Python for each tap or for each window, whichever are fewer."""
+        """Pools along the first axis. The Python loop is over the taps or over the windows, whichever are fewer."""
         takes_max = self._pooling.takes_max
-        combine, nothing = (np.maximum, -np.inf) if takes_max else (np.add, 0)
+        combine, identity = (np.maximum, -np.inf) if takes_max else (np.add, 0)
         dtype = np.float64 if axis.taps > _MAX_FLOAT32_SUM and not takes_max else x.dtype
-        y = np.full_like(x, nothing, dtype, shape=(axis.y_size, *x.shape[1:]))
+        y = np.full_like(x, identity, dtype, shape=(axis.y_size, *x.shape[1:]))
         if axis.taps < axis.y_size:
             for tap in range(axis.taps):
                 windows, pixels = _within(tap * axis.dilation - axis.before, axis.stride, axis.y_size, axis.x_size)
@@ -48,14 +49,14 @@ class PoolingPlan:
         else:
             for window in range(axis.y_size):
                 _, pixels = _within(window * axis.stride - axis.before, axis.dilation, axis.taps, axis.x_size)
-                y[window] = combine.reduce(x[pixels], dtype=None if takes_max else np.float64, initial=nothing)
+                y[window] = combine.reduce(x[pixels], dtype=None if takes_max else np.float64, initial=identity)
         if not takes_max:
             y /= _divisors(axis, self._pooling.counts_padding).astype(y.dtype).reshape(-1, *[1] * (y.ndim - 1))
         return y
 
 
 def _within(start: int, step: int, count: int, size: int) -> tuple[slice, slice]:
-    """Of `count` positions, which lie inside an axis of this size, and where."""
+    """Clips `count` positions, `step` apart, to an axis. Returns the indexes of those inside, and their positions."""
     first = max(-(start // step), 0)
     end = max(min((size - 1 - start) // step + 1, count), first)
     return slice(first, end), slice(start + first * step, start + end * step, step)

@@ -24,7 +24,7 @@ _CLIPPED = {"algorithm": "clipped"}
 _MAX_BLOCK_SUM = 2**15
 # A narrower matrix product spends its time on reading the filter.
 _MIN_COLUMNS = 128
-# The likeliest candidates are also offered on threads, if each thread would work for longer than it takes to wake.
+# The cheapest candidates are also offered on threads, if each thread would work for longer than it takes to wake.
 _THREADED_CANDIDATES = 3
 _MIN_COST_PER_THREAD = 10**7
 
@@ -45,14 +45,14 @@ class NumpyProvider(KernelProvider):
             for name, algorithm in _ALGORITHMS.items()
             for tile in _tile_sizes(problem, algorithm, workspace_limit)
         }
-        # The first is never threaded, so that what `deterministic` chooses does not depend on the number of threads.
+        # The first candidate is never threaded, so that a deterministic choice does not depend on the thread count.
         listed: dict[tuple[str, Shape, int], float] = {}
         for place, (name, tile) in enumerate(sorted(costs, key=costs.__getitem__)):
             listed[name, tile, 1] = seconds = costs[name, tile] / COST_PER_SECOND
-            if place < _THREADED_CANDIDATES and (shared := _share_out(problem, name, tile, workspace_limit)):
+            if place < _THREADED_CANDIDATES and (shared := _threaded_tile(problem, name, tile, workspace_limit)):
                 listed.setdefault((name, *shared), seconds)
         candidates = [_candidate(*each, seconds) for each, seconds in listed.items()]
-        if clipped.suits(problem):
+        if clipped.is_applicable(problem):
             candidates.append(Candidate("clipped taps", _CLIPPED, estimate=clipped.cost(problem) / COST_PER_SECOND))
         return candidates
 
@@ -77,48 +77,50 @@ def _candidate(name: str, tile: Shape, threads: int, seconds: float) -> Candidat
     label = f"{name} in blocks of {'x'.join(map(str, tile))}"
     recipe: Recipe = {"algorithm": name, "tile": tile}
     if threads > 1:
-        label, recipe = f"{label} on {threads} threads", {**recipe, "threads": threads}
+        label += f" on {threads} threads"
+        recipe = {**recipe, "threads": threads}
     return Candidate(label, recipe, _ALGORITHMS[name].notes, estimate=seconds)
 
 
-def _share_out(problem: Convolution, name: str, tile: Shape, workspace_limit: int) -> tuple[Shape, int] | None:
-    """A tile no larger, whose blocks threads can share evenly, and how many threads. None if one is enough."""
+def _threaded_tile(problem: Convolution, name: str, tile: Shape, workspace_limit: int) -> tuple[Shape, int] | None:
+    """Shrinks a tile until threads can share its blocks evenly. Returns it and the thread count, or None for one."""
     algorithm = _ALGORITHMS[name]
     threads = min(thread_count(), int(cost(problem, algorithm, tile) // _MIN_COST_PER_THREAD))
     if threads < 2:
         return None
     rounds = -(-problem.batch // (tile[0] * threads))
     size = [-(-problem.batch // (rounds * threads)), *tile[1:]]
-    for axis, least in enumerate(smallest_efficient_tile(problem)):
+    for axis, min_size in enumerate(smallest_efficient_tile(problem)):
         pieces = -(-threads // count_tiles(problem, tuple(size)))
-        size[axis] = max(-(-size[axis] // pieces), min(least, size[axis]))
-    tile, blocks = tuple(size), count_tiles(problem, tuple(size))
+        size[axis] = max(-(-size[axis] // pieces), min(min_size, size[axis]))
+    tile = tuple(size)
+    blocks = count_tiles(problem, tile)
     threads = min(threads, blocks, workspace_limit // workspace_bytes(algorithm, largest_tile(problem, tile)))
     return (tile, threads) if threads > 1 and blocks <= MAX_TILES else None
 
 
 def _tile_sizes(problem: Convolution, algorithm: Algorithm, workspace_limit: int) -> Iterator[Shape]:
-    longest_sum = problem.reduction_length
+    max_sum = problem.reduction_length
     if problem.direction is Direction.WGRAD and not algorithm.notes:
-        longest_sum = max(_MAX_BLOCK_SUM, 4 * longest_sum // MAX_TILES)
+        max_sum = max(_MAX_BLOCK_SUM, 4 * max_sum // MAX_TILES)
 
     def within(limit: int) -> Shape | None:
         return fit_tile(
-            problem, lambda block: block.reduction_length <= longest_sum and workspace_bytes(algorithm, block) <= limit
+            problem, lambda block: block.reduction_length <= max_sum and workspace_bytes(algorithm, block) <= limit
         )
 
-    leanest, efficient = (
+    min_bytes, efficient_bytes = (
         workspace_bytes(algorithm, largest_tile(problem, size))
         for size in ((1,) * (1 + problem.rank), smallest_efficient_tile(problem))
     )
     for extra in algorithm.block_bytes:
-        # A tile over the limit is listed all the same, so that the refusal can say what would do.
-        limit = max(min(workspace_limit, 2 * efficient + extra), leanest)
+        # A tile over the limit is listed anyway, so that the error can say which limit would be enough.
+        limit = max(min(workspace_limit, 2 * efficient_bytes + extra), min_bytes)
         while (tile := within(limit)) is None and limit < 2**80:
             limit *= 2
         if tile:
             yield tile
-            # Channels-first, one sample is a matrix as it lies, and several must be staged.
+            # One channels-first sample is already a matrix, whereas several must be staged.
             single = (1, *tile[1:])
             is_wide = math.prod(single) >= _MIN_COLUMNS and count_tiles(problem, single) <= MAX_TILES
             if is_wide and problem.data_storage is Storage.CHANNELS_FIRST and not algorithm.notes:

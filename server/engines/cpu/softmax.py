@@ -8,7 +8,7 @@ import numpy as np
 from convserve.core.dtypes import Array
 from convserve.core.problem import Softmax
 from convserve.server.common.alignment import ALIGNMENT
-from convserve.server.engines.cpu.arrays import Buffers, carve, dense_array, total_bytes, working_dtype
+from convserve.server.engines.cpu.arrays import Buffers, allocate_arrays, dense_array, total_bytes, working_dtype
 
 _BLOCK_BYTES = 4 * 2**20
 
@@ -34,7 +34,7 @@ class SoftmaxPlan:
             for outer, inner in starts:
                 window = np.s_[outer : outer + self._outer, :, inner : inner + self._inner]
                 block = x[window]
-                self._normalise(block, y[window], carve(workspace, self._buffers(*block.shape[::2])))
+                self._normalise(block, y[window], allocate_arrays(workspace, self._buffers(*block.shape[::2])))
 
     def _normalise(self, x: Array, y: Array, scratch: dict[str, Array]) -> None:
         shifted, powers, peaks, scalar, total, ties = scratch.values()
@@ -45,7 +45,7 @@ class SoftmaxPlan:
             np.sum(powers, axis=1, dtype=np.float64, keepdims=True, out=total)
             np.multiply(powers, np.reciprocal(total, out=scalar), out=y, casting="unsafe")
             return
-        # The peak's own 1 stays out of the sum, where it would swallow the digits of a log-probability near zero.
+        # The maximum's term, exp(0) = 1, stays out of the sum, or a log-probability near zero would lose its digits.
         powers -= np.floor(powers, out=peaks)
         np.sum(peaks, axis=1, dtype=np.float64, keepdims=True, initial=-1, out=ties)
         np.sum(powers, axis=1, dtype=np.float64, keepdims=True, out=total)

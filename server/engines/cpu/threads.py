@@ -17,17 +17,20 @@ _CONTROL_NAMES = ("scipy_openblas_{}_num_threads64_", "scipy_openblas_{}_num_thr
 
 @cache
 def thread_count() -> int:
-    """As many as BLAS was told to use, or 1 if it cannot be told to give them up."""
+    """The number of threads that BLAS was started with, or 1 if its thread count cannot be controlled."""
     return max(int(get()), 1) if (get := _blas_control("get")) else 1
 
 
 def blas_threads() -> int | None:
-    """Its sums are split among them, so they decide a result's last bits."""
+    """BLAS's thread count, if known. BLAS splits its sums among them, so the count decides a result's last bits."""
     return thread_count() if _blas_control("get") else None
 
 
 def run_all(tasks: Sequence[Callable[[], T]]) -> list[T]:
-    """Returns, or raises, only when no task is running. BLAS's thread count is the process's: call from one thread."""
+    """Runs the tasks in parallel, and returns or raises only once all have ended.
+
+    Call it from one thread only, since it changes BLAS's thread count for the whole process.
+    """
     if len(tasks) == 1 or thread_count() == 1:
         return [task() for task in tasks]
     set_blas_threads = _blas_control("set")

@@ -18,7 +18,7 @@ def under_tap(block: Convolution, x: Array, tap: Shape) -> Array:
     return x[:, :, :, *window]
 
 
-def unfold(block: Convolution, x: Array, columns: Array) -> None:
+def im2col(block: Convolution, x: Array, columns: Array) -> None:
     spatial = x.strides[3:]
     strides = (
         *x.strides[:2],
@@ -29,19 +29,19 @@ def unfold(block: Convolution, x: Array, columns: Array) -> None:
     assign(columns, np.lib.stride_tricks.as_strided(x, columns.shape, strides))
 
 
-def fold_buffers(block: Convolution, dtype: np.dtype[Any]) -> Buffers:
+def col2im_buffers(block: Convolution, dtype: np.dtype[Any]) -> Buffers:
     shape = (block.groups, block.group_channels, block.batch, *_phase_size(block))
     return {"phase": (shape, dtype), "term": (shape, dtype)} if _overlaps(block) else {}
 
 
-def fold(block: Convolution, columns: Array, x: Array, scratch: Mapping[str, Array]) -> None:
-    """Sets each element of x to the sum of the elements of `columns` that `unfold` would copy from it."""
+def col2im(block: Convolution, columns: Array, x: Array, scratch: Mapping[str, Array]) -> None:
+    """Sets each element of x to the sum of the elements of `columns` that `im2col` would copy from it."""
     if not _overlaps(block):
         x.fill(0)
         for tap in np.ndindex(block.w_size):
             assign(under_tap(block, x, tap), columns[:, :, *tap])
     elif block.y_size[-1] < LONG_ROW and math.prod(_phase_size(block)) <= 2 * math.prod(block.y_size):
-        _fold_by_phase(block, columns, x, scratch["phase"], scratch["term"])
+        _col2im_by_phase(block, columns, x, scratch["phase"], scratch["term"])
     else:
         x.fill(0)
         for tap in np.ndindex(block.w_size):
@@ -49,7 +49,7 @@ def fold(block: Convolution, columns: Array, x: Array, scratch: Mapping[str, Arr
             window += columns[:, :, *tap]
 
 
-def _fold_by_phase(block: Convolution, columns: Array, x: Array, phase: Array, term: Array) -> None:
+def _col2im_by_phase(block: Convolution, columns: Array, x: Array, phase: Array, term: Array) -> None:
     """NumPy is slow to add short or strided rows, so this adds flat arrays.
 
     A phase is the elements of x that lie a whole number of strides apart, and each tap lands in one. With zeros

@@ -13,8 +13,8 @@ from convserve.server.engines.base import (
     OutOfMemoryError,
 )
 
-_OLDEST_DRIVER = 13000
-_EVENTS = 64
+_MIN_DRIVER_VERSION = 13000
+_EVENT_COUNT = 64
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -41,7 +41,7 @@ class CudaContext:
                 f"GPU {ordinal} cannot be opened: {error}. See in nvidia-smi whether another process holds it"
             ) from error
         self.stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self._events = itertools.cycle([check(driver.cuEventCreate(0)) for _ in range(_EVENTS)])
+        self._events = itertools.cycle([check(driver.cuEventCreate(0)) for _ in range(_EVENT_COUNT)])
         self._pinned: set[int] = set()
         self.name = check(driver.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
         self.memory_bytes = int(check(driver.cuDeviceTotalMem(self._device)))
@@ -49,9 +49,8 @@ class CudaContext:
         self.device_count = int(check(driver.cuDeviceGetCount()))
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
         self.float64_slowdown = self._attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")
-        self.architecture = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
-            "COMPUTE_CAPABILITY_MINOR"
-        )
+        major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.architecture = 10 * major + minor
 
     def enter_thread(self) -> None:
         check(driver.cuCtxSetCurrent(self._context))
@@ -98,7 +97,7 @@ class CudaContext:
     def close(self) -> None:
         while self._pinned:
             check(driver.cuMemHostUnregister(self._pinned.pop()))
-        for event in itertools.islice(self._events, _EVENTS):
+        for event in itertools.islice(self._events, _EVENT_COUNT):
             check(driver.cuEventDestroy(event))
         check(driver.cuStreamDestroy(self.stream))
         check(driver.cuDevicePrimaryCtxRelease(self._device))
@@ -121,7 +120,7 @@ def _find_device(ordinal: int) -> Any:
             "and that CUDA_VISIBLE_DEVICES does not hide it"
         )
     version = check(driver.cuDriverGetVersion())
-    if version < _OLDEST_DRIVER:
+    if version < _MIN_DRIVER_VERSION:
         raise EngineUnavailableError(
             f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, not 13. "
             "Install driver 580 or later"

@@ -9,7 +9,7 @@ from convserve.server.engines.strided_copy import Axis, Copier, Copy, merged_axe
 
 _MAX_AXES = 8
 _SQUARE = 64
-_WIDEST_ACCESS_BYTES = 16
+_MAX_ACCESS_BYTES = 16
 # Along a shorter axis, most of a square's threads would idle.
 _MIN_TRANSPOSED_AXIS = 8
 
@@ -36,23 +36,27 @@ def copier(kernels: Kernels, copy: Copy) -> Copier:
     if read_along and min(axes[0].size, axes[read_along].size) >= _MIN_TRANSPOSED_AXIS:
         axes.insert(1, axes.pop(read_along))
         steps = [-(-axis.size // _SQUARE) if index < 2 else axis.size for index, axis in enumerate(axes)]
-        name, lanes, blocks = "transposing", 1, math.prod(steps)
+        name = "transposing"
+        vector_width = 1
+        blocks = math.prod(steps)
     else:
-        lanes = _lanes(copy, axes)
-        axes[0] = Axis(axes[0].size // lanes, *(stride * lanes for stride in axes[0][1:]))
+        vector_width = _vector_width(copy, axes)
+        axes[0] = Axis(axes[0].size // vector_width, *(stride * vector_width for stride in axes[0][1:]))
         steps = [axis.size for axis in axes]
-        name, blocks = "elementwise", -(-math.prod(steps) // THREADS)
-    described = tuple((*axis, *_divider(count)) for axis, count in zip(axes, steps, strict=True))
+        name = "elementwise"
+        blocks = -(-math.prod(steps) // THREADS)
+    kernel_axes = tuple((*axis, *_magic_number(count)) for axis, count in zip(axes, steps, strict=True))
     curve = _curve_fields(copy.activation)
-    arguments = _Arguments(None, None, None, math.prod(steps), len(axes), copy.negate, *curve, described)
+    arguments = _Arguments(None, None, None, math.prod(steps), len(axes), copy.negate, *curve, kernel_axes)
     moves_bits = copy.target.dtype is copy.source.dtype and not (copy.addend or copy.negate or copy.activation)
     variant = Variant(
-        "cuda/copy.cu", copy.target.dtype, copy.source.dtype, math.prod(steps) >= 2**31, lanes, moves_bits
+        "cuda/copy.cu", copy.target.dtype, copy.source.dtype, math.prod(steps) >= 2**31, vector_width, moves_bits
     )
     launch = kernels.launcher(variant, name, blocks, arguments)
 
     def run(target: int, source: int, addend: int) -> None:
-        arguments.target, arguments.source, arguments.addend = target, source, addend if copy.addend else None
+        arguments.target, arguments.source = target, source
+        arguments.addend = addend if copy.addend else None
         launch()
 
     return run
@@ -61,11 +65,12 @@ def copier(kernels: Kernels, copy: Copy) -> Copier:
 def _curve_fields(curve: Curve | None) -> tuple[bool, bool, float, float, float]:
     if curve is None:
         return False, False, 1, 0, 0
-    low, high = -math.inf if curve.low is None else curve.low, math.inf if curve.high is None else curve.high
+    low = -math.inf if curve.low is None else curve.low
+    high = math.inf if curve.high is None else curve.high
     return True, curve.sigmoid, curve.slope, low, high
 
 
-def _lanes(copy: Copy, axes: list[Axis]) -> int:
+def _vector_width(copy: Copy, axes: list[Axis]) -> int:
     """How many neighbouring elements one aligned access can take, in every view."""
     first, *outer = axes
     if (first.target, first.source) != (1, 1) or first.addend not in (0, 1):
@@ -73,13 +78,13 @@ def _lanes(copy: Copy, axes: list[Axis]) -> int:
     views = (copy.target, copy.source, copy.addend or copy.target)[: 3 if first.addend else 2]
     return math.gcd(
         first.size,
-        *(_WIDEST_ACCESS_BYTES // view.dtype.itemsize for view in views),
+        *(_MAX_ACCESS_BYTES // view.dtype.itemsize for view in views),
         *(view.offset // view.dtype.itemsize for view in views),
         *(stride for axis in outer for stride in axis[1 : 1 + len(views)]),
     )
 
 
-def _divider(divisor: int) -> tuple[int, int]:
-    """The multiplier and shift that stand in for a division."""
+def _magic_number(divisor: int) -> tuple[int, int]:
+    """The multiplier and shift that replace a division by `divisor` in the kernel."""
     shift = (divisor - 1).bit_length()
     return (2**32 * (2**shift - divisor) // divisor + 1) % 2**32, shift

@@ -18,9 +18,9 @@ struct Arguments {
 
 struct Offsets { long long target, source, addend; };
 
-template <typename T> struct alignas(LANES * sizeof(T)) Pack { T lane[LANES]; };
+template <typename T> struct alignas(VECTOR_WIDTH * sizeof(T)) Pack { T element[VECTOR_WIDTH]; };
 
-// Takes the innermost position off `rest`.
+// Divides `rest` by the axis's size, and returns the remainder: the position along that axis.
 __device__ __forceinline__ INDEX next_position(const Axis& axis, INDEX& rest) {
     const INDEX whole = rest;
     rest = sizeof(INDEX) == 4 ? (whole + __umulhi((unsigned)whole, axis.magic)) >> axis.shift : whole / axis.size;
@@ -50,7 +50,7 @@ __device__ __forceinline__ TARGET combined(const Arguments& a, SOURCE source, co
     if (a.sigmoid) {
         value = 1 / (1 + exp(-value));
     } else if (a.curved) {
-        // Written so that a NaN stays.
+        // These comparisons let a NaN through.
         if (value < 0) value *= (WORKING)a.slope;
         if (value < (WORKING)a.low) value = a.low;
         if (value > (WORKING)a.high) value = a.high;
@@ -61,7 +61,8 @@ __device__ __forceinline__ TARGET combined(const Arguments& a, SOURCE source, co
 #endif
 }
 
-// Axis 0 counts packs, and `count` is their number. An addend that does not move along axis 0 is one element.
+// Each thread copies packs of VECTOR_WIDTH elements. The size of axis 0 and `count` are in packs.
+// An addend whose stride along axis 0 is 0 is broadcast over the pack.
 extern "C" __global__ void elementwise(const Arguments a) {
     for (long long i = (long long)blockIdx.x * 256 + threadIdx.x; i < a.count; i += (long long)gridDim.x * 256) {
         const Offsets at = locate(a, i, 0);
@@ -72,17 +73,18 @@ extern "C" __global__ void elementwise(const Arguments a) {
         } else if (!MOVES_BITS && a.addend) {
             const TARGET repeated = a.addend[at.addend];
 #pragma unroll
-            for (int lane = 0; lane < LANES; ++lane) addend.lane[lane] = repeated;
+            for (int k = 0; k < VECTOR_WIDTH; ++k) addend.element[k] = repeated;
         }
 #pragma unroll
-        for (int lane = 0; lane < LANES; ++lane) target.lane[lane] = combined(a, source.lane[lane], &addend.lane[lane]);
+        for (int k = 0; k < VECTOR_WIDTH; ++k)
+            target.element[k] = combined(a, source.element[k], &addend.element[k]);
         *(Pack<TARGET>*)(a.target + at.target) = target;
     }
 }
 
-#if LANES == 1
-// For a source whose innermost axis is axis 1: squares pass through shared memory, so that both the reads and
-// the writes are coalesced. The magic numbers of axes 0 and 1 divide by their squares, and `count` is all squares.
+#if VECTOR_WIDTH == 1
+// Copies a source whose innermost axis is axis 1. Squares pass through shared memory, so that both reads and writes
+// are coalesced. The magic numbers of axes 0 and 1 divide by their counts of squares, and `count` is the total.
 extern "C" __global__ void transposing(const Arguments a) {
     __shared__ SOURCE square[SQUARE][SQUARE + (sizeof(SOURCE) < 4 ? 4 / sizeof(SOURCE) : 1)];
     const int column = threadIdx.x % SQUARE, row = threadIdx.x / SQUARE, rows = 256 / SQUARE;

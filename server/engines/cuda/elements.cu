@@ -1,5 +1,6 @@
-// Loads and stores for every dtype; kernels.py puts this ahead of each kernel file, after defining the types
-// TARGET, SOURCE, WORKING and INDEX, and LANES and MOVES_BITS. No header is included, so NVRTC alone compiles it.
+// Loads and stores for every dtype. cuda/kernels.py puts this ahead of each kernel file, after it defines the types
+// TARGET, SOURCE, WORKING and INDEX, and the macros VECTOR_WIDTH and MOVES_BITS.
+// No header is included, so NVRTC alone compiles it.
 
 struct Half { unsigned short bits; };
 struct BFloat { unsigned short bits; };

@@ -14,27 +14,31 @@ from convserve.server.engines.fourier import planes, signal_size
 
 LAUNCH_SECONDS = 3e-6
 
-# For each multiprocessor, in a second.
-_BYTES, _FLOAT32_OPERATIONS = 2e10, 2.5e11
+# The peak rates of one multiprocessor, per second.
+_BYTES = 2e10
+_FLOAT32_OPERATIONS = 2.5e11
 _TENSOR_CORE_GAINS = {DType.FLOAT16: 12, DType.BFLOAT16: 12, DType.FLOAT32: 6, DType.INT8: 20}
-# A kernel works on tiles of this many result channels, and idles through those that a layer lacks.
+# A kernel works on tiles of this many result channels, so a layer with fewer wastes the rest.
 _TILE_CHANNELS, _TENSOR_CORE_TILE_CHANNELS = 32, 64
 _TENSOR_CORE_DEPTH_BYTES = 16
-# Shares of the peak: kernels made for depthwise layers, on filters up to this size; and the plain loops of engine 0,
-# which do better where neighbouring threads read neighbouring pixels of one channel.
-_DEPTHWISE_SHARE, _DEPTHWISE_TAPS = 1 / 4, 7
-_PLAIN_SHARE, _PLAIN_PLANAR_SHARE, _PLAIN_LAUNCHES = 1 / 64, 1 / 8, 4
+# Depthwise kernels reach this share of the peak rate, on filters up to this size.
+_DEPTHWISE_SHARE = 1 / 4
+_MAX_DEPTHWISE_TAPS = 7
+# The plain loops of cuDNN's engine 0 do better where neighbouring threads read neighbouring pixels of one channel.
+_PLAIN_SHARE, _PLAIN_PLANAR_SHARE = 1 / 64, 1 / 8
+_PLAIN_LAUNCHES = 4
 # A tile of wgrad spans this many of the filter's elements.
 _WGRAD_TILE_ELEMENTS = 64
 # How often the FFT route reads or writes each point of a signal, and how many kernels it launches.
 _FFT_PASSES, _FFT_LAUNCHES = 10, 20
-# The poorest kernels compute at this share of the peak, or go through all the terms of a result, or all the products
+# The slowest kernels compute at this share of the peak, or go through all the terms of a result, or all the products
 # of one image, one after another.
-_POOREST_SHARE, _SERIAL_TERM_SECONDS, _SERIAL_PRODUCT_SECONDS = 1e-3, 1e-7, 2e-8
+_MIN_SHARE = 1e-3
+_SERIAL_TERM_SECONDS, _SERIAL_PRODUCT_SECONDS = 1e-7, 2e-8
 
 
 class Method(Enum):
-    """How a kernel goes about its sums."""
+    """How a kernel computes its sums."""
 
     MATRIX_PRODUCT = auto()
     TENSOR_CORES = auto()
@@ -62,7 +66,7 @@ class Estimator(NamedTuple):
 
     def worst_kernel_seconds(self, problem: Convolution) -> float:
         return max(
-            problem.operations / (_POOREST_SHARE * self._peak(problem)),
+            problem.operations / (_MIN_SHARE * self._peak(problem)),
             problem.reduction_length * _SERIAL_TERM_SECONDS,
             math.prod(problem.y_size) * math.prod(problem.w_size) * _SERIAL_PRODUCT_SECONDS,
         )
@@ -79,7 +83,7 @@ class Estimator(NamedTuple):
 
 
 def _share_of_peak(problem: Convolution, method: Method) -> float:
-    if method is Method.DEPTHWISE and max(problem.w_size) <= _DEPTHWISE_TAPS:
+    if method is Method.DEPTHWISE and max(problem.w_size) <= _MAX_DEPTHWISE_TAPS:
         return _DEPTHWISE_SHARE
     if method is Method.PLAIN_LOOPS:
         is_planar = problem.data_storage is Storage.CHANNELS_FIRST or problem.channels == 1

@@ -11,7 +11,7 @@ from convserve.server.engines.cuda.context import check
 class CudaGraph:
     def __init__(self, stream: Any, work: Callable[[], None]) -> None:
         self._stream = stream
-        # Relaxed, since the compiler's threads go on meanwhile, and cuDNN may load a kernel.
+        # The mode is relaxed, since the compiler's threads keep running, and cuDNN may load a kernel.
         check(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             work()

@@ -15,7 +15,8 @@ from convserve.server.engines.kernel_cache import KernelCache
 
 THREADS = 256
 
-_BLOCKS_PER_PROCESSOR, _COOPERATIVE_BLOCKS_PER_PROCESSOR = 32, 2
+_BLOCKS_PER_PROCESSOR = 32
+_COOPERATIVE_BLOCKS_PER_PROCESSOR = 2
 _C_TYPES = {
     DType.FLOAT16: "Half",
     DType.BFLOAT16: "BFloat",
@@ -28,14 +29,16 @@ _BITS_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int", 8: "u
 
 
 class Variant(NamedTuple):
+    """A .cu file, and the types and macros that it is compiled with."""
+
     # A path within server/engines.
     file: str
     target: DType
     source: DType
     # Counts elements in 64 bits, which is slower.
-    huge: bool = False
+    wide_index: bool = False
     # Elements per access.
-    lanes: int = 1
+    vector_width: int = 1
     # Elements are moved and never computed with, so that even a NaN keeps its bits.
     moves_bits: bool = False
 
@@ -57,16 +60,16 @@ def source_of(variant: Variant) -> str:
     types = (
         f"struct Half; struct BFloat; typedef {target} TARGET; typedef {source} SOURCE;"
         f"typedef {'double' if needs_double else 'float'} WORKING;"
-        f"typedef unsigned {'long long' if variant.huge else 'int'} INDEX;"
+        f"typedef unsigned {'long long' if variant.wide_index else 'int'} INDEX;"
     )
-    constants = (f"#define LANES {variant.lanes}", f"#define MOVES_BITS {variant.moves_bits:d}")
+    constants = (f"#define VECTOR_WIDTH {variant.vector_width}", f"#define MOVES_BITS {variant.moves_bits:d}")
     folder = resources.files("convserve.server.engines")
     files = (folder.joinpath(name).read_text() for name in ("cuda/elements.cu", variant.file))
     return "\n".join([types, *constants, *files])
 
 
 def compile_variant(variant: Variant, architecture: int) -> bytes:
-    """Needs no GPU."""
+    """Compiles a variant to a cubin, which needs no GPU."""
     _, program = nvrtc.nvrtcCreateProgram(source_of(variant).encode(), variant.file.encode(), 0, [], [])
     try:
         if nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture=sm_{architecture}".encode()])[0]:
@@ -89,8 +92,9 @@ class Kernels:
     def launcher(
         self, variant: Variant, name: str, blocks: int, arguments: ctypes.Structure, cooperative: bool = False
     ) -> Callable[[], None]:
-        """Each launch passes `arguments` as it then is. A kernel loops, so it may be given fewer blocks.
+        """Returns a function that launches the kernel with the current contents of `arguments`.
 
+        The kernels use grid-stride loops, so the grid may be smaller than `blocks`.
         The blocks of a cooperative launch all run at once, and so may wait for each other.
         """
         if variant not in self._modules:
@@ -115,7 +119,7 @@ class Kernels:
 
     def _cubin(self, variant: Variant) -> bytes:
         key = f"sm_{self._context.architecture} nvrtc {nvrtc_version()} {source_of(variant)}"
-        # There are few of these, and any plan may need one.
+        # Helper kernels always go to disk: there are few of them, and any plan may need one.
         with self._cache.persisting():
             cubin = self._cache.get(key)
             if cubin is None:

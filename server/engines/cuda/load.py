@@ -10,7 +10,7 @@ from convserve.server.engines.device import Load
 
 
 class LoadReader:
-    """It finds the GPU by UUID, since CUDA_VISIBLE_DEVICES renumbers CUDA's devices and not NVML's."""
+    """Finds the GPU by UUID, since CUDA_VISIBLE_DEVICES renumbers CUDA's devices and not NVML's."""
 
     def __init__(self, device: UUID) -> None:
         self._uuid = device

@@ -1,7 +1,7 @@
 // Pooling of an (outer, depth, height, width, inner) tensor. A block has 256 threads.
 
-// A float32 sum of more like-signed terms than this drifts, so a thread sums its taps in stretches.
-#define STRETCH 1024
+// A float32 sum of more like-signed terms than this drifts, so a thread adds up partial sums.
+#define MAX_PARTIAL_TAPS 1024
 
 template <int BYTES> struct SignedOf { typedef int type; };
 template <> struct SignedOf<8> { typedef long long type; };
@@ -9,7 +9,7 @@ typedef SignedOf<sizeof(INDEX)>::type POSITION;
 
 struct Axis { long long x_size, y_size, taps, stride, dilation, before, after; };
 
-// Mirrored in pooling.py. `inner` and `count`, the size of y, count packs. `parts` threads share one window.
+// Mirrored in pooling.py. `inner` and `count` (the size of y) are in packs. `parts` threads share one window.
 struct Arguments {
     TARGET* y;
     const SOURCE* x;
@@ -17,7 +17,7 @@ struct Arguments {
     Axis axes[3];
 };
 
-template <typename T> struct alignas(LANES * sizeof(T)) Pack { T lane[LANES]; };
+template <typename T> struct alignas(VECTOR_WIDTH * sizeof(T)) Pack { T element[VECTOR_WIDTH]; };
 
 struct Run { POSITION first, count; };
 
@@ -29,13 +29,13 @@ __device__ __forceinline__ Run within(const Axis& axis, POSITION start, POSITION
     return {start + skipped * step, max(min(end, (POSITION)axis.taps) - skipped, (POSITION)0)};
 }
 
-// Written so that a NaN stays.
+// Unlike fmax, this maximum propagates a NaN.
 __device__ __forceinline__ WORKING merged(bool takes_max, WORKING so_far, WORKING value) {
     return takes_max ? (value > so_far || value != value ? value : so_far) : so_far + value;
 }
 
 extern "C" __global__ void pool(const Arguments a) {
-    __shared__ WORKING shared[LANES][256];
+    __shared__ WORKING shared[VECTOR_WIDTH][256];
     const int parts = a.parts, windows = 256 / parts;
     // Neighbouring threads read neighbouring memory: other channels if those are innermost, and else other taps.
     const int part = a.inner > 1 ? threadIdx.x / windows : threadIdx.x % parts;
@@ -58,16 +58,16 @@ extern "C" __global__ void pool(const Arguments a) {
             divisor *= (a.counts_padding ? within(axis, start, -axis.before, axis.x_size + axis.after) : runs[i]).count;
         }
 
-        const WORKING nothing = takes_max ? __int_as_float(0xff800000) : 0;
+        const WORKING identity = takes_max ? __int_as_float(0xff800000) : 0;
         const POSITION taps = runs[0].count * runs[1].count * runs[2].count;
         POSITION at[3] = {0, 0, part};
-        WORKING result[LANES], stretch[LANES];
+        WORKING result[VECTOR_WIDTH], partial[VECTOR_WIDTH];
 #pragma unroll
-        for (int lane = 0; lane < LANES; ++lane) result[lane] = nothing;
+        for (int k = 0; k < VECTOR_WIDTH; ++k) result[k] = identity;
         for (POSITION tap = part; tap < taps;) {
 #pragma unroll
-            for (int lane = 0; lane < LANES; ++lane) stretch[lane] = nothing;
-            for (const POSITION end = min(taps, tap + STRETCH * parts); tap < end; tap += parts, at[2] += parts) {
+            for (int k = 0; k < VECTOR_WIDTH; ++k) partial[k] = identity;
+            for (const POSITION end = min(taps, tap + MAX_PARTIAL_TAPS * parts); tap < end; tap += parts, at[2] += parts) {
 #pragma unroll
                 for (int i = 2; i > 0; --i) {
                     if (at[i] == runs[i].count) at[i] = 0, ++at[i - 1];
@@ -79,27 +79,29 @@ extern "C" __global__ void pool(const Arguments a) {
                     index = index * (POSITION)a.axes[i].x_size + runs[i].first + at[i] * (POSITION)a.axes[i].dilation;
                 const Pack<SOURCE> pack = ((const Pack<SOURCE>*)a.x)[index * (POSITION)a.inner + channel];
 #pragma unroll
-                for (int lane = 0; lane < LANES; ++lane) stretch[lane] = merged(takes_max, stretch[lane], load(&pack.lane[lane]));
+                for (int k = 0; k < VECTOR_WIDTH; ++k)
+                    partial[k] = merged(takes_max, partial[k], load(&pack.element[k]));
             }
 #pragma unroll
-            for (int lane = 0; lane < LANES; ++lane) result[lane] = merged(takes_max, result[lane], stretch[lane]);
+            for (int k = 0; k < VECTOR_WIDTH; ++k) result[k] = merged(takes_max, result[k], partial[k]);
         }
 
         for (int half = parts / 2; half; half /= 2) {
 #pragma unroll
-            for (int lane = 0; lane < LANES; ++lane) shared[lane][threadIdx.x] = result[lane];
+            for (int k = 0; k < VECTOR_WIDTH; ++k) shared[k][threadIdx.x] = result[k];
             __syncthreads();
             if (part < half) {
 #pragma unroll
-                for (int lane = 0; lane < LANES; ++lane)
-                    result[lane] = merged(takes_max, result[lane], shared[lane][threadIdx.x + half * next_part]);
+                for (int k = 0; k < VECTOR_WIDTH; ++k)
+                    result[k] = merged(takes_max, result[k], shared[k][threadIdx.x + half * next_part]);
             }
             __syncthreads();
         }
         if (is_live && part == 0) {
             Pack<TARGET> pack;
 #pragma unroll
-            for (int lane = 0; lane < LANES; ++lane) store(&pack.lane[lane], takes_max ? result[lane] : result[lane] / divisor);
+            for (int k = 0; k < VECTOR_WIDTH; ++k)
+                store(&pack.element[k], takes_max ? result[k] : result[k] / divisor);
             ((Pack<TARGET>*)a.y)[base + window] = pack;
         }
     }

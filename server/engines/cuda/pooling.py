@@ -8,9 +8,10 @@ from convserve.core.pooling import PoolAxis, Pooling
 from convserve.server.engines.cuda.kernels import THREADS, Kernels, Variant
 
 _RANK = 3
-_WIDEST_ACCESS_BYTES = 16
-# A window is shared out until the GPU has this many threads, or each would have fewer taps than this.
-_ENOUGH_THREADS, _MIN_TAPS = 2**17, 3
+_MAX_ACCESS_BYTES = 16
+# Threads split a window until the GPU has this many of them, or each would have fewer taps than this.
+_ENOUGH_THREADS = 2**17
+_MIN_TAPS = 3
 
 
 class _KernelAxis(ctypes.Structure):
@@ -30,16 +31,18 @@ class PoolingPlan:
 
     def __init__(self, kernels: Kernels, pooling: Pooling) -> None:
         inner = pooling.outer_and_inner[1]
-        lanes = math.gcd(inner, _WIDEST_ACCESS_BYTES // pooling.dtype.itemsize)
-        count, taps, parts = pooling.output.size // lanes, pooling.most_taps, 1
+        vector_width = math.gcd(inner, _MAX_ACCESS_BYTES // pooling.dtype.itemsize)
+        count = pooling.output.size // vector_width
+        taps = pooling.most_taps
+        parts = 1
         while parts < THREADS and count * parts < _ENOUGH_THREADS and taps >= 2 * parts * _MIN_TAPS:
             parts *= 2
         axes = (PoolAxis(1, 1, 1),) * (_RANK - len(pooling.axes)) + pooling.axes
         flags = (pooling.takes_max, pooling.counts_padding)
-        self._arguments = _Arguments(None, None, count, inner // lanes, parts, *flags, tuple(map(tuple, axes)))
+        self._arguments = _Arguments(None, None, count, inner // vector_width, parts, *flags, tuple(map(tuple, axes)))
         reaches = (axis.x_size + axis.taps * axis.dilation + axis.stride for axis in axes)
-        is_huge = max(pooling.inputs[0].size, pooling.output.size, *reaches) >= 2**29
-        variant = Variant("cuda/pooling.cu", pooling.dtype, pooling.dtype, is_huge, lanes)
+        wide_index = max(pooling.inputs[0].size, pooling.output.size, *reaches) >= 2**29
+        variant = Variant("cuda/pooling.cu", pooling.dtype, pooling.dtype, wide_index, vector_width)
         self._launch = kernels.launcher(variant, "pool", -(-count * parts // THREADS), self._arguments)
 
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:

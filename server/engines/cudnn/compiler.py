@@ -1,4 +1,4 @@
-"""Plans of cuDNN's runtime-compiled engines, which take about a second each, serialised in the kernel store."""
+"""Plans of cuDNN's runtime-compiled engines, which take about a second each, serialised in the kernel cache."""
 
 import json
 import threading
@@ -20,12 +20,12 @@ _MAX_THREADS = 8
 
 
 class Compiler:
-    """Each of its threads has a handle of its own, and hands over bytes: no descriptor crosses threads."""
+    """Compiles plans on threads. Each has its own cuDNN handle and hands over bytes: no descriptor crosses threads."""
 
-    def __init__(self, device: CudaDevice, library: Library, store: KernelCache, fingerprint: str) -> None:
+    def __init__(self, device: CudaDevice, library: Library, cache: KernelCache, fingerprint: str) -> None:
         self._device = device
         self._library = library
-        self._store = store
+        self._cache = cache
         self._fingerprint = fingerprint
         self._handles: dict[int, int] = {}
         self._threads = ThreadPoolExecutor(min(max(host.cpu_count() // 2, 1), _MAX_THREADS), "compiler")
@@ -33,16 +33,17 @@ class Compiler:
     def start(self, problem: Convolution, recipe: Recipe) -> Future[None]:
         return self._threads.submit(self._compile, problem, recipe)
 
-    def execution_plan(self, made: Descriptors, handle: int, problem: Convolution, recipe: Recipe) -> int:
-        """For any recipe; one that is not in the store is compiled on the caller's thread."""
+    def execution_plan(self, descriptors: Descriptors, handle: int, problem: Convolution, recipe: Recipe) -> int:
+        """Builds any recipe's plan. One that is not in the cache is compiled on the caller's thread."""
         key = self._key(problem, recipe) if recipe.get("compiles") else None
         with_handle = (Attr.EXECUTION_PLAN_HANDLE, Type.HANDLE, handle)
-        if key and (serialised := self._store.get(key)):
+        if key and (serialised := self._cache.get(key)):
             with suppress(EngineError):
                 text = (Attr.EXECUTION_PLAN_JSON_REPRESENTATION, Type.CHAR, serialised)
-                return made.finalized(Kind.EXECUTION_PLAN_DESCRIPTOR, with_handle, text)
-        config = configuration(made, operation_graph(made, handle, problem), recipe["engine"], recipe["knobs"])
-        plan = made.finalized(
+                return descriptors.finalized(Kind.EXECUTION_PLAN_DESCRIPTOR, with_handle, text)
+        graph = operation_graph(descriptors, handle, problem)
+        config = configuration(descriptors, graph, recipe["engine"], recipe["knobs"])
+        plan = descriptors.finalized(
             Kind.EXECUTION_PLAN_DESCRIPTOR,
             with_handle,
             (Attr.EXECUTION_PLAN_ENGINE_CONFIG, Type.BACKEND_DESCRIPTOR, config),
@@ -50,7 +51,7 @@ class Compiler:
         if key:
             # Not every engine can be serialised.
             with suppress(EngineError):
-                self._store.put(key, made.text(plan, Attr.EXECUTION_PLAN_JSON_REPRESENTATION))
+                self._cache.put(key, descriptors.text(plan, Attr.EXECUTION_PLAN_JSON_REPRESENTATION))
         return plan
 
     def close(self) -> None:
@@ -59,14 +60,14 @@ class Compiler:
             self._library.cudnnDestroy(self._handles.popitem()[1])
 
     def _compile(self, problem: Convolution, recipe: Recipe) -> None:
-        if self._store.get(self._key(problem, recipe)):
+        if self._cache.get(self._key(problem, recipe)):
             return
         thread = threading.get_ident()
         if thread not in self._handles:
             self._device.enter_thread()
             self._handles[thread] = self._library.create_handle()
-        with Descriptors(self._library) as made:
-            self.execution_plan(made, self._handles[thread], problem, recipe)
+        with Descriptors(self._library) as descriptors:
+            self.execution_plan(descriptors, self._handles[thread], problem, recipe)
 
     def _key(self, problem: Convolution, recipe: Recipe) -> str:
         return json.dumps([self._fingerprint, problem_to_json(problem), recipe], sort_keys=True)

@@ -19,7 +19,7 @@ Knobs = Sequence[tuple[int, int]]
 
 _MAX_KNOBS = 24
 _MAX_VALUES_PER_KNOB = 80
-# It solves any graph, with one thread for each result, and is often the only one that need not compile.
+# This engine solves any graph, with one thread for each result, and is often the only one that need not compile.
 _PLAIN_ENGINE = 0
 _NOTES = {
     NumericalNote.TENSOR_CORE: Note.TENSOR_CORE,
@@ -39,33 +39,35 @@ _NEEDS_REORDERED_OPERANDS = {
 
 
 def list_candidates(
-    made: Descriptors, graph: int, problem: Convolution, estimator: Estimator, banned: Container[int]
+    descriptors: Descriptors, graph: int, problem: Convolution, estimator: Estimator, banned: Container[int]
 ) -> list[Candidate]:
-    suggested = [*_suggested(made, graph, Mode.HEUR_MODE_A), *_suggested(made, graph, Mode.HEUR_MODE_B)]
-    fallbacks = list(_suggested(made, graph, Mode.HEUR_MODE_FALLBACK))
-    choices = dict.fromkeys([*suggested, *_with_default_knobs(made, graph), *fallbacks])
+    suggested = [*_suggested(descriptors, graph, Mode.HEUR_MODE_A), *_suggested(descriptors, graph, Mode.HEUR_MODE_B)]
+    fallbacks = list(_suggested(descriptors, graph, Mode.HEUR_MODE_FALLBACK))
+    choices = dict.fromkeys([*suggested, *_with_default_knobs(descriptors, graph), *fallbacks])
     # Engines differ more than one engine's knobs do, so they take turns, in case the tuning time runs out.
     counters: dict[int, Iterator[int]] = defaultdict(itertools.count)
     turns = {choice: (next(counters[choice[0]]) + 1) * (rank + 1) for rank, choice in enumerate(choices)}
     allowed = [choice for choice in sorted(turns, key=turns.__getitem__) if choice[0] not in banned]
     # What the heuristics suggest, and do not also keep as a fallback, was written for this kind of layer.
     specialised = {index for index, _ in suggested} - {index for index, _ in fallbacks}
-    return _described(made, graph, problem, estimator, allowed, specialised)
+    return _candidates(descriptors, graph, problem, estimator, allowed, specialised)
 
 
 def list_variations(
-    made: Descriptors, graph: int, problem: Convolution, estimator: Estimator, index: int, knobs: Knobs
+    descriptors: Descriptors, graph: int, problem: Convolution, estimator: Estimator, index: int, knobs: Knobs
 ) -> list[Candidate]:
-    """The configurations that differ in one knob."""
-    engine, choices = _engine(made, graph, index), []
+    """Lists the configurations that differ from the given one in one knob."""
+    engine = _engine(descriptors, graph, index)
+    choices = []
     current = dict(knobs)
-    for info in made.children(engine, Attr.ENGINE_KNOB_INFO, Kind.KNOB_INFO_DESCRIPTOR, _MAX_KNOBS):
-        knob = made.value(info, Attr.KNOB_INFO_TYPE, Type.KNOB_TYPE)
-        least, most, step = (
-            made.value(info, name)
+    for info in descriptors.children(engine, Attr.ENGINE_KNOB_INFO, Kind.KNOB_INFO_DESCRIPTOR, _MAX_KNOBS):
+        knob = descriptors.value(info, Attr.KNOB_INFO_TYPE, Type.KNOB_TYPE)
+        minimum, maximum, step = (
+            descriptors.value(info, name)
             for name in (Attr.KNOB_INFO_MINIMUM_VALUE, Attr.KNOB_INFO_MAXIMUM_VALUE, Attr.KNOB_INFO_STRIDE)
         )
-        values, now = range(least, most + 1, max(step, 1)), current.get(knob, least)
+        values = range(minimum, maximum + 1, max(step, 1))
+        now = current.get(knob, minimum)
         if len(values) > _MAX_VALUES_PER_KNOB:
             nearby = {now * quarters // 4 for quarters in (1, 2, 3, 5, 6, 8, 16)} | {now - step, now + step}
             tried = [value for value in sorted(nearby) if value in values]
@@ -73,29 +75,30 @@ def list_variations(
             tried = list(values)
         for value in tried:
             changed = tuple(sorted({**current, knob: value}.items()))
-            if value != current.get(knob) and _is_supported(made, graph, index, changed):
+            if value != current.get(knob) and _is_supported(descriptors, graph, index, changed):
                 choices.append((index, changed))
-    return _described(made, graph, problem, estimator, choices, {index})
+    return _candidates(descriptors, graph, problem, estimator, choices, {index})
 
 
-def _described(
-    made: Descriptors,
+def _candidates(
+    descriptors: Descriptors,
     graph: int,
     problem: Convolution,
     estimator: Estimator,
     choices: Sequence[tuple[int, Knobs]],
     specialised: Container[int],
 ) -> list[Candidate]:
-    candidates, worst = [], estimator.worst_kernel_seconds(problem)
+    worst = estimator.worst_kernel_seconds(problem)
+    candidates = []
     for index, knobs in dict.fromkeys(choices):
         with suppress(EngineError):
-            engine = _engine(made, graph, index)
-            behavior = made.values(engine, Attr.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE)
+            engine = _engine(descriptors, graph, index)
+            behavior = descriptors.values(engine, Attr.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE)
             if _NEEDS_REORDERED_OPERANDS.isdisjoint(behavior):
                 name = " ".join([f"engine {index}", *(f"k{knob}={value}" for knob, value in knobs)])
                 compiles = Mode.BEHAVIOR_NOTE_RUNTIME_COMPILATION in behavior
                 recipe = {"engine": index, "knobs": knobs, "compiles": compiles}
-                notes = _notes(made, engine, problem.dtype)
+                notes = _notes(descriptors, engine, problem.dtype)
                 method = _method(problem, index, notes, compiles or (index in specialised and problem.groups > 1))
                 estimate = estimator.kernel_seconds(problem, method)
                 candidates.append(Candidate(name, recipe, notes, compiles, estimate, worst))
@@ -110,32 +113,32 @@ def _method(problem: Convolution, index: int, notes: frozenset[Note], is_special
     return Method.DEPTHWISE if is_specialised and is_depthwise(problem) else Method.MATRIX_PRODUCT
 
 
-def configuration(made: Descriptors, graph: int, index: int, knobs: Knobs) -> int:
+def configuration(descriptors: Descriptors, graph: int, index: int, knobs: Knobs) -> int:
     choices = [
-        made.finalized(
+        descriptors.finalized(
             Kind.KNOB_CHOICE_DESCRIPTOR,
             (Attr.KNOB_CHOICE_KNOB_TYPE, Type.KNOB_TYPE, knob),
             (Attr.KNOB_CHOICE_KNOB_VALUE, Type.INT64, value),
         )
         for knob, value in knobs
     ]
-    return made.finalized(
+    return descriptors.finalized(
         Kind.ENGINECFG_DESCRIPTOR,
-        (Attr.ENGINECFG_ENGINE, Type.BACKEND_DESCRIPTOR, _engine(made, graph, index)),
+        (Attr.ENGINECFG_ENGINE, Type.BACKEND_DESCRIPTOR, _engine(descriptors, graph, index)),
         *([(Attr.ENGINECFG_KNOB_CHOICES, Type.BACKEND_DESCRIPTOR, choices)] if choices else []),
     )
 
 
-def _engine(made: Descriptors, graph: int, index: int) -> int:
-    return made.finalized(
+def _engine(descriptors: Descriptors, graph: int, index: int) -> int:
+    return descriptors.finalized(
         Kind.ENGINE_DESCRIPTOR,
         (Attr.ENGINE_OPERATION_GRAPH, Type.BACKEND_DESCRIPTOR, graph),
         (Attr.ENGINE_GLOBAL_INDEX, Type.INT64, index),
     )
 
 
-def _notes(made: Descriptors, engine: int, dtype: DType) -> frozenset[Note]:
-    given = made.values(engine, Attr.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE)
+def _notes(descriptors: Descriptors, engine: int, dtype: DType) -> frozenset[Note]:
+    given = descriptors.values(engine, Attr.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE)
     notes = {note for number, note in _NOTES.items() if number in given}
     # Tensor cores round float32 operands to TF32, and cuDNN has no note that says so.
     if dtype is DType.FLOAT32 and Note.TENSOR_CORE in notes:
@@ -145,40 +148,40 @@ def _notes(made: Descriptors, engine: int, dtype: DType) -> frozenset[Note]:
     return frozenset(notes)
 
 
-def _suggested(made: Descriptors, graph: int, mode: Mode) -> Iterator[tuple[int, Knobs]]:
+def _suggested(descriptors: Descriptors, graph: int, mode: Mode) -> Iterator[tuple[int, Knobs]]:
     try:
-        heuristic = made.finalized(
+        heuristic = descriptors.finalized(
             Kind.ENGINEHEUR_DESCRIPTOR,
             (Attr.ENGINEHEUR_OPERATION_GRAPH, Type.BACKEND_DESCRIPTOR, graph),
             (Attr.ENGINEHEUR_MODE, Type.HEUR_MODE, mode),
         )
-        count = made.count(heuristic, Attr.ENGINEHEUR_RESULTS)
-        configs = made.children(heuristic, Attr.ENGINEHEUR_RESULTS, Kind.ENGINECFG_DESCRIPTOR, count)
+        count = descriptors.count(heuristic, Attr.ENGINEHEUR_RESULTS)
+        configs = descriptors.children(heuristic, Attr.ENGINEHEUR_RESULTS, Kind.ENGINECFG_DESCRIPTOR, count)
     except EngineError:
         # Not every heuristic covers every graph.
         return
     for config in configs:
-        (engine,) = made.children(config, Attr.ENGINECFG_ENGINE, Kind.ENGINE_DESCRIPTOR, 1)
-        choices = made.children(config, Attr.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE_DESCRIPTOR, _MAX_KNOBS)
+        (engine,) = descriptors.children(config, Attr.ENGINECFG_ENGINE, Kind.ENGINE_DESCRIPTOR, 1)
+        choices = descriptors.children(config, Attr.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE_DESCRIPTOR, _MAX_KNOBS)
         knobs = (
             (
-                made.value(choice, Attr.KNOB_CHOICE_KNOB_TYPE, Type.KNOB_TYPE),
-                made.value(choice, Attr.KNOB_CHOICE_KNOB_VALUE),
+                descriptors.value(choice, Attr.KNOB_CHOICE_KNOB_TYPE, Type.KNOB_TYPE),
+                descriptors.value(choice, Attr.KNOB_CHOICE_KNOB_VALUE),
             )
             for choice in choices
         )
-        yield made.value(engine, Attr.ENGINE_GLOBAL_INDEX), tuple(sorted(knobs))
+        yield descriptors.value(engine, Attr.ENGINE_GLOBAL_INDEX), tuple(sorted(knobs))
 
 
-def _with_default_knobs(made: Descriptors, graph: int) -> Iterator[tuple[int, Knobs]]:
-    """An engine's defaults sometimes beat every heuristic's knobs."""
-    count = made.value(graph, Attr.OPERATIONGRAPH_ENGINE_GLOBAL_COUNT)
-    return ((index, ()) for index in range(count) if _is_supported(made, graph, index, ()))
+def _with_default_knobs(descriptors: Descriptors, graph: int) -> Iterator[tuple[int, Knobs]]:
+    """Lists each engine with its default knobs, which sometimes beat every heuristic's."""
+    count = descriptors.value(graph, Attr.OPERATIONGRAPH_ENGINE_GLOBAL_COUNT)
+    return ((index, ()) for index in range(count) if _is_supported(descriptors, graph, index, ()))
 
 
-def _is_supported(made: Descriptors, graph: int, index: int, knobs: Knobs) -> bool:
+def _is_supported(descriptors: Descriptors, graph: int, index: int, knobs: Knobs) -> bool:
     try:
-        configuration(made, graph, index, knobs)
+        configuration(descriptors, graph, index, knobs)
     except EngineError:
         return False
     return True

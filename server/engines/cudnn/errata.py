@@ -10,10 +10,10 @@ from convserve.core.problem import Convolution, Direction
 
 
 class Platform(NamedTuple):
-    # As in sm_90.
+    # 90 for sm_90.
     architecture: int
     cudnn: tuple[int, ...]
-    # Empty if it is not installed.
+    # Empty if cuBLAS is not installed.
     cublas: tuple[int, ...]
 
 

@@ -35,30 +35,30 @@ def is_native(problem: Convolution) -> bool:
     )
 
 
-def operation_graph(made: Descriptors, handle: int, problem: Convolution) -> int:
-    return made.finalized(
+def operation_graph(descriptors: Descriptors, handle: int, problem: Convolution) -> int:
+    return descriptors.finalized(
         Kind.OPERATIONGRAPH_DESCRIPTOR,
         (Attr.OPERATIONGRAPH_HANDLE, Type.HANDLE, handle),
-        (Attr.OPERATIONGRAPH_OPS, Type.BACKEND_DESCRIPTOR, operations(made, problem)),
+        (Attr.OPERATIONGRAPH_OPS, Type.BACKEND_DESCRIPTOR, operations(descriptors, problem)),
     )
 
 
-def operations(made: Descriptors, problem: Convolution) -> list[int]:
-    """The convolution, then its residual, bias and activation: the order of precompiled engines. Needs no GPU."""
-    tensors = {role: _tensor(made, problem, role) for role in problem.input_roles}
+def operations(descriptors: Descriptors, problem: Convolution) -> list[int]:
+    """The convolution, residual, bias and activation, in the order that precompiled engines expect. Needs no GPU."""
+    tensors = {role: _tensor(descriptors, problem, role) for role in problem.input_roles}
     adding = [(Attr.POINTWISE_MODE, Type.POINTWISE_MODE, Mode.POINTWISE_ADD)]
     epilogue: list[tuple[Sequence[Attribute], int]] = [
         (adding, tensors[role]) for role in (Role.RESIDUAL, Role.BIAS) if role in tensors
     ]
     if problem.activation:
         epilogue.append((_activation(problem.activation), 0))
-    results = [_tensor(made, problem, problem.output_role, _FIRST_VIRTUAL_UID + i) for i in range(len(epilogue))]
-    results.append(_tensor(made, problem, problem.output_role))
+    results = [_tensor(descriptors, problem, problem.output_role, _FIRST_VIRTUAL_UID + i) for i in range(len(epilogue))]
+    results.append(_tensor(descriptors, problem, problem.output_role))
     tensors[problem.output_role] = results[0]
     return [
-        _convolution(made, problem, tensors),
+        _convolution(descriptors, problem, tensors),
         *(
-            _pointwise(made, problem, function, source, addend, target)
+            _pointwise(descriptors, problem, function, source, addend, target)
             for (function, addend), source, target in zip(epilogue, results, results[1:], strict=False)
         ),
     ]
@@ -77,13 +77,13 @@ def _activation(curve: Curve) -> list[Attribute]:
     return attributes
 
 
-def _tensor(made: Descriptors, problem: Convolution, role: Role, virtual_uid: int = 0) -> int:
+def _tensor(descriptors: Descriptors, problem: Convolution, role: Role, virtual_uid: int = 0) -> int:
     spec = problem.spec(role)
     if role is Role.BIAS:
         spec = TensorSpec(spec.dtype, problem.data_storage.shape(1, spec.size, (1,) * problem.rank))
     view = channels_first(View.dense(spec), problem.storage(role))
     dtype = spec.dtype.accumulator if virtual_uid else spec.dtype
-    return made.finalized(
+    return descriptors.finalized(
         Kind.TENSOR_DESCRIPTOR,
         (Attr.TENSOR_DATA_TYPE, Type.DATA_TYPE, DATA_TYPES[dtype]),
         (Attr.TENSOR_DIMENSIONS, Type.INT64, view.shape),
@@ -94,9 +94,9 @@ def _tensor(made: Descriptors, problem: Convolution, role: Role, virtual_uid: in
     )
 
 
-def _convolution(made: Descriptors, problem: Convolution, tensors: dict[Role, int]) -> int:
+def _convolution(descriptors: Descriptors, problem: Convolution, tensors: dict[Role, int]) -> int:
     before, after = zip(*problem.padding, strict=True)
-    geometry = made.finalized(
+    geometry = descriptors.finalized(
         Kind.CONVOLUTION_DESCRIPTOR,
         (Attr.CONVOLUTION_COMP_TYPE, Type.DATA_TYPE, DATA_TYPES[problem.dtype.accumulator]),
         (Attr.CONVOLUTION_CONV_MODE, Type.CONVOLUTION_MODE, Mode.CROSS_CORRELATION),
@@ -116,18 +116,23 @@ def _convolution(made: Descriptors, problem: Convolution, tensors: dict[Role, in
         "ALPHA": (scalar, 1),
         "BETA": (scalar, 0),
     }
-    return made.finalized(
+    return descriptors.finalized(
         kind,
         *((Attr[f"OPERATION_CONVOLUTION_{prefix}_{name}"], *typed) for name, typed in attributes.items()),
     )
 
 
 def _pointwise(
-    made: Descriptors, problem: Convolution, attributes: Sequence[Attribute], source: int, addend: int, target: int
+    descriptors: Descriptors,
+    problem: Convolution,
+    attributes: Sequence[Attribute],
+    source: int,
+    addend: int,
+    target: int,
 ) -> int:
     precision = (Attr.POINTWISE_MATH_PREC, Type.DATA_TYPE, DATA_TYPES[problem.dtype.accumulator])
-    function = made.finalized(Kind.POINTWISE_DESCRIPTOR, *attributes, precision)
-    return made.finalized(
+    function = descriptors.finalized(Kind.POINTWISE_DESCRIPTOR, *attributes, precision)
+    return descriptors.finalized(
         Kind.OPERATION_POINTWISE_DESCRIPTOR,
         (Attr.OPERATION_POINTWISE_PW_DESCRIPTOR, Type.BACKEND_DESCRIPTOR, function),
         (Attr.OPERATION_POINTWISE_XDESC, Type.BACKEND_DESCRIPTOR, source),

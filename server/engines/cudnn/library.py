@@ -13,7 +13,7 @@ from convserve.server.engines.base import EngineError, EngineUnavailableError, O
 from convserve.server.engines.cudnn.constants import Attr, DataType, Kind, Status, Type
 
 # Earlier releases computed some half-precision 3-D convolutions wrongly.
-OLDEST_VERSION = 91900
+MIN_VERSION = 91900
 
 DATA_TYPES = {
     DType.FLOAT16: DataType.HALF,
@@ -24,7 +24,7 @@ DATA_TYPES = {
     DType.INT32: DataType.INT32,
 }
 
-# Each returns a status.
+# The argument types of each function. All return a status.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cudnnCreate": (POINTER(c_void_p),),
     "cudnnDestroy": (c_void_p,),
@@ -56,7 +56,7 @@ Attribute = tuple[Attr, Type, Any]
 
 
 class Library:
-    """Loads with no GPU. Each function of `PROTOTYPES` is an attribute that raises on failure."""
+    """libcudnn, which loads even with no GPU. Each function of `PROTOTYPES` is an attribute that raises on failure."""
 
     def __init__(self) -> None:
         try:
@@ -70,7 +70,7 @@ class Library:
         self._dll.cudnnGetLastErrorString.argtypes = (c_char_p, c_size_t)
         number = self._dll.cudnnGetVersion()
         self.version = _version_text(number)
-        if number < OLDEST_VERSION:
+        if number < MIN_VERSION:
             raise EngineUnavailableError(
                 f"cuDNN is {self.version}, but 9.19 or later is needed: pip install -U nvidia-cudnn-cu13"
             )
@@ -99,7 +99,7 @@ class Library:
 
 
 def cublas_version() -> str | None:
-    """Of the cuBLASLt that some of cuDNN's engines call. None if it is not installed."""
+    """The version of the cuBLASLt that some of cuDNN's engines call, or None if it is not installed."""
     try:
         dll = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path or "libcublasLt.so.13")
     except (OSError, RuntimeError):
@@ -113,17 +113,17 @@ def _version_text(number: int) -> str:
 
 
 class Descriptors:
-    """Makes and reads backend descriptors, and destroys all that it made together."""
+    """Creates and reads backend descriptors, and destroys them all when it is closed."""
 
     def __init__(self, library: Library) -> None:
         self._library = library
-        self._made: list[int] = []
+        self._created: list[int] = []
 
     def blank(self, kind: Kind) -> int:
         descriptor = c_void_p()
         self._library.cudnnBackendCreateDescriptor(kind, byref(descriptor))
-        self._made.append(descriptor.value or 0)
-        return self._made[-1]
+        self._created.append(descriptor.value or 0)
+        return self._created[-1]
 
     def finalized(self, kind: Kind, *attributes: Attribute) -> int:
         descriptor = self.blank(kind)
@@ -134,12 +134,12 @@ class Descriptors:
         self._library.cudnnBackendFinalize(descriptor)
         return descriptor
 
-    def values(self, descriptor: int, name: Attr, value_type: Type, most: int = 32) -> list[int]:
-        array = (_C_TYPES.get(value_type, c_int) * most)()
-        return list(array[: self._get(descriptor, name, value_type, most, array)])
+    def values(self, descriptor: int, name: Attr, value_type: Type, max_count: int = 32) -> list[int]:
+        array = (_C_TYPES.get(value_type, c_int) * max_count)()
+        return list(array[: self._get(descriptor, name, value_type, max_count, array)])
 
     def value(self, descriptor: int, name: Attr, value_type: Type = Type.INT64) -> int:
-        return self.values(descriptor, name, value_type, most=1)[0]
+        return self.values(descriptor, name, value_type, max_count=1)[0]
 
     def text(self, descriptor: int, name: Attr) -> bytes:
         buffer = bytearray(self._get(descriptor, name, Type.CHAR, 0, None))
@@ -151,14 +151,15 @@ class Descriptors:
     def count(self, descriptor: int, name: Attr) -> int:
         return self._get(descriptor, name, Type.BACKEND_DESCRIPTOR, 0, None)
 
-    def children(self, descriptor: int, name: Attr, kind: Kind, most: int) -> list[int]:
-        """cuDNN fills in descriptors that the caller has made."""
-        blanks = [self.blank(kind) for _ in range(most)]
-        return blanks[: self._get(descriptor, name, Type.BACKEND_DESCRIPTOR, most, (c_void_p * most)(*blanks))]
+    def children(self, descriptor: int, name: Attr, kind: Kind, max_count: int) -> list[int]:
+        """Reads an attribute whose values are descriptors. cuDNN fills in blank ones that the caller creates."""
+        blanks = [self.blank(kind) for _ in range(max_count)]
+        array = (c_void_p * max_count)(*blanks)
+        return blanks[: self._get(descriptor, name, Type.BACKEND_DESCRIPTOR, max_count, array)]
 
     def close(self) -> None:
-        while self._made:
-            self._library.cudnnBackendDestroyDescriptor(self._made.pop())
+        while self._created:
+            self._library.cudnnBackendDestroyDescriptor(self._created.pop())
 
     def __enter__(self) -> Self:
         return self
@@ -166,7 +167,7 @@ class Descriptors:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _get(self, descriptor: int, name: Attr, value_type: Type, most: int, array: Any) -> int:
+    def _get(self, descriptor: int, name: Attr, value_type: Type, max_count: int, array: Any) -> int:
         count = c_int64()
-        self._library.cudnnBackendGetAttribute(descriptor, name, value_type, most, byref(count), array)
+        self._library.cudnnBackendGetAttribute(descriptor, name, value_type, max_count, byref(count), array)
         return count.value

@@ -16,7 +16,7 @@ from convserve.server.engines.cudnn.library import DATA_TYPES, Descriptors, Libr
 
 # Pooled buffers come back at a few addresses, and each combination needs a variant pack.
 _MAX_PACKS = 16
-_WARP = 32
+_WARP_THREADS = 32
 
 
 class ConvolutionPlan:
@@ -26,9 +26,9 @@ class ConvolutionPlan:
         self._uids = [UIDS[role] for role in (*problem.input_roles, problem.output_role)]
         self._packs: OrderedDict[tuple[int, ...], tuple[int, Descriptors]] = OrderedDict()
         with ExitStack() as cleanup:
-            made = cleanup.enter_context(Descriptors(library))
-            self._plan = compiler.execution_plan(made, handle, problem, recipe)
-            self.workspace_bytes = made.value(self._plan, Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
+            descriptors = cleanup.enter_context(Descriptors(library))
+            self._plan = compiler.execution_plan(descriptors, handle, problem, recipe)
+            self.workspace_bytes = descriptors.value(self._plan, Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
             self._cleanup = cleanup.pop_all()
 
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
@@ -45,19 +45,19 @@ class ConvolutionPlan:
             return self._packs[addresses][0]
         if len(self._packs) == _MAX_PACKS:
             self._drop_oldest_pack()
-        made = Descriptors(self._library)
-        pack = made.finalized(
+        descriptors = Descriptors(self._library)
+        pack = descriptors.finalized(
             Kind.VARIANT_PACK_DESCRIPTOR,
             (Attr.VARIANT_PACK_UNIQUE_IDS, Type.INT64, self._uids),
             (Attr.VARIANT_PACK_DATA_POINTERS, Type.VOID_PTR, addresses[:-1]),
             (Attr.VARIANT_PACK_WORKSPACE, Type.VOID_PTR, addresses[-1]),
         )
-        self._packs[addresses] = pack, made
+        self._packs[addresses] = pack, descriptors
         return pack
 
     def _drop_oldest_pack(self) -> None:
-        _, (_, made) = self._packs.popitem(last=False)
-        made.close()
+        _, (_, descriptors) = self._packs.popitem(last=False)
+        descriptors.close()
 
 
 class SoftmaxPlan:
@@ -102,15 +102,16 @@ class SoftmaxPlan:
 class _PeakArguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("y", "x")),
-        *((name, ctypes.c_int64) for name in ("rows", "length", "inner", "lanes")),
+        *((name, ctypes.c_int64) for name in ("rows", "length", "inner", "row_threads")),
     )
 
 
 def _peak_refiner(kernels: Kernels, problem: Softmax) -> Callable[[int, int], None]:
-    rows, lanes = problem.outer * problem.inner, _WARP if problem.inner < _WARP <= problem.length else 1
-    arguments = _PeakArguments(None, None, rows, problem.length, problem.inner, lanes)
+    rows = problem.outer * problem.inner
+    row_threads = _WARP_THREADS if problem.inner < _WARP_THREADS <= problem.length else 1
+    arguments = _PeakArguments(None, None, rows, problem.length, problem.inner, row_threads)
     variant = Variant("cudnn/log_softmax.cu", problem.dtype, problem.dtype)
-    launch = kernels.launcher(variant, "refine_peak", -(-rows * lanes // THREADS), arguments)
+    launch = kernels.launcher(variant, "refine_peak", -(-rows * row_threads // THREADS), arguments)
 
     def run(y: int, x: int) -> None:
         arguments.y, arguments.x = y, x

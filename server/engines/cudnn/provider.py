@@ -60,21 +60,23 @@ class CudnnProvider(KernelProvider):
             return [Candidate("cudnnSoftmaxForward", {})]
         if not is_native(problem):
             return []
-        with Descriptors(self._library) as made:
+        with Descriptors(self._library) as descriptors:
             try:
-                graph = operation_graph(made, self._handle, problem)
+                graph = operation_graph(descriptors, self._handle, problem)
             except EngineError:
                 # cuDNN refuses a graph for which it has no engine. A rewrite may still lead to one.
                 return []
             banned = banned_engines(self._platform, problem)
-            return list_candidates(made, graph, problem, self._device.estimator, banned)
+            return list_candidates(descriptors, graph, problem, self._device.estimator, banned)
 
     def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:
         if isinstance(problem, Softmax):
             return []
-        with Descriptors(self._library) as made:
-            graph = operation_graph(made, self._handle, problem)
-            return list_variations(made, graph, problem, self._device.estimator, recipe["engine"], recipe["knobs"])
+        with Descriptors(self._library) as descriptors:
+            graph = operation_graph(descriptors, self._handle, problem)
+            return list_variations(
+                descriptors, graph, problem, self._device.estimator, recipe["engine"], recipe["knobs"]
+            )
 
     def precompile(self, problem: Problem, recipe: Recipe) -> Future[None]:
         return self._compiler.start(cast(Convolution, problem), recipe)

@@ -12,7 +12,7 @@ from convserve.server.engines.base import EngineError, OutOfMemoryError
 ALLOC_FAILED = 2
 TYPES = {"R2C": 0x2A, "C2R": 0x2C, "C2C": 0x29, "D2Z": 0x6A, "Z2D": 0x6C, "Z2Z": 0x69}
 FORWARD, INVERSE = -1, 1
-# By the signal's dtype, forward and inverse.
+# The forward and the inverse transform for each dtype of a signal.
 _TYPE_NAMES = {
     DType.FLOAT32: ("R2C", "C2R"),
     DType.FLOAT64: ("D2Z", "Z2D"),
@@ -22,7 +22,7 @@ _TYPE_NAMES = {
 
 _Sizes = POINTER(c_longlong)
 _Placement = (_Sizes, c_longlong, c_longlong)
-# Each returns a status.
+# The argument types of each function. All return a status.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cufftGetVersion": (POINTER(c_int),),
     "cufftCreate": (POINTER(c_int),),
@@ -37,7 +37,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
 
 
 def load() -> ctypes.CDLL | None:
-    """None if it is not installed."""
+    """Loads libcufft, or returns None if it is not installed."""
     try:
         dll = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cufft").abs_path or "libcufft.so.12")
     except (OSError, RuntimeError):
@@ -55,17 +55,20 @@ def version(dll: ctypes.CDLL) -> str:
 
 
 class Transform:
-    """Unscaled. The inverse of a real transform overwrites its spectra."""
+    """A batch of unscaled FFTs. The inverse of a real transform overwrites its spectra."""
 
     def __init__(self, dll: ctypes.CDLL, stream: int, dtype: DType, size: Shape, count: int, inverse: bool) -> None:
         name = _TYPE_NAMES[dtype][inverse]
         self._direction = (INVERSE if inverse else FORWARD,) if dtype.is_complex else ()
-        self._dll, self._execute = dll, getattr(dll, f"cufftExec{name}")
-        self._handle, workspace = c_int(), c_size_t()
+        self._dll = dll
+        self._execute = getattr(dll, f"cufftExec{name}")
+        self._handle = c_int()
+        workspace = c_size_t()
         dll.cufftCreate(byref(self._handle))
         try:
             dll.cufftSetAutoAllocation(self._handle, False)
-            sizes, dense = (c_longlong * len(size))(*size), (None, 1, 0)
+            sizes = (c_longlong * len(size))(*size)
+            dense = (None, 1, 0)
             dll.cufftMakePlanMany64(
                 self._handle, len(size), sizes, *dense, *dense, TYPES[name], count, byref(workspace)
             )
@@ -86,4 +89,5 @@ class Transform:
 
 def _check(status: int, function: Any, arguments: Any) -> None:
     if status:
-        raise (OutOfMemoryError if status == ALLOC_FAILED else EngineError)(f"{function.__name__}: status {status}")
+        kind = OutOfMemoryError if status == ALLOC_FAILED else EngineError
+        raise kind(f"{function.__name__}: status {status}")

@@ -1,14 +1,14 @@
-// Keeps NaNs and infinities out of an FFT, and sets the results that depend on them to NaN; see fourier.py.
+// Keeps NaNs and infinities out of an FFT, and sets the results that depend on them to NaN; see ../fourier.py.
 // Marks are one bit for each point of a signal, and each plane of them starts a new word. A block has 256 threads.
 
 #define MAX_SHIFTS 40
-#define ALL_LANES 0xffffffffu
+#define WHOLE_WARP 0xffffffffu
 #define WORDS_AT_ONCE 4
 
-// LANES is 2 in a complex signal.
-struct alignas(LANES * sizeof(TARGET)) Point { TARGET part[LANES]; };
+// VECTOR_WIDTH is 2 in a complex signal.
+struct alignas(VECTOR_WIDTH * sizeof(TARGET)) Point { TARGET part[VECTOR_WIDTH]; };
 
-// The other structures are mirrored in nonfinite.py. The header and the marks are zero before mask_nonfinite runs.
+// The structures after Header are mirrored in nonfinite.py. The header and the marks are zero before mask_nonfinite runs.
 struct Header { unsigned found, arrivals; };
 
 struct MaskArguments {
@@ -19,28 +19,28 @@ struct MaskArguments {
     long long planes, points, words, used;
 };
 
-// One warp takes a few words at a time, one lane for each point.
+// One warp takes a few words at a time, one thread for each point.
 // A kernel named just "mask" crashes the assembler for GPUs before sm_90.
 extern "C" __global__ void mask_nonfinite(const MaskArguments a) {
-    const unsigned lane = threadIdx.x % 32, runs = (a.used + 32 * WORDS_AT_ONCE - 1) / (32 * WORDS_AT_ONCE);
+    const unsigned warp_thread = threadIdx.x % 32, runs = (a.used + 32 * WORDS_AT_ONCE - 1) / (32 * WORDS_AT_ONCE);
     for (unsigned i = blockIdx.x * 8 + threadIdx.x / 32; i < a.planes * runs; i += gridDim.x * 8) {
         const unsigned plane = i / runs, first = i % runs * WORDS_AT_ONCE;
         Point* signal = a.signal + plane * a.points;
         Point values[WORDS_AT_ONCE];
 #pragma unroll
         for (int k = 0; k < WORDS_AT_ONCE; ++k) {
-            const unsigned point = (first + k) * 32 + lane;
+            const unsigned point = (first + k) * 32 + warp_thread;
             values[k] = point < a.used ? signal[point] : Point{};
         }
         unsigned mine = 0;
 #pragma unroll
         for (int k = 0; k < WORDS_AT_ONCE; ++k) {
-            const bool bad = !isfinite(values[k].part[0]) || !isfinite(values[k].part[LANES - 1]);
-            if (bad) signal[(first + k) * 32 + lane] = Point{};
-            const unsigned word = __ballot_sync(ALL_LANES, bad);
-            if (lane == k) mine = word;
+            const bool bad = !isfinite(values[k].part[0]) || !isfinite(values[k].part[VECTOR_WIDTH - 1]);
+            if (bad) signal[(first + k) * 32 + warp_thread] = Point{};
+            const unsigned word = __ballot_sync(WHOLE_WARP, bad);
+            if (warp_thread == k) mine = word;
         }
-        if (mine) a.marks[plane * a.words + first + lane] = mine;
+        if (mine) a.marks[plane * a.words + first + warp_thread] = mine;
         if (mine && !a.header->found) a.header->found = 1;
     }
 }
@@ -50,7 +50,7 @@ struct Operand {
     Header* header;
     const unsigned* marks;
     long long g, row, j;
-    // Every point of a result takes the mark of the first, into which the shifts have gathered all others.
+    // If set, every point of a result takes the first point's mark, into which the shifts have gathered all others.
     long long whole_plane;
     long long shift_count, shifts[MAX_SHIFTS];
 };
@@ -81,7 +81,8 @@ __device__ unsigned word_at(const unsigned* plane, int word, int words) {
 }
 
 extern "C" __global__ void __launch_bounds__(256, 4) spread(const __grid_constant__ SpreadArguments a) {
-    const unsigned thread = blockIdx.x * 256 + threadIdx.x, threads = gridDim.x * 256, lane = threadIdx.x % 32;
+    const unsigned thread = blockIdx.x * 256 + threadIdx.x, threads = gridDim.x * 256;
+    const unsigned warp_thread = threadIdx.x % 32;
     const unsigned words = a.words, ps = a.ps, qs = a.qs;
     // The right operand is never a filter, whose header would outlast the run.
     unsigned* arrivals = &a.operands[1].header->arrivals;
@@ -114,9 +115,9 @@ extern "C" __global__ void __launch_bounds__(256, 4) spread(const __grid_constan
             wait_for_all_blocks(arrivals, expected);
         }
 
-        // Each lane reads one word, and then the warp writes each word's points together.
+        // Each thread reads one word, and then the warp writes each word's points together.
         const unsigned result_words = a.groups * ps * qs * words;
-        for (unsigned i = thread; i - lane < result_words; i += threads) {
+        for (unsigned i = thread; i - warp_thread < result_words; i += threads) {
             const unsigned word = i % words, q = i / words % qs, p = i / words / qs % ps, g = i / words / qs / ps;
             unsigned mine = 0;
             if (i < result_words) {
@@ -126,11 +127,11 @@ extern "C" __global__ void __launch_bounds__(256, 4) spread(const __grid_constan
                 if (remaining < 32) mine &= (1u << remaining) - 1;
             }
             const long long start = (g * a.result_g + p * a.result_p + q * a.result_q) * a.points + word * 32ll;
-            for (unsigned todo = __ballot_sync(ALL_LANES, mine); todo; todo &= todo - 1) {
+            for (unsigned todo = __ballot_sync(WHOLE_WARP, mine); todo; todo &= todo - 1) {
                 const int owner = __ffs(todo) - 1;
-                const long long at = __shfl_sync(ALL_LANES, start, owner) + lane;
-                if (__shfl_sync(ALL_LANES, mine, owner) >> lane & 1)
-                    a.result[at].part[0] = a.result[at].part[LANES - 1] = __int_as_float(0x7fc00000);
+                const long long at = __shfl_sync(WHOLE_WARP, start, owner) + warp_thread;
+                if (__shfl_sync(WHOLE_WARP, mine, owner) >> warp_thread & 1)
+                    a.result[at].part[0] = a.result[at].part[VECTOR_WIDTH - 1] = __int_as_float(0x7fc00000);
             }
         }
         wait_for_all_blocks(arrivals, expected);

@@ -1,6 +1,6 @@
 """Confines NaNs and infinities in an FFT to the results that depend on them, by the kernels of `nonfinite.cu`.
 
-The device alone decides whether there are any, so a run never waits for the host and can be recorded in a graph.
+The device alone decides whether there are any, so a run never waits for the host and can be captured in a graph.
 """
 
 import ctypes
@@ -17,7 +17,8 @@ from convserve.server.engines.fourier import dependency_shifts, planes
 
 # A signal has under 2**31 points, and each of three axes may round its number of shifts up.
 _MAX_SHIFTS = 40
-_WORD_BITS, _WORDS_AT_ONCE = 32, 4
+_WORD_BITS = 32
+_WORDS_AT_ONCE = 4
 
 
 class _MaskArguments(ctypes.Structure):
@@ -45,18 +46,21 @@ class _SpreadArguments(ctypes.Structure):
 
 
 class NonFiniteGuard:
-    """An operand's marks are a header and then, aligned, a bit for each point of its signals."""
+    """Marks an operand's non-finite points. The marks are a header and then, aligned, one bit for each point."""
 
     def __init__(
         self, device: CudaDevice, kernels: Kernels, problem: Convolution, size: Shape, used: Mapping[Role, int]
     ) -> None:
         """`used` is how many of the first points of each signal may be other than zero."""
         self._used = used
-        self._device, self._problem, product = device, problem, Product.of(problem)
+        self._device = device
+        self._problem = problem
+        product = Product.of(problem)
         self._sources = product.roles[1:]
-        points, real = math.prod(size), problem.dtype.accumulator.real
+        points = math.prod(size)
+        real = problem.dtype.accumulator.real
         self._words = words = -(-points // _WORD_BITS)
-        variant = Variant("cufft/nonfinite.cu", real, real, lanes=2 if problem.dtype.is_complex else 1)
+        variant = Variant("cufft/nonfinite.cu", real, real, vector_width=2 if problem.dtype.is_complex else 1)
 
         self._mask_arguments = _MaskArguments(None, None, None, 0, points, words, 0)
         self._masks = {}

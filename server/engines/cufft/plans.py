@@ -26,7 +26,8 @@ class FftPlan(TwoStagePlan):
         self._device = device
         kernels = device.kernels
         self._roles = (*problem.input_roles, problem.output_role)
-        dtype, size = problem.dtype.accumulator, signal_size(problem, tight)
+        dtype = problem.dtype.accumulator
+        size = signal_size(problem, tight)
         lengths = tuple(length for length in size if length > 1)
         frequencies = math.prod(lengths[:-1]) * (lengths[-1] if dtype.is_complex else lengths[-1] // 2 + 1)
         self._signal_bytes = {role: planes(problem, role) * math.prod(size) * dtype.itemsize for role in self._roles}
@@ -71,7 +72,8 @@ class FftPlan(TwoStagePlan):
             if role in self._offsets:
                 self._to_spectrum(role, address, marks[role], scratch)
         self._multiply(spectra)
-        role, signal = self._roles[-1], scratch + self._signal_offset
+        role = self._roles[-1]
+        signal = scratch + self._signal_offset
         self._transforms[role].run(spectra[role], signal, scratch + self._library_offset)
         self._guard.spread(signal, marks, spectra[role])
         copy = self._copies[role]
@@ -81,7 +83,8 @@ class FftPlan(TwoStagePlan):
         self._cleanup.close()
 
     def _to_spectrum(self, role: Role, address: int, marks: int, scratch: int) -> None:
-        signal, copy = scratch + self._signal_offset, self._copies[role]
+        signal = scratch + self._signal_offset
+        copy = self._copies[role]
         self._device.fill(signal, 0, self._signal_bytes[role])
         self._copiers[role](signal + copy.target.offset, address + copy.source.offset, 0)
         self._guard.mask(role, signal, marks)
@@ -89,7 +92,7 @@ class FftPlan(TwoStagePlan):
 
 
 def _window(problem: Convolution, role: Role) -> list[slice]:
-    """An operand's places among the zeros of its signals."""
+    """The slices of the zero-padded signals that hold an operand's elements."""
     starts = [before if role is Role.X else 0 for before, _ in problem.padding]
     steps = {Role.X: (1,) * problem.rank, Role.W: problem.dilation, Role.Y: problem.stride}[role]
     axes = zip(starts, problem.extents(role)[2], steps, strict=True)

@@ -12,9 +12,10 @@ from convserve.server.engines.cufft.plans import FftPlan
 from convserve.server.engines.fourier import planes, signal_size
 from convserve.server.engines.provider import KernelProvider
 
-# Of the filter's taps, how many must meet each element of x before transforms can pay; and before they can on layers so
-# thin that cuDNN's kernels idle, as the estimates tell.
-_MIN_TAPS, _MIN_TAPS_IF_THIN = 32, 8
+# An FFT can win only if this many of the filter's taps meet each element of x.
+_MIN_TAPS = 32
+# Fewer are enough on a layer with so few channels that, by the estimates, cuDNN's kernels are mostly idle.
+_MIN_TAPS_IF_THIN = 8
 _MAX_POINTS = 2**31 - 1
 
 
@@ -31,7 +32,7 @@ class CufftProvider(KernelProvider):
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         estimator = self._device.estimator
-        if not (self._dll and isinstance(problem, Convolution) and _suits(problem, workspace_limit, estimator)):
+        if not (self._dll and isinstance(problem, Convolution) and _is_applicable(problem, workspace_limit, estimator)):
             return []
         usual = Candidate("cuFFT", {}, frozenset({Note.FFT}), estimate=estimator.fft_seconds(problem))
         if signal_size(problem, tight=True) == signal_size(problem):
@@ -45,7 +46,7 @@ class CufftProvider(KernelProvider):
         return FftPlan(self._device, self._dll, problem, recipe.get("tight", False))
 
 
-def _suits(problem: Convolution, workspace_limit: int, estimator: Estimator) -> bool:
+def _is_applicable(problem: Convolution, workspace_limit: int, estimator: Estimator) -> bool:
     if problem.rank < 2:
         return False
     points = math.prod(signal_size(problem)) * sum(planes(problem, role) for role in (Role.X, Role.W, Role.Y))

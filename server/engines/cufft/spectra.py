@@ -28,9 +28,9 @@ class _Arguments(ctypes.Structure):
 class Product(NamedTuple):
     """result[g, p, q] is the sum over j of left[g, p, j] * right[g, q, j], where each element is a plane."""
 
-    # Of the result, the left operand and the right one.
+    # The roles of the result, the left operand and the right operand.
     roles: tuple[Role, Role, Role]
-    # Along g, p, q and j. Strides count planes.
+    # Sizes and strides are along g, p, q and j. Strides count planes.
     sizes: Shape
     strides: Mapping[Role, Shape]
     conjugated: frozenset[Role]
@@ -76,7 +76,8 @@ def multiplier(
     roles, sizes, strides, conjugated, _ = Product.of(problem)
     flags = (role in conjugated for role in roles[1:])
     arguments = _Arguments(*((None, *strides[role]) for role in roles), frequencies, *sizes, *flags, scale)
-    real, blocks = problem.dtype.accumulator.real, -(-frequencies * planes(problem, roles[0]) // THREADS)
+    real = problem.dtype.accumulator.real
+    blocks = -(-frequencies * planes(problem, roles[0]) // THREADS)
     launch = kernels.launcher(Variant("cufft/spectra.cu", real, real), "multiply", blocks, arguments)
 
     def run(spectra: Mapping[Role, int]) -> None:

@@ -14,7 +14,7 @@ INSTALL_ROCM = (
     "Install ROCm 6.4 or later with MIOpen (AMD's package miopen-hip), and set ROCM_PATH if it is not in /opt/rocm"
 )
 
-_EVENTS = 64
+_EVENT_COUNT = 64
 _TO_DEVICE = hip.hipMemcpyKind.hipMemcpyHostToDevice
 _TO_HOST = hip.hipMemcpyKind.hipMemcpyDeviceToHost
 _ON_DEVICE = hip.hipMemcpyKind.hipMemcpyDeviceToDevice
@@ -25,7 +25,7 @@ def check(result: tuple[Any, ...]) -> Any:
     status = result[0]
     if not status:
         return result[1] if len(result) > 1 else None
-    # Or MIOpen's kernels would take the error for their own.
+    # Clears the error, which MIOpen's next kernel launch would otherwise report as its own.
     hip.hipGetLastError()
     if status == hip.hipError_t.hipErrorOutOfMemory:
         raise OutOfMemoryError("the GPU is out of memory")
@@ -48,12 +48,12 @@ class HipContext:
             properties = check(hip.hipGetDeviceProperties(ordinal))
             version = check(hip.hipRuntimeGetVersion())
             self.stream = check(hip.hipStreamCreateWithFlags(hip.hipStreamNonBlocking))
-            self._events = itertools.cycle([check(hip.hipEventCreate()) for _ in range(_EVENTS)])
+            self._events = itertools.cycle([check(hip.hipEventCreate()) for _ in range(_EVENT_COUNT)])
         except (EngineError, DeviceLostError, RuntimeError) as error:
             raise EngineUnavailableError(f"GPU {ordinal} cannot be opened: {error}. {INSTALL_ROCM}") from error
         self._pinned: set[int] = set()
         self.runtime_version = f"{version // 10**7}.{version // 10**5 % 100}.{version % 10**5}"
-        # With its features, such as gfx90a:sramecc+:xnack-, since a kernel is compiled for those too.
+        # The name includes features, as in gfx90a:sramecc+:xnack-, since a kernel is compiled for those too.
         self.architecture = _text(properties.gcnArchName)
         self.name = _text(properties.name) or "AMD GPU"
         self.memory_bytes = int(properties.totalGlobalMem)
@@ -117,7 +117,7 @@ class HipContext:
     def close(self) -> None:
         while self._pinned:
             check(hip.hipHostUnregister(self._pinned.pop()))
-        for event in itertools.islice(self._events, _EVENTS):
+        for event in itertools.islice(self._events, _EVENT_COUNT):
             check(hip.hipEventDestroy(event))
         check(hip.hipStreamDestroy(self.stream))
 

@@ -5,12 +5,13 @@ import math
 
 from convserve.server.engines.device import Device
 from convserve.server.engines.hip.context import HipContext
-from convserve.server.engines.hip.host_fallback import host_copier, reach
+from convserve.server.engines.hip.host_fallback import byte_range, host_copier
 from convserve.server.engines.strided_copy import Axis, Copier, Copy, merged_axes
 
 _MAX_PITCH_BYTES = 2**31 - 1
-# A detour through the host is reckoned at this many calls, and one more for each so many bytes that it moves.
-_CALLS_PER_DETOUR, _BYTES_PER_CALL = 16, 2**16
+# A copy through the host costs about as much as this many HIP calls, plus one for every _BYTES_PER_CALL that it moves.
+_CALLS_PER_HOST_COPY = 16
+_BYTES_PER_CALL = 2**16
 
 
 def copier(device: HipContext, host: Device, copy: Copy) -> Copier:
@@ -18,7 +19,10 @@ def copier(device: HipContext, host: Device, copy: Copy) -> Copier:
 
 
 def _row_copier(device: HipContext, copy: Copy) -> Copier | None:
-    """One call takes two axes, the inner of them dense. Each index of the other axes takes a call of its own."""
+    """Copies with HIP's 2-D memcpy. Returns None if that cannot do the copy, or if the host would be faster.
+
+    One call covers two axes, the inner of them dense. Each index of the other axes takes a call of its own.
+    """
     row, *outer = merged_axes(copy)
     computes = copy.target.dtype is not copy.source.dtype or copy.addend or copy.negate or copy.activation
     if computes or (row.size > 1 and (row.target, row.source) != (1, 1)):
@@ -31,8 +35,8 @@ def _row_copier(device: HipContext, copy: Copy) -> Copier | None:
     ]
     rows = max(pitched, key=lambda axis: axis.size, default=Axis(1, row.size, row.size, 0))
     looped = [axis for axis in outer if axis is not rows]
-    detour_bytes = 2 * len(reach(copy.target)) + len(reach(copy.source))
-    if math.prod(axis.size for axis in looped) > _CALLS_PER_DETOUR + detour_bytes // _BYTES_PER_CALL:
+    host_bytes = 2 * len(byte_range(copy.target)) + len(byte_range(copy.source))
+    if math.prod(axis.size for axis in looped) > _CALLS_PER_HOST_COPY + host_bytes // _BYTES_PER_CALL:
         return None
     steps = ([(index * axis.target, index * axis.source) for index in range(axis.size)] for axis in looped)
     offsets = [[itemsize * sum(side) for side in zip((0, 0), *each, strict=True)] for each in itertools.product(*steps)]

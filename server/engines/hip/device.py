@@ -27,7 +27,7 @@ class HipDevice(HipContext):
         return HostPlan(self, self._host, pooling, self._host.pooler(pooling))
 
     def capture_graph(self, work: Callable[[], None]) -> None:
-        """A plan that runs on the host could not be captured."""
+        """Captures nothing, since a graph cannot hold a plan that runs on the host."""
 
     def paused_stream(self) -> AbstractContextManager[None]:
         """The stream cannot be paused, since a plan that runs on the host waits for it."""

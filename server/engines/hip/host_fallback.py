@@ -37,25 +37,25 @@ class HostPlan:
 
 
 def host_copier(device: HipContext, host: Device, copy: Copy) -> Copier:
-    """Each view travels with all that lies between its elements, so the target's gaps come back as they were."""
+    """Copies on the host. Each view's whole byte range is transferred, so the target's gaps keep their contents."""
     views = (copy.target, copy.source, copy.addend or copy.target)
-    reaches = [reach(view) for view in views]
+    ranges = [byte_range(view) for view in views]
     on_host = host.copier(copy)
 
     def run(target: int, source: int, addend: int) -> None:
         firsts = (target, source, addend if copy.addend else target)
-        spans = [(first + part.start, len(part)) for first, part in zip(firsts, reaches, strict=True)]
+        spans = [(first + part.start, len(part)) for first, part in zip(firsts, ranges, strict=True)]
         with _HostBuffers(device, host) as buffers:
             staged = {span: buffers.fetch(*span) for span in set(spans)}
             device.synchronize()
-            on_host(*(staged[span] - part.start for span, part in zip(spans, reaches, strict=True)))
+            on_host(*(staged[span] - part.start for span, part in zip(spans, ranges, strict=True)))
             device.upload(spans[0][0], staged[spans[0]], spans[0][1])
 
     return run
 
 
-def reach(view: View) -> range:
-    """The offsets, from its first element, of the bytes from its lowest to its highest."""
+def byte_range(view: View) -> range:
+    """The bytes from a view's lowest address to its highest, as offsets from its first element."""
     ends = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
     return range(sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + view.dtype.itemsize)
 
@@ -75,7 +75,7 @@ class _HostBuffers(ExitStack):
         return address
 
     def fetch(self, address: int, nbytes: int) -> int:
-        """Only enqueues the download."""
+        """Enqueues a download into a new buffer, and returns that buffer without waiting."""
         copy = self.allocate(nbytes)
         self._device.download(copy, address, nbytes)
         return copy

@@ -10,7 +10,7 @@ from convserve.core.problem import Convolution, Direction, Role, Storage
 from convserve.server.engines.miopen.constants import Argument, Attribute, ConvolutionMode, DataType, Layout
 from convserve.server.engines.miopen.library import Objects
 
-# Sizes, and its kernels' indexes, are C ints.
+# MIOpen's sizes, and its kernels' indexes, are C ints.
 MAX_ELEMENTS = 2**31 - 1
 
 ARGUMENTS = {Role.X: Argument.X, Role.W: Argument.W, Role.Y: Argument.Y}
@@ -37,7 +37,7 @@ _DIRECTIONS = {
 
 
 def is_native(problem: Convolution) -> bool:
-    """Whatever its epilogue."""
+    """Whether MIOpen takes the convolution with no rewrite, leaving its epilogue aside."""
     if problem.dtype is DType.INT8:
         has_types = problem.direction is Direction.FORWARD and problem.out_dtype in (DType.INT32, DType.FLOAT32)
     else:
@@ -53,57 +53,59 @@ def is_native(problem: Convolution) -> bool:
 
 
 def survives_saving(problem: Convolution) -> bool:
-    """A saved solution keeps strides and not the layout. In 3-D, each tensor's own strides must settle that."""
-    return problem.rank == 2 or _storage(problem) is Storage.CHANNELS_FIRST or not any(_lies_both_ways(problem))
+    """Whether a saved solution recovers the layout. It keeps only strides, so in 3-D no tensor's may be ambiguous."""
+    return problem.rank == 2 or _storage(problem) is Storage.CHANNELS_FIRST or not any(_ambiguous_layouts(problem))
 
 
-class Described:
-    """The descriptors of a convolution, which last as long as `made`."""
+class ConvolutionDescriptors:
+    """The descriptors of a convolution, which last as long as `objects`."""
 
-    def __init__(self, made: Objects, problem: Convolution, deterministic: bool) -> None:
-        self._library = made.library
+    def __init__(self, objects: Objects, problem: Convolution, deterministic: bool) -> None:
+        self._library = objects.library
         self._infix, self.roles = _DIRECTIONS[problem.direction]
-        self.tensors = {role: _operand(made, problem, role) for role in ARGUMENTS}
-        self.convolution = _convolution(made, problem, deterministic)
+        self.tensors = {role: _operand(objects, problem, role) for role in ARGUMENTS}
+        self.convolution = _convolution(objects, problem, deterministic)
 
     def function(self, verb: str) -> Callable[..., None]:
         bound: Callable[..., None] = getattr(self._library, f"miopenConvolution{self._infix}{verb}")
         return bound
 
-    def ask(self, verb: str, handle: int, *rest: Any) -> None:
+    def call(self, verb: str, handle: int, *rest: Any) -> None:
+        """Calls one of MIOpen's functions that take the handle and then the four descriptors."""
         first, second, result = (self.tensors[role] for role in self.roles)
         self.function(verb)(handle, first, second, self.convolution, result, *rest)
 
 
-def dense_tensor(made: Objects, dtype: DType, shape: Shape) -> int:
-    tensor = _blank_tensor(made)
+def dense_tensor(objects: Objects, dtype: DType, shape: Shape) -> int:
+    tensor = _blank_tensor(objects)
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    made.library.miopenSetTensorDescriptor(tensor, _DATA_TYPES[dtype], len(shape), _ints(shape), _ints(strides))
+    objects.library.miopenSetTensorDescriptor(tensor, _DATA_TYPES[dtype], len(shape), _ints(shape), _ints(strides))
     return tensor
 
 
-def _operand(made: Objects, problem: Convolution, role: Role) -> int:
-    """Sizes are channels-first whatever the layout."""
+def _operand(objects: Objects, problem: Convolution, role: Role) -> int:
+    """Creates an operand's descriptor. MIOpen takes the sizes channels-first, whatever the layout."""
     outer, channels, spatial = problem.extents(role)
-    tensor, sizes = _blank_tensor(made), _ints((outer, channels, *spatial))
+    tensor, sizes = _blank_tensor(objects), _ints((outer, channels, *spatial))
     dtype, layout = _DATA_TYPES[problem.spec(role).dtype], _LAYOUTS[_storage(problem), problem.rank]
-    made.library.miopenSetNdTensorDescriptorWithLayout(tensor, dtype, layout, sizes, len(sizes))
+    objects.library.miopenSetNdTensorDescriptorWithLayout(tensor, dtype, layout, sizes, len(sizes))
     return tensor
 
 
 def _storage(problem: Convolution) -> Storage:
-    """Where it makes no difference, the one that a loaded solution would assume."""
-    return Storage.CHANNELS_FIRST if all(_lies_both_ways(problem)) else problem.data_storage
+    """The layout to tell MIOpen. If both mean the same, it is channels-first, as a loaded solution would assume."""
+    return Storage.CHANNELS_FIRST if all(_ambiguous_layouts(problem)) else problem.data_storage
 
 
-def _lies_both_ways(problem: Convolution) -> list[bool]:
+def _ambiguous_layouts(problem: Convolution) -> list[bool]:
+    """For x, w and y, whether channels-first and channels-last are the same in memory."""
     return [1 in (channels, math.prod(spatial)) for _, channels, spatial in map(problem.extents, ARGUMENTS)]
 
 
-def _convolution(made: Objects, problem: Convolution, deterministic: bool) -> int:
-    library = made.library
-    convolution = made.make(library.miopenCreateConvolutionDescriptor, library.miopenDestroyConvolutionDescriptor)
-    # Values that have no effect are made small, or its solvers' sums of them would overflow.
+def _convolution(objects: Objects, problem: Convolution, deterministic: bool) -> int:
+    library = objects.library
+    convolution = objects.make(library.miopenCreateConvolutionDescriptor, library.miopenDestroyConvolutionDescriptor)
+    # Values that have no effect are reduced, or MIOpen's solvers' sums of them would overflow.
     stride = [min(pair) for pair in zip(problem.stride, problem.padded_size, strict=True)]
     dilation = [step if taps > 1 else 1 for step, taps in zip(problem.dilation, problem.w_size, strict=True)]
     padding = [before for before, _ in problem.padding]
@@ -119,8 +121,8 @@ def _convolution(made: Objects, problem: Convolution, deterministic: bool) -> in
     return convolution
 
 
-def _blank_tensor(made: Objects) -> int:
-    return made.make(made.library.miopenCreateTensorDescriptor, made.library.miopenDestroyTensorDescriptor)
+def _blank_tensor(objects: Objects) -> int:
+    return objects.make(objects.library.miopenCreateTensorDescriptor, objects.library.miopenDestroyTensorDescriptor)
 
 
 def _ints(values: Sequence[int]) -> Any:

@@ -13,7 +13,7 @@ from convserve.server.engines.base import EngineError, EngineUnavailableError, O
 from convserve.server.engines.hip.context import INSTALL_ROCM
 from convserve.server.engines.miopen.constants import Attribute, MathType, Status
 
-OLDEST_VERSION = (3, 4)
+MIN_VERSION = (3, 4)
 
 
 class TensorArgument(ctypes.Structure):
@@ -28,7 +28,7 @@ _OBJECT, _SIZE, _INTS = POINTER(c_void_p), POINTER(c_size_t), POINTER(c_int)
 # The handle, the descriptors of both inputs, the convolution, and the descriptor of the result.
 _PROBLEM = (c_void_p,) * 5
 
-# Each returns a status.
+# The argument types of each function. All return a status.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "miopenGetVersion": (_SIZE, _SIZE, _SIZE),
     "miopenCreateWithStream": (_OBJECT, c_void_p),
@@ -74,7 +74,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
 
 
 class Library:
-    """Each function of `PROTOTYPES` is an attribute that raises on failure, after it has called `on_failure`."""
+    """libMIOpen. Each function of `PROTOTYPES` is an attribute that calls `on_failure` and raises if it fails."""
 
     def __init__(self, on_failure: Callable[[], None] = lambda: None) -> None:
         self._on_failure = on_failure
@@ -84,9 +84,9 @@ class Library:
         self.miopenGetVersion(*map(byref, parts))
         self.version = ".".join(str(part.value) for part in parts)
         release = (parts[0].value, parts[1].value)
-        if release < OLDEST_VERSION:
+        if release < MIN_VERSION:
             raise EngineUnavailableError(f"MIOpen is {self.version}, but 3.4 or later is needed. {INSTALL_ROCM}")
-        self._may_have_tf32 = release > OLDEST_VERSION
+        self._may_have_tf32 = release > MIN_VERSION
 
     def forbid_tf32(self, convolution: int) -> None:
         if self._may_have_tf32:
@@ -122,14 +122,14 @@ class Objects(ExitStack):
         self.library = library
 
     def make(self, create: Callable[..., None], destroy: Callable[[int], None], *arguments: Any) -> int:
-        made = c_void_p()
-        create(byref(made), *arguments)
-        self.callback(destroy, made.value or 0)
-        return made.value or 0
+        pointer = c_void_p()
+        create(byref(pointer), *arguments)
+        self.callback(destroy, pointer.value or 0)
+        return pointer.value or 0
 
 
 def _path_from_pip() -> list[str]:
-    """ROCm from pip registers the library as "miopen". hip-python prefers that ROCm's runtime, so this goes first."""
+    """The library's path in a ROCm from pip, which names it "miopen". hip-python prefers that ROCm, so we do too."""
     # rocm_sdk raises errors of several kinds, UnboundLocalError among them, when its libraries are not installed.
     with suppress(Exception):
         if os.path.isabs(path := os.fsdecode(get_library_path("miopen"))):
@@ -138,8 +138,9 @@ def _path_from_pip() -> list[str]:
 
 
 def _load() -> ctypes.CDLL:
-    """From where hip-python found the HIP runtime."""
-    dll, failures = None, []
+    """Loads libMIOpen from the ROCm in which hip-python found the HIP runtime."""
+    dll = None
+    failures = []
     for path in (*_path_from_pip(), os.fsdecode(get_library_path("MIOpen")), "libMIOpen.so.1"):
         try:
             dll = ctypes.CDLL(path)

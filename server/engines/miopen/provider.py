@@ -10,9 +10,10 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import lru_cache
 
-from convserve.core import geometry, options
+from convserve.core import geometry
 from convserve.core.dtypes import DType
 from convserve.core.errors import TooLargeError
+from convserve.core.options import Settings
 from convserve.core.problem import Convolution, Direction, Problem, Softmax
 from convserve.server.common.alignment import ALIGNMENT
 from convserve.server.common.problem_format import problem_to_json
@@ -33,9 +34,9 @@ from convserve.server.engines.hip.host_fallback import HostPlan
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.miopen import plans, solvers
 from convserve.server.engines.miopen.constants import Family
-from convserve.server.engines.miopen.descriptors import MAX_ELEMENTS, Described, is_native, survives_saving
+from convserve.server.engines.miopen.descriptors import MAX_ELEMENTS, ConvolutionDescriptors, is_native, survives_saving
 from convserve.server.engines.miopen.library import Library, Objects
-from convserve.server.engines.miopen.settings import Settings
+from convserve.server.engines.miopen.settings import Environment
 from convserve.server.engines.provider import KernelProvider, build_one
 
 _FAMILIES: dict[int, tuple[str, set[Note]]] = {
@@ -46,13 +47,13 @@ _FAMILIES: dict[int, tuple[str, set[Note]]] = {
     Family.FFT: ("FFT", {Note.FFT, Note.SPREADS_NAN}),
 }
 _SOFTMAX = Candidate("miopenSoftmaxForward", {})
-# So long that the host takes a softmax only if MIOpen cannot.
+# This estimate is so high that the host takes a softmax only if MIOpen cannot.
 _HOST_SECONDS = 1e9
 _HOST_SCRATCH_BYTES = 2**26
 # The routes of one search often lead to the same convolution.
-_REMEMBERED_FINDS = 16
-# Of the memory, for a search that no request has given a limit.
-_SHARE_FOR_WORKSPACE = 4
+_MAX_CACHED_FINDS = 16
+# A search with no workspace limit from a request may use the device's memory divided by this.
+_WORKSPACE_DIVISOR = 4
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +70,9 @@ class MiopenProvider(KernelProvider):
         self._device = device
         self._cache = cache
         self._host = host
-        self._find = lru_cache(maxsize=_REMEMBERED_FINDS)(self._find_afresh)
+        self._find = lru_cache(maxsize=_MAX_CACHED_FINDS)(self._find_uncached)
         with ExitStack() as cleanup:
-            self._library = Library(cleanup.enter_context(closing(Settings(cache))).require_room)
+            self._library = Library(cleanup.enter_context(closing(Environment(cache))).check_disk_space)
             self.versions = {"miopen": self._library.version}
             self._cleanup = cleanup.pop_all()
 
@@ -79,17 +80,18 @@ class MiopenProvider(KernelProvider):
         self._fingerprint = fingerprint
         device, library = self._device, self._library
         try:
-            made = self._cleanup.enter_context(Objects(library))
+            objects = self._cleanup.enter_context(Objects(library))
             # A handle remembers kernels by problem and solver, whether or not they were to be deterministic.
             self._handle, self._deterministic_handle = (
-                made.make(library.miopenCreateWithStream, library.miopenDestroy, int(device.stream)) for _ in range(2)
+                objects.make(library.miopenCreateWithStream, library.miopenDestroy, int(device.stream))
+                for _ in range(2)
             )
             self._zero = device.allocate(ALIGNMENT)
             self._cleanup.callback(device.free, self._zero)
             device.fill(self._zero, 0, ALIGNMENT)
             # One compiled kernel shows that MIOpen supports this GPU, while `auto` can still choose another engine.
             shapes = (1, 1, 4, 4), (1, 1, 3, 3)
-            problem = geometry.describe(Direction.FORWARD, DType.FLOAT32, *shapes, options.Settings(), False)
+            problem = geometry.describe(Direction.FORWARD, DType.FLOAT32, *shapes, Settings(), False)
             build_one(self, problem, reversed(self._deterministic_candidates(problem)))
         except (EngineError, DeviceLostError) as error:
             raise EngineUnavailableError(
@@ -121,48 +123,53 @@ class MiopenProvider(KernelProvider):
     def build(self, problem: Problem, recipe: Recipe) -> Plan:
         if "host" in recipe:
             return HostPlan(self._device, self._host.device, problem, self._host.build(problem, recipe["host"]))
-        made, steps = Objects(self._library), list[plans.Step]()
+        objects = Objects(self._library)
+        steps: list[plans.Step] = []
         with ExitStack() as cleanup:
-            cleanup.enter_context(made)
+            cleanup.enter_context(objects)
             if isinstance(problem, Softmax):
-                steps.append(plans.Normalisation(made, self._handle, problem))
+                steps.append(plans.SoftmaxStep(objects, self._handle, problem))
             else:
-                steps.append(self._solver(made, _without_epilogue(problem), recipe["solver"], recipe["deterministic"]))
+                steps.append(
+                    self._solver(objects, _without_epilogue(problem), recipe["solver"], recipe["deterministic"])
+                )
                 if problem.bias:
-                    steps.append(plans.Bias(made, self._handle, problem))
+                    steps.append(plans.BiasStep(objects, self._handle, problem))
                 if problem.activation:
-                    steps.append(plans.Relu(made, self._handle, problem, self._zero))
+                    steps.append(plans.ReluStep(objects, self._handle, problem, self._zero))
             cleanup.pop_all()
-        return plans.MiopenPlan(made, steps)
+        return plans.MiopenPlan(objects, steps)
 
     def close(self) -> None:
         self._cleanup.close()
 
     def _deterministic_candidates(self, problem: Convolution) -> list[Candidate]:
-        with Objects(self._library) as made:
-            suggested = solvers.suggest(Described(made, problem, deterministic=True), self._deterministic_handle)
+        with Objects(self._library) as objects:
+            suggested = solvers.suggest(
+                ConvolutionDescriptors(objects, problem, deterministic=True), self._deterministic_handle
+            )
         return [_candidate(problem, each.solution_id, each.algorithm, deterministic=True) for each in suggested]
 
-    def _find_afresh(self, problem: Convolution, workspace_limit: int) -> list[solvers.Found]:
+    def _find_uncached(self, problem: Convolution, workspace_limit: int) -> list[solvers.FindResult]:
         found = solvers.find(self._device, self._library, self._handle, problem, workspace_limit)
         for each in found:
             self._cache.put(self._key(problem, each.solver), each.saved_solution)
         return found
 
-    def _solver(self, made: Objects, problem: Convolution, solver: int, deterministic: bool) -> plans.Step:
+    def _solver(self, objects: Objects, problem: Convolution, solver: int, deterministic: bool) -> plans.Step:
         if deterministic:
-            return plans.NamedSolver(made, self._deterministic_handle, problem, solver, deterministic)
+            return plans.ImmediateSolver(objects, self._deterministic_handle, problem, solver, deterministic)
         if survives_saving(problem) and (saved := self._saved_solution(problem, solver)):
-            return plans.SavedSolution(made, self._handle, problem, saved)
-        return plans.NamedSolver(made, self._handle, problem, solver, deterministic)
+            return plans.SavedSolution(objects, self._handle, problem, saved)
+        return plans.ImmediateSolver(objects, self._handle, problem, solver, deterministic)
 
     def _saved_solution(self, problem: Convolution, solver: int) -> bytes | None:
-        """None if Find now prefers another of the solver's family, which the tuner has not checked."""
+        """Loads or finds the solution. None if Find now prefers another, unchecked solver of the same family."""
         key = self._key(problem, solver)
         if saved := self._cache.get(key):
             return saved
-        # The smaller tiles of a split problem have none yet, nor has a recipe that was tuned elsewhere.
-        self._find(problem, self._device.memory_bytes // _SHARE_FOR_WORKSPACE)
+        # The smaller tiles of a split problem have no solution yet, nor has a recipe that was tuned elsewhere.
+        self._find(problem, self._device.memory_bytes // _WORKSPACE_DIVISOR)
         return self._cache.get(key)
 
     def _key(self, problem: Convolution, solver: int) -> str:
@@ -174,9 +181,14 @@ def _without_epilogue(problem: Convolution) -> Convolution:
 
 
 def _candidate(problem: Convolution, solver: int, family: int, deterministic: bool) -> Candidate:
-    # A family from a later release may be of either kind.
+    # An unknown family, from a later release, might be Winograd or FFT.
     label, notes = _FAMILIES.get(family, (f"family {family}", {Note.WINOGRAD, Note.FFT, Note.SPREADS_NAN}))
-    name = "deterministic " * deterministic + f"{label} solver {solver}"
-    name += " + bias" * problem.bias + " + ReLU" * bool(problem.activation)
+    name = f"{label} solver {solver}"
+    if deterministic:
+        name = f"deterministic {name}"
+    if problem.bias:
+        name += " + bias"
+    if problem.activation:
+        name += " + ReLU"
     recipe = {"solver": solver, "deterministic": deterministic}
     return Candidate(name, recipe, frozenset(notes if deterministic else {*notes, Note.NONDETERMINISTIC}))

@@ -9,18 +9,18 @@ from pathlib import Path
 from convserve.server.engines.base import DeviceLostError
 from convserve.server.engines.kernel_cache import KernelCache
 
-_ROOM_TO_START_BYTES = 64 * 2**20
-_ROOM_TO_GO_ON_BYTES = 16 * 2**20
+_MIN_FREE_BYTES_AT_START = 64 * 2**20
+_MIN_FREE_BYTES = 16 * 2**20
 
 log = logging.getLogger(__name__)
 
 
-class Settings:
-    """Must be made before the library is loaded."""
+class Environment:
+    """Sets MIOpen's environment variables, so it must be created before the library is loaded."""
 
-    def __init__(self, store: KernelCache) -> None:
-        folder = store.folder_for("miopen")
-        self._is_temporary = folder is None or not _has_room(folder, _ROOM_TO_START_BYTES)
+    def __init__(self, cache: KernelCache) -> None:
+        folder = cache.folder_for("miopen")
+        self._is_temporary = folder is None or not _has_room(folder, _MIN_FREE_BYTES_AT_START)
         if folder is None or self._is_temporary:
             log.warning("MIOpen's kernels will not outlast this worker: the state folder is full or read-only")
             folder = Path(tempfile.mkdtemp(prefix="convserve-miopen-"))
@@ -28,15 +28,15 @@ class Settings:
         os.environ.update(
             MIOPEN_USER_DB_PATH=str(self._folder),
             MIOPEN_CUSTOM_CACHE_DIR=str(self._folder),
-            # Its record of earlier searches ignores determinism and the workspace limit. The algorithm cache does not.
+            # MIOpen's record of earlier searches ignores determinism and the workspace limit, unlike our cache.
             MIOPEN_DEBUG_DISABLE_FIND_DB="1",
             # A saved solution does not keep the attribute that forbids TF32.
             MIOPEN_TF32_OVERRIDE="0",
         )
 
-    def require_room(self) -> None:
-        """MIOpen fails on any kernel that it cannot store, and only a new process can give it another folder."""
-        if not self._is_temporary and not _has_room(self._folder, _ROOM_TO_GO_ON_BYTES):
+    def check_disk_space(self) -> None:
+        """MIOpen fails on any kernel that it cannot save, and only a new process can give it another folder."""
+        if not self._is_temporary and not _has_room(self._folder, _MIN_FREE_BYTES):
             raise DeviceLostError(f"MIOpen can no longer write to {self._folder}")
 
     def close(self) -> None:

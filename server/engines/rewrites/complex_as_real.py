@@ -9,7 +9,7 @@ from convserve.server.engines.views import View
 
 @dataclass(frozen=True)
 class ComplexAsReal:
-    """For channels-last operands, whose interleaved parts already are real channels.
+    """Takes channels-last operands, whose interleaved parts already are real channels.
 
     Each filter element becomes the block [[re, -im], [im, re]]. Its transpose is the block of the conjugate,
     so the real dgrad is the complex adjoint.

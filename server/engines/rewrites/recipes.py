@@ -23,7 +23,7 @@ from convserve.server.engines.rewrites.skip_padding import SkipPadding
 from convserve.server.engines.rewrites.space_to_depth import SpaceToDepth
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
 
-# Each rewrite's stored name and stored fields. They make up an algorithm's id, which pins and bars refer to.
+# Each rewrite's stored name and stored fields. They make an algorithm's id, by which it is pinned or barred.
 _REWRITES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "add_axis": (AddAxis, ()),
     "complex_as_real": (ComplexAsReal, ()),
@@ -38,15 +38,15 @@ _REWRITES: dict[str, tuple[Any, tuple[str, ...]]] = {
 }
 _NAMES = {kind: name for name, (kind, _) in _REWRITES.items()}
 # Estimates within this factor say nothing about which is faster.
-_SIMILAR = 2.0
-# An untimed choice is to be quick, so it waits for a compiler only to gain this factor.
-_COMPILING_HANDICAP = 4.0
+_SIMILAR_FACTOR = 2.0
+# An untimed choice should be quick, so it waits for a compiler only if the kernel is faster by this factor.
+_COMPILE_PENALTY = 4.0
 
 log = logging.getLogger(__name__)
 
 
 def candidate_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> Iterator[list[Candidate]]:
-    """Within a tier, the likeliest first. An untimed or deterministic choice is the first of these to pass."""
+    """Yields each tier's candidates, best estimate first. An untimed or deterministic choice is the first to pass."""
     if problem.output.dtype.real is DType.FLOAT64 and not engine.traits.computes_float64:
         raise NoAlgorithmError(
             f"the {engine.info.name} engine cannot solve {problem}: it does not compute in float64 or "
@@ -58,16 +58,16 @@ def candidate_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> I
             for route in routes
             for ranked_candidate in enumerate(route_candidates(engine, problem, route, workspace_limit))
         ]
-        yield _likeliest_first(ranked)
+        yield _by_estimate(ranked)
 
 
-def _likeliest_first(ranked: list[tuple[int, Candidate]]) -> list[Candidate]:
-    """By estimate. Among similar estimates, every route's first kernel comes before any route's second."""
+def _by_estimate(ranked: list[tuple[int, Candidate]]) -> list[Candidate]:
+    """Sorts by estimate. Among similar estimates, every route's first kernel comes before any route's second."""
     cheapest = min((each.estimate for _, each in ranked if each.estimate), default=1.0)
 
     def place(rank: int, candidate: Candidate) -> tuple[int, bool, int]:
-        ratio = (candidate.estimate or cheapest) / cheapest * (_COMPILING_HANDICAP if candidate.compiles else 1)
-        return int(math.log(ratio, _SIMILAR)), candidate.compiles, rank
+        ratio = (candidate.estimate or cheapest) / cheapest * (_COMPILE_PENALTY if candidate.compiles else 1)
+        return int(math.log(ratio, _SIMILAR_FACTOR)), candidate.compiles, rank
 
     return [candidate for _, candidate in sorted(ranked, key=lambda pair: place(*pair))]
 
@@ -77,18 +77,18 @@ def route_candidates(engine: Engine, problem: Problem, route: Route, workspace_l
     try:
         kernels = engine.candidates(inner.problem, max(workspace_limit - inner.workspace_bytes, 0))
     except OutOfMemoryError:
-        # It passes, and must not change the order that deterministic choices follow.
+        # A shortage of memory is temporary, and must not change the order that deterministic choices follow.
         raise
     except EngineError as error:
         log.debug("no algorithm can be listed for %s: %s", inner.problem, error)
         return []
-    return _after(route, inner, engine.traits, kernels)
+    return _with_route(route, inner, engine.traits, kernels)
 
 
 def variations(engine: Engine, problem: Problem, recipe: Recipe) -> list[Candidate]:
     route = route_of(recipe)
     inner = follow(problem, route)
-    return _after(route, inner, engine.traits, engine.variations(inner.problem, recipe["kernel"]))
+    return _with_route(route, inner, engine.traits, engine.variations(inner.problem, recipe["kernel"]))
 
 
 def precompile(engine: Engine, problem: Problem, recipe: Recipe) -> Future[None]:
@@ -137,7 +137,7 @@ def algorithm_id(recipe: Recipe) -> str:
     return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _after(route: Route, inner: RewrittenProblem, traits: Traits, kernels: Sequence[Candidate]) -> list[Candidate]:
+def _with_route(route: Route, inner: RewrittenProblem, traits: Traits, kernels: Sequence[Candidate]) -> list[Candidate]:
     rewrites = list(map(_rewrite_to_json, route))
     copying = inner.steps * traits.step_seconds + inner.moved_bytes / traits.bytes_per_second
     return [

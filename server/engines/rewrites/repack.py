@@ -1,4 +1,4 @@
-"""Changes the form of the operands, with at most one copy of each."""
+"""Changes the operands' layout, dtype or padding, with at most one copy of each."""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +10,7 @@ from convserve.server.engines.views import View, channels_first
 
 @dataclass(frozen=True)
 class Repack:
-    """The inner problem has one storage for all operands, and never flips its filter."""
+    """Copies operands so that the inner problem has one layout for all of them, and never flips its filter."""
 
     storage: str
     # Each group's channels and filters are padded with zeros to a multiple of this.
@@ -68,7 +68,7 @@ class Repack:
     def _common(
         self, problem: Convolution, inner: Convolution, role: Role, given: View, staged: View
     ) -> tuple[View, View]:
-        """The elements that the given and the staged operand share."""
+        """Views of the given and of the staged operand, cut to the elements that both have."""
         given, staged = _grouped(given, problem, role), _grouped(staged, inner, role)
         if role is Role.X and self.pad_x:
             staged = staged[[slice(None)] * 3 + [slice(before, None) for before, _ in problem.padding]]
@@ -87,7 +87,7 @@ class Repack:
 
 
 def _grouped(view: View, problem: Convolution, role: Role) -> View:
-    """Channels-first with an axis for the groups, and a filter in the order of a cross-correlation."""
+    """Views an operand channels-first, with an axis for the groups. A filter is in cross-correlation order."""
     if role is Role.BIAS:
         return view.split(0, problem.groups)
     view = channels_first(view, problem.storage(role))

@@ -1,4 +1,4 @@
-"""Which chains of rewrites are worth trying for a problem."""
+"""Decides which routes, or chains of rewrites, are worth trying for a problem."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,47 +15,49 @@ from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.script import Rewrite, Script
 from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
-from convserve.server.engines.rewrites.space_to_depth import SpaceToDepth, can_fold
+from convserve.server.engines.rewrites.space_to_depth import SpaceToDepth, supports_space_to_depth
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
 from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, whole
 
-# Outermost first. The engine solves what the last one leaves.
+# A chain of rewrites, outermost first. The engine solves the problem that the last one leaves.
 Route = tuple[Rewrite[Any], ...]
 
 # Tiles larger than this are no faster.
 _MAX_TILE_BYTES = 2**30
 # float32 holds every integer up to 2**24, and an int8 product is at most 2**14.
 _EXACT_IN_FLOAT32 = 2**10
-# Tensor-core kernels work on tiles of this many channels, and idle through what a layer lacks.
+# Tensor-core kernels work on tiles of this many channels, so a layer with fewer wastes the rest.
 _FULL_TILE_CHANNELS = 64
-_MAX_FOLDED_OUTPUTS = 16
-_MAX_FOLDED_PIXELS = 64
-_LARGE_FILTER_TAPS, _MAX_FFT_TILES = 256, 1024
+_MAX_MERGED_OUTPUTS = 16
+_MAX_MERGED_PIXELS = 64
+_LARGE_FILTER_TAPS = 256
+_MAX_FFT_TILES = 1024
 
 
 class RewrittenProblem(NamedTuple):
     problem: Any
     workspace_bytes: int = 0
     notes: frozenset[Note] = frozenset()
-    # How often the problem is solved; and the route's own copies and fills, with the bytes that they read and write.
+    # How often the inner problem is solved.
     solves: int = 1
+    # The route's own copies and fills, and the bytes that they read and write.
     steps: int = 0
     moved_bytes: int = 0
 
 
 def tiers(problem: Problem, traits: Traits, workspace_limit: int) -> Iterator[list[Route]]:
-    """Lists of routes, the likeliest first. A later list is needed only if all before it fail."""
+    """Yields tiers of routes, the most promising first. A later tier is needed only if all before it fail."""
     if isinstance(problem, Softmax):
         yield _softmax_routes(problem, traits, workspace_limit)
         return
-    if (skip := SkipPadding()).pays(problem):
+    if (skip := SkipPadding()).is_worthwhile(problem):
         for routes in _convolution_tiers(skip.inner(problem), traits, workspace_limit):
             yield [(skip, *route) for route in routes]
     yield from _convolution_tiers(problem, traits, workspace_limit)
 
 
 def follow(problem: Problem, route: Route) -> RewrittenProblem:
-    """The problem that a route leaves, and what the route itself takes and does."""
+    """Applies a route. Returns the problem that it leaves, with the route's own workspace, notes and copies."""
     reached = RewrittenProblem(problem)
     for rewrite in route:
         script = Script(reached.problem)
@@ -76,7 +78,7 @@ def _convolution_tiers(problem: Convolution, traits: Traits, workspace_limit: in
     if _within_limits(problem, traits):
         yield _routes(problem, traits, fallback=False) + for_fft
         yield _routes(problem, traits, fallback=True)
-    # The rest of the workspace is for what solves a tile, which may widen it eightfold.
+    # The rest of the workspace is for the tile's own algorithm, which may widen its dtype eightfold.
     for share in (4, 32):
         fits = partial(_operands_fit, min(workspace_limit // share, _MAX_TILE_BYTES))
         for fallback in (False, True):
@@ -95,7 +97,7 @@ def _routes_to_fft_in_tiles(problem: Convolution, traits: Traits, workspace_limi
     is_large = math.prod(problem.w_size) >= _LARGE_FILTER_TAPS * math.prod(problem.stride)
     if not (traits.has_fft_route and is_large) or problem.dtype.is_integer or fits(problem):
         return []
-    return _split_routes(problem, traits, fits, fallback=False, most_tiles=_MAX_FFT_TILES)[:1]
+    return _split_routes(problem, traits, fits, fallback=False, max_tiles=_MAX_FFT_TILES)[:1]
 
 
 def _operands_fit(nbytes: int, tile: Convolution) -> bool:
@@ -108,36 +110,36 @@ def _within_limits(problem: Convolution, traits: Traits) -> bool:
     return largest <= traits.max_elements and problem.batch <= traits.max_batch
 
 
-def _starts(problem: Convolution) -> list[Route]:
-    """From leaving the kernel all of the epilogue, to leaving it none."""
+def _epilogue_routes(problem: Convolution) -> list[Route]:
+    """The ways to split off the epilogue, from the one that leaves all of it to the kernel to the one with none."""
     if problem.residual:
-        return [(), *((Residual(), *rest) for rest in _starts(Residual().inner(problem)))]
+        return [(), *((Residual(), *rest) for rest in _epilogue_routes(Residual().inner(problem)))]
     if not problem.has_epilogue:
         return [()]
     # An integer bias must be added in integers, and any bias also to the rows that a negative padding crops.
-    must_part = problem.dtype.is_integer or any(after < 0 for _, after in problem.padding)
-    return [(Epilogue(),)] if must_part else [(), (Epilogue(),)]
+    must_separate = problem.dtype.is_integer or any(after < 0 for _, after in problem.padding)
+    return [(Epilogue(),)] if must_separate else [(), (Epilogue(),)]
 
 
 def _routes(problem: Convolution, traits: Traits, fallback: bool) -> list[Route]:
     last = (AddAxis(),) if problem.rank < traits.min_rank else ()
     routes: list[Route] = []
-    for start in _starts(problem):
+    for start in _epilogue_routes(problem):
         if traits.has_fft_route and not fallback and problem.out_dtype is problem.dtype:
             plain = Repack(problem.data_storage, pad_x=any(after < 0 for _, after in problem.padding))
-            routes.append((*start, *_needed(plain, follow(problem, start).problem), *last))
+            routes.append((*start, *_if_needed(plain, follow(problem, start).problem), *last))
         first = (*start, *_lowering(problem))
         lowered = follow(problem, first).problem
-        forms = _fallback_forms(lowered, traits) if fallback else _forms(lowered, traits)
-        for form in forms:
-            routes.append((*first, *_needed(form, lowered), *last))
+        repacks = _fallback_repacks(lowered, traits) if fallback else _repacks(lowered, traits)
+        for repack in repacks:
+            routes.append((*first, *_if_needed(repack, lowered), *last))
         if not fallback:
-            routes += [(*first, *folding, *last) for folding in _folding_routes(lowered, traits)]
+            routes += [(*first, *route, *last) for route in _space_to_depth_routes(lowered, traits)]
     return list(dict.fromkeys(routes))
 
 
 def _lowering(problem: Convolution) -> Route:
-    """Leaves real operands whose channels are one axis."""
+    """The rewrites that make the operands real, with their channels on one axis."""
     if problem.data_storage.vector or problem.filter_storage.vector:
         return (Unvector(),)
     if problem.dtype.is_complex:
@@ -146,53 +148,56 @@ def _lowering(problem: Convolution) -> Route:
     return ()
 
 
-def _forms(problem: Convolution, traits: Traits) -> list[Repack]:
+def _repacks(problem: Convolution, traits: Traits) -> list[Repack]:
     given = Repack(problem.data_storage, pad_x=_pads_x(problem, traits))
     preferred = replace(given, storage=traits.preferred_storage or problem.data_storage)
     if problem.dtype is DType.INT8:
         exact = DType.FLOAT32 if problem.reduction_length <= _EXACT_IN_FLOAT32 else DType.FLOAT64
         return [*_channel_padding(problem, preferred, traits), preferred, replace(given, dtype=exact)]
     if problem.out_dtype is not problem.dtype:
-        return [replace(form, dtype=problem.out_dtype) for form in (given, preferred)]
+        return [replace(repack, dtype=problem.out_dtype) for repack in (given, preferred)]
     return [given, preferred, *_channel_padding(problem, preferred, traits)]
 
 
-def _needed(form: Repack, problem: Convolution) -> Route:
-    return () if form.inner(problem) == problem else (form,)
+def _if_needed(repack: Repack, problem: Convolution) -> Route:
+    return () if repack.inner(problem) == problem else (repack,)
 
 
-def _folding_routes(problem: Convolution, traits: Traits) -> list[Route]:
-    lanes = traits.channel_alignment // problem.dtype.itemsize
-    if lanes < 2 or not can_fold(problem) or problem.out_dtype is not problem.dtype:
+def _space_to_depth_routes(problem: Convolution, traits: Traits) -> list[Route]:
+    vector_width = traits.channel_alignment // problem.dtype.itemsize
+    if vector_width < 2 or not supports_space_to_depth(problem) or problem.out_dtype is not problem.dtype:
         return []
-    form = Repack(Storage.CHANNELS_LAST, pad_x=_pads_x(problem, traits))
-    given, routes = form.inner(problem), []
-    for fold in _folds(given, lanes):
-        folded = fold.inner(given)
-        if _within_limits(folded, traits):
-            padding = _channel_padding(folded, Repack(Storage.CHANNELS_LAST), traits)
-            routes.append((*_needed(form, problem), fold, *padding))
+    repack = Repack(Storage.CHANNELS_LAST, pad_x=_pads_x(problem, traits))
+    given = repack.inner(problem)
+    routes = []
+    for rewrite in _space_to_depth_choices(given, vector_width):
+        inner = rewrite.inner(given)
+        if _within_limits(inner, traits):
+            padding = _channel_padding(inner, Repack(Storage.CHANNELS_LAST), traits)
+            routes.append((*_if_needed(repack, problem), rewrite, *padding))
     return routes
 
 
-def _folds(problem: Convolution, lanes: int) -> list[SpaceToDepth]:
+def _space_to_depth_choices(problem: Convolution, vector_width: int) -> list[SpaceToDepth]:
     """Whole strides become channels; with few channels, several strides along the last axis do too."""
     *outer, last = (int(1 < stride <= taps) for stride, taps in zip(problem.stride, problem.w_size, strict=True))
-    untouched, stride = [0] * len(outer), problem.stride[-1]
+    untouched = [0] * len(outer)
+    stride = problem.stride[-1]
     choices = [(*outer, last), (*untouched, last)]
     narrowest = min(problem.channels * stride, problem.filters)
     if narrowest < _FULL_TILE_CHANNELS and stride <= problem.w_size[-1]:
-        aligning = lanes // math.gcd(lanes, problem.channels * stride, problem.filters)
-        filling = min(1 << (_FULL_TILE_CHANNELS // narrowest - 1).bit_length(), _MAX_FOLDED_OUTPUTS)
+        aligning = vector_width // math.gcd(vector_width, problem.channels * stride, problem.filters)
+        filling = min(1 << (_FULL_TILE_CHANNELS // narrowest - 1).bit_length(), _MAX_MERGED_OUTPUTS)
         for outputs in sorted({aligning, filling} - {1}):
-            choices += [(*untouched, outputs), (*outer, outputs)] if outputs <= problem.y_size[-1] else []
-    folds = (SpaceToDepth(outputs, lanes) for outputs in dict.fromkeys(choices) if any(outputs))
+            if outputs <= problem.y_size[-1]:
+                choices += [(*untouched, outputs), (*outer, outputs)]
+    rewrites = (SpaceToDepth(outputs, vector_width) for outputs in dict.fromkeys(choices) if any(outputs))
     return [
-        fold
-        for fold in folds
-        if fold.inner(problem).channels <= _MAX_FOLDED_PIXELS * max(problem.channels, lanes)
-        # With enough channels already, a fold cannot win back a copy of x.
-        and (problem.channels <= _FULL_TILE_CHANNELS or fold.leaves_x_in_place(problem))
+        rewrite
+        for rewrite in rewrites
+        if rewrite.inner(problem).channels <= _MAX_MERGED_PIXELS * max(problem.channels, vector_width)
+        # With enough channels already, space-to-depth cannot gain as much as a copy of x costs.
+        and (problem.channels <= _FULL_TILE_CHANNELS or rewrite.leaves_x_in_place(problem))
     ]
 
 
@@ -200,19 +205,19 @@ def _pads_x(problem: Convolution, traits: Traits) -> bool:
     return any(after < 0 or not (after == before or traits.takes_uneven_padding) for before, after in problem.padding)
 
 
-def _channel_padding(problem: Convolution, form: Repack, traits: Traits) -> list[Repack]:
-    padded = replace(form, channel_multiple=max(traits.channel_alignment // problem.dtype.itemsize, 1))
+def _channel_padding(problem: Convolution, repack: Repack, traits: Traits) -> list[Repack]:
+    padded = replace(repack, channel_multiple=max(traits.channel_alignment // problem.dtype.itemsize, 1))
     depthwise = problem.groups > 1 and problem.group_channels == 1
-    return [] if depthwise or padded.inner(problem) == form.inner(problem) else [padded]
+    return [] if depthwise or padded.inner(problem) == repack.inner(problem) else [padded]
 
 
-def _fallback_forms(problem: Convolution, traits: Traits) -> list[Repack]:
-    """The plainest problems, which any library solves, and wider ones, which pass any check."""
+def _fallback_repacks(problem: Convolution, traits: Traits) -> list[Repack]:
+    """Repacks to the plainest problem, which any library solves, and to a wider dtype, which passes any check."""
     plain = Repack(Storage.CHANNELS_FIRST, pad_x=any(map(any, problem.padding)))
     wider = DType.FLOAT32 if problem.out_dtype.itemsize == 2 else DType.FLOAT64
-    forms = [plain, replace(plain, dtype=wider)]
-    tried = [form.inner(problem) for form in _forms(problem, traits)]
-    return [form for form in forms if form.inner(problem) not in tried]
+    repacks = [plain, replace(plain, dtype=wider)]
+    tried = [repack.inner(problem) for repack in _repacks(problem, traits)]
+    return [repack for repack in repacks if repack.inner(problem) not in tried]
 
 
 def _split_routes(
@@ -220,14 +225,14 @@ def _split_routes(
     traits: Traits,
     fits: Callable[[Convolution], bool],
     fallback: bool,
-    most_tiles: int = MAX_TILES,
+    max_tiles: int = MAX_TILES,
 ) -> list[Route]:
     size = fit_tile(problem, lambda tile: _within_limits(tile, traits) and fits(tile))
-    if size is None or count_tiles(problem, size) > most_tiles:
+    if size is None or count_tiles(problem, size) > max_tiles:
         return []
     if size == whole(problem) and _within_limits(problem, traits):
         return []
-    first = (*_starts(problem)[-1], Split(size))
+    first = (*_epilogue_routes(problem)[-1], Split(size))
     return [(*first, *rest) for rest in _routes(follow(problem, first).problem, traits, fallback)]
 
 

@@ -55,13 +55,13 @@ class Script:
 
     @property
     def moved_bytes(self) -> int:
-        """What its copies and fills read and write."""
+        """The bytes that the script's copies and fills read and write."""
         views = [step.target for step in self.steps if not isinstance(step, _Solve)]
         views += [step.source for step in self.steps if isinstance(step, Copy)]
         return sum(TensorSpec(view.dtype, view.shape).nbytes for view in views)
 
     def scratch(self, spec: TensorSpec, role: Role | None = None) -> View:
-        """Room for an input filter may be written only from that filter, so that those steps can be done once."""
+        """Allocates a temporary. One for an input filter may depend only on that filter, so it can be written once."""
         if role is Role.W and self.takes_filter:
             view = View.dense(spec, _TRANSFORMED_FILTER, self.filter_bytes)
             self.filter_bytes += aligned(spec.nbytes)
@@ -80,18 +80,18 @@ class Script:
             self.steps.append(Copy(target.as_real(), source.as_real(), addend and addend.as_real(), negate, curve))
 
     def solve(self, problem: Problem, operands: Sequence[View]) -> None:
-        """The operands are dense and aligned: the inputs, then the output."""
+        """Adds an inner problem. Its operands are dense and aligned: the inputs, then the output."""
         self.steps.append(_Solve(problem, tuple(operands)))
 
 
 class Rewrite(Protocol[_Problem]):
-    """A frozen dataclass whose fields are plain JSON values."""
+    """Expresses a problem through simpler ones. Each is a frozen dataclass whose fields are plain JSON values."""
 
     def write(self, problem: _Problem, script: Script) -> None: ...
 
 
 def roles(problem: Convolution) -> tuple[Role, ...]:
-    """In the order of a script's operands."""
+    """The problem's roles, in the order of a script's operands."""
     return (*problem.input_roles, problem.output_role)
 
 
@@ -107,12 +107,12 @@ class ScriptPlan(TwoStagePlan):
             for step in script.steps:
                 if not isinstance(step, _Solve):
                     actions = self._filter_actions if step.target.slot == _TRANSFORMED_FILTER else self._actions
-                    actions.append(self._mover(step))
+                    actions.append(self._copy_or_fill_action(step))
                     continue
                 if step.problem not in solvers:
                     plan = build_inner(step.problem)
                     cleanup.callback(plan.close)
-                    solvers[step.problem] = self._solver(plan, step)
+                    solvers[step.problem] = self._add_inner_plan(plan, step)
                 self._actions.append(solvers[step.problem](step.operands))
             self._cleanup = cleanup.pop_all()
 
@@ -129,7 +129,7 @@ class ScriptPlan(TwoStagePlan):
     def close(self) -> None:
         self._cleanup.close()
 
-    def _mover(self, step: Copy | _Zero) -> _Action:
+    def _copy_or_fill_action(self, step: Copy | _Zero) -> _Action:
         if isinstance(step, Copy):
             copier = self._device.copier(step)
             views = (step.target, step.source, step.addend or step.target)
@@ -138,12 +138,13 @@ class ScriptPlan(TwoStagePlan):
         nbytes = TensorSpec(target.dtype, target.shape).nbytes
         return lambda buffers: self._device.fill(buffers[target.slot] + target.offset, 0, nbytes)
 
-    def _solver(self, plan: Plan, first: _Solve) -> Callable[[Sequence[View]], _Action]:
+    def _add_inner_plan(self, plan: Plan, first: _Solve) -> Callable[[Sequence[View]], _Action]:
         """Makes room for an inner plan, and takes over its first stage: every solve has the same filter."""
         staged = plan if isinstance(plan, TwoStagePlan) else None
-        skipped, transformed = self._own_scratch_bytes, self.filter_bytes
+        scratch_offset = self._own_scratch_bytes
+        filter_offset = self.filter_bytes
         self.scratch_bytes = max(
-            self.scratch_bytes, skipped + (staged.scratch_bytes if staged else plan.workspace_bytes)
+            self.scratch_bytes, scratch_offset + (staged.scratch_bytes if staged else plan.workspace_bytes)
         )
         if staged and staged.filter_bytes:
             self.filter_bytes += staged.filter_bytes
@@ -151,16 +152,16 @@ class ScriptPlan(TwoStagePlan):
             self._filter_actions.append(
                 lambda buffers: staged.transform_filter(
                     buffers[w.slot] + w.offset,
-                    buffers[_TRANSFORMED_FILTER] + transformed,
-                    buffers[_WORKSPACE] + skipped,
+                    buffers[_TRANSFORMED_FILTER] + filter_offset,
+                    buffers[_WORKSPACE] + scratch_offset,
                 )
             )
 
         def solve(operands: Sequence[View], buffers: Sequence[int]) -> None:
             *inputs, output = _addresses(operands, buffers)
-            scratch = buffers[_WORKSPACE] + skipped
+            scratch = buffers[_WORKSPACE] + scratch_offset
             if staged:
-                staged.run_transformed(inputs, output, scratch, buffers[_TRANSFORMED_FILTER] + transformed)
+                staged.run_transformed(inputs, output, scratch, buffers[_TRANSFORMED_FILTER] + filter_offset)
             else:
                 plan.run(inputs, output, scratch)
 

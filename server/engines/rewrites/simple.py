@@ -9,7 +9,7 @@ from convserve.server.engines.views import channels_first
 
 @dataclass(frozen=True)
 class AddAxis:
-    """1-D as 2-D with a single row. Nothing is copied."""
+    """Solves a 1-D problem as 2-D with a single row. Nothing is copied."""
 
     def write(self, problem: Convolution, script: Script) -> None:
         inner = replace(
@@ -28,7 +28,7 @@ class AddAxis:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The bias and the activation as a pass of their own over the result."""
+    """Applies the bias and the activation in a separate pass over the result."""
 
     def write(self, problem: Convolution, script: Script) -> None:
         first, second, *bias, output = script.operands
@@ -48,7 +48,7 @@ class Epilogue:
 
 @dataclass(frozen=True)
 class Residual:
-    """The residual and the activation as a pass of their own. The bias stays with the convolution."""
+    """Applies the residual and the activation in a separate pass. The bias stays with the convolution."""
 
     def inner(self, problem: Convolution) -> Convolution:
         return replace(problem, residual=False, activation=None)
@@ -64,7 +64,7 @@ class Residual:
 
 @dataclass(frozen=True)
 class Unvector:
-    """Operands that hold channels in vectors, as channels-last ones."""
+    """Copies operands that hold their channels in vectors (NCHW_VECT_C) to channels-last."""
 
     def write(self, problem: Convolution, script: Script) -> None:
         def plain(storage: Storage) -> Storage:

@@ -8,12 +8,13 @@ from convserve.core.problem import Convolution, Direction, Role
 from convserve.server.engines.rewrites.script import Script, roles
 from convserve.server.engines.views import channels_first
 
-# It is worth a rewrite if the padded x shrinks by this factor, and by this many elements of a sample.
-_MIN_FACTOR, _MIN_ELEMENTS = 4, 2**18
+# The rewrite is worthwhile if the padded x shrinks by this factor, and by this many elements of a sample.
+_MIN_FACTOR = 4
+_MIN_ELEMENTS = 2**18
 
 
 class _Axis(NamedTuple):
-    # In the order of a cross-correlation.
+    # The taps that are kept, in the order of a cross-correlation.
     taps: range
     dilation: int
     padding: tuple[int, int]
@@ -30,12 +31,13 @@ class SkipPadding:
         taps, dilation, padding = zip(*_axes(problem), strict=True)
         return replace(problem, w_size=tuple(map(len, taps)), dilation=dilation, padding=padding)
 
-    def pays(self, problem: Convolution) -> bool:
+    def is_worthwhile(self, problem: Convolution) -> bool:
         given, inner = (math.prod(each.padded_size) * each.channels for each in (problem, self.inner(problem)))
         return given >= max(_MIN_FACTOR * inner, inner + _MIN_ELEMENTS)
 
     def write(self, problem: Convolution, script: Script) -> None:
-        inner, operands = self.inner(problem), dict(zip(roles(problem), script.operands, strict=True))
+        inner = self.inner(problem)
+        operands = dict(zip(roles(problem), script.operands, strict=True))
         if inner.w_size == problem.w_size:
             script.solve(inner, script.operands)
             return

@@ -31,14 +31,14 @@ class _Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class SpaceToDepth:
-    """For channels-last operands with one group and no dilation. Only forward may have an epilogue.
+    """Takes channels-last operands with one group and no dilation. Only forward may have an epilogue.
 
-    In channels-last memory, neighbours along the last axis already lie like channels. So a fold of that axis
-    alone often copies neither x nor y, and only the filter changes.
+    In channels-last memory, neighbours along the last axis are already laid out like channels. So merging
+    along that axis alone often copies neither x nor y, and only the filter changes.
     """
 
-    # Per spatial axis, how many pixels of y fold into one, with the pixels of x that they stride over.
-    # 0 leaves an axis as it is. Only the last may pass 1, and it is a power of two.
+    # Per spatial axis, how many pixels of y merge into one, with the pixels of x that they stride over.
+    # 0 leaves an axis as it is. Only the last may exceed 1, and it is a power of two.
     outputs: Sequence[int]
     # The channels of x are padded with zeros until those of a block are a multiple of this.
     channel_multiple: int = 1
@@ -75,21 +75,21 @@ class SpaceToDepth:
         pieces = {Role.X: self._x_pieces, Role.Y: self._y_pieces, Role.BIAS: self._bias_pieces}
         for role in problem.input_roles:
             if role is Role.W:
-                self._fold_filter(problem, script, given[role], staged[role])
+                self._transform_filter(problem, script, given[role], staged[role])
             elif not in_place[role]:
                 shared = list(pieces[role](problem, given[role], staged[role]))
                 _copy_all(script, staged[role], [(inside, outside) for outside, inside in shared])
         script.solve(inner, list(staged.values()))
         role = problem.output_role
         if role is Role.W:
-            self._unfold_gradient(problem, script, given[role], staged[role])
+            self._gather_gradient(problem, script, given[role], staged[role])
         elif not in_place[role]:
             _copy_all(script, given[role], list(pieces[role](problem, given[role], staged[role])))
         script.notes.add(Note.ZERO_TAPS)
 
     @property
     def _copies(self) -> int:
-        """Of the filter, each moved on by one stride."""
+        """How many copies of the filter the inner one holds, each shifted by one more stride."""
         return max(self.outputs[-1], 1)
 
     def _blocks(self, problem: Convolution) -> list[int]:
@@ -100,7 +100,8 @@ class SpaceToDepth:
         return -(-problem.channels // step) * step
 
     def _axes(self, problem: Convolution) -> list[_Axis]:
-        in_place, axes = self.leaves_x_in_place(problem), []
+        in_place = self.leaves_x_in_place(problem)
+        axes = []
         for index, (outputs, block) in enumerate(zip(self.outputs, self._blocks(problem), strict=True)):
             size, taps, stride = problem.x_size[index], problem.w_size[index], problem.stride[index]
             before = problem.padding[index][0]
@@ -121,13 +122,14 @@ class SpaceToDepth:
         return axes
 
     def _x_pieces(self, problem: Convolution, given: View, staged: View) -> Iterator[tuple[View, View]]:
-        """The whole blocks, and along each axis perhaps a part of one."""
+        """Pairs views of the given and the staged x: the whole blocks, and along each axis perhaps a partial one."""
         axes = self._axes(problem)
         shape = (problem.batch, *(axis.size for axis in axes), *(axis.block for axis in axes))
         blocks = _interleaved(staged.recast(TensorSpec(staged.dtype, (*shape, self._pixel_channels(problem)))))
         runs = []
         for axis, size in zip(axes, problem.x_size, strict=True):
-            room, (whole, rest) = axis.size - axis.lead, divmod(size, axis.block)
+            room = axis.size - axis.lead
+            whole, rest = divmod(size, axis.block)
             both = ((0, min(whole, room), axis.block), (whole, min(room - whole, 1), rest))
             runs.append([(first, count, width) for first, count, width in both if count > 0 and width])
         for run in itertools.product(*runs):
@@ -145,14 +147,14 @@ class SpaceToDepth:
     def _bias_pieces(self, problem: Convolution, given: View, staged: View) -> Iterator[tuple[View, View]]:
         yield given.repeat(0, self._copies), staged.split(0, self._copies)
 
-    def _fold_filter(self, problem: Convolution, script: Script, given: View, staged: View) -> None:
+    def _transform_filter(self, problem: Convolution, script: Script, given: View, staged: View) -> None:
         spread, permutation = self._spread(problem, script, staged)
         script.zero(spread)
         script.copy(self._copies_in(problem, spread), given.repeat(0, self._copies))
         if permutation:
             script.copy(*permutation)
 
-    def _unfold_gradient(self, problem: Convolution, script: Script, given: View, staged: View) -> None:
+    def _gather_gradient(self, problem: Convolution, script: Script, given: View, staged: View) -> None:
         spread, permutation = self._spread(problem, script, staged)
         if permutation:
             script.copy(permutation[1], permutation[0])
@@ -165,15 +167,18 @@ class SpaceToDepth:
             script.notes.add(Note.REDUCED_PRECISION)
 
     def _spread(self, problem: Convolution, script: Script, staged: View) -> tuple[View, tuple[View, View] | None]:
-        """The inner filter with its taps as pixels again; and, unless it is `staged`, a like view of each."""
+        """Returns the inner filter with its blocks spread out as pixels again.
+
+        If that needs its own memory, also returns matching views of `staged` and of it, to copy between.
+        """
         axes, channels = self._axes(problem), self._pixel_channels(problem)
         spec = TensorSpec(staged.dtype, (staged.shape[0], *(axis.taps * axis.block for axis in axes), channels))
         if all(axis.block == 1 for axis in axes[:-1]):
             return staged.recast(spec), None
         spread = script.scratch(spec, Role.W)
         shape = (*staged.shape[:-1], *(axis.block for axis in axes), channels)
-        folded = _interleaved(staged.recast(TensorSpec(staged.dtype, shape)))
-        return spread, (folded, spread.recast(TensorSpec(staged.dtype, folded.shape)))
+        blocked = _interleaved(staged.recast(TensorSpec(staged.dtype, shape)))
+        return spread, (blocked, spread.recast(TensorSpec(staged.dtype, blocked.shape)))
 
     def _copies_in(self, problem: Convolution, spread: View) -> View:
         places = zip(self._axes(problem), problem.w_size, strict=True)
@@ -186,7 +191,7 @@ class SpaceToDepth:
         return f"space-to-depth {'x'.join(map(str, self.outputs))}"
 
 
-def can_fold(problem: Convolution) -> bool:
+def supports_space_to_depth(problem: Convolution) -> bool:
     return (
         problem.dtype.is_real_float
         and problem.groups == 1
@@ -197,7 +202,7 @@ def can_fold(problem: Convolution) -> bool:
 
 
 def _interleaved(view: View) -> View:
-    """From (outer, blocks per axis, pixels per axis, channels), to each axis's blocks and pixels side by side."""
+    """Reorders (outer, blocks per axis, pixels per axis, channels), to put each axis's pixels after its blocks."""
     rank = (len(view.shape) - 2) // 2
     for axis in range(rank):
         view = view.move(1 + rank + axis, 2 + 2 * axis)
@@ -205,7 +210,7 @@ def _interleaved(view: View) -> View:
 
 
 def _copy_all(script: Script, whole: View, pairs: Sequence[tuple[View, View]]) -> None:
-    """Targets and their sources. What they leave of `whole` becomes zero."""
+    """Copies each (target, source) pair. Any part of `whole` that the targets do not cover becomes zero."""
     if sum(math.prod(target.shape) for target, _ in pairs) < math.prod(whole.shape):
         script.zero(whole)
     for target, source in pairs:

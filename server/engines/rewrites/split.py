@@ -13,9 +13,9 @@ from convserve.server.engines.views import View, channels_first
 
 @dataclass(frozen=True)
 class Split:
-    """For a convolution with no epilogue. Each tile passes through the workspace."""
+    """Solves a convolution with no epilogue in tiles. Each tile is copied through the workspace."""
 
-    # Of y: the batch, then the spatial axes.
+    # A tile's size in y: the batch, then the spatial axes.
     tile: Sequence[int]
 
     def write(self, problem: Convolution, script: Script) -> None:
@@ -61,7 +61,7 @@ class Split:
 
 @dataclass(frozen=True)
 class SplitSoftmax:
-    """Each piece holds whole rows, and passes through the workspace."""
+    """Solves a softmax in pieces of whole rows. Each piece is copied through the workspace."""
 
     outer: int
     inner: int
