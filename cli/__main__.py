@@ -6,7 +6,7 @@ import sys
 
 def main() -> None:
     try:
-        # Here, so that Ctrl-C during the imports prints no traceback.
+        # Imported here, so that Ctrl-C during the imports prints no traceback.
         from convserve.cli.main import run_app
 
         run_app()

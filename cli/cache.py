@@ -1,4 +1,4 @@
-"""convserve cache. These work on the state folder, with or without a server running."""
+"""convserve cache. Its commands work on the state folder, with or without a server running."""
 
 import json
 from collections import Counter
@@ -34,7 +34,9 @@ def list_entries(state_dir: StateDir = None, as_json: AsJson = False) -> None:
     for record in records:
         signature, chosen = record.signature, record.entry.chosen
         how = "pinned" if signature["pin"] else "tuned" if signature["timed"] else "first"
-        policy = [how, signature["precision"], *["deterministic"] * signature["deterministic"]]
+        policy = [how, signature["precision"]]
+        if signature["deterministic"]:
+            policy.append("deterministic")
         time = "" if chosen.seconds is None else format_seconds(chosen.seconds)
         rows.append([signature["summary"], ", ".join(policy), time, chosen.name, signature["fingerprint"]])
     if rows:
@@ -77,7 +79,8 @@ def import_entries(
     file: Annotated[Path, typer.Argument(help="A file from `export`.")], state_dir: StateDir = None
 ) -> None:
     """Add exported entries. Those already here stay, and each is used only on the machine model that it names."""
-    folder, records = _folder(state_dir), _read_export(file)
+    folder = _folder(state_dir)
+    records = _read_export(file)
     new = [record for record in records if folder.read(record.key) is None]
     for record in new:
         folder.write(record)

@@ -16,7 +16,7 @@ _INTEGER = r"[+-]?\d+(?:\.0+)?"
 
 
 def parse_cell(name: str, value: Any) -> Any:
-    """None if it is blank. A value that is not text, as JSON gives it, is validated later."""
+    """Returns the cell's value, or None if it is blank. A value from JSON that is not text is validated later."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""What several verbs share."""
+"""Options, errors and output that several commands share."""
 
 import os
 import tempfile
@@ -15,7 +15,7 @@ from rich.text import Text
 
 from convserve.core.units import parse_bytes
 
-_MOST_FAULTS_SHOWN = 20
+_MAX_ERRORS_SHOWN = 20
 
 
 class CommandError(Exception):
@@ -23,15 +23,15 @@ class CommandError(Exception):
 
 
 def printable(text: str) -> str:
-    """A file's name or another client's text may hold line breaks, a terminal's escape codes, or invalid Unicode."""
+    """Escapes the line breaks, terminal codes and invalid Unicode that a file name or a client's text may hold."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def report_faults(faults: Sequence[str]) -> None:
-    """Those of a file's rows, all at once."""
-    if faults:
-        more = [f"and {len(faults) - _MOST_FAULTS_SHOWN} more"] if len(faults) > _MOST_FAULTS_SHOWN else []
-        raise CommandError("\n".join([*map(printable, faults[:_MOST_FAULTS_SHOWN]), *more]))
+def report_faults(errors: Sequence[str]) -> None:
+    """Raises one CommandError for all the errors in a file's rows, if there are any."""
+    if errors:
+        more = [f"and {len(errors) - _MAX_ERRORS_SHOWN} more"] if len(errors) > _MAX_ERRORS_SHOWN else []
+        raise CommandError("\n".join([*map(printable, errors[:_MAX_ERRORS_SHOWN]), *more]))
 
 
 def _size(text: str | int) -> int:
@@ -106,7 +106,7 @@ class _RateColumn(ProgressColumn):
 
 @contextmanager
 def rate_bar(description: str, total: int, hidden: bool, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Gives a function that takes how many items are done, and the total if that has changed."""
+    """Shows a progress bar. Yields a function that takes how many items are done, and a new total if there is one."""
     console = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), _RateColumn(), TimeRemainingColumn())
     with Progress(*columns, console=console, redirect_stdout=False, disable=hidden or not console.is_terminal) as bar:
@@ -116,7 +116,7 @@ def rate_bar(description: str, total: int, hidden: bool, done: int = 0) -> Itera
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
+    """Yields a temporary file, which replaces `path` only once it is complete."""
     if path.exists() and not path.is_file():
         raise CommandError(f"cannot write {path}: it is a folder, a device or a pipe; name a file")
     # Path.resolve raises RuntimeError for a link that leads to itself.

@@ -1,4 +1,4 @@
-"""What each operation means, in float64 or complex128. Arrays are channels-first. Nothing here uses an engine."""
+"""The selftest's reference results, in float64 or complex128 and with no engine. Arrays are channels-first."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from convserve.core.dtypes import Array, Shape
 
 @dataclass(frozen=True)
 class Geometry:
-    """Each value holds for every spatial axis."""
+    """A convolution's shapes and settings. Each setting holds for every spatial axis."""
 
     x: Shape
     w: Shape
@@ -26,7 +26,7 @@ class Geometry:
         return (self.x[0], self.w[0], *sizes)
 
     def results(self, x: Array, w: Array, dy: Array) -> dict[str, Array]:
-        """Of all three directions. The gradients of a complex convolution are its adjoints."""
+        """Computes all three directions. The gradients of a complex convolution are its adjoints."""
         x = np.pad(widened(x), [(0, 0)] * 2 + [self.padding] * (x.ndim - 2))
         w, dy = widened(w), widened(dy)
         y, dx, dw = np.zeros_like(dy), np.zeros_like(x), np.zeros_like(w)

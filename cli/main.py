@@ -1,4 +1,4 @@
-"""Puts the verbs together."""
+"""Registers the commands."""
 
 import sys
 from importlib import metadata
@@ -17,8 +17,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for verb in (serve.serve, demo.demo, info.info, health.health, run.run, tune.tune, selftest.selftest):
-    app.command()(verb)
+for command in (serve.serve, demo.demo, info.info, health.health, run.run, tune.tune, selftest.selftest):
+    app.command()(command)
 app.add_typer(job.app, name="job")
 app.add_typer(program.app, name="program")
 app.add_typer(cache.app, name="cache")

@@ -17,19 +17,21 @@ from convserve.cli.common import CommandError
 
 _DELIMITERS = ",;\t|"
 
-_Test = Callable[[list[str]], bool]
+_Predicate = Callable[[list[str]], bool]
 
 
 @dataclass(frozen=True)
 class Row:
     line: int
-    # By column name, in lower case and with underscores for spaces.
+    # The keys are column names, in lower case and with underscores for spaces.
     cells: dict[str, Any]
     fault: str | None = None
 
 
-def read_rows(path: Path, is_header: _Test, header_hint: str, has_data: _Test = lambda names: False) -> list[Row]:
-    """Both tests take a row's cells as column names. A row that `has_data` is neither a header nor a comment."""
+def read_rows(
+    path: Path, is_header: _Predicate, header_hint: str, has_data: _Predicate = lambda names: False
+) -> list[Row]:
+    """Both predicates get a row's cells as column names. A row that `has_data` is neither a header nor a comment."""
     text = _decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
     uncommented = re.sub(r"(?m)^[ \t]*(#|//).*$", "", text)
     if re.match(r"\s*(\{|\[\s*[\[{\]])", uncommented):
@@ -71,11 +73,12 @@ def _row(line: int, pairs: list[tuple[str, Any]]) -> Row:
     return Row(line, cells, f"{repeated[0]} is given twice" if repeated else None)
 
 
-def _csv_rows(text: str, delimiter: str, is_header: _Test, has_data: _Test) -> list[Row] | None:
-    """None if no header is found with this delimiter."""
+def _csv_rows(text: str, delimiter: str, is_header: _Predicate, has_data: _Predicate) -> list[Row] | None:
+    """Returns the rows, or None if no header is found with this delimiter."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     header: list[str] | None = None
-    rows, line, last_line = [], 1, 1
+    rows = []
+    line = last_line = 1
     for cells in reader:
         names = [_column_name(cell) for cell in cells]
         marked = bool(names) and names[0].startswith(("#", "//"))
@@ -97,7 +100,7 @@ def _csv_rows(text: str, delimiter: str, is_header: _Test, has_data: _Test) -> l
 
 
 def _json_rows(text: str) -> Iterator[Row]:
-    """Objects one after another, or in a list, which may be the one list inside an object."""
+    """Reads objects that come one after another, or in a list, which may be the one list inside an object."""
     decoder: Any = json.JSONDecoder(object_pairs_hook=list)
     line_starts = [match.end() for match in re.finditer("\n", text)]
 

@@ -19,7 +19,7 @@ from convserve.core.extras import install_command
 from convserve.core.units import format_bytes
 from convserve.server.engines.registry import ENGINE_CHOICES
 
-_ALLOWED = {
+_TOLERANCES = {
     DType.FLOAT16: 2e-3,
     DType.BFLOAT16: 1e-2,
     DType.FLOAT32: 1e-4,
@@ -48,7 +48,7 @@ class Check:
 
 
 class Outcome(NamedTuple):
-    verdict: str
+    status: str
     error: float | None
     # The algorithm, or why there is no result.
     detail: str
@@ -104,26 +104,26 @@ def run(client: Client, check: Check, from_cache: bool = False) -> Outcome:
         return Outcome("refused", None, "this engine lacks it") if lacks else Outcome("FAILED", None, str(failure))
     if from_cache and not reports[0].cache_hit:
         return Outcome("FAILED", error, "it was tuned again")
-    return Outcome("ok" if error <= _ALLOWED[check.dtype] else "FAILED", error, reports[0].algorithm)
+    return Outcome("ok" if error <= _TOLERANCES[check.dtype] else "FAILED", error, reports[0].algorithm)
 
 
 def report(engine: str, checks: list[Check], outcomes: list[Outcome]) -> None:
     rows = [
         [
-            verdict,
+            status,
             check.what,
             check.dtype,
             "" if error is None else f"{error:.1e}",
-            f"{_ALLOWED[check.dtype]:g}",
+            f"{_TOLERANCES[check.dtype]:g}",
             detail,
         ]
-        for check, (verdict, error, detail) in zip(checks, outcomes, strict=True)
+        for check, (status, error, detail) in zip(checks, outcomes, strict=True)
     ]
     print_table(["", "check", "dtype", "error", "allowed", "algorithm"], rows)
-    quarantines = [outcome.verdict for outcome in outcomes]
-    if failed := quarantines.count("FAILED"):
+    statuses = [outcome.status for outcome in outcomes]
+    if failed := statuses.count("FAILED"):
         raise CommandError(f"{failed} of {len(checks)} checks failed on the {engine} engine")
-    print(f"\nThe {engine} engine passed all {quarantines.count('ok')} checks that it supports.")
+    print(f"\nThe {engine} engine passed all {statuses.count('ok')} checks that it supports.")
 
 
 def _checks() -> Iterator[Check]:
@@ -182,7 +182,7 @@ def _program(dtype: DType) -> Check:
 
     def call(client: Client, **keywords: Any) -> Any:
         program = client.load_program(graph, name="selftest")
-        # A GPU replays in the second call what the first has recorded.
+        # On a GPU, the second call replays the graph that the first has captured.
         program(-x)
         return program(x, **keywords)
 

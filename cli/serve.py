@@ -38,8 +38,8 @@ def _size(name: str, help: str, default: str) -> Any:
     return size_option(help, envvar=f"CONVSERVE_{name}", show_default=default)
 
 
-def _seconds(name: str, help: str, least: float, most: float = 1e6, **more: Any) -> Any:
-    return _option(name, help, min=least, max=most, callback=_refuse_nan, **more)
+def _seconds(name: str, help: str, minimum: float, maximum: float = 1e6, **more: Any) -> Any:
+    return _option(name, help, min=minimum, max=maximum, callback=_refuse_nan, **more)
 
 
 def _refuse_nan(value: float | None) -> float | None:
@@ -219,20 +219,21 @@ def serve(
 
 
 def _run(config: Config, shapes: list[Shape], should_stop: Callable[[], bool], managed: bool) -> None:
-    # With no thread to refresh it, since the supervisor forks.
-    progress, waiting = progress_bar(auto_refresh=False), iter(shapes)
+    waiting = iter(shapes)
+    # The bar has no thread to refresh it, since the supervisor forks.
+    progress = progress_bar(auto_refresh=False)
     # The supervisor replaces descriptor 2 with a pipe, which would hide a terminal from the bar.
     progress.live.console = Console(stderr=True, force_terminal=progress.console.is_terminal)
     bar = progress.add_task("warming", total=len(shapes))
 
-    def on_event(news: Listening | Warmed) -> None:
-        if isinstance(news, Listening):
+    def on_event(event: Listening | Warmed) -> None:
+        if isinstance(event, Listening):
             if managed:
-                print(json.dumps(dataclasses.asdict(news)), flush=True)
+                print(json.dumps(dataclasses.asdict(event)), flush=True)
             return
         shape = next(waiting)
-        if news.failure:
-            progress.console.print(f"{shape.where}: {news.failure}", markup=False, soft_wrap=True)
+        if event.failure:
+            progress.console.print(f"{shape.where}: {event.failure}", markup=False, soft_wrap=True)
         progress.update(bar, advance=1, refresh=True)
         if progress.finished:
             progress.stop()

@@ -43,22 +43,21 @@ class Shape:
 
 
 def parse_shapes(where: str, cells: Mapping[str, Any]) -> list[Shape]:
-    """One per direction that `op` names."""
+    """Returns one shape for each direction that `op` names."""
     given = {name: value for name, cell in cells.items() if (value := parse_cell(name, cell)) is not None}
     for name in ("x", "w"):
         if name not in given:
             raise InvalidArgumentError(f"{name} is missing")
-    x, w, op = parse_ints("x", given["x"]), parse_ints("w", given["w"]), given.get("op", "forward")
+    x, w = parse_ints("x", given["x"]), parse_ints("w", given["w"])
+    op = given.get("op", "forward")
     shapes = []
     for direction in Direction if op == "all" else [parse_choice("op", op, Direction)]:
         keywords = {name: value for name, value in given.items() if name in _KEYWORDS}
         if op == "all" and direction is not Direction.FORWARD:
             # A layer's bias and activation are no part of its gradients.
             keywords = {name: value for name, value in keywords.items() if name not in ("bias", "activation")}
-        dtype, bias = (
-            parse_dtype("dtype", keywords.get("dtype", "float32")),
-            parse_bool("bias", keywords.get("bias", False)),
-        )
+        dtype = parse_dtype("dtype", keywords.get("dtype", "float32"))
+        bias = parse_bool("bias", keywords.get("bias", False))
         problem = geometry.describe(direction, dtype, x, w, parse_settings(keywords), bias)
         if problem.is_empty:
             raise InvalidArgumentError(f"x is {x}; an empty batch has nothing to tune")
@@ -67,9 +66,10 @@ def parse_shapes(where: str, cells: Mapping[str, Any]) -> list[Shape]:
 
 
 def read_shapes(path: Path, defaults: Mapping[str, Any]) -> list[Shape]:
-    """Reports every bad row at once. `defaults` stand in for cells that are absent or blank."""
+    """Reads a file of shapes, and reports every bad row at once. `defaults` fill absent or blank cells."""
     rows = read_rows(path, lambda names: {"x", "w"} <= {_SYNONYMS.get(name, name) for name in names}, "x and w")
-    shapes, faults, ignored = [], [], set()
+    shapes, errors = [], []
+    ignored = set()
     for row in rows:
         where = f"{path}, line {row.line}"
         try:
@@ -82,8 +82,8 @@ def read_shapes(path: Path, defaults: Mapping[str, Any]) -> list[Shape]:
             }
             shapes += parse_shapes(where, {**defaults, **filled})
         except InvalidArgumentError as error:
-            faults.append(f"{where}: {error}")
-    report_faults(faults)
+            errors.append(f"{where}: {error}")
+    report_faults(errors)
     if not shapes:
         raise CommandError(f"{path} lists no shapes")
     if ignored:
@@ -92,7 +92,7 @@ def read_shapes(path: Path, defaults: Mapping[str, Any]) -> list[Shape]:
 
 
 def _check_columns(cells: Mapping[str, Any]) -> set[str]:
-    """Returns the unknown ones. A near miss is refused: ignoring it would tune the wrong problem."""
+    """Returns the unknown columns. A near miss is refused: ignoring it would tune the wrong problem."""
     unknown = cells.keys() - _COLUMNS - _LABELS
     for name in sorted(unknown):
         shortened = [column for column in sorted(_COLUMNS) if len(name) > 2 and column.startswith(name)]

@@ -1,1 +1,1 @@
-"""What both ends agree on. Internal: programs use `convserve.client`."""
+"""Types and validation that the SDK and the server share. Internal: programs use `convserve.client`."""

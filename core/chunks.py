@@ -1,4 +1,4 @@
-"""Frames of the streams, without the copies that protobuf's codec would make of their chunks.
+"""Encodes and decodes the streams' frames, without the copies that protobuf's codec would make of their chunks.
 
 Every kind of frame numbers its fields alike, so one codec serves all. The bytes are ordinary protobuf.
 """
@@ -15,7 +15,7 @@ _ID_TAG = b"\x08"
 _HEAD_TAG = b"\x12"
 _CHUNK_TAG = b"\x1a"
 _FIRST_CHUNK_TAG = b"\x2a"
-_MOST_SPLIT_FIELDS = 256
+_MAX_SPLIT_FIELDS = 256
 
 
 def encode_chunk(request_id: int, *pieces: memoryview) -> bytes:
@@ -24,14 +24,14 @@ def encode_chunk(request_id: int, *pieces: memoryview) -> bytes:
 
 
 def encode_head(request_id: int, head: bytes, *first_chunk: memoryview) -> bytes:
-    """`head` is a serialised Request or Reply. The first chunk may be given in pieces."""
+    """Encodes a first frame. `head` is a serialised Request or Reply. The first chunk may be given in pieces."""
     nbytes = sum([piece.nbytes for piece in first_chunk])
     rest: tuple[bytes | memoryview, ...] = (_FIRST_CHUNK_TAG, _varint(nbytes), *first_chunk) if nbytes else ()
     return b"".join((_ID_TAG, _varint(request_id), _HEAD_TAG, _varint(len(head)), head, *rest))
 
 
 def decode_frame(frame: bytes) -> tuple[int, bytes | None, memoryview] | None:
-    """The id, head and chunk of a frame laid out as the encoders here do; None leaves it to protobuf."""
+    """Returns a frame's id, head and chunk; or None if its layout is not the encoders', so protobuf must parse it."""
     request_id, after_id = _read_field(frame, 0, _ID_TAG)
     if not after_id:
         return None
@@ -48,15 +48,18 @@ def decode_frame(frame: bytes) -> tuple[int, bytes | None, memoryview] | None:
 
 
 def split_off(message: bytes, number: int) -> tuple[bytes, list[memoryview]]:
-    """A message without its repeated bytes field of this number, and that field's values, uncopied.
+    """Returns a message without its repeated bytes field of this number, and that field's values, uncopied.
 
-    Unless it has only a few fields, each with a length, it is left whole to protobuf.
+    A message with many fields, or with one that is not length-delimited, is returned whole for protobuf to parse.
     """
-    view, position, others, values = memoryview(message), 0, list[memoryview](), list[memoryview]()
+    view = memoryview(message)
+    others: list[memoryview] = []
+    values: list[memoryview] = []
+    position = 0
     while position < len(message):
         tag = message[position]
         length, start = _read_field(message, position, bytes([tag]))
-        if tag & 0x87 != 2 or not start or start + length > len(message) or len(others + values) > _MOST_SPLIT_FIELDS:
+        if tag & 0x87 != 2 or not start or start + length > len(message) or len(others + values) > _MAX_SPLIT_FIELDS:
             return message, []
         if tag >> 3 == number:
             values.append(view[start : start + length])
@@ -88,7 +91,7 @@ def _read_field(frame: bytes, position: int, tag: bytes) -> tuple[int, int]:
 
 
 class Assembler:
-    """Pours chunks, cut anywhere, into a sequence of byte buffers."""
+    """Fills a sequence of byte buffers from chunks, whose boundaries may fall anywhere."""
 
     def __init__(self, buffers: Iterable[memoryview]) -> None:
         self._unfilled = deque(buffer for buffer in buffers if buffer.nbytes)

@@ -64,7 +64,7 @@ _BY_SCALAR_TYPE = {numpy.type: dtype for dtype, numpy in _NUMPY.items()}
 
 @cache
 def _bfloat16() -> np.dtype[Any]:
-    # It can take most of a second to import, which every process would pay as it starts.
+    # ml_dtypes can take most of a second to import, which every process would pay as it starts.
     import ml_dtypes
 
     dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)

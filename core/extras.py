@@ -5,5 +5,5 @@ import sys
 
 
 def install_command(extra: str) -> str:
-    """For this very Python. convserve itself is there already, so pip adds only what the extra needs."""
+    """The command that installs an extra into this Python. convserve is there already, so pip adds only the rest."""
     return f'{shlex.quote(sys.executable)} -m pip install "convserve[{extra}]"'

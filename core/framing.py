@@ -1,4 +1,4 @@
-"""Messages on a Unix stream socket: each after its length, and some with a file descriptor."""
+"""Messages on a Unix stream socket: each has a length prefix, and some carry a file descriptor."""
 
 import array
 import os
@@ -18,14 +18,17 @@ def send_with_descriptor(connection: socket.socket, data: bytes, descriptor: int
 
 
 class Inbox:
-    """A descriptor arrives no later than its message. Unless they are wanted, the kernel discards them."""
+    """Reads messages from a socket.
+
+    A file descriptor arrives no later than its message. Without `wants_descriptors`, the kernel discards it.
+    """
 
     def __init__(self, connection: socket.socket, longest: int = 2**32, wants_descriptors: bool = False) -> None:
         self._connection = connection
         self._longest = longest
         self._ancillary_bytes = socket.CMSG_SPACE(4) if wants_descriptors else 0
         self._unread = bytearray()
-        # None stands for one that this process had no room for.
+        # None stands for a descriptor that was dropped because this process had no room for it.
         self._descriptors: deque[int | None] = deque()
 
     def read(self) -> list[bytes]:
@@ -38,7 +41,8 @@ class Inbox:
             self._descriptors.extend(received or [None])
         if not data:
             raise ConnectionResetError("the other end has closed")
-        unread, messages = self._unread, []
+        messages = []
+        unread = self._unread
         unread += data
         while len(unread) >= _LENGTH_BYTES:
             end = _LENGTH_BYTES + int.from_bytes(unread[:_LENGTH_BYTES], "little")
@@ -51,7 +55,7 @@ class Inbox:
         return messages
 
     def take_descriptor(self) -> int:
-        """The caller must close it."""
+        """Returns the oldest descriptor received, which the caller must close."""
         descriptor = self._descriptors.popleft() if self._descriptors else None
         if descriptor is None:
             raise OSError("no file descriptor came with the message; there may be too many open files")

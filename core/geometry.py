@@ -25,7 +25,7 @@ _WIDER_RESULTS = {
     DType.INT8: DType.FLOAT32,
 }
 
-_remembered = lru_cache(maxsize=1024)
+_cached = lru_cache(maxsize=1024)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Operation:
     result: TensorSpec
 
 
-@_remembered
+@_cached
 def forward(x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, settings: Settings) -> Operation:
     _require_same_dtype("x", x, "w", w)
     problem = describe(Direction.FORWARD, x.dtype, x.shape, w.shape, settings, bias is not None)
@@ -44,7 +44,7 @@ def forward(x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, settings: Set
     return Operation(problem, TensorSpec(problem.out_dtype, _y_shape(problem, x.shape)))
 
 
-@_remembered
+@_cached
 def dgrad(dy: TensorSpec, w: TensorSpec, bias: TensorSpec | None, x_shape: Shape, settings: Settings) -> Operation:
     _require_same_dtype("dy", dy, "w", w)
     problem = describe(Direction.DGRAD, dy.dtype, x_shape, w.shape, settings, bias is not None)
@@ -53,7 +53,7 @@ def dgrad(dy: TensorSpec, w: TensorSpec, bias: TensorSpec | None, x_shape: Shape
     return Operation(problem, TensorSpec(problem.out_dtype, x_shape))
 
 
-@_remembered
+@_cached
 def wgrad(dy: TensorSpec, x: TensorSpec, w_shape: Shape, settings: Settings) -> Operation:
     _require_same_dtype("dy", dy, "x", x)
     problem = describe(Direction.WGRAD, dy.dtype, x.shape, w_shape, settings, bias=False)
@@ -61,9 +61,9 @@ def wgrad(dy: TensorSpec, x: TensorSpec, w_shape: Shape, settings: Settings) -> 
     return Operation(problem, TensorSpec(problem.out_dtype, w_shape))
 
 
-@_remembered
+@_cached
 def backward(dy: TensorSpec, x: TensorSpec, w: TensorSpec, settings: Settings) -> tuple[Operation, ...]:
-    """dx, dw and db. db is the wgrad of a one-tap filter over a single channel of ones."""
+    """The operations for dx, dw and db. db is the wgrad of a one-tap filter over a single channel of ones."""
     dw = wgrad(dy, x, w.shape, settings)
     dx = dgrad(dy, w, None, x.shape, settings)
     problem = cast(Convolution, dw.problem)
@@ -83,7 +83,7 @@ def backward(dy: TensorSpec, x: TensorSpec, w: TensorSpec, settings: Settings) -
     return dx, dw, Operation(summed, TensorSpec(problem.out_dtype, (problem.filters,)))
 
 
-@_remembered
+@_cached
 def conv_transpose(
     x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, output_padding: Shape, settings: Settings
 ) -> Operation:
@@ -115,16 +115,21 @@ def softmax(x: TensorSpec, axis: int, log: bool) -> Operation:
 
 
 def pool_axes(x_size: Shape, window: Shape, settings: Settings, ceil_mode: bool) -> tuple[PoolAxis, ...]:
-    window, axes = _per_axis("window", window, len(x_size), 1), []
+    window = _per_axis("window", window, len(x_size), 1)
+    axes = []
     given = zip(x_size, window, *_steps(settings, len(x_size)), _padding(settings, x_size, window), strict=True)
     for size, taps, stride, dilation, (before, after) in given:
         span = dilation * (taps - 1) + 1
         if max(before, after) >= span:
             raise InvalidArgumentError(f"padding is {(before, after)}; it must be less than the window's span, {span}")
-        # That padding has rounded up already.
-        rounds_up = ceil_mode and settings.padding is not PaddingMode.SAME
-        count = (size + before + after - span + (stride - 1) * rounds_up) // stride + 1
-        count -= (count - 1) * stride >= size + before
+        room = size + before + after - span
+        # "same" padding has rounded up already.
+        if ceil_mode and settings.padding is not PaddingMode.SAME:
+            room += stride - 1
+        count = room // stride + 1
+        # The last window may not start beyond the end of x.
+        if (count - 1) * stride >= size + before:
+            count -= 1
         if count < 1:
             raise InvalidArgumentError(f"the window spans {span}, but an axis of x has only {size} and its padding")
         axes.append(PoolAxis(size, count, taps, stride, dilation, before, after))
@@ -199,7 +204,7 @@ def _describe(
         activation=RELU if settings.activation else None,
     )
     _check_sizes(problem)
-    return _without_idle_steps(_with_even_padding(problem))
+    return _without_unused_steps(_with_even_padding(problem))
 
 
 def _check_sizes(problem: Convolution) -> None:
@@ -217,12 +222,12 @@ def _check_sizes(problem: Convolution) -> None:
 
 
 def _with_even_padding(problem: Convolution) -> Convolution:
-    """Where the stride skips the difference, since even padding spares some engines a copy."""
+    """Makes the padding even where the stride skips the difference, since that spares some engines a copy."""
     even = replace(problem, padding=tuple((before, before) for before, _ in problem.padding))
     return even if even.y_size == problem.y_size else problem
 
 
-def _without_idle_steps(problem: Convolution) -> Convolution:
+def _without_unused_steps(problem: Convolution) -> Convolution:
     """Shrinks strides and dilations that are never taken, so that no library meets a needlessly huge one."""
     rooms = (size - span + 1 for size, span in zip(problem.padded_size, problem.span, strict=True))
     return replace(
@@ -253,14 +258,14 @@ def _unpack(x_shape: Shape, w_shape: Shape, settings: Settings) -> tuple[Storage
     check_shape("x", x_shape)
     check_shape("w", w_shape)
     filter_layout = settings.filter_layout or settings.layout
-    other_axes = 2 + (filter_layout is Layout.NCHW_VECT_C)
+    other_axes = 3 if filter_layout is Layout.NCHW_VECT_C else 2
     rank = len(w_shape) - other_axes
     if not 1 <= rank <= 3:
         raise InvalidArgumentError(
             f"w has shape {w_shape}; a filter has {other_axes + 1} to {other_axes + 3} axes: "
             "filters, channels, and 1 to 3 spatial ones"
         )
-    x_axes = rank + 2 + (settings.layout is Layout.NCHW_VECT_C)
+    x_axes = rank + (3 if settings.layout is Layout.NCHW_VECT_C else 2)
     if len(x_shape) not in (x_axes, x_axes - 1):
         raise InvalidArgumentError(
             f"x has shape {x_shape}; with w of shape {w_shape} it needs {x_axes} axes, or {x_axes - 1} with no batch"
@@ -289,12 +294,12 @@ def _groups(settings: Settings) -> int:
     return settings.groups
 
 
-def _per_axis(name: str, values: Shape, rank: int, least: int) -> Shape:
+def _per_axis(name: str, values: Shape, rank: int, minimum: int) -> Shape:
     if len(values) not in (1, rank):
         raise InvalidArgumentError(f"{name} is {values}; give one value, or {rank}: one per spatial axis")
-    if not all(least <= value <= MAX_STEP for value in values):
+    if not all(minimum <= value <= MAX_STEP for value in values):
         shown = values[0] if len(values) == 1 else values
-        raise InvalidArgumentError(f"{name} is {shown}; each value must be from {least} to {MAX_STEP}")
+        raise InvalidArgumentError(f"{name} is {shown}; each value must be from {minimum} to {MAX_STEP}")
     return values * (rank // len(values))
 
 

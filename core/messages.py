@@ -1,4 +1,4 @@
-"""Core values to protobuf messages and back."""
+"""Converts core values to protobuf messages and back."""
 
 from enum import StrEnum
 from functools import lru_cache
@@ -34,7 +34,7 @@ TENSOR_METHODS = {
     "put": "Put",
     "fetch": "Fetch",
 }
-# Their tensors, in the order of their chunks. The data comes last, so that work can begin on its first samples.
+# Each call's tensors, in the order of their chunks. The data comes last, so work can begin on its first samples.
 OPERANDS = {
     "forward": ("bias", "w", "x"),
     "dgrad": ("bias", "w", "dy"),
@@ -46,7 +46,7 @@ OPERANDS = {
     "fetch": ("tensor",),
 }
 GRADIENTS = ("dx", "dw", "db")
-# Of a JobItem, in the order of their chunks.
+# A JobItem's tensors, in the order of their chunks.
 JOB_TENSORS = ("x", "w", "dy", "bias")
 
 _Member = TypeVar("_Member", bound=StrEnum)
@@ -84,7 +84,7 @@ _TUNINGS = _EnumCodec(Tuning, "TUNING")
 
 @lru_cache(maxsize=256)
 def encode_settings(settings: Settings) -> pb.Convolution:
-    """The message is shared: copy it, as protobuf's constructors do, and never change it."""
+    """Returns a cached, shared message: copy it, as protobuf's constructors do, and never change it."""
     message = pb.Convolution(
         stride=settings.stride,
         dilation=settings.dilation,

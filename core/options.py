@@ -97,7 +97,7 @@ def parse_int(name: str, given: Any) -> int:
 
 
 def parse_ints(name: str, given: Any) -> Shape:
-    """One integer or a sequence of them."""
+    """Reads one integer or a sequence of them."""
     if getattr(given, "ndim", 0) > 1:
         raise InvalidArgumentError(f"{name} is an array of shape {tuple(given.shape)}; give a sequence of integers")
     if _is_sequence(given):
@@ -163,7 +163,7 @@ _PARSERS: dict[str, Any] = {
 
 
 def _parse_known(keywords: Mapping[str, Any], names: frozenset[str]) -> dict[str, Any]:
-    """None stands for the default."""
+    """Parses the keywords that are in `names`. A value of None stands for the default."""
     return {
         name: _PARSERS[name](name, given) for name, given in keywords.items() if name in names and given is not None
     }
@@ -174,7 +174,7 @@ def parse_settings(keywords: Mapping[str, Any]) -> Settings:
 
 
 def flat_padding(settings: Settings) -> PaddingMode | Shape:
-    """Pairs become all starts, then all ends."""
+    """The padding with any (before, after) pairs flattened to all starts, then all ends."""
     padding: Any = settings.padding
     if isinstance(padding, PaddingMode) or not (padding and isinstance(padding[0], tuple)):
         return padding  # type: ignore[no-any-return]

@@ -64,7 +64,7 @@ class Curve:
 
     @property
     def suits_a_kernel(self) -> bool:
-        """Whether a convolution may take it. Any other could hide a wrong sum from the tuner's check."""
+        """Whether it may be fused into a convolution. Other activations could hide a wrong sum from the tuner."""
         if self.low is None:
             return self.high is None and abs(self.slope) <= 1
         return self.low == 0 and self.slope == 1 and (self.high is None or 1 / 16 <= self.high <= 256)
@@ -153,13 +153,18 @@ class Convolution:
 
     @cached_property
     def operations(self) -> int:
-        """Real multiplications and additions, as sums of products. It is the same in every direction."""
+        """The count of real multiplications and additions in a direct convolution, the same in every direction."""
         products = self.batch * self.filters * self.group_channels * math.prod(self.w_size) * math.prod(self.y_size)
         return products * (8 if self.dtype.is_complex else 2)
 
     @property
     def input_roles(self) -> tuple[Role, ...]:
-        return _ROLES[self.direction][:2] + (Role.BIAS,) * self.bias + (Role.RESIDUAL,) * self.residual
+        roles: tuple[Role, ...] = _ROLES[self.direction][:2]
+        if self.bias:
+            roles += (Role.BIAS,)
+        if self.residual:
+            roles += (Role.RESIDUAL,)
+        return roles
 
     @property
     def output_role(self) -> Role:

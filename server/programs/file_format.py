@@ -28,18 +28,18 @@ class DamagedProgramError(StorageError):
 
 
 def file_ending(header: Header, weights_checksum: int) -> bytes:
-    """What follows the weights."""
+    """The header and the trailer, which follow the weights."""
     text = write_header(header)
     return text + _TRAILER.pack(len(text), zlib.crc32(text), weights_checksum)
 
 
 def file_identity(status: os.stat_result) -> tuple[int, ...]:
-    """A file is never changed once it has its name."""
+    """Identifies a file's content, since a program's file is only ever replaced, never changed."""
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 class ProgramFile:
-    """It stays whole while it is open, whatever takes its name."""
+    """An open program file. It stays readable even if the program is replaced or removed meanwhile."""
 
     def __init__(self, path: Path) -> None:
         self._file = open(path, "rb")  # noqa: SIM115
@@ -51,7 +51,7 @@ class ProgramFile:
             raise
 
     def weights(self) -> Iterator[Array]:
-        """Raises after the last if any was damaged."""
+        """Yields each weight. The checksum covers them all, so damage may be raised only after the last."""
         self._file.seek(len(PREAMBLE))
         checksum = 0
         for spec in self.header.graph.weights:

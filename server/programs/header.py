@@ -55,7 +55,7 @@ class Header:
 
 
 def start_digest(graph: Graph, policy: Policy) -> "hashlib._Hash":
-    """It is still to be given the weights."""
+    """Starts a program's digest with its graph and policy. The caller adds the weights."""
     return hashlib.sha256(json.dumps([_write_graph(graph), _write_policy(policy)], sort_keys=True).encode())
 
 

@@ -15,12 +15,12 @@ log = logging.getLogger(__name__)
 
 
 class RetiredVersions:
-    """For use with the store's lock held."""
+    """Reads and writes retired.json. The caller must hold the store's lock."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "retired.json"
 
-    def of(self, name: str) -> int:
+    def last_version(self, name: str) -> int:
         return self._read().get(name, 0)
 
     def add(self, name: str, version: int) -> None:
@@ -40,7 +40,7 @@ class RetiredVersions:
 
 
 def _write_versions(versions: dict[str, int]) -> bytes:
-    """The names are in the order of their removal."""
+    """Serialises the versions, whose names are in the order of their removal."""
     return json.dumps({"format": _FORMAT, "versions": versions}).encode()
 
 

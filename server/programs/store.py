@@ -30,15 +30,15 @@ from convserve.server.programs.file_format import PREAMBLE, DamagedProgramError,
 from convserve.server.programs.header import Header, start_digest
 from convserve.server.programs.retired import RetiredVersions
 
-# So that the quota bounds the number of programs too.
-_MIN_CHARGE = 16 * 2**20
+# Each program counts as at least this much, so that the quota bounds the number of programs too.
+_MIN_CHARGED_BYTES = 16 * 2**20
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class StoredProgram:
-    """There is one of these for as long as its file stays the same."""
+    """A program in the store. The store returns the same object for as long as the file stays the same."""
 
     path: Path
     identity: tuple[int, ...]
@@ -50,7 +50,7 @@ class StoredProgram:
             return StoredProgram(path, file.identity, file.header)
 
     def require_digest(self, digest: str) -> None:
-        """If one is given."""
+        """Raises if a digest is given and is not this program's."""
         if digest and digest != self.header.digest:
             raise ProgramNotFoundError(
                 f"program {self.header.name!r} has been replaced by version {self.header.version}"
@@ -65,7 +65,7 @@ class ProgramStore:
         self._known: dict[Path, StoredProgram] = {}
 
     def path_of(self, name: str) -> Path:
-        """A digest, since some file systems ignore letter case."""
+        """The program's file. It is named by a digest, since some file systems ignore letter case."""
         return self.folder / f"{_short_digest(check_program_name(name))}.program"
 
     def get(self, name: str) -> StoredProgram:
@@ -73,14 +73,15 @@ class ProgramStore:
         with storage_errors():
             is_new = path not in self._known
             if stored := self._current(path):
-                # Another process may have removed some.
-                for gone in set(self._known) - set(self.folder.iterdir()) if is_new else ():
-                    self._known.pop(gone, None)
+                if is_new:
+                    # Forgets the programs that another process has removed.
+                    for gone in set(self._known) - set(self.folder.iterdir()):
+                        self._known.pop(gone, None)
                 return stored
         raise ProgramNotFoundError(f"the server has no program named {name!r}")
 
     def all(self) -> list[StoredProgram]:
-        """Those that can be read, by name."""
+        """Lists the programs that can be read, sorted by name."""
         found = []
         with storage_errors():
             for path in {*self.folder.glob("*.program"), *list(self._known)}:
@@ -95,15 +96,18 @@ class ProgramStore:
         if not path.exists():
             return False
         with self.locked():
-            if header := self.require_right(owner, name):
+            if header := self.check_owner(owner, name):
                 self.retired.add(name, header.version)
             path.unlink(missing_ok=True)
             self._known.pop(path, None)
             files.sync_folder(self.folder)
         return True
 
-    def require_right(self, owner: str, name: str) -> Header | None:
-        """To replace or remove it. Returns the present one. Anyone may replace one whose header is damaged."""
+    def check_owner(self, owner: str, name: str) -> Header | None:
+        """Checks that `owner` may replace or remove a program, and returns its current header, if it has one.
+
+        Anyone may replace a program whose header is damaged.
+        """
         try:
             stored = self._current(self.path_of(name))
         except DamagedProgramError:
@@ -114,7 +118,7 @@ class ProgramStore:
         return stored.header if stored else None
 
     def require_room(self, owner: str, name: str, nbytes: int) -> None:
-        """With the lock held. Uploads in progress count, and what killed ones have left is removed."""
+        """Checks the quota, with the lock held. Uploads in progress count, and files of killed ones are removed."""
         others = (each.header for each in self.all())
         sizes = [each.graph.weight_bytes for each in others if each.owner == owner and each.name != name]
         for path in self.folder.glob("*.upload"):
@@ -123,13 +127,15 @@ class ProgramStore:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     path.unlink()
                 except BlockingIOError:
-                    sizes += [os.fstat(file.fileno()).st_size] * path.name.startswith(_short_digest(owner))
-        held, charge = sum(max(size, _MIN_CHARGE) for size in sizes), max(nbytes, _MIN_CHARGE)
+                    if path.name.startswith(_short_digest(owner)):
+                        sizes.append(os.fstat(file.fileno()).st_size)
+        held = sum(max(size, _MIN_CHARGED_BYTES) for size in sizes)
+        charge = max(nbytes, _MIN_CHARGED_BYTES)
         if held + charge > self._quota:
             raise TooLargeError(
                 f"{format_bytes(charge)} more would pass the server's program_bytes limit of "
                 f"{format_bytes(self._quota)}, since your other programs count {format_bytes(held)}, each at least "
-                f"{format_bytes(_MIN_CHARGE)}; remove some"
+                f"{format_bytes(_MIN_CHARGED_BYTES)}; remove some"
             )
 
     @contextmanager
@@ -151,14 +157,20 @@ class ProgramStore:
 
 
 class ProgramUpload:
-    """Nothing changes for others until `commit`. Its methods block, and may be called from different threads."""
+    """An upload, which others cannot see until `commit`. Its methods block, and any thread may call them."""
 
     def __init__(self, store: ProgramStore, owner: str, name: str, graph: Graph, policy: Policy) -> None:
-        self._store, self._owner, self._name, self._graph, self._policy = store, owner, name, graph, policy
-        self._missing, self._digest, self._checksum = graph.weight_bytes, start_digest(graph, policy), 0
+        self._store = store
+        self._owner = owner
+        self._name = name
+        self._graph = graph
+        self._policy = policy
+        self._missing = graph.weight_bytes
+        self._digest = start_digest(graph, policy)
+        self._checksum = 0
         self._lock = threading.Lock()
         with store.locked():
-            store.require_right(owner, name)
+            store.check_owner(owner, name)
             store.require_room(owner, name, graph.weight_bytes)
             descriptor, self._path = tempfile.mkstemp(".upload", _short_digest(owner), store.folder)
             self._file = open(descriptor, "wb", buffering=0)  # noqa: SIM115
@@ -178,7 +190,8 @@ class ProgramUpload:
                 )
             self._append(chunk)
             self._digest.update(chunk)
-            self._missing, self._checksum = self._missing - chunk.nbytes, zlib.crc32(chunk, self._checksum)
+            self._missing -= chunk.nbytes
+            self._checksum = zlib.crc32(chunk, self._checksum)
 
     def commit(self) -> StoredProgram:
         with self._lock:
@@ -200,9 +213,11 @@ class ProgramUpload:
             os.unlink(self._path)
 
     def _header(self) -> Header:
-        earlier, digest = self._store.require_right(self._owner, self._name), self._digest.hexdigest()[:32]
-        version, created = 1 + (earlier.version if earlier else self._store.retired.of(self._name)), time.time()
-        # The same content is written all the same, which mends damaged weights.
+        earlier = self._store.check_owner(self._owner, self._name)
+        digest = self._digest.hexdigest()[:32]
+        version = 1 + (earlier.version if earlier else self._store.retired.last_version(self._name))
+        created = time.time()
+        # Identical content keeps its version, but is still written, which repairs damaged weights.
         if earlier and earlier.digest == digest:
             version, created = earlier.version, earlier.created
         return Header(self._name, self._owner, version, created, digest, self._graph, self._policy)

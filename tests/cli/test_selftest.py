@@ -76,7 +76,7 @@ def test_wrong_numbers_nans_errors_and_retuning_each_fail(client, capsys):
         replace(right, call=lambda client, **more: client.softmax(x, axis=7, **more)),
     ]
     outcomes = [selftest.run(client, check, from_cache=True) for check in checks]
-    assert [outcome.verdict for outcome in outcomes] == ["FAILED", "ok", "FAILED", "FAILED", "FAILED"]
+    assert [outcome.status for outcome in outcomes] == ["FAILED", "ok", "FAILED", "FAILED", "FAILED"]
     with pytest.raises(CommandError, match="4 of 5 checks failed on the cpu engine"):
         selftest.report("cpu", checks, outcomes)
     assert "axis is 7" in capsys.readouterr().out
