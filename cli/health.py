@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from convserve.cli.common import Address, CommandError, Timeout
-from convserve.client.connection import Connection
-from convserve.client.settings import DEFAULT_ADDRESS, parse_connection
+from convserve.client.common.config import DEFAULT_ADDRESS, parse_connection
+from convserve.client.transport.connection import Connection
 from convserve.core.errors import ConvError
 
 

@@ -5,7 +5,7 @@ import json
 
 from convserve.cli.common import Address, AsJson, Timeout, print_table
 from convserve.client import connect
-from convserve.client.settings import DEFAULT_ADDRESS
+from convserve.client.common.config import DEFAULT_ADDRESS
 from convserve.core.units import format_bytes
 
 

@@ -18,10 +18,10 @@ from convserve.cli.common import Address, AsJson, CommandError, Timeout, print_t
 from convserve.cli.job_inputs import find_sources
 from convserve.cli.job_outputs import OutputFolder
 from convserve.client import ConvError, Job, JobStatus, UnavailableError, connect
-from convserve.client.job_items import ARGUMENTS, PROGRAM
+from convserve.client.common.config import DEFAULT_ADDRESS
 from convserve.client.job_upload import FreshKey
-from convserve.client.jobs import Outcome, unfinished
-from convserve.client.settings import DEFAULT_ADDRESS
+from convserve.client.jobs.items import ARGUMENTS, PROGRAM
+from convserve.client.jobs.job import Outcome, unfinished
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS
 from convserve.core.problem import Direction
 from convserve.core.units import format_bytes

@@ -13,7 +13,7 @@ from convserve.cli import array_files
 from convserve.cli.cells import parse_cell
 from convserve.cli.common import CommandError, report_faults
 from convserve.cli.rows import Row, read_rows
-from convserve.client.job_items import ARGUMENTS, Named
+from convserve.client.jobs.items import ARGUMENTS, Named
 from convserve.core.dtypes import Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS, parse_ints

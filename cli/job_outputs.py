@@ -9,8 +9,8 @@ from pathlib import Path
 
 from convserve.cli import array_files
 from convserve.cli.common import CommandError
-from convserve.client.arrays import chunks_of
-from convserve.client.jobs import Outcome
+from convserve.client.calls.arrays import chunks_of
+from convserve.client.jobs.job import Outcome
 from convserve.core.dtypes import Array
 
 _KNOWN_SUFFIX = re.compile(r"\.(npy|npz|safetensors)(?=:|$)", re.IGNORECASE)

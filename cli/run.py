@@ -9,7 +9,7 @@ from convserve.cli import array_files, common
 from convserve.cli.cells import parse_cell
 from convserve.cli.common import CommandError
 from convserve.client import Stats, connect
-from convserve.client.settings import DEFAULT_ADDRESS
+from convserve.client.common.config import DEFAULT_ADDRESS
 from convserve.core.dtypes import Array
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS
 from convserve.core.units import format_seconds

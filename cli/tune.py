@@ -12,7 +12,7 @@ from convserve.cli import common
 from convserve.cli.common import CommandError, print_table, progress_bar
 from convserve.cli.shapes import Shape, parse_shapes, read_shapes
 from convserve.client import Candidate, Client, ConvError, UnavailableError, connect
-from convserve.client.settings import DEFAULT_ADDRESS
+from convserve.client.common.config import DEFAULT_ADDRESS
 from convserve.core.units import format_bytes, format_seconds
 
 _NOT_OF_THE_PROBLEM = ("file", "show_all", "as_json", "address", "timeout")

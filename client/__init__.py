@@ -2,12 +2,12 @@
 
 from convserve.client.aio import AsyncClient, AsyncJob, AsyncProgram, connect_async
 from convserve.client.api import Client, connect, output_shape
-from convserve.client.graph import Graph, GraphTensor
-from convserve.client.jobs import Job, JobFailure
-from convserve.client.launch import local
-from convserve.client.programs import Program
-from convserve.client.resident import RemoteTensor
-from convserve.client.results import Candidate, Info, JobStatus, ProgramInfo, Stats
+from convserve.client.calls.remote_tensor import RemoteTensor
+from convserve.client.common.results import Candidate, Info, JobStatus, ProgramInfo, Stats
+from convserve.client.jobs.job import Job, JobFailure
+from convserve.client.local_server import local
+from convserve.client.programs.graph import Graph, GraphTensor
+from convserve.client.programs.program import Program
 from convserve.core.errors import (
     CancelledError,
     ConvError,

@@ -9,13 +9,13 @@ from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from convserve.client.api import Client, connect
-from convserve.client.cancellation import Scope
-from convserve.client.graph import Graph
-from convserve.client.jobs import Job, JobFailure
-from convserve.client.keywords import LoadKeywords, ProgramKeywords, SubmitKeywords, parse_timeout
-from convserve.client.programs import Program
-from convserve.client.results import JobStatus, ProgramInfo
-from convserve.client.settings import ConnectKeywords
+from convserve.client.common.cancellation import Scope
+from convserve.client.common.config import ConnectKeywords
+from convserve.client.common.keywords import LoadKeywords, ProgramKeywords, SubmitKeywords, parse_timeout
+from convserve.client.common.results import JobStatus, ProgramInfo
+from convserve.client.jobs.job import Job, JobFailure
+from convserve.client.programs.graph import Graph
+from convserve.client.programs.program import Program
 from convserve.core.errors import DeadlineExceededError
 
 _Arguments = ParamSpec("_Arguments")

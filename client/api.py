@@ -6,14 +6,12 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from convserve.client import job_upload, programs
-from convserve.client.arrays import as_array
-from convserve.client.calls import Call
-from convserve.client.dispatch import Dispatcher
-from convserve.client.fleet import Fleet
-from convserve.client.graph import Graph
-from convserve.client.jobs import Job, status_of
-from convserve.client.keywords import (
+from convserve.client import job_upload
+from convserve.client.calls.arrays import as_array
+from convserve.client.calls.call import Call
+from convserve.client.calls.remote_tensor import Lease, RemoteTensor, require_remote
+from convserve.client.common.config import ConnectKeywords, Settings, parse_connection
+from convserve.client.common.keywords import (
     CallKeywords,
     ConvolutionKeywords,
     GeometryKeywords,
@@ -25,10 +23,13 @@ from convserve.client.keywords import (
     parse_timeout,
     refuse_unknown,
 )
-from convserve.client.programs import Program
-from convserve.client.resident import Lease, RemoteTensor, require_remote
-from convserve.client.results import Candidate, Info, JobStatus, ProgramInfo, from_message
-from convserve.client.settings import ConnectKeywords, Settings, parse_connection
+from convserve.client.common.results import Candidate, Info, JobStatus, ProgramInfo, from_message
+from convserve.client.jobs.job import Job, status_of
+from convserve.client.programs import program as programs
+from convserve.client.programs.graph import Graph
+from convserve.client.programs.program import Program
+from convserve.client.routing.router import Dispatcher
+from convserve.client.routing.server_pool import Fleet
 from convserve.core import geometry
 from convserve.core.dtypes import Array, DType, Shape, TensorSpec, parse_dtype
 from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError

@@ -6,13 +6,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from convserve.client.arrays import numbered_chunks
-from convserve.client.cancellation import pause
-from convserve.client.fleet import Fleet, Server
-from convserve.client.interrupts import Background
-from convserve.client.job_items import PROGRAM, Packed, pack, pack_items, shared_arguments
-from convserve.client.keywords import parse_timeout
-from convserve.client.programs import Program
+from convserve.client.calls.arrays import numbered_chunks
+from convserve.client.common.cancellation import pause
+from convserve.client.common.helper_threads import Background
+from convserve.client.common.keywords import parse_timeout
+from convserve.client.jobs.items import PROGRAM, Packed, pack, pack_items, shared_arguments
+from convserve.client.programs.program import Program
+from convserve.client.routing.server_pool import Fleet, Server
 from convserve.core.errors import InvalidArgumentError, JobNotFoundError
 from convserve.core.messages import DIRECTIONS, JOB_SERVICE, encode_policy, encode_settings
 from convserve.core.options import parse_bool, parse_choice, parse_policy, parse_settings

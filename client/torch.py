@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from convserve.client.api import Client
-from convserve.client.shared import shared_client
+from convserve.client.default_client import shared_client
 from convserve.core.dtypes import Array, DType
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import parse_ints

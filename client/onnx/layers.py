@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from convserve.client.graph import Graph, GraphTensor
+from convserve.client.programs.graph import Graph, GraphTensor
 from convserve.core.dtypes import Array
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import UNKNOWN, Operator

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from convserve.client.graph import Graph, GraphTensor
 from convserve.client.onnx.constants import STAND_IN
 from convserve.client.onnx.layers import Layer
 from convserve.client.onnx.model import OnnxNode, needed_nodes, open_model
 from convserve.client.onnx.reader import Reader
 from convserve.client.onnx.sizes import fix_sizes
 from convserve.client.onnx.windows import window_keywords
+from convserve.client.programs.graph import Graph, GraphTensor
 from convserve.core.dtypes import Array
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import UNKNOWN, Operator, shape_text

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from convserve.client.graph import Graph, GraphTensor
 from convserve.client.onnx.constants import STAND_IN, Constants, has_stand_in
 from convserve.client.onnx.layers import Layer
 from convserve.client.onnx.model import OnnxNode, declared_shape, opset_of
+from convserve.client.programs.graph import Graph, GraphTensor
 from convserve.core.dtypes import Array
 from convserve.core.errors import InvalidArgumentError
 

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 from convserve.client import InvalidArgumentError
 from convserve.client import dask as tiled
-from convserve.client.dask_workers import _nearest_first
-from convserve.client.halos import Axis
+from convserve.client.dask.tasks import _nearest_first
+from convserve.core.halos import Axis
 from tests.support.docs import ROOT
 from tests.support.oracle import OPS, Case, assert_close, random_case, to_layout
 from tests.support.servers import eventually

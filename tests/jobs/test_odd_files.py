@@ -13,7 +13,7 @@ from convserve.cli.common import CommandError
 from convserve.cli.job_inputs import find_sources
 from convserve.cli.job_outputs import OutputFolder
 from convserve.cli.main import run_app
-from convserve.client.job_items import pack_items
+from convserve.client.jobs.items import pack_items
 
 X, W = np.ones((1, 3, 8, 8), "f4"), np.ones((2, 3, 3, 3), "f4")
 ESCAPES = "\x1b[2J\x9b0m\r\u202e"

@@ -19,7 +19,7 @@ from tritonclient.utils import InferenceServerException
 
 from convserve.client import Graph, InvalidArgumentError
 from convserve.client.onnx.operators import read_graph
-from convserve.client.size_checks import encode_with_size_checks
+from convserve.client.programs.size_checks import encode_with_size_checks
 from convserve.core.graph_messages import decode_graph, encode_graph
 from convserve.core.graph_rules import check_graph
 from convserve.protos.v1 import convserve_pb2 as pb

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 import torch
 
-from convserve.client import CancelledError, InvalidArgumentError, TooLargeError, connect, sharing
-from convserve.client import connection as connections
-from convserve.client.lanes import Lane
+from convserve.client import CancelledError, InvalidArgumentError, TooLargeError, connect
+from convserve.client.transport import connection as connections
+from convserve.client.transport import shared_memory as sharing
+from convserve.client.transport.lane import Lane
 from convserve.core.chunks import encode_head
 from convserve.core.framing import framed
 from convserve.protos.v1 import convserve_pb2 as pb

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from convserve.client.calls import Call
-from convserve.client.deadlines import Deadline
-from convserve.client.fleet import ElsewhereError, Fleet, Server
-from convserve.client.resident import Lease, RemoteTensor
+from convserve.client.calls.call import Call
+from convserve.client.calls.remote_tensor import Lease, RemoteTensor
+from convserve.client.common.deadline import Deadline
+from convserve.client.routing.server_pool import ElsewhereError, Fleet, Server
 from convserve.core.errors import TensorNotFoundError, UnavailableError
 from convserve.protos.v1 import convserve_pb2 as pb
 

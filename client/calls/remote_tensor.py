@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from convserve.client.deadlines import Deadline
+from convserve.client.common.deadline import Deadline
 from convserve.core.dtypes import Array, Shape, TensorSpec
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.protos.v1 import convserve_pb2 as pb
 
 if TYPE_CHECKING:
     from convserve.client.api import Client
-    from convserve.client.connection import Connection
+    from convserve.client.transport.connection import Connection
 
 _RENEWALS_PER_LEASE = 4
 _PATIENCE_SECONDS = 5.0

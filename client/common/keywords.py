@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypedDict
 
-from convserve.client.results import Candidate, JobStatus, Stats
+from convserve.client.common.results import Candidate, JobStatus, Stats
 from convserve.core.errors import InvalidArgumentError
 
 Ints = int | Sequence[int]

@@ -18,15 +18,15 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"this needs the dask extra: {install_command('dask')}", name=error.name) from error
 
-from convserve.client.arrays import as_array
-from convserve.client.dask_workers import Convolve, Gather, Servers, cut, label
-from convserve.client.halos import Axis
-from convserve.client.keywords import DaskKeywords, parse_timeout, refuse_unknown
-from convserve.client.resident import RemoteTensor
-from convserve.client.settings import ConnectKeywords, parse_addresses
+from convserve.client.calls.arrays import as_array
+from convserve.client.calls.remote_tensor import RemoteTensor
+from convserve.client.common.config import ConnectKeywords, parse_addresses
+from convserve.client.common.keywords import DaskKeywords, parse_timeout, refuse_unknown
+from convserve.client.dask.tasks import Convolve, Gather, Servers, cut, label
 from convserve.core import geometry
 from convserve.core.dtypes import Shape, TensorSpec, parse_dtype
 from convserve.core.errors import InvalidArgumentError
+from convserve.core.halos import Axis
 from convserve.core.options import Layout, parse_ints, parse_policy, parse_settings
 from convserve.core.problem import Convolution, Role
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convserve.client.arrays import as_array, chunks_of
-from convserve.client.resident import RemoteTensor
+from convserve.client.calls.arrays import as_array, chunks_of
+from convserve.client.calls.remote_tensor import RemoteTensor
 from convserve.core import geometry
 from convserve.core.dtypes import Array, parse_dtype
 from convserve.core.errors import InvalidArgumentError

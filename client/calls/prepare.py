@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from convserve.client.keywords import parse_timeout
+from convserve.client.common.keywords import parse_timeout
 from convserve.core import geometry
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from convserve.client.calls import Call
+from convserve.client.calls.call import Call
 from convserve.core.chunks import CHUNK_BYTES, Assembler, decode_frame, encode_chunk, encode_head
 from convserve.core.errors import CancelledError, ConvError, UnavailableError, error_for
 from convserve.core.messages import SERVICE

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from convserve.client.api import Client
-from convserve.client.keywords import parse_timeout
-from convserve.client.settings import Settings
+from convserve.client.common.config import Settings
+from convserve.client.common.keywords import parse_timeout
 from convserve.core.errors import InvalidArgumentError, UnavailableError
 
 # The shortest limit on the path of a Unix socket, which is macOS's.

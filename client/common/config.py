@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, TypedDict
 
-from convserve.client.credentials import Credentials, parse_credentials
-from convserve.client.keywords import parse_timeout, refuse_unknown
+from convserve.client.common.credentials import Credentials, parse_credentials
+from convserve.client.common.keywords import parse_timeout, refuse_unknown
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import parse_bool
 

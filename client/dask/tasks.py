@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from convserve.client.api import Client
-from convserve.client.arrays import as_array, chunks_of
-from convserve.client.resident import RemoteTensor
-from convserve.client.settings import parse_connection
+from convserve.client.calls.arrays import as_array, chunks_of
+from convserve.client.calls.remote_tensor import RemoteTensor
+from convserve.client.common.config import parse_connection
 from convserve.core.dtypes import Array, Shape
 
 _MOST_CLIENTS, _MOST_FILTERS = 8, 16

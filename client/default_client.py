@@ -4,7 +4,7 @@ import os
 import threading
 
 from convserve.client.api import Client, connect
-from convserve.client.launch import local
+from convserve.client.local_server import local
 
 _lock = threading.Lock()
 _by_address: dict[str, Client] = {}

@@ -6,8 +6,8 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from convserve.client.arrays import as_array
-from convserve.client.keywords import Ints, WindowKeywords, refuse_unknown
+from convserve.client.calls.arrays import as_array
+from convserve.client.common.keywords import Ints, WindowKeywords, refuse_unknown
 from convserve.core import graph as core
 from convserve.core import graph_rules
 from convserve.core.dtypes import Array, Shape

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from convserve.client.cancellation import pause
-from convserve.client.connection import Connection
-from convserve.client.deadlines import Deadline
-from convserve.client.resident import Leases
-from convserve.client.settings import Settings
-from convserve.client.sharing import UnrepeatableError
+from convserve.client.calls.remote_tensor import Leases
+from convserve.client.common.cancellation import pause
+from convserve.client.common.config import Settings
+from convserve.client.common.deadline import Deadline
+from convserve.client.transport.connection import Connection
+from convserve.client.transport.shared_memory import UnrepeatableError
 from convserve.core.errors import (
     ConvError,
     DeadlineExceededError,

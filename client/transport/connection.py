@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 
 import grpc
 
-from convserve.client.calls import Call
-from convserve.client.cancellation import can_be_cancelled, is_cancelled, on_cancel
-from convserve.client.credentials import Credentials
-from convserve.client.deadlines import Deadline
-from convserve.client.forks import gate
-from convserve.client.interrupts import uninterrupted
-from convserve.client.sharing import Session, UnrepeatableError
-from convserve.client.streams import Stream
+from convserve.client.calls.call import Call
+from convserve.client.common.cancellation import can_be_cancelled, is_cancelled, on_cancel
+from convserve.client.common.credentials import Credentials
+from convserve.client.common.deadline import Deadline
+from convserve.client.common.helper_threads import uninterrupted
+from convserve.client.transport.fork_guard import gate
+from convserve.client.transport.grpc_stream import Stream
+from convserve.client.transport.shared_memory import Session, UnrepeatableError
 from convserve.core import errors
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.messages import LANE_SOCKET_PREFIX, MAX_MESSAGE_BYTES, REASON_KEY, REQUEST_ID_KEY, SERVICE

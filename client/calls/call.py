@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from convserve.client import templates
-from convserve.client.arrays import as_array, bytes_of, check_out, chunks_of, landing_for
-from convserve.client.resident import Lease, RemoteTensor
-from convserve.client.results import Stats, from_message
-from convserve.client.templates import WRT, Callee, Keywords, Template
+from convserve.client.calls import prepare as templates
+from convserve.client.calls.arrays import as_array, bytes_of, check_out, chunks_of, landing_for
+from convserve.client.calls.prepare import WRT, Callee, Keywords, Template
+from convserve.client.calls.remote_tensor import Lease, RemoteTensor
+from convserve.client.common.results import Stats, from_message
 from convserve.core.dtypes import Array, TensorSpec, parse_dtype
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import DTYPES

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convserve.client.arrays import bytes_of
-from convserve.client.cancellation import pause
-from convserve.client.deadlines import Deadline
-from convserve.client.fleet import Fleet, Server
-from convserve.client.interrupts import Background
-from convserve.client.keywords import parse_timeout
-from convserve.client.results import JobStatus, from_message
+from convserve.client.calls.arrays import bytes_of
+from convserve.client.common.cancellation import pause
+from convserve.client.common.deadline import Deadline
+from convserve.client.common.helper_threads import Background
+from convserve.client.common.keywords import parse_timeout
+from convserve.client.common.results import JobStatus, from_message
+from convserve.client.routing.server_pool import Fleet, Server
 from convserve.core.chunks import Assembler, decode_frame
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import (

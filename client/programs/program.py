@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
-from convserve.client.arrays import numbered_chunks
-from convserve.client.calls import Call
-from convserve.client.deadlines import Deadline
-from convserve.client.fleet import Fleet, Server
-from convserve.client.graph import Graph
-from convserve.client.interrupts import uninterrupted
-from convserve.client.keywords import LoadKeywords, ProgramKeywords, parse_timeout, refuse_unknown
-from convserve.client.results import ProgramInfo, from_message
-from convserve.client.size_checks import encode_with_size_checks
-from convserve.client.templates import Callee
+from convserve.client.calls.arrays import numbered_chunks
+from convserve.client.calls.call import Call
+from convserve.client.calls.prepare import Callee
+from convserve.client.common.deadline import Deadline
+from convserve.client.common.helper_threads import uninterrupted
+from convserve.client.common.keywords import LoadKeywords, ProgramKeywords, parse_timeout, refuse_unknown
+from convserve.client.common.results import ProgramInfo, from_message
+from convserve.client.programs.graph import Graph
+from convserve.client.programs.size_checks import encode_with_size_checks
+from convserve.client.routing.server_pool import Fleet, Server
 from convserve.core.errors import ConvError, InvalidArgumentError, ProgramNotFoundError
 from convserve.core.graph import check_program_name
 from convserve.core.graph_messages import decode_graph

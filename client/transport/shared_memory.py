@@ -8,10 +8,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from convserve.client.arrays import copy_into
-from convserve.client.calls import Call
-from convserve.client.cancellation import on_cancel
-from convserve.client.lanes import Lane
+from convserve.client.calls.arrays import copy_into
+from convserve.client.calls.call import Call
+from convserve.client.common.cancellation import on_cancel
+from convserve.client.transport.lane import Lane
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import DeadlineExceededError, OverloadedError, TooLargeError, UnavailableError
 from convserve.core.messages import SPAN_ALIGNMENT

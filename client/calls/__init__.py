@@ -1,0 +1,1 @@
+"""A call's operands, request and results. Nothing here does any I/O."""

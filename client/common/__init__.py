@@ -1,0 +1,1 @@
+"""What every layer of the SDK uses: configuration, keywords, reports, deadlines and threads."""

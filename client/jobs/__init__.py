@@ -1,0 +1,1 @@
+"""Batch jobs: packing their items, uploading them, and fetching their results."""

@@ -1,0 +1,1 @@
+"""Chooses a server for each call, retries it, and keeps resident tensors alive."""
