@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from convserve.cli.common import Address, CommandError, Timeout
-from convserve.client.common.config import DEFAULT_ADDRESS, parse_connection
+from convserve.client.common.config import DEFAULT_ADDRESS, parse_config
 from convserve.client.transport.connection import Connection
 from convserve.core.errors import ConvError
 
@@ -16,12 +16,12 @@ def health(
     plaintext: Annotated[bool, typer.Option("--plaintext", help="Use no TLS, as on a --health-listen port.")] = False,
 ) -> None:
     """Succeed only if every server is serving now."""
-    settings = parse_connection(address, {"timeout": timeout, "tls": False if plaintext else None})
+    settings = parse_config(address, {"timeout": timeout, "tls": False if plaintext else None})
     failures = []
     for each in settings.addresses:
-        connection = Connection(each, False, settings.credentials)
+        connection = Connection(each, settings)
         try:
-            if connection.is_serving(settings.timeout):
+            if connection.channel.is_serving(settings.timeout):
                 print(f"{each} is serving")
             else:
                 failures.append(f"{each} is not serving: it is starting, stopping or replacing its worker")

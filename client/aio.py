@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from convserve.client.api import Client, connect
-from convserve.client.common.cancellation import Scope
+from convserve.client.common.cancellation import CancelScope
 from convserve.client.common.config import ConnectKeywords
 from convserve.client.common.keywords import LoadKeywords, ProgramKeywords, SubmitKeywords, parse_timeout
 from convserve.client.common.results import JobStatus, ProgramInfo
@@ -114,7 +114,7 @@ class AsyncClient:
     async def _run(self, work: Callable[[], _Result], timeout: float | None = None) -> _Result:
         if os.getpid() not in self._threads:
             self._threads = {os.getpid(): ThreadPoolExecutor(_MOST_CONCURRENT_CALLS, "convserve-async")}
-        scope = Scope()
+        scope = CancelScope()
         running = self._threads[os.getpid()].submit(scope.run, work)
         try:
             # It covers the wait for a thread too.

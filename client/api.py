@@ -8,9 +8,9 @@ import numpy as np
 
 from convserve.client import job_upload
 from convserve.client.calls.arrays import as_array
-from convserve.client.calls.call import Call
-from convserve.client.calls.remote_tensor import Lease, RemoteTensor, require_remote
-from convserve.client.common.config import ConnectKeywords, Settings, parse_connection
+from convserve.client.calls.call import TensorCall
+from convserve.client.calls.remote_tensor import Lease, RemoteTensor, check_remote
+from convserve.client.common.config import ClientConfig, ConnectKeywords, parse_config
 from convserve.client.common.keywords import (
     CallKeywords,
     ConvolutionKeywords,
@@ -20,8 +20,8 @@ from convserve.client.common.keywords import (
     LoadKeywords,
     SubmitKeywords,
     TuneKeywords,
+    check_keywords,
     parse_timeout,
-    refuse_unknown,
 )
 from convserve.client.common.results import Candidate, Info, JobStatus, ProgramInfo, from_message
 from convserve.client.jobs.job import Job, status_of
@@ -54,7 +54,7 @@ class Client:
     `keep=True` a `RemoteTensor`.
     """
 
-    def __init__(self, settings: Settings, on_close: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, settings: ClientConfig, on_close: Callable[[], object] = lambda: None) -> None:
         self._settings = settings
         self._on_close = on_close
         self._fleet = Fleet(settings)
@@ -67,8 +67,8 @@ class Client:
 
     def forward(self, x: Any, w: Any, bias: Any = None, **keywords: Unpack[ConvolutionKeywords]) -> Any:
         """activation(conv(x, w) + bias)."""
-        refuse_unknown("forward", keywords, ConvolutionKeywords)
-        return self._run(Call("forward", {"x": x, "w": w, "bias": bias}, None, keywords))["forward"]
+        check_keywords("forward", keywords, ConvolutionKeywords)
+        return self._run(TensorCall("forward", {"x": x, "w": w, "bias": bias}, None, keywords))["forward"]
 
     def dgrad(
         self,
@@ -79,13 +79,13 @@ class Client:
         **keywords: Unpack[ConvolutionKeywords],
     ) -> Any:
         """The gradient of x. The keywords describe the forward convolution."""
-        refuse_unknown("dgrad", keywords, ConvolutionKeywords)
-        return self._run(Call("dgrad", {"dy": dy, "w": w, "bias": bias}, x_shape, keywords))["dgrad"]
+        check_keywords("dgrad", keywords, ConvolutionKeywords)
+        return self._run(TensorCall("dgrad", {"dy": dy, "w": w, "bias": bias}, x_shape, keywords))["dgrad"]
 
     def wgrad(self, dy: Any, x: Any, w_shape: Sequence[int], **keywords: Unpack[GradientKeywords]) -> Any:
         """The gradient of w. The keywords describe the forward convolution."""
-        refuse_unknown("wgrad", keywords, GradientKeywords)
-        return self._run(Call("wgrad", {"dy": dy, "x": x}, w_shape, keywords))["wgrad"]
+        check_keywords("wgrad", keywords, GradientKeywords)
+        return self._run(TensorCall("wgrad", {"dy": dy, "x": x}, w_shape, keywords))["wgrad"]
 
     def backward(
         self,
@@ -97,8 +97,8 @@ class Client:
         **keywords: Unpack[GradientKeywords],
     ) -> tuple[Any, Any, Any]:
         """(dx, dw, db) in one round trip, with None for each that `wrt` leaves out."""
-        refuse_unknown("backward", keywords, GradientKeywords)
-        dx, dw, db = map(self._run(Call("backward", {"dy": dy, "x": x, "w": w}, wrt, keywords)).get, GRADIENTS)
+        check_keywords("backward", keywords, GradientKeywords)
+        dx, dw, db = map(self._run(TensorCall("backward", {"dy": dy, "x": x, "w": w}, wrt, keywords)).get, GRADIENTS)
         return dx, dw, db
 
     def conv_transpose(
@@ -111,17 +111,17 @@ class Client:
         **keywords: Unpack[ConvolutionKeywords],
     ) -> Any:
         """Transposed convolution. Channels-first, w is C_in,C_out/groups,spatial, as in PyTorch and ONNX."""
-        refuse_unknown("conv_transpose", keywords, ConvolutionKeywords)
-        call = Call("conv_transpose", {"x": x, "w": w, "bias": bias}, output_padding, keywords)
+        check_keywords("conv_transpose", keywords, ConvolutionKeywords)
+        call = TensorCall("conv_transpose", {"x": x, "w": w, "bias": bias}, output_padding, keywords)
         return self._run(call)["conv_transpose"]
 
     def softmax(self, x: Any, axis: int = -1, **keywords: Unpack[CallKeywords]) -> Any:
-        refuse_unknown("softmax", keywords, CallKeywords)
-        return self._run(Call("softmax", {"x": x}, (axis, False), keywords))["softmax"]
+        check_keywords("softmax", keywords, CallKeywords)
+        return self._run(TensorCall("softmax", {"x": x}, (axis, False), keywords))["softmax"]
 
     def log_softmax(self, x: Any, axis: int = -1, **keywords: Unpack[CallKeywords]) -> Any:
-        refuse_unknown("log_softmax", keywords, CallKeywords)
-        return self._run(Call("softmax", {"x": x}, (axis, True), keywords))["softmax"]
+        check_keywords("log_softmax", keywords, CallKeywords)
+        return self._run(TensorCall("softmax", {"x": x}, (axis, True), keywords))["softmax"]
 
     def put(self, tensor: Any, *, restore: bool = False, timeout: float | None = None) -> RemoteTensor:
         """Uploads an array once, for any number of later calls.
@@ -131,23 +131,25 @@ class Client:
         if isinstance(tensor, RemoteTensor):
             raise InvalidArgumentError("tensor is a RemoteTensor, which is on a server already; give an array")
         copy = np.array(as_array("tensor", tensor), order="C") if parse_bool("restore", restore) else None
-        call = Call("put", {"tensor": tensor if copy is None else copy}, None, {"keep": True, "timeout": timeout})
+        call = TensorCall("put", {"tensor": tensor if copy is None else copy}, None, {"keep": True, "timeout": timeout})
         resident: RemoteTensor = self._run(call)["put"]
         resident._copy = copy
         return resident
 
     def fetch(self, tensor: RemoteTensor, *, out: Array | None = None, timeout: float | None = None) -> Array:
         """The same as `tensor.numpy()`."""
-        require_remote(tensor)
+        check_remote(tensor)
         addresses = self._settings.addresses
         if len(addresses) > 1 and tensor._lease.address not in addresses and tensor._client is not self:
             return tensor.numpy(out=out, timeout=timeout)
-        array: Array = self._run(Call("fetch", {"tensor": tensor}, None, {"out": out, "timeout": timeout}))["fetch"]
+        array: Array = self._run(TensorCall("fetch", {"tensor": tensor}, None, {"out": out, "timeout": timeout}))[
+            "fetch"
+        ]
         return array
 
     def free(self, tensor: RemoteTensor) -> None:
         """The same as `tensor.free()`."""
-        require_remote(tensor)
+        check_remote(tensor)
         tensor.free()
 
     def empty(self, shape: Ints, dtype: Any = "float32", *, timeout: float | None = None) -> Array:
@@ -155,7 +157,9 @@ class Client:
         spec = TensorSpec(parse_dtype("dtype", dtype), parse_ints("shape", shape))
         geometry.check_shape("the array", spec.shape)
         shared = self._fleet.persist(
-            self._fleet.home, lambda server, deadline: server.connection.empty(spec, deadline), parse_timeout(timeout)
+            self._fleet.home,
+            lambda server, deadline: server.connection.allocate(spec, deadline),
+            parse_timeout(timeout),
         )
         return np.empty(spec.shape, spec.dtype.numpy) if shared is None else shared
 
@@ -175,7 +179,7 @@ class Client:
         Returns the usable candidates, fastest first, and then the rejected ones. `chosen_only` returns the
         chosen one alone, sooner, since the others need not be checked. Every server that is up tunes.
         """
-        refuse_unknown("tune", keywords, TuneKeywords)
+        check_keywords("tune", keywords, TuneKeywords)
         direction, element, settings = (
             parse_choice("op", op, Direction),
             parse_dtype("dtype", dtype),
@@ -204,14 +208,14 @@ class Client:
 
     def load_program(self, graph: Graph, *, name: str, **keywords: Unpack[LoadKeywords]) -> Program:
         """Stores a graph on every server, in place of this identity's own program of that name."""
-        refuse_unknown("load_program", keywords, LoadKeywords)
+        check_keywords("load_program", keywords, LoadKeywords)
         return Program(self, programs.load(self._fleet, graph, name, keywords))
 
     def load_onnx(
         self, model: Any, *, name: str | None = None, dtype: Any = None, **keywords: Unpack[LoadKeywords]
     ) -> Program:
         """The same for an ONNX file, which by default gives the name. `dtype` casts its weights, inputs and outputs."""
-        refuse_unknown("load_onnx", keywords, LoadKeywords)
+        check_keywords("load_onnx", keywords, LoadKeywords)
         try:
             from convserve.client.onnx.operators import read_graph
         except ModuleNotFoundError as error:
@@ -249,7 +253,7 @@ class Client:
         An item is the call's first array, or a tuple of its positional arguments; a mapping gives the items names.
         `shared` are the remaining arguments, for the items that lack their own.
         """
-        refuse_unknown("submit", keywords, SubmitKeywords)
+        check_keywords("submit", keywords, SubmitKeywords)
         report = keywords.get("on_progress") or (lambda status: None)
         server, job = job_upload.submit(self._fleet, op, items, shared, keywords, lambda job: report(status_of(job)))
         return Job(self._fleet, server, job.id)
@@ -296,7 +300,7 @@ class Client:
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
 
-    def _run(self, call: Call) -> dict[str, Any]:
+    def _run(self, call: TensorCall) -> dict[str, Any]:
         return self._dispatcher.run(call, self)
 
     def _release(self, lease: Lease) -> None:
@@ -310,7 +314,7 @@ def connect(address: str | Sequence[str] | None = None, **keywords: Unpack[Conne
     restart or an overload is repeated for up to `retry_seconds`. With a server on this host, tensors go through
     shared memory unless `shared_memory` is False.
     """
-    return Client(parse_connection(address, keywords))
+    return Client(parse_config(address, keywords))
 
 
 def output_shape(
@@ -322,7 +326,7 @@ def output_shape(
     **keywords: Unpack[GeometryKeywords],
 ) -> Shape:
     """The shape that `forward` would return, or `conv_transpose` if `transposed`. Needs no server."""
-    refuse_unknown("output_shape", keywords, GeometryKeywords)
+    check_keywords("output_shape", keywords, GeometryKeywords)
     settings, extra = parse_settings(keywords), parse_ints("output_padding", output_padding)
     dtype = DType.INT8 if Layout.NCHW_VECT_C in (settings.layout, settings.filter_layout) else DType.FLOAT32
     x, w = (

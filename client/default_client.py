@@ -20,7 +20,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_in_child)
 
 
-def shared_client() -> Client:
+def default_client() -> Client:
     """Of CONVSERVE_ADDRESS, or else of a local server that lasts until this process ends."""
     address = os.environ.get("CONVSERVE_ADDRESS", "")
     with _lock:

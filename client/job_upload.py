@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from convserve.client.calls.arrays import numbered_chunks
-from convserve.client.common.cancellation import pause
-from convserve.client.common.helper_threads import Background
+from convserve.client.calls.arrays import chunk_frames
+from convserve.client.common.cancellation import cancellable_sleep
+from convserve.client.common.helper_threads import BackgroundTask
 from convserve.client.common.keywords import parse_timeout
 from convserve.client.jobs.items import PROGRAM, Packed, pack, pack_items, shared_arguments
 from convserve.client.programs.program import Program
@@ -71,18 +71,18 @@ def submit(
     # Chosen before anything is sent, since a repeat must reach the same server.
     server = server or fleet.persist(fleet.pick, lambda chosen, deadline: chosen.answers(deadline), timeout)
     first = 0
-    sending: Background[pb.Job] | None = None
+    sending: BackgroundTask[pb.Job] | None = None
     for segment, last in _segments(items):
         request = pb.SubmitRequest(key=key, spec=spec, first_item=first, last=last)
         request.items.extend(item.header for item in segment)
         request.known_items = skipped = min(max(known - first, 0), len(segment))
         payload = [shared] * (not first and not skipped) + segment[skipped:]
         # For the asyncio client.
-        pause(0)
+        cancellable_sleep(0)
         if sending:
             on_progress(sending.result())
         # The next segment is read meanwhile.
-        sending, first = Background(partial(_send, fleet, server, request, payload, timeout)), first + len(segment)
+        sending, first = BackgroundTask(partial(_send, fleet, server, request, payload, timeout)), first + len(segment)
     if sending is None:
         raise InvalidArgumentError("there are no items; a job needs at least one")
     on_progress(job := sending.result())
@@ -123,7 +123,7 @@ def _send(
     path = f"/{JOB_SERVICE}/SubmitJob"
     reply = fleet.persist(
         lambda failed: server,
-        lambda _, deadline: server.connection.send(path, _frames(request, payload), deadline),
+        lambda _, deadline: server.connection.channel.stream_unary(path, _frames(request, payload), deadline),
         timeout,
     )
     return pb.Job.FromString(reply)
@@ -131,4 +131,4 @@ def _send(
 
 def _frames(request: pb.SubmitRequest, payload: list[Packed]) -> Iterator[bytes]:
     yield pb.SubmitFrame(number=1, request=request).SerializeToString()
-    yield from numbered_chunks(array for item in payload for array in item.arrays)
+    yield from chunk_frames(array for item in payload for array in item.arrays)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from convserve.client.api import Client
-from convserve.client.common.config import Settings
+from convserve.client.common.config import ClientConfig
 from convserve.client.common.keywords import parse_timeout
 from convserve.core.errors import InvalidArgumentError, UnavailableError
 
@@ -62,7 +62,7 @@ def local(*, timeout: float | None = None, **settings: Any) -> Client:
     except BaseException:
         stop()
         raise
-    return Client(Settings((report["listen"],), timeout), stop)
+    return Client(ClientConfig((report["listen"],), timeout), stop)
 
 
 def _as_flags(settings: dict[str, Any]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from convserve.client.api import Client, output_shape
-from convserve.client.default_client import shared_client
+from convserve.client.default_client import default_client
 from convserve.core.dtypes import Array, Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import Precision, parse_choice, parse_ints
@@ -35,7 +35,7 @@ def convolve(
     pair = _Operands(data, filt, precision)
     shapes = _Shapes.of(pair.first.shape, pair.second.shape, mode, strides, multi_channel)
     x, w = pair.first.reshape(shapes.x), pair.second.reshape(shapes.w)
-    y = pair.compute(partial((client or shared_client()).forward, **shapes.keywords), x, w)
+    y = pair.compute(partial((client or default_client()).forward, **shapes.keywords), x, w)
     return pair.finish(y, shapes.output)
 
 
@@ -54,7 +54,7 @@ def convolve_data_adjoint(
     pair, shape = _Operands(output, filt, precision), parse_ints("data_shape", data_shape)
     shapes = _Shapes.of(shape, pair.second.shape, mode, strides, multi_channel)
     dy, w = shapes.as_y(pair.first), pair.second.reshape(shapes.w)
-    dx = pair.compute(partial((client or shared_client()).dgrad, x_shape=shapes.x, **shapes.keywords), dy, w)
+    dx = pair.compute(partial((client or default_client()).dgrad, x_shape=shapes.x, **shapes.keywords), dy, w)
     return pair.finish(dx, shape)
 
 
@@ -73,7 +73,7 @@ def convolve_filter_adjoint(
     pair, shape = _Operands(output, data, precision), parse_ints("filt_shape", filt_shape)
     shapes = _Shapes.of(pair.second.shape, shape, mode, strides, multi_channel)
     dy, x = shapes.as_y(pair.first), pair.second.reshape(shapes.x)
-    dw = pair.compute(partial((client or shared_client()).wgrad, w_shape=shapes.w, **shapes.keywords), dy, x)
+    dw = pair.compute(partial((client or default_client()).wgrad, w_shape=shapes.w, **shapes.keywords), dy, x)
     return pair.finish(dw, shape)
 
 

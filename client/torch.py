@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from convserve.client.api import Client
-from convserve.client.default_client import shared_client
+from convserve.client.default_client import default_client
 from convserve.core.dtypes import Array, DType
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import parse_ints
@@ -42,7 +42,7 @@ class _Convolution:
             raise InvalidArgumentError(
                 f"padding is 'same' and stride is {stride}; as in PyTorch, 'same' needs stride 1"
             )
-        output: Tensor = _Forward.apply(input, weight, bias, client or shared_client(), keywords)  # type: ignore[no-untyped-call]
+        output: Tensor = _Forward.apply(input, weight, bias, client or default_client(), keywords)  # type: ignore[no-untyped-call]
         return output
 
 
@@ -71,7 +71,7 @@ class _TransposedConvolution:
             self._rank, weight, stride, _per_axis("padding", padding, self._rank), dilation, groups, precision
         )
         extra = _per_axis("output_padding", output_padding, self._rank)
-        output: Tensor = _Transposed.apply(input, weight, bias, client or shared_client(), keywords, extra)  # type: ignore[no-untyped-call]
+        output: Tensor = _Transposed.apply(input, weight, bias, client or default_client(), keywords, extra)  # type: ignore[no-untyped-call]
         return output
 
 

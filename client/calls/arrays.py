@@ -1,4 +1,4 @@
-"""Arrays as users hold them, and their bytes in the wire's order."""
+"""Converts users' arrays to NumPy, and NumPy arrays to the bytes that cross the wire."""
 
 import ctypes
 import inspect
@@ -13,21 +13,21 @@ from convserve.core.chunks import CHUNK_BYTES, encode_chunk
 from convserve.core.dtypes import Array, DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError
 
-# Beyond the caches, and into fresh pages, one thread copies at a fraction of what memory allows.
-_BYTES_PER_THREAD, _MOST_THREADS = 8 * 2**20, 8
+# A large copy, or one into fresh pages, needs several threads to reach the memory's bandwidth.
+_BYTES_PER_THREAD, _MAX_COPY_THREADS = 8 * 2**20, 8
 _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
 _DLPACK_UNSIGNED, _DLPACK_BFLOAT = 1, 4
-# In a DLTensor, after the data pointer, the device and the number of axes.
+# In a DLTensor, the type code follows the data pointer, the device and the number of axes.
 _DLPACK_TYPE_CODE_OFFSET = ctypes.sizeof(ctypes.c_void_p) + 12
 
 
 def as_array(name: str, given: Any) -> Array:
-    """Copies nothing that is an array already."""
+    """`given` as a NumPy array, with no copy if it already is an array of any library."""
     if isinstance(given, np.ndarray) and hasattr(given, "mask") and np.any(given.mask):
         raise InvalidArgumentError(f"{name} has masked elements, which a convolution cannot skip; use {name}.filled(0)")
     try:
-        exports = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
-        array = _from_dlpack(name, given) if exports else np.asarray(given)
+        has_dlpack = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
+        array = _from_dlpack(name, given) if has_dlpack else np.asarray(given)
     except InvalidArgumentError:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -35,13 +35,13 @@ def as_array(name: str, given: Any) -> Array:
             f"{name} is a {type(given).__name__} that cannot be read as an array: {error}"
         ) from error
     if array.dtype == object:
-        cure = "await it first" if inspect.isawaitable(given) else "give an array of numbers or a RemoteTensor"
-        raise InvalidArgumentError(f"{name} is {type(given).__name__}; {cure}")
+        advice = "await it first" if inspect.isawaitable(given) else "give an array of numbers or a RemoteTensor"
+        raise InvalidArgumentError(f"{name} is {type(given).__name__}; {advice}")
     return array
 
 
 def chunks_of(array: Array) -> Iterator[memoryview]:
-    """Row-major and little-endian. An array in another form is converted a chunk at a time."""
+    """The array's bytes, row-major and little-endian. Any other array is converted a chunk at a time."""
     if array.flags.c_contiguous:
         array = array.reshape(-1)
     if array.nbytes <= CHUNK_BYTES:
@@ -64,7 +64,7 @@ def copy_into(target: Array, source: Array) -> None:
     if threads < 2:
         target[...] = source
         return
-    threads = min(threads, _MOST_THREADS, os.cpu_count() or 1)
+    threads = min(threads, _MAX_COPY_THREADS, os.cpu_count() or 1)
     axis = next((axis for axis, size in enumerate(source.shape) if size >= threads), 0)
     with ThreadPoolExecutor(threads, "convserve-copy") as pool:
         try:
@@ -87,8 +87,8 @@ def check_out(name: str, out: Any, spec: TensorSpec) -> None:
         raise InvalidArgumentError(f"{name} is read-only; give an array that can be written")
 
 
-def landing_for(out: Array | None, spec: TensorSpec) -> Array:
-    """Where a result's bytes go: `out` itself, if it is in the wire's form."""
+def result_buffer(out: Array | None, spec: TensorSpec) -> Array:
+    """The array that receives a result's bytes: `out` itself if it is dense and little-endian, or else a new one."""
     if out is not None and out.flags.c_contiguous and out.dtype == spec.dtype.numpy:
         return np.asarray(out)
     return np.empty(spec.shape, spec.dtype.numpy)
@@ -123,8 +123,8 @@ class _BfloatAsBits:
         return capsule
 
 
-def numbered_chunks(arrays: Iterable[Array]) -> Iterator[bytes]:
-    """The frames that follow a call's first, with these arrays end to end."""
+def chunk_frames(arrays: Iterable[Array]) -> Iterator[bytes]:
+    """The frames that follow an upload's first, numbered from 2, with the arrays' bytes end to end."""
     number, pieces, nbytes = 2, list[memoryview](), 0
     for piece in (chunk for array in arrays for chunk in chunks_of(array)):
         if nbytes + piece.nbytes > CHUNK_BYTES:

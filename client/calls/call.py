@@ -1,4 +1,4 @@
-"""One call that carries tensors: what to send, and what to make of the reply. Nothing here does any I/O."""
+"""One call that carries tensors: what a transport must send, and how its reply becomes results."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -6,38 +6,33 @@ from typing import Any
 
 import numpy as np
 
-from convserve.client.calls import prepare as templates
-from convserve.client.calls.arrays import as_array, bytes_of, check_out, chunks_of, landing_for
-from convserve.client.calls.prepare import WRT, Callee, Keywords, Template
+from convserve.client.calls.arrays import as_array, bytes_of, check_out, chunks_of, result_buffer
+from convserve.client.calls.cache import get_prepared
+from convserve.client.calls.prepare import WRT, Keywords, per_gradient
 from convserve.client.calls.remote_tensor import Lease, RemoteTensor
 from convserve.client.common.results import Stats, from_message
-from convserve.core.dtypes import Array, TensorSpec, parse_dtype
+from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import DTYPES
 from convserve.protos.v1 import convserve_pb2 as pb
 
-_MOST_TEMPLATES = 1024
-# Two values of these types that are equal, and of one type, mean the same.
-_PLAIN = frozenset((int, float, str, bool, type(None), Callee))
-_UNUSUAL = object()
-
-_templates: dict[Any, Template] = {}
-
 
 class Download:
-    __slots__ = ("landing", "out", "spec")
+    """A result that comes back to the client. The transport fills `buffer`, which may be the caller's `out`."""
+
+    __slots__ = ("buffer", "out", "spec")
 
     def __init__(self, spec: TensorSpec, out: Array | None) -> None:
         self.spec = spec
-        self.out = out
-        # The array that holds the result, or is about to.
-        self.landing = out
+        self.out = self.buffer = out
 
 
-class Call:
-    def __init__(self, kind: str, operands: dict[str, Any], extra: Any, keywords: Keywords) -> None:
-        """A bias may be None."""
-        if operands.get("bias", operands) is None:
+class TensorCall:
+    """A transport sends `header` and `arrays`, gives the reply's header to `receive`, and fills `downloads`."""
+
+    def __init__(self, op: str, operands: dict[str, Any], argument: Any, keywords: Keywords) -> None:
+        """`argument` is the one that is neither a tensor nor a keyword, such as dgrad's x_shape. A bias may be None."""
+        if "bias" in operands and operands["bias"] is None:
             del operands["bias"]
         self.resident: dict[str, RemoteTensor] = {}
         # Holding a lease keeps its tensor resident until the call ends.
@@ -47,146 +42,106 @@ class Call:
                 self.resident[name], self.leases[name] = given, given._lease
             elif type(given) is not np.ndarray:
                 operands[name] = as_array(name, given)
-        self._kind, self._arguments = kind, (kind, operands, extra, keywords)
+        self._op, self._arguments = op, (operands, argument, keywords)
         self._on_stats = keywords.get("on_stats")
         if not (self._on_stats is None or callable(self._on_stats)):
             raise InvalidArgumentError(f"on_stats is {self._on_stats!r}; give a function that takes a Stats")
-        self._template = template = _template_for(kind, operands, self.leases, extra, keywords)
+        self._prepared = prepared = get_prepared(op, operands, self.leases, argument, keywords)
         self._replies: dict[str, pb.TensorReply] = {}
-        self.timeout, self.keeps = template.timeout, template.keep
-        self.upload_specs = template.uploads.values()
-        self.arrays: list[Array] = [operands[name] for name in template.uploads]
-        if template.bias_room is not None and "bias" in template.uploads:
-            _check_headroom(operands["bias"], template.bias_room)
+        self.timeout, self.keep = prepared.timeout, prepared.keep
+        self.upload_specs = prepared.uploads.values()
+        self.arrays: list[Array] = [operands[name] for name in prepared.uploads]
+        if prepared.max_bias is not None and "bias" in prepared.uploads:
+            _check_bias(operands["bias"], prepared.max_bias)
         self.overwrites_operand = False
         out = keywords.get("out")
-        outs = {} if out is None else self._checked_outs(kind, out)
-        self.downloads = (
-            [] if template.keep else [Download(spec, outs.get(op)) for op, spec in template.results.items()]
-        )
+        outs = {} if out is None else self._check_outs(out)
+        self.downloads = [] if self.keep else [Download(spec, outs.get(key)) for key, spec in prepared.results.items()]
 
-    def as_it_stands(self, stand_ins: dict[str, Array]) -> "Call":
-        """The same call, with these arrays for resident tensors, and the present id of each that was restored."""
-        if not stand_ins and all(self.leases[name] is tensor._lease for name, tensor in self.resident.items()):
+    def with_operands(self, replacements: dict[str, Array]) -> "TensorCall":
+        """This call with arrays in place of some resident tensors, and with the new id of any restored tensor."""
+        if not replacements and all(self.leases[name] is tensor._lease for name, tensor in self.resident.items()):
             return self
-        kind, operands, extra, keywords = self._arguments
-        return Call(kind, operands | stand_ins, extra, keywords)
+        operands, argument, keywords = self._arguments
+        return TensorCall(self._op, operands | replacements, argument, keywords)
 
-    def head(self, timeout: float | None, home_device: int | None) -> bytes:
-        """A serialised Request. Protobuf merges what is appended to one."""
-        return self._template.head + _tail(timeout, not self.overwrites_operand, home_device if self.keeps else None)
+    def header(self, timeout: float | None, home_device: int | None) -> bytes:
+        """A serialised Request. Protobuf merges concatenated messages, so fields can be appended to the cached ones."""
+        device = home_device if self.keep else None
+        return self._prepared.header + _attempt_fields(timeout, not self.overwrites_operand, device)
 
     def chunks(self) -> Iterator[memoryview]:
         return (chunk for array in self.arrays for chunk in chunks_of(array))
 
-    def landings(self) -> list[memoryview]:
-        """The buffers that chunks must fill."""
+    def result_buffers(self) -> list[memoryview]:
+        """Allocates the buffers that the reply's chunks must fill."""
         buffers = []
         for download in self.downloads:
-            # An operand stays whole until the call has succeeded, so that the call can be repeated.
-            download.landing = landing_for(None if self.overwrites_operand else download.out, download.spec)
-            buffers.append(bytes_of(download.landing))
+            # An operand must not be overwritten until the call has succeeded, or the call could not be retried.
+            download.buffer = result_buffer(None if self.overwrites_operand else download.out, download.spec)
+            buffers.append(bytes_of(download.buffer))
         return buffers
 
-    def receive(self, head: bytes) -> None:
-        template = self._template
-        if head == template.checked_reply:
+    def receive(self, header: bytes) -> None:
+        """Takes a serialised Reply, and checks that its results have the expected dtypes and shapes."""
+        prepared = self._prepared
+        if header == prepared.checked_reply:
             return
-        reply = pb.Reply.FromString(head)
-        if self._kind == "run_program":
-            self._replies = dict(zip(template.results, reply.program.outputs, strict=False))
+        reply, results = pb.Reply.FromString(header), prepared.results
+        if self._op == "run_program":
+            self._replies = dict(zip(results, reply.program.outputs, strict=False))
         else:
-            self._replies = {op: getattr(reply.backward, op) if op in WRT else reply.tensor for op in template.results}
-        for op, spec in template.results.items():
-            tensor = self._replies[op].result if op in self._replies else pb.Tensor()
+            self._replies = {name: getattr(reply.backward, name) if name in WRT else reply.tensor for name in results}
+        for name, spec in results.items():
+            tensor = self._replies[name].result if name in self._replies else pb.Tensor()
             if (tensor.dtype, tuple(tensor.shape)) != (DTYPES.encode(spec.dtype), spec.shape):
                 raise ConvError(f"the server's result is not {spec.dtype} of shape {spec.shape}")
-        if not (template.keep or self._on_stats):
-            template.checked_reply = head
+        if not (self.keep or self._on_stats):
+            prepared.checked_reply = header
 
-    def finish(self, adopt: Callable[[pb.Tensor, TensorSpec], Any]) -> dict[str, Any]:
-        """Each result, by its name in the template."""
-        results, values = self._template.results, dict[str, Any]()
-        if self._template.keep:
-            values = {op: adopt(self._replies[op].result, spec) for op, spec in results.items()}
-        for op, download in zip(results, self.downloads, strict=False):
-            out, landing = download.out, download.landing
-            if out is not None and landing is not None and not np.may_share_memory(landing, out):
-                out[...] = landing
-            values[op] = landing if out is None else out
+    def finish(self, wrap_kept: Callable[[pb.Tensor, TensorSpec], Any]) -> dict[str, Any]:
+        """The results by name. `wrap_kept` makes the value of a result that stayed on the server."""
+        results, values = self._prepared.results, dict[str, Any]()
+        if self.keep:
+            values = {name: wrap_kept(self._replies[name].result, spec) for name, spec in results.items()}
+        for name, download in zip(results, self.downloads, strict=False):
+            out, buffer = download.out, download.buffer
+            if out is not None and buffer is not None and not np.may_share_memory(buffer, out):
+                out[...] = buffer
+            values[name] = buffer if out is None else out
         if self._on_stats:
-            reports = self._replies
-            if self._kind == "run_program":
-                reports = {"program": next(iter(reports.values()))}
-            for op, reply in reports.items():
-                self._on_stats(from_message(Stats, reply.stats, op=op))
+            replies = self._replies
+            if self._op == "run_program":
+                replies = {"program": next(iter(replies.values()))}
+            for name, reply in replies.items():
+                self._on_stats(from_message(Stats, reply.stats, op=name))
         return values
 
-    def _checked_outs(self, kind: str, out: Any) -> dict[str, Array]:
-        results, outs = self._template.results, {kind: out}
-        if kind == "backward":
-            given = templates.per_gradient("out", out, [WRT[op] for op in results])
-            outs = {op: given[WRT[op]] for op in results if given.get(WRT[op]) is not None}
-        elif kind == "run_program":
+    def _check_outs(self, out: Any) -> dict[str, Array]:
+        results, outs = self._prepared.results, {self._op: out}
+        if self._op == "backward":
+            given = per_gradient("out", out, [WRT[name] for name in results])
+            outs = {name: given[WRT[name]] for name in results if given.get(WRT[name]) is not None}
+        elif self._op == "run_program":
             arrays = out if isinstance(out, list | tuple) else [out]
             if len(arrays) != len(results):
                 raise InvalidArgumentError(f"out needs an array, or None, for each of {', '.join(results)}")
             outs = {name: array for name, array in zip(results, arrays, strict=True) if array is not None}
-        for op, each in outs.items():
-            if self._template.keep:
+        for name, each in outs.items():
+            if self.keep:
                 raise InvalidArgumentError("out and keep are both given; a kept result stays on the server")
-            check_out("out", each, results[op])
+            check_out("out", each, results[name])
             self.overwrites_operand |= any(np.may_share_memory(each, array) for array in self.arrays)
         return outs
 
 
-def _template_for(
-    kind: str, operands: dict[str, Any], leases: dict[str, Lease], extra: Any, keywords: Keywords
-) -> Template:
-    """Calls repeat, and to validate one takes longer than a small convolution does."""
-    key: Any = [kind, _frozen(extra)]
-    for name, given in operands.items():
-        key.append(leases[name].id if name in leases else (given.dtype, given.shape))
-    for name, value in keywords.items():
-        key.append((name, value is None) if name in ("out", "on_stats") else (name, _frozen(value)))
-    key = tuple(key)
-    template = _templates.get(key)
-    if template is None:
-        for name, given in operands.items() if isinstance(extra, Callee) else ():
-            if given.dtype.name != extra.graph.dtype:
-                raise InvalidArgumentError(f"{name} is {given.dtype}, but the program takes {extra.graph.dtype}")
-        specs = {
-            name: TensorSpec(parse_dtype(f"the dtype of {name}", given.dtype), given.shape)
-            for name, given in operands.items()
-        }
-        ids = {name: lease.id for name, lease in leases.items()}
-        template = templates.write(kind, specs, ids, extra, keywords)
-        if not _holds_unusual(key):
-            if len(_templates) >= _MOST_TEMPLATES:
-                _templates.clear()
-            _templates[key] = template
-    return template
-
-
-def _frozen(value: Any) -> Any:
-    """Equal only for values that mean the same. One of an unusual type is not looked into."""
-    kind = type(value)
-    if kind in _PLAIN:
-        return kind, value
-    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else _UNUSUAL
-
-
-def _holds_unusual(key: Any) -> bool:
-    return key is _UNUSUAL or (type(key) is tuple and any(map(_holds_unusual, key)))
-
-
 @lru_cache(maxsize=64)
-def _tail(timeout: float | None, early_chunks: bool, device: int | None) -> bytes:
+def _attempt_fields(timeout: float | None, early_chunks: bool, device: int | None) -> bytes:
     return pb.Request(timeout_seconds=timeout, early_chunks=early_chunks, preferred_device=device).SerializeToString()
 
 
-def _check_headroom(bias: Array, room: int) -> None:
-    if (largest := max(int(bias.max()), -int(bias.min()))) > room:
+def _check_bias(bias: Array, limit: int) -> None:
+    if (largest := max(int(bias.max()), -int(bias.min()))) > limit:
         raise InvalidArgumentError(
-            f"bias reaches {largest}, which can overflow int32; with this filter, stay within {room}"
+            f"bias reaches {largest}, which can overflow int32; with this filter, stay within {limit}"
         )

@@ -102,7 +102,7 @@ class RemoteTensor:
         return f"RemoteTensor(shape={self.shape}, dtype={self._spec.dtype})"
 
 
-def require_remote(tensor: object) -> None:
+def check_remote(tensor: object) -> None:
     if not isinstance(tensor, RemoteTensor):
         raise InvalidArgumentError(f"tensor is {type(tensor).__name__}; give a RemoteTensor")
 
@@ -118,7 +118,7 @@ class Leases:
         _all_leases.add(self)
 
     def hold(self, tensor_id: str, lease_seconds: float) -> Lease:
-        lease = Lease(tensor_id, self._connection.address)
+        lease = Lease(tensor_id, self._connection.channel.address)
         with self._lock:
             self._ids.add(tensor_id)
             self._period = lease_seconds / _RENEWALS_PER_LEASE
@@ -134,7 +134,9 @@ class Leases:
             self._ids.difference_update(ids)
         # No longer renewed, they end with their lease if the server cannot be told.
         with suppress(ConvError):
-            self._connection.unary("Free", pb.FreeRequest(ids=ids), pb.FreeReply, Deadline.after(_PATIENCE_SECONDS))
+            self._connection.channel.unary(
+                "Free", pb.FreeRequest(ids=ids), pb.FreeReply, Deadline.after(_PATIENCE_SECONDS)
+            )
 
     def close(self) -> None:
         if ids := self._held():
@@ -161,7 +163,7 @@ class Leases:
                 renewed = time.monotonic()
                 with suppress(ConvError):
                     request = pb.RenewRequest(ids=self._held())
-                    self._connection.unary("Renew", request, pb.RenewReply, Deadline.after(_PATIENCE_SECONDS))
+                    self._connection.channel.unary("Renew", request, pb.RenewReply, Deadline.after(_PATIENCE_SECONDS))
 
     def _reset(self) -> None:
         self._lock = threading.Lock()

@@ -9,11 +9,11 @@ from convserve.core.errors import CancelledError
 _current = threading.local()
 
 
-class Scope:
+class CancelScope:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._abort: Callable[[], object] | None = None
-        self.cancelled = self._has_touched_arrays = False
+        self.cancelled = self._has_used_arrays = False
 
     def run(self, work: Callable[[], Any]) -> Any:
         _current.scope = self
@@ -23,28 +23,27 @@ class Scope:
             _current.scope = None
 
     def cancel(self) -> bool:
-        """Whether the call may use its caller's arrays until it returns, which it will soon do."""
+        """Returns whether the call may still be using its caller's arrays. If so, it will return soon."""
         with self._lock:
             self.cancelled = True
             if self._abort:
                 self._abort()
-            return self._has_touched_arrays
+            return self._has_used_arrays
 
     def set_abort(self, abort: Callable[[], object] | None) -> None:
         with self._lock:
             if abort and self.cancelled:
                 raise CancelledError("the call was cancelled")
-            self._abort, self._has_touched_arrays = abort, True
+            self._abort, self._has_used_arrays = abort, True
 
 
 def on_cancel(abort: Callable[[], object] | None) -> None:
-    """A transport names what ends its wait before it touches the caller's arrays, and None when it has done."""
+    """Sets what aborts this thread's wait. Set it before using the caller's arrays, and set None afterwards."""
     if scope := getattr(_current, "scope", None):
         scope.set_abort(abort)
 
 
-def pause(seconds: float) -> None:
-    """Ends early if the call is cancelled."""
+def cancellable_sleep(seconds: float) -> None:
     woken = threading.Event()
     try:
         on_cancel(woken.set)
@@ -58,5 +57,5 @@ def can_be_cancelled() -> bool:
 
 
 def is_cancelled() -> bool:
-    scope: Scope | None = getattr(_current, "scope", None)
+    scope: CancelScope | None = getattr(_current, "scope", None)
     return scope is not None and scope.cancelled

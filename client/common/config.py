@@ -1,4 +1,4 @@
-"""What a client is made from. A pickled client is just this."""
+"""The arguments of `connect`, parsed. They are all that a pickled client holds."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any, TypedDict
 
 from convserve.client.common.credentials import Credentials, parse_credentials
-from convserve.client.common.keywords import parse_timeout, refuse_unknown
+from convserve.client.common.keywords import check_keywords, parse_timeout
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import parse_bool
 
@@ -29,24 +29,24 @@ class ConnectKeywords(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Settings:
+class ClientConfig:
     addresses: tuple[str, ...]
     timeout: float | None = None
     retry_seconds: float = 30.0
     shared_memory: bool = True
     credentials: Credentials = field(default_factory=Credentials)
-    # The first server that is up takes every call.
+    # If set, the first server that is up takes every call; otherwise the least busy one does.
     in_order: bool = False
 
 
-def parse_connection(address: Any, keywords: ConnectKeywords) -> Settings:
-    refuse_unknown("connect", keywords, ConnectKeywords)
+def parse_config(address: Any, keywords: ConnectKeywords) -> ClientConfig:
+    check_keywords("connect", keywords, ConnectKeywords)
     retry_seconds, shared_memory = keywords.get("retry_seconds"), keywords.get("shared_memory")
     if retry_seconds is None:
-        retry_seconds = Settings.retry_seconds
+        retry_seconds = ClientConfig.retry_seconds
     if isinstance(retry_seconds, bool) or not isinstance(retry_seconds, Real) or not retry_seconds >= 0:
         raise InvalidArgumentError(f"retry_seconds is {retry_seconds!r}; use a number of seconds, 0 or more")
-    return Settings(
+    return ClientConfig(
         parse_addresses(address),
         parse_timeout(keywords.get("timeout")),
         float(retry_seconds),
@@ -58,7 +58,7 @@ def parse_connection(address: Any, keywords: ConnectKeywords) -> Settings:
 def parse_addresses(given: Any) -> tuple[str, ...]:
     if given is None:
         given = os.environ.get("CONVSERVE_ADDRESS") or DEFAULT_ADDRESS
-    # A socket's path may hold a comma, but hardly one that an address follows.
+    # Split only at commas that an address follows, because a socket's path may hold one too.
     addresses = re.split(r",(?=\s*(?:unix:|[^,/]*:|$))", given.strip().rstrip(",")) if isinstance(given, str) else given
     if not (isinstance(addresses, Sequence) and addresses and all(map(_is_address, addresses))):
         raise InvalidArgumentError(

@@ -1,4 +1,4 @@
-"""How a client proves who it is, and whom it trusts."""
+"""A client's token and TLS files."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import grpc
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import parse_bool
 
-_TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Credentials:
 
 
 def parse_credentials(token: Any, tls: Any, ca_file: Any, cert_file: Any, key_file: Any) -> Credentials:
-    """Each that is None comes from its CONVSERVE_* variable."""
+    """An argument that is None is read from its CONVSERVE_* variable."""
     token, ca_file, cert_file, key_file = (
         os.environ.get(f"CONVSERVE_{name}") if given is None else given
         for name, given in (("TOKEN", token), ("CA_FILE", ca_file), ("CERT_FILE", cert_file), ("KEY_FILE", key_file))
@@ -48,26 +48,26 @@ def parse_credentials(token: Any, tls: Any, ca_file: Any, cert_file: Any, key_fi
     if bool(cert_file) != bool(key_file):
         raise InvalidArgumentError("cert_file and key_file go together; give both or neither")
     if tls is None and (word := os.environ.get("CONVSERVE_TLS", "").strip()):
-        tls = _TRUTHS.get(word.lower(), word)
+        tls = _BOOLEANS.get(word.lower(), word)
     if tls is not None and not parse_bool("tls", tls):
         return Credentials(token.strip() if token else None)
-    found = _read("ca_file", ca_file), _read("cert_file", cert_file), _read("key_file", key_file)
-    _check(ca_file, cert_file, key_file)
-    return Credentials(token.strip() if token else None, bool(tls or ca_file or cert_file), *found)
+    contents = _read("ca_file", ca_file), _read("cert_file", cert_file), _read("key_file", key_file)
+    _check_pem_files(ca_file, cert_file, key_file)
+    return Credentials(token.strip() if token else None, bool(tls or ca_file or cert_file), *contents)
 
 
 def _read(name: str, path: Any) -> bytes | None:
     try:
         return Path(path).read_bytes() if path else None
     except (OSError, TypeError, ValueError) as error:
-        # Not its value, which may be a key that was given in place of its file's name.
+        # The message leaves out the path, which may be a private key that was given in place of its file's name.
         raise InvalidArgumentError(
             f"{name} cannot be read: {getattr(error, 'strerror', None) or 'give a path'}"
         ) from None
 
 
-def _check(ca_file: Any, cert_file: Any, key_file: Any) -> None:
-    """gRPC would only say that it cannot connect."""
+def _check_pem_files(ca_file: Any, cert_file: Any, key_file: Any) -> None:
+    """Given a bad file, gRPC would only say that it cannot connect."""
     try:
         if ca_file:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca_file)

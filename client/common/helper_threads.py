@@ -1,61 +1,62 @@
 """Keeps the main thread out of gRPC, where a KeyboardInterrupt can leave the channel's lock held for good."""
 
 import os
-import queue
 import threading
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any, Generic, TypeVar, cast
 
-_Outcome = TypeVar("_Outcome")
-_Job = tuple[Callable[[], Any], "queue.SimpleQueue[tuple[Any, Exception | None]]"]
+_Result = TypeVar("_Result")
+_Outbox = SimpleQueue[tuple[Any, Exception | None]]
+_Inbox = SimpleQueue[tuple[Callable[[], Any], _Outbox]]
 
 # The inboxes of the helper threads that are waiting for work.
-_idle: list[queue.SimpleQueue[_Job]] = []
+_idle: list[_Inbox] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
-def uninterrupted(work: Callable[[], Any]) -> Any:
-    """The wait for `work` can be interrupted; the work then runs to its end, unheeded."""
+def off_main_thread(work: Callable[[], _Result]) -> _Result:
+    """An interrupt ends only the wait. `work` then runs to its end, and its result is dropped."""
     if threading.current_thread() is not threading.main_thread():
         return work()
-    return Background(work).result()
+    return BackgroundTask(work).result()
 
 
-class Background(Generic[_Outcome]):
-    """Work on a helper thread, whose result is taken once."""
+class BackgroundTask(Generic[_Result]):
+    """Runs `work` on a helper thread. Its result can be taken once."""
 
-    def __init__(self, work: Callable[[], _Outcome]) -> None:
-        self._outbox: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+    def __init__(self, work: Callable[[], _Result]) -> None:
+        self._outbox: _Outbox = SimpleQueue()
         try:
             inbox = _idle.pop()
         except IndexError:
-            inbox = queue.SimpleQueue()
+            inbox = SimpleQueue()
             try:
-                threading.Thread(target=_help, args=(inbox,), name="convserve-calls", daemon=True).start()
+                threading.Thread(target=_serve, args=(inbox,), name="convserve-calls", daemon=True).start()
             except RuntimeError:
                 # Python starts no thread while it exits.
                 self._outbox.put((work(), None))
                 return
         inbox.put((work, self._outbox))
 
-    def result(self) -> _Outcome:
+    def result(self) -> _Result:
         result, failure = self._outbox.get()
         if failure is not None:
             raise failure
-        return cast(_Outcome, result)
+        return cast(_Result, result)
 
 
-def _help(inbox: "queue.SimpleQueue[_Job]") -> None:
+def _serve(inbox: _Inbox) -> None:
     while True:
-        _do(inbox, *inbox.get())
+        _run_one(inbox, *inbox.get())
 
 
-def _do(inbox: "queue.SimpleQueue[_Job]", work: Callable[[], Any], outbox: Any) -> None:
-    outcome: tuple[Any, Exception | None]
+def _run_one(inbox: _Inbox, work: Callable[[], Any], outbox: _Outbox) -> None:
+    """A function of its own, so that an idle thread holds no reference to its last work or result."""
     try:
-        outcome = work(), None
+        result, failure = work(), None
     except Exception as error:
-        outcome = None, error
+        result, failure = None, error
     _idle.append(inbox)
-    outbox.put(outcome)
+    outbox.put((result, failure))

@@ -25,14 +25,14 @@ class GeometryKeywords(WindowKeywords, total=False):
     flip: bool | None
 
 
-class _SearchKeywords(TypedDict, total=False):
+class _TuningKeywords(TypedDict, total=False):
     precision: str | None
     deterministic: bool | None
     workspace_limit: int | None
     timeout: float | None
 
 
-class CallKeywords(_SearchKeywords, total=False):
+class CallKeywords(_TuningKeywords, total=False):
     tuning: str | None
     keep: bool | None
     on_stats: Callable[[Stats], object] | None
@@ -49,12 +49,12 @@ class ConvolutionKeywords(GradientKeywords, total=False):
     activation: str | None
 
 
-class TuneKeywords(GeometryKeywords, _SearchKeywords, total=False):
+class TuneKeywords(GeometryKeywords, _TuningKeywords, total=False):
     out_dtype: Any
     activation: str | None
 
 
-class LoadKeywords(_SearchKeywords, total=False):
+class LoadKeywords(_TuningKeywords, total=False):
     tuning: str | None
 
 
@@ -77,7 +77,7 @@ class DaskKeywords(TuneKeywords, total=False):
 class SubmitKeywords(TuneKeywords, total=False):
     tuning: str | None
     algo: Candidate | str | None
-    # For the items that lack their own.
+    # Shared arguments, for the items that lack their own.
     x: Any
     w: Any
     bias: Any
@@ -89,7 +89,7 @@ class SubmitKeywords(TuneKeywords, total=False):
     on_progress: Callable[[JobStatus], object] | None
 
 
-def refuse_unknown(method: str, given: Mapping[str, Any], accepted: Any) -> None:
+def check_keywords(method: str, given: Mapping[str, Any], accepted: Any) -> None:
     if unknown := given.keys() - accepted.__optional_keys__:
         raise InvalidArgumentError(
             f"{method}() has no keyword {min(unknown)!r}; it takes {', '.join(sorted(accepted.__optional_keys__))}"
@@ -101,5 +101,5 @@ def parse_timeout(given: Any) -> float | None:
         return None
     if isinstance(given, bool) or not isinstance(given, Real) or not float(given) > 0:
         raise InvalidArgumentError(f"timeout is {given!r}; use a number of seconds above 0, or None")
-    # gRPC takes a deadline that overflows its clock for one that has passed.
+    # gRPC treats a deadline that overflows its clock as already passed.
     return min(float(given), 1e8, threading.TIMEOUT_MAX)

@@ -21,9 +21,9 @@ class Stats:
     # Between the server's host memory and its device. The network is not included.
     transfer_seconds: float
     compute_seconds: float
-    # Names the request in the server's log.
+    # The request's id in the server's log.
     request_id: str
-    # Which of the server's devices ran it.
+    # The number of the server's device that ran the call.
     device: int
 
 
@@ -35,14 +35,14 @@ class Candidate:
     algorithm_id: str
     seconds: float | None
     workspace_bytes: int | None
-    # Relative, against float64 at sampled outputs.
+    # The relative error against float64, at sampled outputs.
     error: float | None
     notes: tuple[str, ...]
-    # None if it is usable.
+    # Why the algorithm was rejected, or None if it is usable.
     rejection: str | None
-    # Whether calls with the same options use it.
+    # Whether calls with the same options use this algorithm.
     chosen: bool
-    # The same two, for calls that keep their result or whose x or dy is resident.
+    # `seconds` and `chosen`, for calls that keep their result or whose x or dy is resident.
     resident_seconds: float | None
     chosen_for_resident: bool
 
@@ -59,7 +59,7 @@ class Info:
     restarts: int
     devices: tuple[int, ...]
     serving_devices: tuple[int, ...]
-    # Who the server takes this client for; empty if it authenticates nobody.
+    # This client's identity on the server; empty if the server authenticates nobody.
     identity: str
 
 
@@ -70,19 +70,19 @@ class JobStatus:
     label: str
     # "forward", "dgrad", "wgrad" or "program".
     op: str
-    # The name of that program, and which version the job has.
+    # For a program's job: the program's name, and the digest of the version that the job runs.
     program: str | None
     program_digest: str | None
     sum: bool
-    # "uploading", "running", "done", "cancelled" or "failed". Any but the first two has ended.
+    # "uploading" or "running"; then "done", "cancelled" or "failed".
     state: str
     items: int
-    # Succeeded or failed, counted from the first item.
+    # How many items have succeeded or failed, counted from the first.
     finished: int
-    # It includes later items that were refused as they arrived.
+    # How many items have failed, including later ones that were refused on upload.
     failed: int
     first_failure: str | None
-    # What holds the job up for now, such as a full disk; or why it has failed.
+    # What blocks the job for now, such as a full disk; or why the job has failed.
     obstacle: str | None
     stored_bytes: int
     # In seconds since 1970. A running job does not expire.
@@ -98,7 +98,7 @@ class ProgramInfo:
     digest: str
     # The identity that may replace or remove it.
     owner: str
-    # Of this version, in seconds since 1970.
+    # When this version was loaded, in seconds since 1970.
     created: float
     dtype: str
     # Shapes by name, in order. -1 stands for a size that depends on the call.
@@ -112,7 +112,7 @@ class ProgramInfo:
 
 
 def from_message(kind: type[_Report], message: Any, **overrides: Any) -> _Report:
-    """Copies the fields of the same names. An absent optional one is None."""
+    """Builds a report from the message's fields of the same names. An absent optional field becomes None."""
 
     def read(name: str) -> Any:
         absent = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)

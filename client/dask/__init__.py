@@ -21,7 +21,7 @@ except ModuleNotFoundError as error:
 from convserve.client.calls.arrays import as_array
 from convserve.client.calls.remote_tensor import RemoteTensor
 from convserve.client.common.config import ConnectKeywords, parse_addresses
-from convserve.client.common.keywords import DaskKeywords, parse_timeout, refuse_unknown
+from convserve.client.common.keywords import DaskKeywords, check_keywords, parse_timeout
 from convserve.client.dask.tasks import Convolve, Gather, Servers, cut, label
 from convserve.core import geometry
 from convserve.core.dtypes import Shape, TensorSpec, parse_dtype
@@ -175,7 +175,7 @@ class _Tiling:
 
 
 def _operands(op: str, keywords: Mapping[str, Any], **given: Any) -> dict[str, da.Array]:
-    refuse_unknown(op, keywords, DaskKeywords)
+    check_keywords(op, keywords, DaskKeywords)
     parse_policy(keywords), parse_timeout(keywords.get("timeout"))
     if parse_settings(keywords).layout is Layout.NCHW_VECT_C:
         raise InvalidArgumentError("layout is NCHW_VECT_C, which is not tiled; use channels_first or channels_last")
@@ -202,7 +202,7 @@ def _specs(given: Mapping[str, da.Array], *names: str) -> Any:
 
 def _servers(keywords: Mapping[str, Any]) -> Servers:
     addresses, options = keywords.get("servers"), keywords.get("connect") or {}
-    refuse_unknown("connect", options, ConnectKeywords)
+    check_keywords("connect", options, ConnectKeywords)
     return Servers(None if addresses is None else parse_addresses(addresses), tuple(sorted(options.items())))
 
 

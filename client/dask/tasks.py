@@ -17,7 +17,7 @@ import numpy as np
 from convserve.client.api import Client
 from convserve.client.calls.arrays import as_array, chunks_of
 from convserve.client.calls.remote_tensor import RemoteTensor
-from convserve.client.common.config import parse_connection
+from convserve.client.common.config import parse_config
 from convserve.core.dtypes import Array, Shape
 
 _MOST_CLIENTS, _MOST_FILTERS = 8, 16
@@ -98,7 +98,7 @@ class _State:
         with self._lock:
             if not (client := self._clients.pop(servers, None)):
                 options: Any = dict(servers.options)
-                settings = parse_connection(servers.addresses, options)
+                settings = parse_config(servers.addresses, options)
                 client = Client(replace(settings, addresses=_nearest_first(settings.addresses), in_order=True))
             _remember(self._clients, servers, client, _MOST_CLIENTS)
             return client

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convserve.client.calls.arrays import bytes_of
-from convserve.client.common.cancellation import pause
+from convserve.client.common.cancellation import cancellable_sleep
 from convserve.client.common.deadline import Deadline
-from convserve.client.common.helper_threads import Background
+from convserve.client.common.helper_threads import BackgroundTask
 from convserve.client.common.keywords import parse_timeout
 from convserve.client.common.results import JobStatus, from_message
 from convserve.client.routing.server_pool import Fleet, Server
@@ -99,7 +99,7 @@ class Job:
         """Until it has ended. Items that failed raise nothing here; the status counts them."""
         deadline, started = Deadline.after(parse_timeout(timeout)), time.monotonic()
         while True:
-            status = status_of(self._ask("GetJob", pb.GetJobRequest(id=self._id), pb.Job, deadline.left()))
+            status = status_of(self._ask("GetJob", pb.GetJobRequest(id=self._id), pb.Job, deadline.remaining()))
             if on_progress:
                 on_progress(status)
             if status.state not in ("uploading", "running"):
@@ -155,7 +155,7 @@ class Job:
             raise error
 
     def _outcomes(self, request: pb.FetchResultsRequest, waits: bool = True) -> Iterator[Outcome]:
-        fetching, idle_since = Background(partial(self._fetch, request)), time.monotonic()
+        fetching, idle_since = BackgroundTask(partial(self._fetch, request)), time.monotonic()
         while True:
             head, outcomes = fetching.result()
             caught_up = head.next_item >= head.job.finished
@@ -170,7 +170,7 @@ class Job:
                 id=self._id, first_item=head.next_item, failures_only=request.failures_only, omit_data=request.omit_data
             )
             # The next ones arrive while the caller has these.
-            fetching = Background(partial(self._fetch, request))
+            fetching = BackgroundTask(partial(self._fetch, request))
             while outcomes:
                 yield outcomes.pop(0)
 
@@ -178,7 +178,9 @@ class Job:
         path, data = f"/{JOB_SERVICE}/FetchResults", request.SerializeToString()
 
         def attempt(server: Server, deadline: Deadline) -> tuple[pb.Results, list[Outcome]]:
-            return server.connection.receive(path, data, lambda frames: _read(frames, request.omit_data), deadline)
+            return server.connection.channel.unary_stream(
+                path, data, lambda frames: _read(frames, request.omit_data), deadline
+            )
 
         return self._fleet.persist(lambda failed: self._server, attempt, None)
 
@@ -186,9 +188,9 @@ class Job:
 def _pause(since: float, deadline: Deadline) -> bool:
     """False, at once, if the deadline is that close."""
     seconds = min(max(_POLLING_SHARE * (time.monotonic() - since), _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-    if (left := deadline.left()) is not None and left <= 2 * _SHORTEST_PAUSE_SECONDS:
+    if (left := deadline.remaining()) is not None and left <= 2 * _SHORTEST_PAUSE_SECONDS:
         return False
-    pause(seconds if left is None else min(seconds, left / 2))
+    cancellable_sleep(seconds if left is None else min(seconds, left / 2))
     return True
 
 

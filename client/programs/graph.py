@@ -7,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from convserve.client.calls.arrays import as_array
-from convserve.client.common.keywords import Ints, WindowKeywords, refuse_unknown
+from convserve.client.common.keywords import Ints, WindowKeywords, check_keywords
 from convserve.core import graph as core
 from convserve.core import graph_rules
 from convserve.core.dtypes import Array, Shape
@@ -62,14 +62,14 @@ class Graph:
         self._outputs[name] = self._name_of(x)
 
     def conv(self, x: GraphTensor, w: Any, bias: Any = None, **keywords: Unpack[_ConvKeywords]) -> GraphTensor:
-        refuse_unknown("conv", keywords, _ConvKeywords)
+        check_keywords("conv", keywords, _ConvKeywords)
         return self._weighted(Operator.CONV, x, w, bias, keywords.get("name"), **_geometry(keywords))
 
     def conv_transpose(
         self, x: GraphTensor, w: Any, bias: Any = None, *, output_padding: Ints = 0, **keywords: Unpack[_ConvKeywords]
     ) -> GraphTensor:
         """w is C_in,C_out/groups,spatial."""
-        refuse_unknown("conv_transpose", keywords, _ConvKeywords)
+        check_keywords("conv_transpose", keywords, _ConvKeywords)
         fields = {"output_padding": parse_ints("output_padding", output_padding), **_geometry(keywords)}
         return self._weighted(Operator.CONV_TRANSPOSE, x, w, bias, keywords.get("name"), **fields)
 
@@ -89,14 +89,14 @@ class Graph:
 
     def max_pool(self, x: GraphTensor, window: Ints, **keywords: Unpack[_PoolKeywords]) -> GraphTensor:
         """The stride is by default the window."""
-        refuse_unknown("max_pool", keywords, _PoolKeywords)
+        check_keywords("max_pool", keywords, _PoolKeywords)
         return self._add(Operator.MAX_POOL, [x], keywords.get("name"), **_pooling(window, keywords))
 
     def average_pool(
         self, x: GraphTensor, window: Ints, *, count_padding: bool = True, **keywords: Unpack[_PoolKeywords]
     ) -> GraphTensor:
         """The stride is by default the window. With `count_padding`, the padding counts as zeros."""
-        refuse_unknown("average_pool", keywords, _PoolKeywords)
+        check_keywords("average_pool", keywords, _PoolKeywords)
         fields = {"count_padding": parse_bool("count_padding", count_padding), **_pooling(window, keywords)}
         return self._add(Operator.AVERAGE_POOL, [x], keywords.get("name"), **fields)
 

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
-from convserve.client.calls.arrays import numbered_chunks
-from convserve.client.calls.call import Call
-from convserve.client.calls.prepare import Callee
+from convserve.client.calls.arrays import chunk_frames
+from convserve.client.calls.call import TensorCall
+from convserve.client.calls.prepare import ProgramRef
 from convserve.client.common.deadline import Deadline
-from convserve.client.common.helper_threads import uninterrupted
-from convserve.client.common.keywords import LoadKeywords, ProgramKeywords, parse_timeout, refuse_unknown
+from convserve.client.common.helper_threads import off_main_thread
+from convserve.client.common.keywords import LoadKeywords, ProgramKeywords, check_keywords, parse_timeout
 from convserve.client.common.results import ProgramInfo, from_message
 from convserve.client.programs.graph import Graph
 from convserve.client.programs.size_checks import encode_with_size_checks
@@ -32,7 +32,7 @@ _MOST_REFRESHES = 3
 
 class _Version(NamedTuple):
     info: ProgramInfo
-    callee: Callee
+    callee: ProgramRef
 
 
 class Program:
@@ -56,7 +56,7 @@ class Program:
         """Takes the inputs in order, or one mapping of them by name. Returns the output, or a tuple of several."""
         if named := keywords.keys() & (self.info.inputs.keys() - ProgramKeywords.__optional_keys__):
             raise InvalidArgumentError(f"{min(named)} is an input; give the inputs in order, or as one mapping")
-        refuse_unknown(self.name, keywords, ProgramKeywords)
+        check_keywords(self.name, keywords, ProgramKeywords)
         for _ in range(_MOST_REFRESHES * (not self._is_pinned)):
             version = self._version
             try:
@@ -89,7 +89,7 @@ class Program:
         if len(inputs) != len(names):
             raise InvalidArgumentError(f"{self.name} takes {', '.join(names)}, but was given {len(inputs)} inputs")
         operands = {f"input {name!r}": given for name, given in zip(names, inputs, strict=True)}
-        first, *others = self._client._run(Call("run_program", operands, version.callee, keywords)).values()
+        first, *others = self._client._run(TensorCall("run_program", operands, version.callee, keywords)).values()
         return (first, *others) if others else first
 
 
@@ -105,8 +105,10 @@ def load(fleet: Fleet, graph: Graph, name: str, keywords: LoadKeywords) -> pb.Pr
     first = pb.ProgramFrame(number=1, request=request).SerializeToString()
 
     def send(server: Server, deadline: Deadline) -> pb.Program:
-        frames = itertools.chain([first], numbered_chunks(weights))
-        reply = uninterrupted(partial(server.connection.send, f"/{PROGRAM_SERVICE}/PutProgram", frames, deadline))
+        frames = itertools.chain([first], chunk_frames(weights))
+        reply = off_main_thread(
+            partial(server.connection.channel.stream_unary, f"/{PROGRAM_SERVICE}/PutProgram", frames, deadline)
+        )
         return pb.Program.FromString(reply)
 
     return fleet.on_each(send, parse_timeout(keywords.get("timeout")))[0]
@@ -144,7 +146,7 @@ def list_all(fleet: Fleet, timeout: float | None) -> list[ProgramInfo]:
 def remove(fleet: Fleet, name: str, timeout: float | None) -> bool:
     path, request = f"/{PROGRAM_SERVICE}/RemoveProgram", pb.RemoveProgramRequest(name=check_program_name(name))
     replies = fleet.on_each(
-        lambda server, deadline: server.connection.unary(path, request, pb.RemoveProgramReply, deadline),
+        lambda server, deadline: server.connection.channel.unary(path, request, pb.RemoveProgramReply, deadline),
         parse_timeout(timeout),
     )
     return any(reply.removed for reply in replies)
@@ -152,7 +154,7 @@ def remove(fleet: Fleet, name: str, timeout: float | None) -> bool:
 
 def _version_of(message: pb.Program) -> _Version:
     try:
-        return _Version(_info_of(message), Callee(message.name, message.digest, decode_graph(message.graph)))
+        return _Version(_info_of(message), ProgramRef(message.name, message.digest, decode_graph(message.graph)))
     except InvalidArgumentError as error:
         raise ConvError(f"program {message.name!r} needs a later version of this SDK: {error}") from None
 

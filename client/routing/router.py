@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from convserve.client.calls.call import Call
+from convserve.client.calls.call import TensorCall
 from convserve.client.calls.remote_tensor import Lease, RemoteTensor
 from convserve.client.common.deadline import Deadline
 from convserve.client.routing.server_pool import ElsewhereError, Fleet, Server
@@ -27,14 +27,14 @@ class Dispatcher:
         # By process id. So that threads which miss one tensor do not each upload it.
         self._restoring: dict[int, threading.Lock] = {}
 
-    def run(self, call: Call, client: "Client") -> dict[str, Any]:
+    def run(self, call: TensorCall, client: "Client") -> dict[str, Any]:
         server, made = self._fleet.persist(partial(self._choose, call), partial(self._attempt, call), call.timeout)
         return made.finish(lambda message, spec: RemoteTensor(client, _hold(server, message), spec))
 
     def holder(self, lease: Lease) -> Server:
         return self._by_address.get(lease.address, self._fleet.servers[0])
 
-    def _choose(self, call: Call, failed: Sequence[Server]) -> Server:
+    def _choose(self, call: TensorCall, failed: Sequence[Server]) -> Server:
         fleet = self._fleet
         if len(fleet.servers) == 1:
             return fleet.servers[0]
@@ -42,12 +42,12 @@ class Dispatcher:
             holder = self._by_address.get(tensor._lease.address)
             if holder and not (holder.is_down and tensor._copy is not None):
                 return holder
-        return fleet.home(failed) if call.keeps or call.resident else fleet.pick(failed)
+        return fleet.home(failed) if call.keep or call.resident else fleet.pick(failed)
 
-    def _attempt(self, call: Call, server: Server, deadline: Deadline) -> tuple[Server, Call]:
+    def _attempt(self, call: TensorCall, server: Server, deadline: Deadline) -> tuple[Server, TensorCall]:
         restorations = 0
         while True:
-            made = call.as_it_stands(self._stand_ins(call, server, deadline)) if call.resident else call
+            made = call.with_operands(self._stand_ins(call, server, deadline)) if call.resident else call
             try:
                 server.connection.run(made, deadline)
                 return server, made
@@ -56,7 +56,7 @@ class Dispatcher:
                 if restorations > _MOST_RESTORATIONS or not self._restore_missing(made, server, deadline):
                     raise
 
-    def _stand_ins(self, call: Call, server: Server, deadline: Deadline) -> dict[str, Any]:
+    def _stand_ins(self, call: TensorCall, server: Server, deadline: Deadline) -> dict[str, Any]:
         """Arrays, by name, for the tensors on other servers."""
         arrays: dict[str, Any] = {}
         # A client of one server may know it by another name than the tensor's own client does.
@@ -74,12 +74,12 @@ class Dispatcher:
                     arrays[name] = tensor._copy
         return arrays
 
-    def _restore_missing(self, call: Call, server: Server, deadline: Deadline) -> bool:
+    def _restore_missing(self, call: TensorCall, server: Server, deadline: Deadline) -> bool:
         """False if one that is missing cannot be restored."""
         if all(tensor._copy is None for tensor in call.resident.values()):
             return False
         request = pb.RenewRequest(ids=[lease.id for lease in call.leases.values()])
-        unknown = server.connection.unary("Renew", request, pb.RenewReply, deadline).unknown_ids
+        unknown = server.connection.channel.unary("Renew", request, pb.RenewReply, deadline).unknown_ids
         missing = [(call.resident[name], lease) for name, lease in call.leases.items() if lease.id in unknown]
         if not missing or any(tensor._copy is None for tensor, _ in missing):
             return False
@@ -90,10 +90,10 @@ class Dispatcher:
     def _restore(self, tensor: RemoteTensor, stale: Lease, server: Server, deadline: Deadline) -> None:
         lock = self._restoring.setdefault(os.getpid(), threading.Lock())
         # It is only a courtesy, so a thread does not wait long for it.
-        has_lock = lock.acquire(timeout=min(deadline.left() or _LONGEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS))
+        has_lock = lock.acquire(timeout=min(deadline.remaining() or _LONGEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS))
         try:
             if tensor._lease is stale and (copy := tensor._copy) is not None:
-                put = Call("put", {"tensor": copy}, None, {"keep": True})
+                put = TensorCall("put", {"tensor": copy}, None, {"keep": True})
                 server.connection.run(put, deadline)
                 lease = put.finish(lambda message, spec: _hold(server, message))["put"]
                 # Unless it was freed meanwhile.
@@ -105,7 +105,7 @@ class Dispatcher:
 
 
 def _fetch_once(tensor: RemoteTensor, holder: Server, deadline: Deadline) -> Any:
-    call = Call("fetch", {"tensor": tensor}, None, {})
+    call = TensorCall("fetch", {"tensor": tensor}, None, {})
     try:
         holder.connection.run(call, deadline)
     except UnavailableError as error:

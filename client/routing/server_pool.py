@@ -10,11 +10,11 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from convserve.client.calls.remote_tensor import Leases
-from convserve.client.common.cancellation import pause
-from convserve.client.common.config import Settings
+from convserve.client.common.cancellation import cancellable_sleep
+from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
+from convserve.client.transport.base import NotRetryableError
 from convserve.client.transport.connection import Connection
-from convserve.client.transport.shared_memory import UnrepeatableError
 from convserve.core.errors import (
     ConvError,
     DeadlineExceededError,
@@ -24,7 +24,7 @@ from convserve.core.errors import (
 )
 from convserve.protos.v1 import convserve_pb2 as pb
 
-_Outcome = TypeVar("_Outcome")
+_Result = TypeVar("_Result")
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 _PROBE_INTERVAL_SECONDS, _PROBE_SECONDS = 1.0, 2.0
@@ -35,9 +35,9 @@ class ElsewhereError(UnavailableError):
 
 
 class Server:
-    def __init__(self, address: str, settings: Settings) -> None:
+    def __init__(self, address: str, settings: ClientConfig) -> None:
         self.address = address
-        self.connection = Connection(address, settings.shared_memory, settings.credentials)
+        self.connection = Connection(address, settings)
         self.leases = Leases(self.connection)
         # A token for each call in progress, since a list's own operations need no lock.
         self.calls: list[int] = []
@@ -49,7 +49,7 @@ class Server:
         self.is_down, self._next_probe = True, time.monotonic() + _PROBE_INTERVAL_SECONDS
 
     def answers(self, deadline: Deadline) -> "Server":
-        self.connection.unary("Info", pb.InfoRequest(), pb.InfoReply, deadline)
+        self.connection.channel.unary("Info", pb.InfoRequest(), pb.InfoReply, deadline)
         return self
 
     def probe_if_due(self) -> None:
@@ -61,12 +61,12 @@ class Server:
 
     def _probe(self) -> None:
         with suppress(ConvError):
-            self.is_down = not self.connection.is_serving(_PROBE_SECONDS)
+            self.is_down = not self.connection.channel.is_serving(_PROBE_SECONDS)
         self._next_probe = time.monotonic() + _PROBE_INTERVAL_SECONDS
 
 
 class Fleet:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ClientConfig) -> None:
         self.settings = settings
         self.servers = [Server(address, settings) for address in settings.addresses]
         self._turns = itertools.count()
@@ -97,9 +97,9 @@ class Fleet:
     def persist(
         self,
         choose: Callable[[Sequence[Server]], Server],
-        work: Callable[[Server, Deadline], _Outcome],
+        work: Callable[[Server, Deadline], _Result],
         timeout: float | None,
-    ) -> _Outcome:
+    ) -> _Result:
         """`choose` is told which servers have just failed."""
         deadline, failed, patience = Deadline.after(timeout or self.settings.timeout), list[Server](), None
         server = choose(failed)
@@ -119,13 +119,13 @@ class Fleet:
             except (OverloadedError, UnavailableError) as error:
                 if isinstance(error, UnavailableError) and not isinstance(error, ElsewhereError):
                     server.mark_down()
-                if isinstance(error, UnrepeatableError):
+                if isinstance(error, NotRetryableError):
                     raise
                 patience = patience or _Patience(self.settings.retry_seconds, deadline)
                 failed.append(server)
                 if (following := choose(failed)) in failed:
                     # An address that has never answered is likelier wrong than restarting.
-                    if not (any(each.connection.has_answered for each in failed) and patience.pause()):
+                    if not (any(each.connection.channel.has_answered for each in failed) and patience.pause()):
                         raise
                     failed.clear()
                     following = choose(failed)
@@ -140,7 +140,7 @@ class Fleet:
         """A unary call to the first server that is up."""
         return self.persist(
             self._first,
-            lambda server, deadline: server.connection.unary(method, request, reply_type, deadline),
+            lambda server, deadline: server.connection.channel.unary(method, request, reply_type, deadline),
             timeout,
         )
 
@@ -148,11 +148,11 @@ class Fleet:
         """The same, and then to the others that are up, for its effect there."""
 
         def work(first: Server, deadline: Deadline) -> Any:
-            reply = first.connection.unary(method, request, reply_type, deadline)
+            reply = first.connection.channel.unary(method, request, reply_type, deadline)
             for server in self.servers:
                 if server is not first and not server.is_down:
                     with suppress(OverloadedError, UnavailableError):
-                        server.connection.unary(method, request, reply_type, deadline)
+                        server.connection.channel.unary(method, request, reply_type, deadline)
             return reply
 
         return self.persist(self._first, work, timeout)
@@ -160,11 +160,11 @@ class Fleet:
     def ask_one(self, server: Server, method: str, request: Any, reply_type: Any, timeout: float | None) -> Any:
         return self.persist(
             lambda failed: server,
-            lambda _, deadline: server.connection.unary(method, request, reply_type, deadline),
+            lambda _, deadline: server.connection.channel.unary(method, request, reply_type, deadline),
             timeout,
         )
 
-    def on_each(self, work: Callable[[Server, Deadline], _Outcome], timeout: float | None) -> list[_Outcome]:
+    def on_each(self, work: Callable[[Server, Deadline], _Result], timeout: float | None) -> list[_Result]:
         """A server that fails keeps none of the others from their turn."""
         outcomes, failures = [], []
         for server in self.servers:
@@ -199,7 +199,7 @@ class _Patience:
     """From a call's first failure."""
 
     def __init__(self, seconds: float, deadline: Deadline) -> None:
-        self._until = min(time.monotonic() + seconds, deadline.moment or float("inf"))
+        self._until = min(time.monotonic() + seconds, deadline.expires_at or float("inf"))
         self._pause = _FIRST_PAUSE_SECONDS
 
     def pause(self) -> bool:
@@ -209,5 +209,5 @@ class _Patience:
         if time.monotonic() + seconds >= self._until:
             return False
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
-        pause(seconds)
+        cancellable_sleep(seconds)
         return True

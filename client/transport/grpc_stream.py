@@ -1,41 +1,173 @@
-"""An open Exchange stream, which carries one call at a time."""
+"""The gRPC transport. A call takes an open Exchange stream from a pool, for itself alone, so no frames need sorting."""
 
 import itertools
 import queue
 import threading
+import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import grpc
 
-from convserve.client.calls.call import Call
+from convserve.client.calls.call import TensorCall
+from convserve.client.common.cancellation import on_cancel
+from convserve.client.common.config import ClientConfig
+from convserve.client.common.deadline import Deadline
+from convserve.client.common.helper_threads import off_main_thread
+from convserve.client.transport.base import Transport
+from convserve.client.transport.channel import GrpcChannel
+from convserve.client.transport.forks import fork_guard
 from convserve.core.chunks import CHUNK_BYTES, Assembler, decode_frame, encode_chunk, encode_head
 from convserve.core.errors import CancelledError, ConvError, UnavailableError, error_for
 from convserve.core.messages import SERVICE
 from convserve.protos.v1 import convserve_pb2 as pb
 
+_MAX_IDLE_STREAMS = 16
 
-class _Job:
-    """gRPC's sending thread draws its frames as the connection takes them, so few exist at once."""
 
-    def __init__(self, request_id: int, head: bytes, payload: Call) -> None:
+class GrpcStreamTransport(Transport):
+    def __init__(self, channel: GrpcChannel, config: ClientConfig) -> None:
+        self._channel = channel
+        self._streams: set[_Stream] = set()
+        self._idle: list[_Stream] = []
+        # An open stream has threads, which would outlive a client that is dropped without being closed.
+        weakref.finalize(self, _close_all, self._streams).atexit = False
+
+    def run(self, call: TensorCall, header: bytes, deadline: Deadline) -> bool:
+        with self._channel.use(deadline) as channel:
+            while True:
+                stream, was_idle = self._acquire()
+                try:
+                    if not was_idle:
+                        # Starting a thread is no safer to interrupt than gRPC is.
+                        off_main_thread(partial(stream.open, channel, self._channel.metadata))
+                    on_cancel(stream.close)
+                    stream.exchange(header, call, deadline.remaining())
+                    return True
+                except (grpc.RpcError, UnavailableError):
+                    # An idle stream's connection may have ended unnoticed, and a new one may work.
+                    if not was_idle or stream.answered:
+                        raise
+                finally:
+                    on_cancel(None)
+                    self._release(stream)
+
+    def close(self) -> None:
+        _close_all(self._streams)
+        self._idle.clear()
+
+    def before_fork(self) -> None:
+        self.close()
+
+    def _acquire(self) -> tuple["_Stream", bool]:
+        with fork_guard.lock:
+            if self._idle:
+                return self._idle.pop(), True
+            stream = _Stream()
+            self._streams.add(stream)
+            return stream, False
+
+    def _release(self, stream: "_Stream") -> None:
+        with fork_guard.lock:
+            if stream.reusable and stream in self._streams and len(self._idle) < _MAX_IDLE_STREAMS:
+                self._idle.append(stream)
+            else:
+                stream.close()
+                self._streams.discard(stream)
+
+
+class _Stream:
+    """Carries one call at a time. A reader thread waits inside gRPC, so the caller can time out or be interrupted."""
+
+    def __init__(self) -> None:
+        self._outgoing: queue.SimpleQueue[_PendingCall | None] = queue.SimpleQueue()
+        self._ids = itertools.count(1)
+        self._rpc: Any = None
+        self._pending: _PendingCall | None = None
+        # Why the stream has ended, if it has.
+        self._error: Exception | None = None
+        # Whether the latest call has received any frame.
+        self.answered = False
+        # False from the start of a call until its last frame, since unread frames would reach the next call.
+        self._finished = False
+
+    def open(self, channel: grpc.Channel, metadata: Any) -> None:
+        threading.Thread(target=self._read, args=(channel, metadata), name="convserve-stream", daemon=True).start()
+
+    @property
+    def reusable(self) -> bool:
+        return self._finished and self._error is None
+
+    def exchange(self, header: bytes, call: TensorCall, timeout: float | None) -> None:
+        """The timeout is enforced here too, because a server that has stalled cannot report it."""
+        self.answered = self._finished = False
+        pending = self._pending = _PendingCall(next(self._ids), header, call)
+        try:
+            # A call that is queued after the reader thread has ended would never be answered.
+            failure = self._error
+            if failure is None:
+                self._outgoing.put(pending)
+                failure = pending.done.get(timeout=timeout)
+        except queue.Empty:
+            raise TimeoutError from None
+        finally:
+            pending.detach()
+            self.answered, self._pending = pending.answered, None
+        self._finished = failure is None
+        if failure := failure or pending.server_error:
+            raise failure
+
+    def close(self) -> None:
+        """Ends a call in progress. Any thread may call this."""
+        self._end(CancelledError("the call was cancelled, or its client closed"))
+        if self._rpc is not None:
+            self._rpc.cancel()
+
+    def _read(self, channel: grpc.Channel, metadata: Any) -> None:
+        try:
+            method: Any = channel.stream_stream(f"/{SERVICE}/Exchange")
+            calls = iter(self._outgoing.get, None)
+            self._rpc = method(itertools.chain.from_iterable(map(_PendingCall.frames, calls)), metadata=metadata)
+            if self._error is None:
+                for frame in self._rpc:
+                    if pending := self._pending:
+                        pending.receive(frame)
+                    # An idle stream must not keep these in memory.
+                    del frame, pending
+            raise UnavailableError("the server closed the stream")
+        except Exception as error:
+            self._end(error)
+            self.close()
+
+    def _end(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._outgoing.put(None)
+        if pending := self._pending:
+            pending.done.put(self._error)
+
+
+class _PendingCall:
+    """A call on a stream. gRPC's sending thread pulls its frames as the connection takes them, so few exist at once."""
+
+    def __init__(self, request_id: int, header: bytes, call: TensorCall) -> None:
         self._request_id = request_id
-        self._chunks = payload.chunks()
-        is_small = sum([array.nbytes for array in payload.arrays]) <= CHUNK_BYTES
-        self._first = encode_head(request_id, head, *(self._chunks if is_small else ()))
-        self._payload: Call | None = payload
+        self._chunks = call.chunks()
+        is_small = sum([array.nbytes for array in call.arrays]) <= CHUNK_BYTES
+        self._first_frame = encode_head(request_id, header, *(self._chunks if is_small else ()))
+        self._call: TensorCall | None = call
         self._assembler: Assembler | None = None
-        self._replied = False
-        self._sending, self._receiving = threading.Lock(), threading.Lock()
-        # Gets None once the call has had its last frame: a result, or a refusal.
-        self.outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        self.refusal: ConvError | None = None
+        self._has_reply = False
+        self._send_lock, self._receive_lock = threading.Lock(), threading.Lock()
+        # Gets None after the call's last frame, be that a result or `server_error`; or the error that ended the stream.
+        self.done: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        self.server_error: ConvError | None = None
         self.answered = False
 
     def frames(self) -> Iterator[bytes]:
-        yield self._first
+        yield self._first_frame
         while True:
-            with self._sending:
+            with self._send_lock:
                 chunk = next(self._chunks, None)
                 if chunk is None:
                     return
@@ -43,96 +175,35 @@ class _Job:
                 del chunk
             yield frame
 
-    def take(self, data: bytes) -> None:
+    def receive(self, frame: bytes) -> None:
         self.answered = True
-        _, head, chunk = decode_frame(data) or self._decode_slowly(data)
-        with self._receiving:
-            if self.refusal is None and self._payload is not None:
-                if head is not None:
-                    self._payload.receive(head)
-                    self._replied = True
-                assembler = self._assembler = self._assembler or Assembler(self._payload.landings())
+        _, header, chunk = decode_frame(frame) or self._decode_with_protobuf(frame)
+        with self._receive_lock:
+            if self.server_error is None and self._call is not None:
+                if header is not None:
+                    self._call.receive(header)
+                    self._has_reply = True
+                assembler = self._assembler = self._assembler or Assembler(self._call.result_buffers())
                 if chunk.nbytes > assembler.missing:
                     raise ConvError("the server's reply does not match the shape of its result")
                 assembler.pour(chunk)
-                if assembler.missing or not self._replied:
+                if assembler.missing or not self._has_reply:
                     return
-        self.outcome.put(None)
+        self.done.put(None)
 
-    def stop(self) -> None:
-        """After this, the caller's arrays are neither read, written nor held."""
-        with self._sending, self._receiving:
-            self._chunks, self._payload, self._assembler = iter(()), None, None
+    def detach(self) -> None:
+        """After this, the caller's arrays are neither read, written nor referenced."""
+        with self._send_lock, self._receive_lock:
+            self._chunks, self._call, self._assembler = iter(()), None, None
 
-    def _decode_slowly(self, data: bytes) -> tuple[int, bytes | None, memoryview]:
+    def _decode_with_protobuf(self, data: bytes) -> tuple[int, bytes | None, memoryview]:
         frame = pb.ServerFrame.FromString(data)
         if frame.HasField("error"):
-            self.refusal = error_for(frame.error.reason, frame.error.message, frame.error.request_id)
-        head = frame.reply.SerializeToString() if frame.HasField("reply") else None
-        return frame.request_id, head, memoryview(frame.chunk or frame.first_chunk)
+            self.server_error = error_for(frame.error.reason, frame.error.message, frame.error.request_id)
+        header = frame.reply.SerializeToString() if frame.HasField("reply") else None
+        return frame.request_id, header, memoryview(frame.chunk or frame.first_chunk)
 
 
-class Stream:
-    """A thread of its own does the waiting inside gRPC, so that a caller can time out or be interrupted."""
-
-    def __init__(self) -> None:
-        self._uploads: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._ids = itertools.count(1)
-        self._call: Any = None
-        self._job: _Job | None = None
-        self._ending: Exception | None = None
-        # Whether the latest call has heard from the server.
-        self.answered = False
-        # False from the start of a call until its last frame, since frames left unread would reach the next.
-        self._finished = False
-
-    def open(self, channel: grpc.Channel, metadata: Any) -> None:
-        threading.Thread(target=self._listen, args=(channel, metadata), name="convserve-stream", daemon=True).start()
-
-    @property
-    def reusable(self) -> bool:
-        return self._finished and self._ending is None
-
-    def exchange(self, head: bytes, payload: Call, timeout: float | None) -> None:
-        """Raises `queue.Empty` after the timeout: the server may not be running to say so."""
-        self.answered = self._finished = False
-        job = self._job = _Job(next(self._ids), head, payload)
-        try:
-            # A job that follows the end of the thread would never be answered.
-            failure = self._ending
-            if failure is None:
-                self._uploads.put(job)
-                failure = job.outcome.get(timeout=timeout)
-        finally:
-            job.stop()
-            self.answered, self._job = job.answered, None
-        self._finished = failure is None
-        if failure := failure or job.refusal:
-            raise failure
-
-    def close(self) -> None:
-        """Any thread. Ends a call in progress."""
-        self._end(CancelledError("the call was cancelled, or its client closed"))
-        if self._call is not None:
-            self._call.cancel()
-
-    def _listen(self, channel: grpc.Channel, metadata: Any) -> None:
-        try:
-            method: Any = channel.stream_stream(f"/{SERVICE}/Exchange")
-            frames = itertools.chain.from_iterable(map(_Job.frames, iter(self._uploads.get, None)))
-            self._call = method(frames, metadata=metadata)
-            if self._ending is None:
-                for data in self._call:
-                    if job := self._job:
-                        job.take(data)
-                    del data, job
-            raise UnavailableError("the server closed the stream")
-        except Exception as error:
-            self._end(error)
-            self.close()
-
-    def _end(self, why: Exception) -> None:
-        self._ending = self._ending or why
-        self._uploads.put(None)
-        if job := self._job:
-            job.outcome.put(self._ending)
+def _close_all(streams: set[_Stream]) -> None:
+    while streams:
+        streams.pop().close()

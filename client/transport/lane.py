@@ -16,43 +16,43 @@ from convserve.protos.v1 import convserve_pb2 as pb
 
 
 class Lane:
-    """Raises TimeoutError at a deadline, and any other OSError when it is broken."""
+    """Its methods raise TimeoutError at `expires_at`, and any other OSError when the lane is broken."""
 
-    def __init__(self, offer: pb.AttachReply, deadline: float | None) -> None:
+    def __init__(self, offer: pb.AttachReply, expires_at: float | None) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         weakref.finalize(self, self._socket.close).atexit = False
-        self._owner = os.getpid()
+        self._owner_pid = os.getpid()
         self._inbox = Inbox(self._socket, wants_descriptors=True)
         self._unread: deque[bytes] = deque()
         self._ids = itertools.count(1)
         self._aborted = False
-        self._set_deadline(deadline)
+        self._set_deadline(expires_at)
         try:
             self._socket.connect(f"\0{offer.socket}")
         except BlockingIOError:
             raise TimeoutError("the server takes no more lanes for now") from None
-        if not hmac.compare_digest(self._ask(offer.ticket, deadline), offer.proof):
+        if not hmac.compare_digest(self._round_trip(offer.ticket, expires_at), offer.proof):
             raise ConnectionRefusedError("another program answers in the server's name")
-        # False while an answer is due, since it would reach the next call.
-        self.settled = True
-        self.is_owed_a_region = False
+        # False while an answer is due, since that answer would reach the next call.
+        self._is_idle = True
+        self.awaits_region = False
 
     @property
     def reusable(self) -> bool:
-        return self.settled and not self._aborted
+        return self._is_idle and not self._aborted
 
-    def exchange(self, head: bytes, deadline: float | None) -> bytes:
-        """From a serialised Request to a serialised Reply."""
-        answer = self._answer(encode_head(next(self._ids), head), deadline)
+    def exchange(self, header: bytes, expires_at: float | None) -> bytes:
+        """Sends a serialised Request, and returns the serialised Reply."""
+        answer = self._request(encode_head(next(self._ids), header), expires_at)
         decoded = decode_frame(answer)
         return (decoded and decoded[1]) or _parse(answer).reply.SerializeToString()
 
-    def map(self, nbytes: int, deadline: float | None) -> tuple[int, int]:
-        """A new region's number, and its descriptor, which the caller must close."""
+    def map(self, nbytes: int, expires_at: float | None) -> tuple[int, int]:
+        """Asks for a new region. Returns its number, and its descriptor, which the caller must close."""
         frame = pb.ClientFrame(request_id=next(self._ids), map_bytes=nbytes)
-        self.is_owed_a_region = True
-        answer = self._answer(frame.SerializeToString(), deadline)
-        self.is_owed_a_region = False
+        self.awaits_region = True
+        answer = self._request(frame.SerializeToString(), expires_at)
+        self.awaits_region = False
         number = _parse(answer).mapped
         try:
             return number, self._inbox.take_descriptor()
@@ -60,8 +60,8 @@ class Lane:
             self.unmap(number)
             raise OverloadedError(str(error)) from error
 
-    def decline_region(self) -> bool:
-        """Gives up the region of a `map` that did not wait for it. False if that has still not come."""
+    def discard_late_region(self) -> bool:
+        """Unmaps the region that an interrupted `map` asked for. Returns False if it has still not arrived."""
         self._socket.setblocking(False)
         try:
             for answer in (*self._unread, *self._inbox.read()):
@@ -76,39 +76,39 @@ class Lane:
     def unmap(self, region: int) -> None:
         """Safe in a finalizer: it takes no lock and never waits. If it fails, the region lasts as long as the lanes."""
         with suppress(OSError):
-            if os.getpid() == self._owner:
+            if os.getpid() == self._owner_pid:
                 self._socket.send(framed(pb.ClientFrame(unmap=region).SerializeToString()), socket.MSG_NOSIGNAL)
 
-    def stop_waiting(self) -> None:
-        """For a lane that will only unmap."""
+    def set_nonblocking(self) -> None:
+        """For a lane that is used only for `unmap`, which must never wait."""
         self._socket.setblocking(False)
 
     def abort(self) -> None:
-        """Any thread. Ends a call in progress."""
+        """Ends a call in progress. Any thread may call this."""
         self._aborted = True
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def disown(self) -> None:
-        """In a forked child, which must leave its parent's lane working."""
+    def close_in_child(self) -> None:
+        """Closes the socket with no shutdown, which would also end the lane for a forked child's parent."""
         self._aborted = True
         self._socket.close()
 
-    def _answer(self, message: bytes, deadline: float | None) -> bytes:
-        self.settled = False
-        answer = self._ask(message, deadline)
-        self.settled = True
+    def _request(self, message: bytes, expires_at: float | None) -> bytes:
+        self._is_idle = False
+        answer = self._round_trip(message, expires_at)
+        self._is_idle = True
         return answer
 
-    def _ask(self, message: bytes, deadline: float | None) -> bytes:
-        self._set_deadline(deadline)
+    def _round_trip(self, message: bytes, expires_at: float | None) -> bytes:
+        self._set_deadline(expires_at)
         self._socket.sendall(framed(message), socket.MSG_NOSIGNAL)
         while not self._unread:
             self._unread.extend(self._inbox.read())
         return self._unread.popleft()
 
-    def _set_deadline(self, deadline: float | None) -> None:
-        timeout = None if deadline is None else max(deadline - time.monotonic(), 1e-6)
+    def _set_deadline(self, expires_at: float | None) -> None:
+        timeout = None if expires_at is None else max(expires_at - time.monotonic(), 1e-6)
         if timeout != self._socket.gettimeout():
             self._socket.settimeout(timeout)
 

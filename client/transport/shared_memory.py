@@ -1,220 +1,153 @@
-"""Calls through memory that is shared with a server on this host."""
+"""The shared-memory transport, for a server on this host. Tensors lie in shared regions, and headers cross a lane."""
 
-import mmap
+import errno
 import os
-import weakref
-from contextlib import suppress
-from functools import lru_cache
+import sys
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import TypeVar
 
 import numpy as np
 
 from convserve.client.calls.arrays import copy_into
-from convserve.client.calls.call import Call
-from convserve.client.common.cancellation import on_cancel
-from convserve.client.transport.lane import Lane
+from convserve.client.calls.call import TensorCall
+from convserve.client.common.cancellation import is_cancelled, on_cancel
+from convserve.client.common.config import ClientConfig
+from convserve.client.common.deadline import Deadline
+from convserve.client.transport.base import NotRetryableError, Transport
+from convserve.client.transport.channel import GrpcChannel
+from convserve.client.transport.lane_pool import MAX_BOUNCE_BYTES, LanePool, PooledLane, Span
 from convserve.core.dtypes import Array, TensorSpec
-from convserve.core.errors import DeadlineExceededError, OverloadedError, TooLargeError, UnavailableError
-from convserve.core.messages import SPAN_ALIGNMENT
+from convserve.core.errors import CancelledError, ConvError, DeadlineExceededError, UnavailableError
+from convserve.core.messages import LANE_SOCKET_PREFIX, SPAN_ALIGNMENT
 from convserve.protos.v1 import convserve_pb2 as pb
 
-# Ordinary arrays are copied through one relay region per lane. Together these stay within this size.
-_MOST_RELAY_BYTES = 256 * 2**20
-_SMALLEST_RELAY_BYTES = 2**20
-# Each holds a file descriptor.
-_MOST_SHARED_ARRAYS = 256
-_MOST_IDLE_LANES = 16
+_Result = TypeVar("_Result")
 
-_Span = tuple[int, int]
-# Stands for the number of the relay, which no region has.
-_RELAY = 0
+# In a span, this stands for the lane's bounce buffer, which is not known yet. No region has this number.
+_BOUNCE = 0
 
 
-class UnrepeatableError(UnavailableError):
-    """A worker may still write to the call's `out`, even after a second attempt has filled it."""
+class SharedMemoryTransport(Transport):
+    def __init__(self, channel: GrpcChannel, config: ClientConfig) -> None:
+        self._channel = channel
+        self._enabled = config.shared_memory and sys.platform == "linux"
+        # By process id. If several threads attach at once, the first to finish wins.
+        self._pools: dict[int, LanePool] = {}
 
+    def run(self, call: TensorCall, header: bytes, deadline: Deadline) -> bool:
+        return self._enabled and bool(self._with_pool(partial(_run, call, header), deadline))
 
-class _Region(mmap.mmap):
-    """The server lets go of it once no array here uses it."""
+    def allocate(self, spec: TensorSpec, deadline: Deadline) -> Array | None:
+        return self._with_pool(lambda pool, expires_at: pool.allocate(spec, expires_at), deadline)
 
-    number: int
-    address: int
+    def close(self) -> None:
+        if pool := self._pools.pop(os.getpid(), None):
+            pool.close(PooledLane.abort)
 
+    def after_fork_in_child(self) -> None:
+        while self._pools:
+            self._pools.popitem()[1].close(PooledLane.close_in_child)
 
-class _RelayLane(Lane):
-    relay: _Region | None = None
-    relay_bytes = 0
-
-
-class Session:
-    """One process's lanes to one front end. It takes no lock, so that no interruption can leave one held."""
-
-    def __init__(self, offer: pb.AttachReply, deadline: float | None) -> None:
-        self._offer = offer
-        # Carries no call, so that the regions outlast any that is abandoned.
-        self._anchor = Lane(offer, deadline)
-        self._anchor.stop_waiting()
-        self._lanes: dict[int, weakref.ref[_RelayLane]] = {}
-        self._idle: list[_RelayLane] = []
-        self._owed: list[Lane] = []
-        self._arrays: dict[int, weakref.ref[_Region]] = {}
-
-    def empty(self, spec: TensorSpec, deadline: float | None) -> Array | None:
-        """None if no more can be shared."""
-        if not spec.nbytes or len(self._arrays) >= _MOST_SHARED_ARRAYS:
-            return None
-        lane = self._take_lane(deadline)
-        try:
-            region = self._map(lane, spec.nbytes, deadline)
-        finally:
-            self._put_back(lane)
-        if region is None:
-            return None
-        arrays, number = self._arrays, region.number
-        arrays[number] = weakref.ref(region, lambda _: arrays.pop(number, None))
-        return _view(region, 0, spec)
-
-    def run(self, call: Call, head: bytes, deadline: float | None) -> bool:
-        """False if the call has not begun, because its arrays cannot be relayed."""
-        specs = [*call.upload_specs, *[download.spec for download in call.downloads]]
-        outs = [None if call.overwrites_operand else download.out for download in call.downloads]
-        spans, nbytes = [], 0
-        for spec, array in zip(specs, [*call.arrays, *outs], strict=True):
-            span = self._span_of(array) if self._arrays else None
-            spans.append(span or (_RELAY, nbytes))
-            if span is None:
-                nbytes += -(-max(spec.nbytes, 1) // SPAN_ALIGNMENT) * SPAN_ALIGNMENT
-        if nbytes > _MOST_RELAY_BYTES:
-            return False
-        lane = self._take_lane(deadline)
-        try:
-            if nbytes and not self._fit_relay(lane, nbytes, deadline):
-                return False
-            on_cancel(lane.abort)
-            _exchange(lane, call, specs, spans, head, deadline)
-            return True
-        finally:
-            on_cancel(None)
-            self._put_back(lane)
-
-    def close(self, in_child: bool = False) -> None:
-        self._idle.clear()
-        self._owed.clear()
-        for lane in (self._anchor, *self._live_lanes()):
-            lane.disown() if in_child else lane.abort()
-
-    def _span_of(self, array: Array | None) -> _Span | None:
-        """Where the server can use the array as it lies."""
-        if array is None or not (array.flags.c_contiguous and array.dtype.isnative):
-            return None
-        address = array.ctypes.data
-        for reference in self._arrays.copy().values():
-            region = reference()
-            if region is not None and 0 <= (offset := address - region.address) <= len(region) - array.nbytes:
-                return None if offset % SPAN_ALIGNMENT else (region.number, offset)
+    def _with_pool(self, work: Callable[[LanePool, float | None], _Result], deadline: Deadline) -> _Result | None:
+        """Runs `work`, attaching first if needed. Returns None if this process cannot share memory with the server."""
+        while self._enabled:
+            existing = self._pools.get(os.getpid())
+            pool = existing or self._attach(deadline)
+            if pool is None:
+                break
+            try:
+                return work(pool, deadline.expires_at)
+            except NotRetryableError:
+                self._discard(pool)
+                raise
+            except (TimeoutError, ConvError):
+                raise
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    break
+                self._discard(pool)
+                # Attach again only if the lane was found closed before the request left.
+                if not (existing and isinstance(error, BrokenPipeError | ConnectionRefusedError)):
+                    address = self._channel.address
+                    raise UnavailableError(f"the convserve server at {address} has stopped: {error}") from None
         return None
 
-    def _fit_relay(self, lane: _RelayLane, nbytes: int, deadline: float | None) -> bool:
-        if lane.relay is None or len(lane.relay) < nbytes:
-            size = max(1 << (nbytes - 1).bit_length(), _SMALLEST_RELAY_BYTES)
-            # Counted before it is mapped, so that other threads see it.
-            lane.relay, lane.relay_bytes = None, size
-            try:
-                if self._make_room():
-                    lane.relay = self._map(lane, size, deadline)
-            finally:
-                lane.relay_bytes = len(lane.relay or ())
-        return lane.relay is not None
+    def _discard(self, pool: LanePool) -> None:
+        """Drops a pool after one of its lanes has broken, unless this client aborted that lane itself."""
+        if self._channel.is_closed or is_cancelled():
+            raise CancelledError("the call was cancelled, or its client closed") from None
+        if self._pools.get(os.getpid()) is pool:
+            self._pools.pop(os.getpid(), None)
 
-    def _make_room(self) -> bool:
-        while sum(lane.relay_bytes for lane in self._live_lanes()) > _MOST_RELAY_BYTES:
-            try:
-                self._idle.pop(0).abort()
-            except IndexError:
-                return False
-        return True
-
-    def _map(self, lane: Lane, nbytes: int, deadline: float | None) -> _Region | None:
-        with suppress(IndexError):
-            for _ in range(len(self._owed)):
-                if not (late := self._owed.pop(0)).decline_region():
-                    self._owed.append(late)
+    def _attach(self, deadline: Deadline) -> LanePool | None:
+        offer = self._channel.unary("Attach", pb.AttachRequest(), pb.AttachReply, deadline)
         try:
-            number, descriptor = lane.map(nbytes, deadline)
-        except (OverloadedError, TooLargeError):
-            return None
-        try:
-            region = _Region(descriptor, nbytes)
+            if offer.socket.startswith(LANE_SOCKET_PREFIX):
+                pool = self._pools.setdefault(os.getpid(), LanePool(offer, deadline.expires_at))
+                if self._channel.is_closed:
+                    self.close()
+                    raise CancelledError("this client was closed during the call")
+                return pool
+        except TimeoutError:
+            raise
         except OSError:
-            lane.unmap(number)
-            return None
-        finally:
-            os.close(descriptor)
-        region.number, region.address = number, np.frombuffer(region, np.uint8).ctypes.data
-        weakref.finalize(region, self._anchor.unmap, number).atexit = False
-        return region
-
-    def _take_lane(self, deadline: float | None) -> _RelayLane:
-        with suppress(IndexError):
-            return self._idle.pop()
-        lanes, lane = self._lanes, _RelayLane(self._offer, deadline)
-        key = id(lane)
-        lanes[key] = weakref.ref(lane, lambda _: lanes.pop(key, None))
-        return lane
-
-    def _put_back(self, lane: _RelayLane) -> None:
-        if lane.reusable and len(self._idle) < _MOST_IDLE_LANES:
-            self._idle.append(lane)
-            return
-        if lane.relay is not None:
-            # A traceback may hold the mapping for long.
-            self._anchor.unmap(lane.relay.number)
-        lane.relay, lane.relay_bytes = None, 0
-        # A region that it is owed would otherwise last as long as this client.
-        self._owed.append(lane) if lane.is_owed_a_region else lane.abort()
-
-    def _live_lanes(self) -> list[_RelayLane]:
-        return [lane for reference in self._lanes.copy().values() if (lane := reference())]
+            pass  # The server is on another host, or in another container.
+        self._enabled = False
+        return None
 
 
-def _exchange(
-    lane: _RelayLane,
-    call: Call,
-    specs: list[TensorSpec],
-    spans: list[_Span],
-    head: bytes,
-    deadline: float | None,
-) -> None:
-    relay, operands = lane.relay, len(call.arrays)
-    for array, spec, (region, offset) in zip(call.arrays, specs, spans, strict=False):
-        if region == _RELAY and relay is not None:
-            copy_into(_view(relay, offset, spec), array)
-    head += _serialised(tuple(spans), operands, _RELAY if relay is None else relay.number)
+def _run(call: TensorCall, header: bytes, pool: LanePool, expires_at: float | None) -> bool:
+    """Gives each operand and result a span. Returns False if those that need a bounce buffer do not fit in one."""
+    specs = [*call.upload_specs, *[download.spec for download in call.downloads]]
+    outs = [None if call.overwrites_operand else download.out for download in call.downloads]
+    spans, bounce_bytes = [], 0
+    for spec, array in zip(specs, [*call.arrays, *outs], strict=True):
+        span = pool.span_of(array) if pool.array_regions else None
+        spans.append(span or (_BOUNCE, bounce_bytes))
+        if span is None:
+            bounce_bytes += -(-max(spec.nbytes, 1) // SPAN_ALIGNMENT) * SPAN_ALIGNMENT
+    if bounce_bytes > MAX_BOUNCE_BYTES:
+        return False
+    lane = pool.acquire(expires_at)
     try:
-        call.receive(lane.exchange(head, deadline))
+        if bounce_bytes and not pool.reserve_bounce_buffer(lane, bounce_bytes, expires_at):
+            return False
+        on_cancel(lane.abort)
+        _exchange(lane, call, spans, header, expires_at)
+        return True
+    finally:
+        on_cancel(None)
+        pool.release(lane)
+
+
+def _exchange(lane: PooledLane, call: TensorCall, spans: list[Span], header: bytes, expires_at: float | None) -> None:
+    bounce, operands = lane.bounce_buffer, len(call.arrays)
+    for array, spec, (region, offset) in zip(call.arrays, call.upload_specs, spans, strict=False):
+        if region == _BOUNCE and bounce is not None:
+            copy_into(bounce.view(offset, spec), array)
+    header += _encode_spans(tuple(spans), operands, _BOUNCE if bounce is None else bounce.number)
+    try:
+        call.receive(lane.exchange(header, expires_at))
     except DeadlineExceededError:
-        # The worker may still be running it, and would write to the relay under a later call.
+        # The worker may still be running this call, and would write to the bounce buffer during a later one.
         lane.abort()
         raise
     except ConnectionResetError as error:
-        if any(region != _RELAY for region, _ in spans[operands:]):
-            raise UnrepeatableError(
+        if any(region != _BOUNCE for region, _ in spans[operands:]):
+            raise NotRetryableError(
                 "the connection ended during the call, which is not repeated: its worker may still write to the "
                 "shared `out`. Use another array from now on"
             ) from error
         raise
     for download, (region, offset) in zip(call.downloads, spans[operands:], strict=True):
-        if region == _RELAY and relay is not None:
-            if download.landing is None:
-                download.landing = np.empty(download.spec.shape, download.spec.dtype.numpy)
-            copy_into(download.landing, _view(relay, offset, download.spec))
+        if region == _BOUNCE and bounce is not None:
+            if download.buffer is None:
+                download.buffer = np.empty(download.spec.shape, download.spec.dtype.numpy)
+            copy_into(download.buffer, bounce.view(offset, download.spec))
 
 
 @lru_cache(maxsize=1024)
-def _serialised(spans: tuple[_Span, ...], operands: int, relay: int) -> bytes:
-    named = [pb.Span(region=relay if region == _RELAY else region, offset=offset) for region, offset in spans]
-    return pb.Request(operands=named[:operands], results=named[operands:]).SerializeToString()
-
-
-def _view(region: _Region, offset: int, spec: TensorSpec) -> Array:
-    # np.ndarray(buffer=...) would not keep the mapping from being closed under it.
-    return np.frombuffer(region, spec.dtype.numpy, spec.size, offset).reshape(spec.shape)
+def _encode_spans(spans: tuple[Span, ...], operands: int, bounce: int) -> bytes:
+    messages = [pb.Span(region=bounce if region == _BOUNCE else region, offset=offset) for region, offset in spans]
+    return pb.Request(operands=messages[:operands], results=messages[operands:]).SerializeToString()

@@ -8,7 +8,7 @@ import pytest
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from convserve.client import Graph, UnauthenticatedError, connect
-from convserve.client.transport.connection import Connection
+from convserve.client.transport.channel import GrpcChannel
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub, JobServiceStub
 from tests.support.servers import eventually
@@ -32,7 +32,7 @@ def frames_of(call, monkeypatch):
         raise KeyError
 
     with monkeypatch.context() as patched, pytest.raises(KeyError):
-        patched.setattr(Connection, "send", record)
+        patched.setattr(GrpcChannel, "stream_unary", record)
         call()
     return sent
 

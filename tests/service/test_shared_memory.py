@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from convserve.client import CancelledError, InvalidArgumentError, TooLargeError, connect
-from convserve.client.transport import connection as connections
-from convserve.client.transport import shared_memory as sharing
+from convserve.client.transport import lane_pool, shared_memory
+from convserve.client.transport.channel import GrpcChannel
 from convserve.client.transport.lane import Lane
 from convserve.core.chunks import encode_head
 from convserve.core.framing import framed
@@ -37,7 +37,7 @@ def shared_bytes(server):
     return server.metric("convserve_shared_bytes")
 
 
-def test_only_ordinary_arrays_need_a_relay_and_all_is_given_back(start_server):
+def test_only_ordinary_arrays_need_a_bounce_buffer_and_all_is_given_back(start_server):
     server, (x, w, dy) = start_server(), CASE.operands()
     with connect(server.address, shared_memory=False) as remote:
         weights = remote.put(w)
@@ -100,7 +100,7 @@ def test_past_the_limit_calls_go_over_tcp_and_arrays_are_ordinary(start_server):
 @pytest.mark.parametrize("impostor", [False, True])
 def test_server_on_another_host_is_reached_over_tcp(server, monkeypatch, impostor):
     name, heard = f"convserve-lanes-test-{os.getpid()}", []
-    unary = connections.Connection.unary
+    unary = GrpcChannel.unary
 
     def elsewhere(self, method, *arguments):
         reply = unary(self, method, *arguments)
@@ -114,7 +114,7 @@ def test_server_on_another_host_is_reached_over_tcp(server, monkeypatch, imposto
             lane.sendall(framed(bytes(32)))
             heard.append(lane.recv(4096))
 
-    monkeypatch.setattr(connections.Connection, "unary", elsewhere)
+    monkeypatch.setattr(GrpcChannel, "unary", elsewhere)
     with socket.socket(socket.AF_UNIX) as listener, connect(server.address) as client:
         if impostor:
             listener.bind(f"\0{name}")
@@ -182,22 +182,22 @@ def test_lane_that_closes_during_its_greeting_holds_no_memory(start_server, stub
 
 def test_aborted_lane_is_not_reused_even_if_its_answer_had_come(stub, monkeypatch):
     lane = Lane(stub.Attach(pb.AttachRequest()), None)
-    ask = lane._ask
-    monkeypatch.setattr(lane, "_ask", lambda *given: (ask(*given), lane.abort())[0])
+    ask = lane._round_trip
+    monkeypatch.setattr(lane, "_round_trip", lambda *given: (ask(*given), lane.abort())[0])
     mapped(lane)
     assert not lane.reusable
 
 
 def test_client_that_closes_while_it_attaches_stays_closed(server, monkeypatch):
-    client, session = connect(server.address), connections.Session
-    monkeypatch.setattr(connections, "Session", lambda *given: client.close() or session(*given))
+    client, pool = connect(server.address), shared_memory.LanePool
+    monkeypatch.setattr(shared_memory, "LanePool", lambda *given: client.close() or pool(*given))
     for _ in range(2):
         with pytest.raises(CancelledError):
             CASE.check(client, "forward")
 
 
-def test_relays_of_many_threads_keep_to_their_limit(start_server, monkeypatch):
-    monkeypatch.setattr(sharing, "_MOST_RELAY_BYTES", 3 * MIB)
+def test_bounce_buffers_of_many_threads_keep_to_their_limit(start_server, monkeypatch):
+    monkeypatch.setattr(lane_pool, "MAX_BOUNCE_BYTES", 3 * MIB)
     server = start_server()
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: CASE.check(server.client, "forward"), range(8)))

@@ -1,0 +1,39 @@
+"""The protocol that every transport implements."""
+
+from typing import Protocol
+
+from convserve.client.calls.call import TensorCall
+from convserve.client.common.config import ClientConfig
+from convserve.client.common.deadline import Deadline
+from convserve.client.transport.channel import GrpcChannel
+from convserve.core.dtypes import Array, TensorSpec
+from convserve.core.errors import UnavailableError
+
+
+class NotRetryableError(UnavailableError):
+    """The call must not be retried: a worker could still write to its `out` after a second attempt had filled it."""
+
+
+class Transport(Protocol):
+    """One way to move calls to one server, shared by all threads. A timeout is raised as TimeoutError."""
+
+    def __init__(self, channel: GrpcChannel, config: ClientConfig) -> None:
+        """Must not do any I/O. A transport negotiates over `channel` on its first call."""
+
+    def run(self, call: TensorCall, header: bytes, deadline: Deadline) -> bool:
+        """Makes one attempt. Returns False, before the call has begun, to leave it to the next transport."""
+
+    def close(self) -> None:
+        """Ends the calls in progress. Like `before_fork`, it runs with `fork_guard.lock` held."""
+
+    def allocate(self, spec: TensorSpec, deadline: Deadline) -> Array | None:
+        """An array that this transport moves with no copy, if it can provide one."""
+        return None
+
+    def before_fork(self) -> None:
+        """Closes what would not survive a fork in either process."""
+        return
+
+    def after_fork_in_child(self) -> None:
+        """Drops what belongs to the parent, without disturbing the parent's use of it."""
+        return

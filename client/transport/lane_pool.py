@@ -1,0 +1,152 @@
+"""One process's lanes to one front end, and the shared regions that were mapped over them."""
+
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from convserve.client.transport.lane import Lane
+from convserve.core.dtypes import Array, TensorSpec
+from convserve.core.errors import OverloadedError, TooLargeError
+from convserve.core.messages import SPAN_ALIGNMENT
+from convserve.protos.v1 import convserve_pb2 as pb
+
+# Ordinary arrays are copied through a shared bounce buffer, one per lane. This limits their total size.
+MAX_BOUNCE_BYTES = 256 * 2**20
+_MIN_BOUNCE_BYTES = 2**20
+# Each shared array holds a file descriptor.
+_MAX_SHARED_ARRAYS = 256
+_MAX_IDLE_LANES = 16
+
+# A region's number, and an offset in that region.
+Span = tuple[int, int]
+
+
+class Region(mmap.mmap):
+    """Memory that is shared with the server, which unmaps it once no array here uses it."""
+
+    number: int
+    address: int
+
+    def view(self, offset: int, spec: TensorSpec) -> Array:
+        # np.ndarray(buffer=...) would not keep the mapping from being closed under it.
+        return np.frombuffer(self, spec.dtype.numpy, spec.size, offset).reshape(spec.shape)
+
+
+class PooledLane(Lane):
+    bounce_buffer: Region | None = None
+    bounce_bytes = 0
+
+
+class LanePool:
+    """Takes no lock, so that a KeyboardInterrupt cannot leave one held."""
+
+    def __init__(self, offer: pb.AttachReply, expires_at: float | None) -> None:
+        self._offer = offer
+        # Regions last while any lane is open. This one carries no call, so it is never aborted along with one.
+        self._control_lane = Lane(offer, expires_at)
+        self._control_lane.set_nonblocking()
+        self._lanes: dict[int, weakref.ref[PooledLane]] = {}
+        self._idle: list[PooledLane] = []
+        self._awaiting_regions: list[Lane] = []
+        self.array_regions: dict[int, weakref.ref[Region]] = {}
+
+    def allocate(self, spec: TensorSpec, expires_at: float | None) -> Array | None:
+        """An array in a region of its own, or None if no more memory can be shared."""
+        if not spec.nbytes or len(self.array_regions) >= _MAX_SHARED_ARRAYS:
+            return None
+        lane = self.acquire(expires_at)
+        try:
+            region = self._map(lane, spec.nbytes, expires_at)
+        finally:
+            self.release(lane)
+        if region is None:
+            return None
+        regions, number = self.array_regions, region.number
+        regions[number] = weakref.ref(region, lambda _: regions.pop(number, None))
+        return region.view(0, spec)
+
+    def close(self, close_lane: Callable[[Lane], None]) -> None:
+        self._idle.clear()
+        self._awaiting_regions.clear()
+        for lane in (self._control_lane, *self._live_lanes()):
+            close_lane(lane)
+
+    def span_of(self, array: Array | None) -> Span | None:
+        """Where the array lies in shared memory, if the server can use it in place."""
+        if array is None or not (array.flags.c_contiguous and array.dtype.isnative):
+            return None
+        address = array.ctypes.data
+        for reference in self.array_regions.copy().values():
+            region = reference()
+            if region is not None and 0 <= (offset := address - region.address) <= len(region) - array.nbytes:
+                return None if offset % SPAN_ALIGNMENT else (region.number, offset)
+        return None
+
+    def reserve_bounce_buffer(self, lane: PooledLane, nbytes: int, expires_at: float | None) -> bool:
+        if lane.bounce_buffer is None or len(lane.bounce_buffer) < nbytes:
+            size = max(1 << (nbytes - 1).bit_length(), _MIN_BOUNCE_BYTES)
+            # The size is counted before the buffer is mapped, so that other threads see it.
+            lane.bounce_buffer, lane.bounce_bytes = None, size
+            try:
+                if self._evict_idle_lanes():
+                    lane.bounce_buffer = self._map(lane, size, expires_at)
+            finally:
+                lane.bounce_bytes = len(lane.bounce_buffer or ())
+        return lane.bounce_buffer is not None
+
+    def _evict_idle_lanes(self) -> bool:
+        while sum(lane.bounce_bytes for lane in self._live_lanes()) > MAX_BOUNCE_BYTES:
+            try:
+                self._idle.pop(0).abort()
+            except IndexError:
+                return False
+        return True
+
+    def _map(self, lane: Lane, nbytes: int, expires_at: float | None) -> Region | None:
+        with suppress(IndexError):
+            for _ in range(len(self._awaiting_regions)):
+                if not (late := self._awaiting_regions.pop(0)).discard_late_region():
+                    self._awaiting_regions.append(late)
+        try:
+            number, descriptor = lane.map(nbytes, expires_at)
+        except (OverloadedError, TooLargeError):
+            return None
+        try:
+            region = Region(descriptor, nbytes)
+        except OSError:
+            lane.unmap(number)
+            return None
+        finally:
+            os.close(descriptor)
+        region.number, region.address = number, np.frombuffer(region, np.uint8).ctypes.data
+        weakref.finalize(region, self._control_lane.unmap, number).atexit = False
+        return region
+
+    def acquire(self, expires_at: float | None) -> PooledLane:
+        with suppress(IndexError):
+            return self._idle.pop()
+        lanes, lane = self._lanes, PooledLane(self._offer, expires_at)
+        key = id(lane)
+        lanes[key] = weakref.ref(lane, lambda _: lanes.pop(key, None))
+        return lane
+
+    def release(self, lane: PooledLane) -> None:
+        if lane.reusable and len(self._idle) < _MAX_IDLE_LANES:
+            self._idle.append(lane)
+            return
+        if lane.bounce_buffer is not None:
+            # Unmapped now, because a traceback may keep the mapping from being collected for long.
+            self._control_lane.unmap(lane.bounce_buffer.number)
+        lane.bounce_buffer, lane.bounce_bytes = None, 0
+        if lane.awaits_region:
+            # The lane stays open until `_map` can give the region back, or that would last as long as this client.
+            self._awaiting_regions.append(lane)
+        else:
+            lane.abort()
+
+    def _live_lanes(self) -> list[PooledLane]:
+        return [lane for reference in self._lanes.copy().values() if (lane := reference())]
