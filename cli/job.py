@@ -19,9 +19,10 @@ from convserve.cli.job_inputs import find_sources
 from convserve.cli.job_outputs import OutputFolder
 from convserve.client import ConvError, Job, JobStatus, UnavailableError, connect
 from convserve.client.common.config import DEFAULT_ADDRESS
-from convserve.client.job_upload import FreshKey
+from convserve.client.job_upload import GeneratedKey
+from convserve.client.jobs.download import ItemResult
 from convserve.client.jobs.items import ARGUMENTS, PROGRAM
-from convserve.client.jobs.job import Outcome, unfinished
+from convserve.client.jobs.job import incomplete_error
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS
 from convserve.core.problem import Direction
 from convserve.core.units import format_bytes
@@ -77,7 +78,7 @@ def submit(
     for name in ARGUMENTS[kind][1:]:
         if readable and name not in ("bias", *keywords) and not any(each.has(name) for each in readable):
             raise CommandError(f"no item has {name}; give --{name.replace('_', '-')}, or a manifest with that column")
-    key, statuses = FreshKey.make() if key is None else key, list[JobStatus]()
+    key, statuses = GeneratedKey.make() if key is None else key, list[JobStatus]()
     with connect(address, timeout=timeout) as client, rate_bar("uploading", len(sources), as_json) as show:
 
         def on_progress(status: JobStatus) -> None:
@@ -202,11 +203,11 @@ def _opened(job_id: str, address: str, timeout: float | None, waits: bool = Fals
             raise CommandError(f"{error}\nThe job is safe; repeat this command when the server is back") from None
 
 
-def _to_fetch(job: Job, folder: OutputFolder, sums: bool) -> Iterator[tuple[Outcome, Path, bool]]:
+def _to_fetch(job: Job, folder: OutputFolder, sums: bool) -> Iterator[tuple[ItemResult, Path, bool]]:
     """Each with its path, and whether it is there. Nothing is downloaded up to the first that is not."""
     request, pending, has_failed = pb.FetchResultsRequest(id=job.id, omit_data=True), dict[int, Path](), False
     for _ in ("compare", "download"):
-        for outcome in job._outcomes(request):
+        for outcome in job._item_results(request):
             # A sum that lacks some items must not pass for the whole.
             name = "partial-sum" if sums and has_failed and not outcome.error else outcome.name
             path = pending.pop(outcome.item, None) or folder.path_for(outcome.item, name)
@@ -231,7 +232,7 @@ def _conclude(
     lines += [f"and {len(failures) - len(lines)} more; --json lists all"] * (len(failures) > len(lines))
     if failures:
         raise CommandError("\n".join([f"{len(failures)} of {status.items} items failed:", *lines]))
-    if error := unfinished(status):
+    if error := incomplete_error(status):
         raise CommandError(printable(str(error)))
 
 

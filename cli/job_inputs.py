@@ -13,7 +13,7 @@ from convserve.cli import array_files
 from convserve.cli.cells import parse_cell
 from convserve.cli.common import CommandError, report_faults
 from convserve.cli.rows import Row, read_rows
-from convserve.client.jobs.items import ARGUMENTS, Named
+from convserve.client.jobs.items import ARGUMENTS, NamedItem
 from convserve.core.dtypes import Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS, parse_ints
@@ -46,12 +46,12 @@ class Source:
     def has(self, argument: str) -> bool:
         return any(each[0] == argument for each in (*self.members, *self.shapes))
 
-    def load(self) -> Named:
+    def load(self) -> NamedItem:
         try:
             arrays = {name: array_files.load(Path(file), key) for name, file, key in self.members}
         except (CommandError, OSError) as error:
-            return Named(self.name, failure=str(error))
-        return Named(self.name, {**arrays, **dict(self.shapes)}, self.failure)
+            return NamedItem(self.name, failure=str(error))
+        return NamedItem(self.name, {**arrays, **dict(self.shapes)}, self.failure)
 
 
 def find_sources(kind: str, inputs: Sequence[str], shared: Sequence[_Member]) -> list[Source]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from convserve.cli import array_files
 from convserve.cli.common import CommandError
 from convserve.client.calls.arrays import chunks_of
-from convserve.client.jobs.job import Outcome
+from convserve.client.jobs.download import ItemResult
 from convserve.core.dtypes import Array
 
 _KNOWN_SUFFIX = re.compile(r"\.(npy|npz|safetensors)(?=:|$)", re.IGNORECASE)
@@ -39,7 +39,7 @@ class OutputFolder:
         self._taken.add(folded)
         return self._root / f"{stem}.npy"
 
-    def has(self, path: Path, outcome: Outcome) -> bool:
+    def has(self, path: Path, outcome: ItemResult) -> bool:
         """Whether an earlier fetch has left this very result there."""
         if outcome.spec is None or not os.path.isfile(path):
             return False

@@ -14,7 +14,7 @@ from convserve.cli import common
 from convserve.cli.common import Address, AsJson, CommandError, Timeout, print_table
 from convserve.client import ProgramInfo, connect
 from convserve.client.common.config import DEFAULT_ADDRESS
-from convserve.client.programs.program import describe_replacement, name_of_file
+from convserve.client.programs.store import describe_replacement, name_of_file
 from convserve.core.dtypes import Shape
 from convserve.core.graph import shape_text
 from convserve.core.units import format_bytes

@@ -1,4 +1,4 @@
-"""The asyncio client. Each method is `Client`'s own, run on a thread, and ended when its task is cancelled."""
+"""The asyncio client. Each method runs `Client`'s own on a thread, and aborts it if the task is cancelled."""
 
 import asyncio
 import functools
@@ -21,27 +21,27 @@ from convserve.core.errors import DeadlineExceededError
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_MOST_CONCURRENT_CALLS = 64
+_MAX_CONCURRENT_CALLS = 64
 
 
 def _awaitable(
     method: Callable[Concatenate[Client, _Arguments], _Result],
 ) -> Callable[Concatenate["AsyncClient", _Arguments], Coroutine[Any, Any, _Result]]:
     @functools.wraps(method)
-    async def twin(self: "AsyncClient", *arguments: Any, **keywords: Any) -> Any:
+    async def wrapper(self: "AsyncClient", *arguments: Any, **keywords: Any) -> Any:
         return await self._call(functools.partial(method, self._client, *arguments), keywords)
 
-    return twin  # type: ignore[return-value]
+    return wrapper  # type: ignore[return-value]
 
 
 class AsyncClient:
-    """Made by `connect_async`. Calls may be awaited side by side."""
+    """Made by `connect_async`. Calls may be awaited concurrently."""
 
     def __init__(self, client: Client, timeout: float | None) -> None:
         self._client = client
         self._timeout = timeout
         # By process id: a forked child has none of its parent's threads.
-        self._threads: dict[int, ThreadPoolExecutor] = {}
+        self._executors: dict[int, ThreadPoolExecutor] = {}
 
     @property
     def address(self) -> str:
@@ -88,7 +88,7 @@ class AsyncClient:
         return AsyncJob(self, await self._run(functools.partial(self._client.job, job_id)))
 
     async def close(self) -> None:
-        # Not on the calls' threads, which may all be waiting for it.
+        # This does not use the calls' executor, whose threads may all be waiting for the client to close.
         await asyncio.to_thread(self._client.close)
 
     async def __aenter__(self) -> Self:
@@ -102,29 +102,30 @@ class AsyncClient:
 
     async def _call(self, method: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         timeout, on_stats = parse_timeout(keywords.get("timeout")) or self._timeout, keywords.get("on_stats")
-        reports: list[Any] = []
+        # The stats are collected on the thread, so that `on_stats` can be called on the event loop.
+        all_stats: list[Any] = []
         if callable(on_stats):
-            keywords["on_stats"] = reports.append
+            keywords["on_stats"] = all_stats.append
         result = await self._run(functools.partial(method, **keywords), timeout)
         if callable(on_stats):
-            for report in reports:
-                on_stats(report)
+            for stats in all_stats:
+                on_stats(stats)
         return result
 
     async def _run(self, work: Callable[[], _Result], timeout: float | None = None) -> _Result:
-        if os.getpid() not in self._threads:
-            self._threads = {os.getpid(): ThreadPoolExecutor(_MOST_CONCURRENT_CALLS, "convserve-async")}
+        if os.getpid() not in self._executors:
+            self._executors = {os.getpid(): ThreadPoolExecutor(_MAX_CONCURRENT_CALLS, "convserve-async")}
         scope = CancelScope()
-        running = self._threads[os.getpid()].submit(scope.run, work)
+        future = self._executors[os.getpid()].submit(scope.run, work)
         try:
-            # It covers the wait for a thread too.
+            # The timeout includes the wait for a free thread.
             async with asyncio.timeout(timeout) as limit:
-                result: _Result = await asyncio.wrap_future(running)
+                result: _Result = await asyncio.wrap_future(future)
         except BaseException:
-            if not running.done() and scope.cancel():
+            if not future.done() and scope.cancel():
                 # Nothing may touch the caller's arrays once the call has ended.
                 with suppress(Exception):
-                    await asyncio.wrap_future(running)
+                    await asyncio.wrap_future(future)
             if limit.expired():
                 raise DeadlineExceededError(
                     f"the call to {self.address} outlasted its timeout of {timeout:g} s"
@@ -134,7 +135,7 @@ class AsyncClient:
 
 
 class AsyncProgram:
-    """`Program`, whose calls are awaited."""
+    """`Program` for asyncio."""
 
     def __init__(self, client: AsyncClient, program: Program) -> None:
         self._client = client
@@ -156,7 +157,7 @@ class AsyncProgram:
 
 
 class AsyncJob:
-    """`Job`, with coroutines."""
+    """`Job` for asyncio."""
 
     def __init__(self, client: AsyncClient, job: Job) -> None:
         self._run = client._run
@@ -193,5 +194,5 @@ class AsyncJob:
 
 
 def connect_async(address: str | Sequence[str] | None = None, **keywords: Unpack[ConnectKeywords]) -> AsyncClient:
-    """The asyncio twin of `connect`. It connects on its first call."""
+    """`connect` for asyncio. The client connects on its first call."""
     return AsyncClient(connect(address, **keywords), parse_timeout(keywords.get("timeout")))

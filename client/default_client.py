@@ -6,24 +6,15 @@ import threading
 from convserve.client.api import Client, connect
 from convserve.client.local_server import local
 
-_lock = threading.Lock()
+# By process id, because a thread that holds a lock during a fork does not exist in the child to release it.
+_locks: dict[int, threading.Lock] = {}
 _by_address: dict[str, Client] = {}
 
 
-def _unlock_in_child() -> None:
-    """The thread that held the lock does not exist there."""
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_in_child)
-
-
 def default_client() -> Client:
-    """Of CONVSERVE_ADDRESS, or else of a local server that lasts until this process ends."""
+    """A client of CONVSERVE_ADDRESS, or else of a local server that lasts until this process ends."""
     address = os.environ.get("CONVSERVE_ADDRESS", "")
-    with _lock:
+    with _locks.setdefault(os.getpid(), threading.Lock()):
         if address not in _by_address:
             _by_address[address] = connect(address) if address else local()
         return _by_address[address]

@@ -1,4 +1,4 @@
-"""Starts a private server. It runs as a command, since the SDK never imports the server."""
+"""Starts a private server as a subprocess, since the SDK never imports the server."""
 
 import json
 import os
@@ -17,9 +17,9 @@ from convserve.core.errors import InvalidArgumentError, UnavailableError
 
 # The shortest limit on the path of a Unix socket, which is macOS's.
 _MAX_SOCKET_PATH = 103
-_STOP_SECONDS = 20
-_USAGE_STATUS = 2
-# These are meant for a server that others reach.
+_STOP_TIMEOUT_SECONDS = 20
+_USAGE_EXIT_CODE = 2
+# These variables are meant for a server that other programs reach.
 _NOT_INHERITED = ("CONVSERVE_TLS_", "CONVSERVE_TOKEN", "CONVSERVE_HEALTH_LISTEN", "CONVSERVE_JOB_DIR")
 
 
@@ -42,20 +42,20 @@ def local(*, timeout: float | None = None, **settings: Any) -> Client:
         "metrics_listen": "off",
         "log_level": "warning",
         "drain_seconds": 10,
-        # Otherwise it would run the jobs of a server that has the usual state folder.
+        # With the default job folder, this server would run another server's jobs.
         "job_dir": None if settings.get("state_dir") else folder / "jobs",
         **settings,
     }
     command = [sys.executable, "-P", "-m", "convserve.cli", "serve", "--managed", *_as_flags(flags)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-    # In a session of its own, it does not hear a Ctrl-C that is meant for one call.
+    # In a session of its own, the server does not get a Ctrl-C that is meant for one call.
     process = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
     )
     stop = weakref.finalize(process, _stop, os.getpid(), process, folder)
     try:
         report = json.loads(cast(IO[bytes], process.stdout).readline() or "{}")
-        if not report and process.wait() == _USAGE_STATUS:
+        if not report and process.wait() == _USAGE_EXIT_CODE:
             raise InvalidArgumentError(f"convserve serve refuses {' '.join(_as_flags(settings))}; see standard error")
         if "listen" not in report:
             raise UnavailableError(f"the local server did not start: {report.get('error', 'see standard error')}")
@@ -67,17 +67,17 @@ def local(*, timeout: float | None = None, **settings: Any) -> Client:
 
 def _as_flags(settings: dict[str, Any]) -> list[str]:
     flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
-    # By identity, since 0 equals False.
+    # `is` keeps a value of 0, which equals False.
     given = {flag: value for flag, value in flags.items() if value is not None and value is not False}
     return [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
 
 
-def _stop(owner: int, process: "subprocess.Popen[bytes]", folder: Path) -> None:
-    if os.getpid() != owner:
+def _stop(owner_pid: int, process: "subprocess.Popen[bytes]", folder: Path) -> None:
+    if os.getpid() != owner_pid:
         return
     process.terminate()
     try:
-        process.communicate(timeout=_STOP_SECONDS)
+        process.communicate(timeout=_STOP_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()

@@ -1,4 +1,4 @@
-"""The arguments of `submit`, as a job's spec and items. Nothing here does any I/O on the server."""
+"""Turns the arguments of `submit` into a job's items, ready to upload."""
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,67 +20,69 @@ from convserve.core.problem import Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 
 PROGRAM = "program"
-# Of each kind of job, in order.
+# The positional arguments of each kind of job.
 ARGUMENTS: dict[str, tuple[str, ...]] = {
     PROGRAM: ("x",),
     Direction.FORWARD: ("x", "w", "bias"),
     Direction.DGRAD: ("dy", "w", "x_shape", "bias"),
     Direction.WGRAD: ("dy", "x", "w_shape"),
 }
-_LONGEST_NAME, _LONGEST_FAILURE = 1024, 4096
+_MAX_NAME_BYTES, _MAX_FAILURE_BYTES = 1024, 4096
 
 
 @dataclass(frozen=True)
-class Named:
-    """An item whose arguments are known by name, and are not changed later."""
+class NamedItem:
+    """An item whose arguments are given by name. They must not change later, because they are not copied."""
 
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
     failure: str = ""
 
 
-class Packed(NamedTuple):
+class PackedItem(NamedTuple):
     header: pb.JobItem
     # In the order of their chunks.
     arrays: list[Array]
 
 
-def shared_arguments(kind: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Those after the first, of which the items may have some. So a shape is told by its type, not its place."""
-    names = ARGUMENTS[kind][1:]
-    tensors, shapes = ([name for name in names if name.endswith("_shape") == is_shape] for is_shape in (False, True))
+def shared_arguments(op: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that all items share. Any may be left to the items, so a shape is told by type, not position."""
+    names = ARGUMENTS[op][1:]
+    tensors = [name for name in names if not name.endswith("_shape")]
+    shapes = [name for name in names if name.endswith("_shape")]
     given = {name: keywords[name] for name in (*JOB_TENSORS, "x_shape", "w_shape") if keywords.get(name) is not None}
     for value in positional:
         is_shape = isinstance(value, tuple | list) and all(isinstance(each, Integral) for each in value)
-        free = shapes if is_shape and shapes else tensors
-        if not free or (value is not None and free[0] in given):
+        unfilled = shapes if is_shape and shapes else tensors
+        if not unfilled or (value is not None and unfilled[0] in given):
             raise InvalidArgumentError(
-                f"after the items, {kind} takes {', '.join(names) or 'nothing'}, each at most once"
+                f"after the items, {op} takes {', '.join(names) or 'nothing'}, each at most once"
             )
-        if (name := free.pop(0)) and value is not None:
+        name = unfilled.pop(0)
+        if value is not None:
             given[name] = value
-    if given and kind == PROGRAM:
+    if given and op == PROGRAM:
         raise InvalidArgumentError(f"{min(given)} has no meaning for a program's job")
     if misplaced := given.keys() - set(names):
-        raise InvalidArgumentError(f"{kind} cannot share {min(misplaced)}; it can share {', '.join(names)}")
+        raise InvalidArgumentError(f"{op} cannot share {min(misplaced)}; it can share {', '.join(names)}")
     return given
 
 
-def pack_items(kind: str, items: Any) -> Iterator[Packed]:
-    """An item that cannot be sent becomes one that fails alone."""
+def pack_items(op: str, items: Any) -> Iterator[PackedItem]:
+    """An invalid item is packed as a failure, so that the rest of the job still runs."""
     if isinstance(items, str | bytes | PathLike | RemoteTensor) or not isinstance(items, Iterable):
         raise InvalidArgumentError(
             f"items is {type(items).__name__}; give arrays, tuples of arguments, or a mapping from names to those. "
             "For files, use `convserve job submit`"
         )
     pairs = items.items() if isinstance(items, Mapping) else enumerate(items)
-    # An iterator may fill one buffer again and again.
+    # An iterator may reuse one buffer for every item.
     must_copy = not isinstance(items, list | tuple | dict | np.ndarray)
-    return (_pack_item(kind, str(name), item, must_copy) for name, item in pairs)
+    return (_pack_item(op, str(name), item, must_copy) for name, item in pairs)
 
 
-def pack(name: str, arguments: Mapping[str, Any], must_copy: bool = False) -> Packed:
-    header, arrays = pb.JobItem(name=_shortened(name, _LONGEST_NAME)), []
+def pack(name: str, arguments: Mapping[str, Any], must_copy: bool = False) -> PackedItem:
+    header, arrays = pb.JobItem(name=_truncate(name, _MAX_NAME_BYTES)), []
     for shape in ("x_shape", "w_shape"):
         if arguments.get(shape) is not None:
             geometry.check_shape(shape, sizes := parse_ints(shape, arguments[shape]))
@@ -96,26 +98,26 @@ def pack(name: str, arguments: Mapping[str, Any], must_copy: bool = False) -> Pa
                 checksum = zlib.crc32(chunk, checksum)
             tensor = pb.JobTensor(dtype=DTYPES.encode(dtype), shape=array.shape, checksum=checksum)
             getattr(header, operand).CopyFrom(tensor)
-    return Packed(header, arrays)
+    return PackedItem(header, arrays)
 
 
-def _pack_item(kind: str, name: str, item: Any, must_copy: bool) -> Packed:
-    names = ARGUMENTS[kind]
+def _pack_item(op: str, name: str, item: Any, must_copy: bool) -> PackedItem:
+    names = ARGUMENTS[op]
     try:
-        if isinstance(item, Named):
+        if isinstance(item, NamedItem):
             name = item.name
             if item.failure:
                 raise InvalidArgumentError(item.failure)
             return pack(name, item.arguments)
         given = item if isinstance(item, tuple) else (item,)
         if not 0 < len(given) <= len(names):
-            raise InvalidArgumentError(f"the item is a tuple of {len(given)}, and {kind} takes {', '.join(names)}")
+            raise InvalidArgumentError(f"the item is a tuple of {len(given)}, and {op} takes {', '.join(names)}")
         return pack(name, dict(zip(names, given, strict=False)), must_copy)
     except InvalidArgumentError as error:
-        failure = _shortened(str(error), _LONGEST_FAILURE)
-        return Packed(pb.JobItem(name=_shortened(name, _LONGEST_NAME), failure=failure), [])
+        failure = _truncate(str(error), _MAX_FAILURE_BYTES)
+        return PackedItem(pb.JobItem(name=_truncate(name, _MAX_NAME_BYTES), failure=failure), [])
 
 
-def _shortened(text: str, nbytes: int) -> str:
-    """A file's name need not be valid UTF-8."""
+def _truncate(text: str, nbytes: int) -> str:
+    """Also escapes what is not valid UTF-8, which a file's name may hold."""
     return text.encode(errors="backslashreplace")[:nbytes].decode(errors="ignore")

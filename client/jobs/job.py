@@ -1,58 +1,42 @@
-"""A batch job on a server."""
+"""The handle of a batch job, and the RPCs that find jobs."""
 
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from convserve.client.calls.arrays import bytes_of
 from convserve.client.common.cancellation import cancellable_sleep
 from convserve.client.common.deadline import Deadline
 from convserve.client.common.helper_threads import BackgroundTask
 from convserve.client.common.keywords import parse_timeout
 from convserve.client.common.results import JobStatus, from_message
-from convserve.client.routing.server_pool import Fleet, Server
-from convserve.core.chunks import Assembler, decode_frame
-from convserve.core.dtypes import Array, TensorSpec
+from convserve.client.jobs.download import ItemResult, read_results
+from convserve.client.routing.server_pool import Server, ServerPool
 from convserve.core.errors import (
     CancelledError,
     ConvError,
     DeadlineExceededError,
     InvalidArgumentError,
+    JobNotFoundError,
     StorageError,
-    UnavailableError,
-    error_for,
 )
-from convserve.core.messages import DIRECTIONS, DTYPES, JOB_SERVICE
+from convserve.core.messages import DIRECTIONS, JOB_SERVICE
 from convserve.core.options import parse_bool, parse_int
 from convserve.protos.v1 import convserve_pb2 as pb
 
-# A pause is this share of the time waited so far.
-_POLLING_SHARE, _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 0.01, 0.5
+# The interval between polls is this fraction of the time waited so far, within these limits.
+_POLL_FRACTION, _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.05, 0.01, 0.5
 _STATES = {number: name.removeprefix("JOB_STATE_").lower() for name, number in pb.JobState.items()}
 _ERROR_CHOICES = ("raise", "return", "skip")
 
 
 @dataclass(frozen=True)
 class JobFailure:
-    # Its position in the job.
+    # The item's position in the job.
     item: int
     name: str
     error: ConvError
-
-
-class Outcome(NamedTuple):
-    item: int
-    name: str
-    # None if it failed. So is the array, or if it was not asked for.
-    spec: TensorSpec | None
-    checksum: int
-    array: Array | None
-    error: ConvError | None
 
 
 def status_of(job: pb.Job) -> JobStatus:
@@ -70,8 +54,8 @@ def status_of(job: pb.Job) -> JobStatus:
     )
 
 
-def unfinished(status: JobStatus) -> ConvError | None:
-    """Why a job that has ended did not get through its items."""
+def incomplete_error(status: JobStatus) -> ConvError | None:
+    """For a job that has ended: the error that says why it did not finish its items, or None if it did."""
     reached = f"after {status.finished} of its {status.items} items"
     if status.state == "cancelled":
         return CancelledError(f"job {status.id} was cancelled {reached}")
@@ -79,10 +63,10 @@ def unfinished(status: JobStatus) -> ConvError | None:
 
 
 class Job:
-    """Made by `Client.submit` or `Client.job`. The job goes on without it, and without its client."""
+    """Made by `Client.submit` or `Client.job`. The job keeps running without this handle or its client."""
 
-    def __init__(self, fleet: Fleet, server: Server, job_id: str) -> None:
-        self._fleet = fleet
+    def __init__(self, pool: ServerPool, server: Server, job_id: str) -> None:
+        self._pool = pool
         self._server = server
         self._id = job_id
 
@@ -91,29 +75,29 @@ class Job:
         return self._id
 
     def status(self) -> JobStatus:
-        return status_of(self._ask("GetJob", pb.GetJobRequest(id=self._id), pb.Job))
+        return status_of(self._unary("GetJob", pb.GetJobRequest(id=self._id), pb.Job))
 
     def wait(
         self, *, timeout: float | None = None, on_progress: Callable[[JobStatus], object] | None = None
     ) -> JobStatus:
-        """Until it has ended. Items that failed raise nothing here; the status counts them."""
+        """Waits for the job to end. Failed items raise nothing here; the status counts them."""
         deadline, started = Deadline.after(parse_timeout(timeout)), time.monotonic()
         while True:
-            status = status_of(self._ask("GetJob", pb.GetJobRequest(id=self._id), pb.Job, deadline.remaining()))
+            status = status_of(self._unary("GetJob", pb.GetJobRequest(id=self._id), pb.Job, deadline.remaining()))
             if on_progress:
                 on_progress(status)
             if status.state not in ("uploading", "running"):
                 return status
-            if not _pause(started, deadline):
+            if not _sleep_before_poll(started, deadline):
                 raise DeadlineExceededError(
                     f"job {self._id} has finished {status.finished} of {status.items} items within the timeout of "
                     f"{timeout:g} s, and goes on"
                 )
 
     def results(self, *, start: int = 0, errors: str = "raise", named: bool = False) -> Iterator[Any]:
-        """Each item's array in order, as it becomes ready; or the one sum. With `named`, each after its name.
+        """Yields each item's array in order as it becomes ready, or the one sum. `named` yields (name, array) pairs.
 
-        A failed item raises its error. With errors="return" that takes its place, and with "skip" nothing does.
+        A failed item raises its error. errors="return" yields the error instead, and "skip" yields nothing.
         """
         if errors not in _ERROR_CHOICES:
             raise InvalidArgumentError(f"errors is {errors!r}; use one of {', '.join(_ERROR_CHOICES)}")
@@ -121,100 +105,99 @@ class Job:
             raise InvalidArgumentError(f"start is {start}; use the position of an item, from 0")
         if start and self.status().sum:
             raise InvalidArgumentError(f"start is {start}, but a job that sums has one result")
-        pairs = self._results(pb.FetchResultsRequest(id=self._id, first_item=start), errors)
+        pairs = self._named_results(pb.FetchResultsRequest(id=self._id, first_item=start), errors)
         return pairs if parse_bool("named", named) else (result for _, result in pairs)
 
     def failures(self) -> list[JobFailure]:
-        """Of the items that have finished so far."""
-        outcomes = self._outcomes(pb.FetchResultsRequest(id=self._id, failures_only=True), waits=False)
-        return [JobFailure(each.item, each.name, each.error) for each in outcomes if each.error]
+        """The failures among the items that have finished so far."""
+        results = self._item_results(pb.FetchResultsRequest(id=self._id, failures_only=True), wait=False)
+        return [JobFailure(each.item, each.name, each.error) for each in results if each.error]
 
     def cancel(self) -> JobStatus:
-        """The results so far remain."""
-        return status_of(self._ask("CancelJob", pb.CancelJobRequest(id=self._id), pb.Job))
+        """Stops the job. The results so far can still be fetched."""
+        return status_of(self._unary("CancelJob", pb.CancelJobRequest(id=self._id), pb.Job))
 
     def delete(self) -> None:
-        """With its results, whether or not it has ended. A repeat does nothing."""
-        self._ask("DeleteJob", pb.DeleteJobRequest(id=self._id), pb.DeleteJobReply)
+        """Deletes the job and its results, whether or not it has ended. Deleting it again does nothing."""
+        self._unary("DeleteJob", pb.DeleteJobRequest(id=self._id), pb.DeleteJobReply)
 
     def __repr__(self) -> str:
         return f"Job({self._id!r})"
 
-    def _ask(self, method: str, request: Any, reply_type: Any, timeout: float | None = None) -> Any:
-        return self._fleet.ask_one(self._server, f"/{JOB_SERVICE}/{method}", request, reply_type, timeout)
+    def _unary(self, method: str, request: Any, reply_type: Any, timeout: float | None = None) -> Any:
+        return self._pool.unary(f"/{JOB_SERVICE}/{method}", request, reply_type, timeout, self._server)
 
-    def _results(self, request: pb.FetchResultsRequest, errors: str) -> Iterator[tuple[str, Any]]:
-        for outcome in self._outcomes(request):
-            if outcome.error is None:
-                yield outcome.name, outcome.array
+    def _named_results(self, request: pb.FetchResultsRequest, errors: str) -> Iterator[tuple[str, Any]]:
+        for result in self._item_results(request):
+            if result.error is None:
+                yield result.name, result.array
             elif errors == "raise":
-                raise outcome.error
+                raise result.error
             elif errors == "return":
-                yield outcome.name, outcome.error
-        if errors == "raise" and (error := unfinished(self.status())):
+                yield result.name, result.error
+        if errors == "raise" and (error := incomplete_error(self.status())):
             raise error
 
-    def _outcomes(self, request: pb.FetchResultsRequest, waits: bool = True) -> Iterator[Outcome]:
+    def _item_results(self, request: pb.FetchResultsRequest, wait: bool = True) -> Iterator[ItemResult]:
         fetching, idle_since = BackgroundTask(partial(self._fetch, request)), time.monotonic()
         while True:
-            head, outcomes = fetching.result()
-            caught_up = head.next_item >= head.job.finished
-            if head.last or (caught_up and not waits):
-                yield from outcomes
+            header, results = fetching.result()
+            caught_up = header.next_item >= header.job.finished
+            if header.last or (caught_up and not wait):
+                yield from results
                 return
-            if head.next_item > request.first_item:
+            if header.next_item > request.first_item:
                 idle_since = time.monotonic()
-            if caught_up and not outcomes:
-                _pause(idle_since, Deadline())
+            if caught_up and not results:
+                _sleep_before_poll(idle_since, Deadline())
             request = pb.FetchResultsRequest(
-                id=self._id, first_item=head.next_item, failures_only=request.failures_only, omit_data=request.omit_data
+                id=self._id,
+                first_item=header.next_item,
+                failures_only=request.failures_only,
+                omit_data=request.omit_data,
             )
-            # The next ones arrive while the caller has these.
+            # The next results are downloaded while the caller works on these.
             fetching = BackgroundTask(partial(self._fetch, request))
-            while outcomes:
-                yield outcomes.pop(0)
+            while results:
+                yield results.pop(0)
 
-    def _fetch(self, request: pb.FetchResultsRequest) -> tuple[pb.Results, list[Outcome]]:
+    def _fetch(self, request: pb.FetchResultsRequest) -> tuple[pb.Results, list[ItemResult]]:
         path, data = f"/{JOB_SERVICE}/FetchResults", request.SerializeToString()
 
-        def attempt(server: Server, deadline: Deadline) -> tuple[pb.Results, list[Outcome]]:
-            return server.connection.channel.unary_stream(
-                path, data, lambda frames: _read(frames, request.omit_data), deadline
+        def attempt(server: Server, deadline: Deadline) -> tuple[pb.Results, list[ItemResult]]:
+            return server.channel.unary_stream(
+                path, data, lambda frames: read_results(frames, request.omit_data), deadline
             )
 
-        return self._fleet.persist(lambda failed: self._server, attempt, None)
+        return self._pool.on_server(self._server, attempt, None)
 
 
-def _pause(since: float, deadline: Deadline) -> bool:
-    """False, at once, if the deadline is that close."""
-    seconds = min(max(_POLLING_SHARE * (time.monotonic() - since), _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-    if (left := deadline.remaining()) is not None and left <= 2 * _SHORTEST_PAUSE_SECONDS:
+def _sleep_before_poll(since: float, deadline: Deadline) -> bool:
+    """Returns False, without sleeping, if the deadline leaves no time for another poll."""
+    seconds = min(max(_POLL_FRACTION * (time.monotonic() - since), _MIN_POLL_SECONDS), _MAX_POLL_SECONDS)
+    if (remaining := deadline.remaining()) is not None and remaining <= 2 * _MIN_POLL_SECONDS:
         return False
-    cancellable_sleep(seconds if left is None else min(seconds, left / 2))
+    cancellable_sleep(seconds if remaining is None else min(seconds, remaining / 2))
     return True
 
 
-def _read(frames: Iterator[bytes], omit_data: bool) -> tuple[pb.Results, list[Outcome]]:
-    head = pb.ResultsFrame.FromString(next(frames, b"")).results
-    outcomes = [_outcome(result, omit_data) for result in head.results]
-    assembler = Assembler(bytes_of(each.array) for each in outcomes if each.array is not None)
-    for data in frames:
-        decoded = decode_frame(data)
-        assembler.pour(decoded[2] if decoded else memoryview(pb.ResultsFrame.FromString(data).chunk))
-    if assembler.missing or not head.HasField("job"):
-        raise UnavailableError("the server's reply was cut short")
-    for index, each in enumerate(outcomes):
-        if each.array is not None and zlib.crc32(bytes_of(each.array)) != each.checksum:
-            error = StorageError(f"{each.name}: its result is damaged on the server's disk")
-            outcomes[index] = each._replace(spec=None, array=None, error=error)
-    return head, outcomes
+def find_job(pool: ServerPool, request: pb.GetJobRequest, timeout: float | None) -> tuple[Server, pb.Job]:
+    """Raises JobNotFoundError only if every server says so."""
+    failures: list[Exception] = []
+    for server in pool.usable_first():
+        try:
+            return server, pool.unary(f"/{JOB_SERVICE}/GetJob", request, pb.Job, timeout, server)
+        except (ConnectionError, JobNotFoundError) as error:
+            failures.append(error)
+    raise min(failures, key=lambda error: isinstance(error, JobNotFoundError))
 
 
-def _outcome(result: pb.JobResult, omit_data: bool) -> Outcome:
-    if result.HasField("error"):
-        named = f"item {result.item}" if result.name in ("", str(result.item)) else result.name
-        error = error_for(result.error.reason, f"{named}: {result.error.message}")
-        return Outcome(result.item, result.name, None, 0, None, error)
-    spec = TensorSpec(DTYPES.require("dtype", result.tensor.dtype), tuple(result.tensor.shape))
-    array = None if omit_data else np.empty(spec.shape, spec.dtype.numpy)
-    return Outcome(result.item, result.name, spec, result.tensor.checksum, array, None)
+def list_jobs(pool: ServerPool) -> list[JobStatus]:
+    found: dict[str, JobStatus] = {}
+    for server in pool.servers:
+        request: pb.ListJobsRequest | None = pb.ListJobsRequest()
+        while request:
+            page = pool.unary(f"/{JOB_SERVICE}/ListJobs", request, pb.ListJobsReply, None, server)
+            found |= {job.id: status_of(job) for job in page.jobs}
+            request = pb.ListJobsRequest(page_token=page.next_page_token) if page.next_page_token else None
+    return sorted(found.values(), key=lambda status: status.created)

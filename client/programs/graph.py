@@ -16,16 +16,16 @@ from convserve.core.graph import Node, Operator
 from convserve.core.options import flat_padding, parse_bool, parse_int, parse_ints, parse_settings
 
 
-class _Named(TypedDict, total=False):
+class _NameKeywords(TypedDict, total=False):
     name: str | None
 
 
-class _ConvKeywords(WindowKeywords, _Named, total=False):
+class _ConvKeywords(WindowKeywords, _NameKeywords, total=False):
     groups: int | None
     flip: bool | None
 
 
-class _PoolKeywords(WindowKeywords, _Named, total=False):
+class _PoolKeywords(WindowKeywords, _NameKeywords, total=False):
     ceil_mode: bool | None
 
 
@@ -46,38 +46,38 @@ class Graph:
         self._inputs: list[core.Input] = []
         self._nodes: list[tuple[Node, list[Array]]] = []
         self._outputs: dict[str, str] = {}
-        self._known: dict[str, graph_rules.Resolved] = {}
+        self._resolved: dict[str, graph_rules.Resolved] = {}
         self._tensors: dict[str, GraphTensor] = {}
 
     def input(self, name: str, channels: int, spatial_axes: int = 2) -> GraphTensor:
-        """Calls give the inputs in the order in which they are added."""
+        """Adds an input. Calls give the inputs in the order in which they were added."""
         given = core.Input(name, parse_int("channels", channels), parse_int("spatial_axes", spatial_axes))
-        tensor = self._declare(name, graph_rules.check_input(given, self._known))
+        tensor = self._declare(name, graph_rules.check_input(given, self._resolved))
         self._inputs.append(given)
         return tensor
 
     def output(self, name: str, x: GraphTensor) -> None:
-        """Calls return the outputs in the order in which they are added."""
+        """Adds an output. Calls return the outputs in the order in which they were added."""
         graph_rules.check_name(name, self._outputs)
         self._outputs[name] = self._name_of(x)
 
     def conv(self, x: GraphTensor, w: Any, bias: Any = None, **keywords: Unpack[_ConvKeywords]) -> GraphTensor:
         check_keywords("conv", keywords, _ConvKeywords)
-        return self._weighted(Operator.CONV, x, w, bias, keywords.get("name"), **_geometry(keywords))
+        return self._add_weighted(Operator.CONV, x, w, bias, keywords.get("name"), **_geometry_fields(keywords))
 
     def conv_transpose(
         self, x: GraphTensor, w: Any, bias: Any = None, *, output_padding: Ints = 0, **keywords: Unpack[_ConvKeywords]
     ) -> GraphTensor:
         """w is C_in,C_out/groups,spatial."""
         check_keywords("conv_transpose", keywords, _ConvKeywords)
-        fields = {"output_padding": parse_ints("output_padding", output_padding), **_geometry(keywords)}
-        return self._weighted(Operator.CONV_TRANSPOSE, x, w, bias, keywords.get("name"), **fields)
+        fields = {"output_padding": parse_ints("output_padding", output_padding), **_geometry_fields(keywords)}
+        return self._add_weighted(Operator.CONV_TRANSPOSE, x, w, bias, keywords.get("name"), **fields)
 
     def dense(
         self, x: GraphTensor, w: Any, bias: Any = None, *, groups: int = 1, name: str | None = None
     ) -> GraphTensor:
-        """From N,C to N,K, with a w of K,C/groups."""
-        return self._weighted(Operator.DENSE, x, w, bias, name, groups=parse_int("groups", groups))
+        """A fully connected layer from N,C to N,K. w is K,C/groups."""
+        return self._add_weighted(Operator.DENSE, x, w, bias, name, groups=parse_int("groups", groups))
 
     def add(self, a: GraphTensor, b: GraphTensor, *, name: str | None = None) -> GraphTensor:
         return self._add(Operator.ADD, [a, b], name)
@@ -88,16 +88,16 @@ class Graph:
         return self._add(Operator.CONCAT, tensors, name, axis=parse_int("axis", axis))
 
     def max_pool(self, x: GraphTensor, window: Ints, **keywords: Unpack[_PoolKeywords]) -> GraphTensor:
-        """The stride is by default the window."""
+        """The stride defaults to the window."""
         check_keywords("max_pool", keywords, _PoolKeywords)
-        return self._add(Operator.MAX_POOL, [x], keywords.get("name"), **_pooling(window, keywords))
+        return self._add(Operator.MAX_POOL, [x], keywords.get("name"), **_pool_fields(window, keywords))
 
     def average_pool(
         self, x: GraphTensor, window: Ints, *, count_padding: bool = True, **keywords: Unpack[_PoolKeywords]
     ) -> GraphTensor:
-        """The stride is by default the window. With `count_padding`, the padding counts as zeros."""
+        """The stride defaults to the window. With `count_padding`, the padding counts as zeros."""
         check_keywords("average_pool", keywords, _PoolKeywords)
-        fields = {"count_padding": parse_bool("count_padding", count_padding), **_pooling(window, keywords)}
+        fields = {"count_padding": parse_bool("count_padding", count_padding), **_pool_fields(window, keywords)}
         return self._add(Operator.AVERAGE_POOL, [x], keywords.get("name"), **fields)
 
     def global_max_pool(self, x: GraphTensor, *, name: str | None = None) -> GraphTensor:
@@ -114,13 +114,13 @@ class Graph:
         return self._add(Operator.RELU, [x], name)
 
     def leaky_relu(self, x: GraphTensor, slope: float = 0.01, *, name: str | None = None) -> GraphTensor:
-        return self._add(Operator.LEAKY_RELU, [x], name, slope=_number("slope", slope))
+        return self._add(Operator.LEAKY_RELU, [x], name, slope=_parse_number("slope", slope))
 
     def clip(
         self, x: GraphTensor, low: float | None = None, high: float | None = None, *, name: str | None = None
     ) -> GraphTensor:
-        low = None if low is None or _number("low", low) == -np.inf else float(low)
-        high = None if high is None or _number("high", high) == np.inf else float(high)
+        low = None if low is None or _parse_number("low", low) == -np.inf else float(low)
+        high = None if high is None or _parse_number("high", high) == np.inf else float(high)
         return self._add(Operator.CLIP, [x], name, low=low, high=high)
 
     def sigmoid(self, x: GraphTensor, *, name: str | None = None) -> GraphTensor:
@@ -139,12 +139,12 @@ class Graph:
         return {name: resolved.shape for name, resolved in known.items()}
 
     def _fix_size(self, name: str, size: Shape, cause: str) -> None:
-        """Calls are then refused unless this input has that spatial size."""
+        """Makes calls fail unless this input has that spatial size. `cause` appears in their error."""
         position = [each.name for each in self._inputs].index(name)
         self._inputs[position] = self._inputs[position]._replace(fixed_size=size, fixed_by=cause)
 
     def _finished(self) -> tuple[core.Graph, list[Array]]:
-        """Without the nodes that no output needs."""
+        """The checked graph and its weights, without the nodes that no output needs."""
         needed, kept = set(self._outputs.values()), []
         for node, weights in reversed(self._nodes):
             if node.name in needed:
@@ -156,34 +156,34 @@ class Graph:
         graph_rules.check_graph(graph)
         return graph, [array for _, weights in kept for array in weights]
 
-    def _weighted(
+    def _add_weighted(
         self, operator: Operator, x: GraphTensor, w: Any, bias: Any, name: str | None, **fields: Any
     ) -> GraphTensor:
-        node = self._node(operator, [x], name, **fields)
+        node = self._new_node(operator, [x], name, **fields)
         given = {"w": w} if bias is None else {"w": w, "bias": bias}
-        weights = [self._rounded(f"{what} of {node}", array) for what, array in given.items()]
+        weights = [self._round_weights(f"{what} of {node}", array) for what, array in given.items()]
         node = replace(node, w_shape=weights[0].shape, bias=bias is not None)
-        resolved = graph_rules.check_node(node, self._dtype, self._known)
+        resolved = graph_rules.check_node(node, self._dtype, self._resolved)
         if bias is not None and weights[1].shape != node.weight_shapes[1]:
             raise InvalidArgumentError(f"bias of {node} has shape {weights[1].shape}; it needs {node.weight_shapes[1]}")
         self._nodes.append((node, weights))
         return self._declare(node.name, resolved)
 
     def _add(self, operator: Operator, inputs: list[GraphTensor], name: str | None, **fields: Any) -> GraphTensor:
-        node = self._node(operator, inputs, name, **fields)
-        tensor = self._declare(node.name, graph_rules.check_node(node, self._dtype, self._known))
+        node = self._new_node(operator, inputs, name, **fields)
+        tensor = self._declare(node.name, graph_rules.check_node(node, self._dtype, self._resolved))
         self._nodes.append((node, []))
         return tensor
 
-    def _node(self, operator: Operator, inputs: list[GraphTensor], name: str | None, **fields: Any) -> Node:
+    def _new_node(self, operator: Operator, inputs: list[GraphTensor], name: str | None, **fields: Any) -> Node:
         if name is None:
             name = f"{operator}_{len(self._nodes)}"
-            while name in self._known:
+            while name in self._resolved:
                 name += "_"
         return Node(name, operator, tuple(map(self._name_of, inputs)), **fields)
 
     def _declare(self, name: str, resolved: graph_rules.Resolved) -> GraphTensor:
-        self._known[name], self._tensors[name] = resolved, GraphTensor(name, resolved.shape)
+        self._resolved[name], self._tensors[name] = resolved, GraphTensor(name, resolved.shape)
         return self._tensors[name]
 
     def _name_of(self, tensor: GraphTensor) -> str:
@@ -191,7 +191,7 @@ class Graph:
             raise InvalidArgumentError(f"a {type(tensor).__name__} was given where a tensor of this graph is needed")
         return tensor.name
 
-    def _rounded(self, subject: str, given: Any) -> Array:
+    def _round_weights(self, subject: str, given: Any) -> Array:
         array = as_array(subject, given)
         if array.dtype.kind not in "fiu" and array.dtype.name != "bfloat16":
             raise InvalidArgumentError(f"{subject} is {array.dtype}; use real numbers")
@@ -202,19 +202,19 @@ class Graph:
         return rounded
 
 
-def _geometry(keywords: Any) -> dict[str, Any]:
+def _geometry_fields(keywords: Any) -> dict[str, Any]:
     settings = parse_settings(keywords)
     named = {name: getattr(settings, name) for name in ("stride", "dilation", "groups", "flip")}
     return {**named, "padding": flat_padding(settings)}
 
 
-def _pooling(window: Ints, keywords: Any) -> dict[str, Any]:
-    taps, stride = parse_ints("window", window), keywords.get("stride")
-    geometry = _geometry({**keywords, "stride": taps if stride is None else stride})
-    return {**geometry, "window": taps, "ceil_mode": parse_bool("ceil_mode", keywords.get("ceil_mode") or False)}
+def _pool_fields(window: Ints, keywords: Any) -> dict[str, Any]:
+    window_size, stride = parse_ints("window", window), keywords.get("stride")
+    geometry = _geometry_fields({**keywords, "stride": window_size if stride is None else stride})
+    return {**geometry, "window": window_size, "ceil_mode": parse_bool("ceil_mode", keywords.get("ceil_mode") or False)}
 
 
-def _number(name: str, given: Any) -> float:
+def _parse_number(name: str, given: Any) -> float:
     if isinstance(given, bool) or not isinstance(given, Real):
         raise InvalidArgumentError(f"{name} is {given!r}; use a number")
     return float(given)

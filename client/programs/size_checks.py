@@ -1,4 +1,4 @@
-"""Makes a server that predates fixed input sizes refuse other sizes all the same, with nodes that it knows."""
+"""Enforces fixed input sizes on a server that predates them, by adding nodes that fail at any other size."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 
 
 def encode_with_size_checks(graph: Graph) -> pb.Graph:
-    """Later servers drop the added nodes."""
+    """A server that knows fixed sizes drops the added nodes."""
     checks = [node for at, each in enumerate(graph.inputs) if each.fixed_size for node in _size_check(at, each)]
     message = encode_graph(replace(graph, nodes=(*graph.nodes, *checks)))
     message.fallback_nodes = len(checks)
@@ -19,7 +19,7 @@ def encode_with_size_checks(graph: Graph) -> pb.Graph:
 def _size_check(position: int, given: Input) -> tuple[Node, Node]:
     """A pooling that spans the fixed size fails on a smaller input, and leaves several pixels of a larger one.
 
-    The flatten then takes only one pixel. The error names the node that fails, so the names give the way out.
+    The flatten then accepts only one pixel. The server's error names the failing node, so the names carry the advice.
     """
     advice = f"input {position} must be {shape_text(given.shape)}; resize it, or export the model at its size"
     pool = Node(

@@ -1,119 +1,134 @@
-"""Takes a call to where its resident tensors live, and brings there those that are elsewhere or lost."""
+"""Sends a call to the server that holds its resident tensors, after moving or restoring any that are not there."""
 
 import os
 import threading
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from convserve.client.calls.call import TensorCall
 from convserve.client.calls.remote_tensor import Lease, RemoteTensor
+from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
-from convserve.client.routing.server_pool import ElsewhereError, Fleet, Server
+from convserve.client.routing.server_pool import OtherServerError, Server, ServerPool
+from convserve.core.dtypes import Array
 from convserve.core.errors import TensorNotFoundError, UnavailableError
 from convserve.protos.v1 import convserve_pb2 as pb
 
-if TYPE_CHECKING:
-    from convserve.client.api import Client
-
-_MOST_RESTORATIONS = 3
-_LONGEST_WAIT_SECONDS = 60
+_MAX_RESTORES = 3
+_MAX_LOCK_WAIT_SECONDS = 60
 
 
-class Dispatcher:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._by_address = {server.address: server for server in fleet.servers}
-        # By process id. So that threads which miss one tensor do not each upload it.
-        self._restoring: dict[int, threading.Lock] = {}
+class TensorRouter:
+    """Runs one client's tensor calls, and is the `TensorOwner` of their kept results."""
 
-    def run(self, call: TensorCall, client: "Client") -> dict[str, Any]:
-        server, made = self._fleet.persist(partial(self._choose, call), partial(self._attempt, call), call.timeout)
-        return made.finish(lambda message, spec: RemoteTensor(client, _hold(server, message), spec))
+    def __init__(self, config: ClientConfig) -> None:
+        self.pool = ServerPool(config)
+        self._by_address = {server.address: server for server in self.pool.servers}
+        # By process id. The lock keeps threads that find one tensor lost from each uploading it.
+        self._restore_locks: dict[int, threading.Lock] = {}
 
-    def holder(self, lease: Lease) -> Server:
-        return self._by_address.get(lease.address, self._fleet.servers[0])
+    def run(self, call: TensorCall) -> dict[str, Any]:
+        server, sent = self.pool.with_retries(partial(self._choose, call), partial(self._attempt, call), call.timeout)
+        return sent.finish(lambda message, spec: RemoteTensor(self, _lease_for(server, message), spec))
+
+    def fetch(self, tensor: RemoteTensor, out: Array | None, timeout: float | None) -> Array:
+        if len(self._by_address) > 1 and tensor._lease.address not in self._by_address and tensor._owner is not self:
+            return tensor._owner.fetch(tensor, out, timeout)
+        array: Array = self.run(TensorCall("fetch", {"tensor": tensor}, None, {"out": out, "timeout": timeout}))[
+            "fetch"
+        ]
+        return array
+
+    def fetch_once(self, tensor: RemoteTensor, deadline: Deadline) -> Any:
+        call, server = TensorCall("fetch", {"tensor": tensor}, None, {}), self._server_of(tensor._lease)
+        try:
+            server.connection.run(call, deadline)
+        except UnavailableError as error:
+            server.mark_down()
+            raise OtherServerError(f"an operand's own server does not answer: {error}") from None
+        return call.finish(lambda message, spec: None)["fetch"]
+
+    def free(self, lease: Lease) -> None:
+        self._server_of(lease).leases.free([lease.id])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorRouter, (self.pool.config,)
+
+    def _server_of(self, lease: Lease) -> Server:
+        return self._by_address.get(lease.address, self.pool.servers[0])
 
     def _choose(self, call: TensorCall, failed: Sequence[Server]) -> Server:
-        fleet = self._fleet
-        if len(fleet.servers) == 1:
-            return fleet.servers[0]
-        for tensor in sorted(call.resident.values(), key=lambda each: (each._copy is not None, -each.nbytes)):
+        pool = self.pool
+        if len(pool.servers) == 1:
+            return pool.servers[0]
+        # Follow the tensor that is hardest to move: one with no backup, and then the largest.
+        for tensor in sorted(call.resident.values(), key=lambda each: (each._backup is not None, -each.nbytes)):
             holder = self._by_address.get(tensor._lease.address)
-            if holder and not (holder.is_down and tensor._copy is not None):
+            if holder and not (holder.is_down and tensor._backup is not None):
                 return holder
-        return fleet.home(failed) if call.keep or call.resident else fleet.pick(failed)
+        return pool.home(failed) if call.keep or call.resident else pool.pick(failed)
 
     def _attempt(self, call: TensorCall, server: Server, deadline: Deadline) -> tuple[Server, TensorCall]:
-        restorations = 0
+        restores = 0
         while True:
-            made = call.with_operands(self._stand_ins(call, server, deadline)) if call.resident else call
+            sent = call.with_operands(self._gather_operands(call, server, deadline)) if call.resident else call
             try:
-                server.connection.run(made, deadline)
-                return server, made
+                server.connection.run(sent, deadline)
+                return server, sent
             except TensorNotFoundError:
-                restorations += 1
-                if restorations > _MOST_RESTORATIONS or not self._restore_missing(made, server, deadline):
+                restores += 1
+                if restores > _MAX_RESTORES or not self._restore_missing(sent, server, deadline):
                     raise
 
-    def _stand_ins(self, call: TensorCall, server: Server, deadline: Deadline) -> dict[str, Any]:
-        """Arrays, by name, for the tensors on other servers."""
-        arrays: dict[str, Any] = {}
-        # A client of one server may know it by another name than the tensor's own client does.
+    def _gather_operands(self, call: TensorCall, server: Server, deadline: Deadline) -> dict[str, Array]:
+        """Arrays, by name, to send in place of the operands that are resident on other servers."""
+        arrays: dict[str, Array] = {}
+        # A client of one server compares no addresses: the tensor's own client may know that server by another name.
         if len(self._by_address) > 1:
             for name, tensor in call.resident.items():
                 lease = tensor._lease
                 if lease.address == server.address:
                     continue
                 holder = self._by_address.get(lease.address)
-                if tensor._copy is None:
-                    arrays[name] = _fetch_once(tensor, holder or tensor._client._dispatcher.holder(lease), deadline)
+                if tensor._backup is None:
+                    arrays[name] = (self if holder else tensor._owner).fetch_once(tensor, deadline)
                 elif holder and holder.is_down:
                     self._restore(tensor, lease, server, deadline)
                 else:
-                    arrays[name] = tensor._copy
+                    arrays[name] = tensor._backup
         return arrays
 
     def _restore_missing(self, call: TensorCall, server: Server, deadline: Deadline) -> bool:
-        """False if one that is missing cannot be restored."""
-        if all(tensor._copy is None for tensor in call.resident.values()):
+        """Uploads again the operands that the server has lost. Returns False if one of them has no backup."""
+        if all(tensor._backup is None for tensor in call.resident.values()):
             return False
         request = pb.RenewRequest(ids=[lease.id for lease in call.leases.values()])
-        unknown = server.connection.channel.unary("Renew", request, pb.RenewReply, deadline).unknown_ids
+        unknown = server.channel.unary("Renew", request, pb.RenewReply, deadline).unknown_ids
         missing = [(call.resident[name], lease) for name, lease in call.leases.items() if lease.id in unknown]
-        if not missing or any(tensor._copy is None for tensor, _ in missing):
+        if not missing or any(tensor._backup is None for tensor, _ in missing):
             return False
         for tensor, lease in missing:
             self._restore(tensor, lease, server, deadline)
         return True
 
     def _restore(self, tensor: RemoteTensor, stale: Lease, server: Server, deadline: Deadline) -> None:
-        lock = self._restoring.setdefault(os.getpid(), threading.Lock())
-        # It is only a courtesy, so a thread does not wait long for it.
-        has_lock = lock.acquire(timeout=min(deadline.remaining() or _LONGEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS))
+        lock = self._restore_locks.setdefault(os.getpid(), threading.Lock())
+        # The lock only saves duplicate uploads, so a thread that cannot get it in time goes on without it.
+        has_lock = lock.acquire(timeout=min(deadline.remaining() or _MAX_LOCK_WAIT_SECONDS, _MAX_LOCK_WAIT_SECONDS))
         try:
-            if tensor._lease is stale and (copy := tensor._copy) is not None:
-                put = TensorCall("put", {"tensor": copy}, None, {"keep": True})
+            if tensor._lease is stale and (backup := tensor._backup) is not None:
+                put = TensorCall("put", {"tensor": backup}, None, {"keep": True})
                 server.connection.run(put, deadline)
-                lease = put.finish(lambda message, spec: _hold(server, message))["put"]
-                # Unless it was freed meanwhile.
-                if tensor._copy is not None:
+                lease = put.finish(lambda message, spec: _lease_for(server, message))["put"]
+                # The tensor may have been freed during the upload.
+                if tensor._backup is not None:
                     tensor._lease = lease
         finally:
             if has_lock:
                 lock.release()
 
 
-def _fetch_once(tensor: RemoteTensor, holder: Server, deadline: Deadline) -> Any:
-    call = TensorCall("fetch", {"tensor": tensor}, None, {})
-    try:
-        holder.connection.run(call, deadline)
-    except UnavailableError as error:
-        holder.mark_down()
-        raise ElsewhereError(f"an operand's own server does not answer: {error}") from None
-    return call.finish(lambda message, spec: None)["fetch"]
-
-
-def _hold(server: Server, message: pb.Tensor) -> Lease:
+def _lease_for(server: Server, message: pb.Tensor) -> Lease:
     server.connection.home_device = message.device
-    return server.leases.hold(message.id, message.lease_seconds)
+    return server.leases.add(message.id, message.lease_seconds)

@@ -1,4 +1,4 @@
-"""A client's servers: which of them takes a call, and what happens when that fails."""
+"""A client's servers: load balancing, retries with back-off, and health probes."""
 
 import itertools
 import os
@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from convserve.client.calls.remote_tensor import Leases
 from convserve.client.common.cancellation import cancellable_sleep
 from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
+from convserve.client.routing.leases import LeaseKeeper
 from convserve.client.transport.base import NotRetryableError
 from convserve.client.transport.connection import Connection
 from convserve.core.errors import (
@@ -26,87 +26,91 @@ from convserve.protos.v1 import convserve_pb2 as pb
 
 _Result = TypeVar("_Result")
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
-_PROBE_INTERVAL_SECONDS, _PROBE_SECONDS = 1.0, 2.0
+_MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.02, 0.5
+_PROBE_INTERVAL_SECONDS, _PROBE_TIMEOUT_SECONDS = 1.0, 2.0
 
 
-class ElsewhereError(UnavailableError):
-    """It says nothing of the server that the call was for."""
+class OtherServerError(UnavailableError):
+    """A server that holds one of the operands is down. The server that the call was for may be healthy."""
 
 
 class Server:
-    def __init__(self, address: str, settings: ClientConfig) -> None:
+    def __init__(self, address: str, config: ClientConfig) -> None:
         self.address = address
-        self.connection = Connection(address, settings)
-        self.leases = Leases(self.connection)
-        # A token for each call in progress, since a list's own operations need no lock.
-        self.calls: list[int] = []
-        # It gets no call that another server could take, until a probe finds it serving.
+        self.connection = Connection(address, config)
+        self.channel = self.connection.channel
+        self.leases = LeaseKeeper(self.connection)
+        # One entry per call in progress. It is a list because append and pop, unlike +=, need no lock.
+        self.in_flight: list[int] = []
+        # A server that is down gets no call that another could take, until a probe finds it serving.
         self.is_down = False
         self._next_probe = 0.0
 
     def mark_down(self) -> None:
         self.is_down, self._next_probe = True, time.monotonic() + _PROBE_INTERVAL_SECONDS
 
-    def answers(self, deadline: Deadline) -> "Server":
-        self.connection.channel.unary("Info", pb.InfoRequest(), pb.InfoReply, deadline)
+    def ping(self, deadline: Deadline) -> "Server":
+        self.channel.unary("Info", pb.InfoRequest(), pb.InfoReply, deadline)
         return self
 
     def probe_if_due(self) -> None:
-        """On a thread, since a host that has vanished would hold a call up for seconds."""
+        """The probe runs on a thread, since a host that has vanished would hold up the call for seconds."""
         if self.is_down and time.monotonic() >= self._next_probe:
-            self._next_probe = time.monotonic() + _PROBE_SECONDS + _PROBE_INTERVAL_SECONDS
+            self._next_probe = time.monotonic() + _PROBE_TIMEOUT_SECONDS + _PROBE_INTERVAL_SECONDS
             with suppress(RuntimeError):  # Python starts no thread while it exits.
                 threading.Thread(target=self._probe, name="convserve-probe", daemon=True).start()
 
     def _probe(self) -> None:
         with suppress(ConvError):
-            self.is_down = not self.connection.channel.is_serving(_PROBE_SECONDS)
+            self.is_down = not self.channel.is_serving(_PROBE_TIMEOUT_SECONDS)
         self._next_probe = time.monotonic() + _PROBE_INTERVAL_SECONDS
 
 
-class Fleet:
-    def __init__(self, settings: ClientConfig) -> None:
-        self.settings = settings
-        self.servers = [Server(address, settings) for address in settings.addresses]
-        self._turns = itertools.count()
-        # By process id. Where results are kept, so that a client's tensors meet on one server.
+class ServerPool:
+    def __init__(self, config: ClientConfig) -> None:
+        self.config = config
+        self.servers = [Server(address, config) for address in config.addresses]
+        self._round_robin = itertools.count()
+        # By process id.
         self._homes: dict[int, Server] = {}
 
-    def pick(self, avoiding: Sequence[Server] = ()) -> Server:
-        """The one with the fewest of this client's calls. Equals take turns."""
+    def pick(self, failed: Sequence[Server] = ()) -> Server:
+        """The server with the fewest of this client's calls in flight. Ties are broken round-robin."""
         if len(self.servers) == 1:
             return self.servers[0]
-        usable = self._usable(avoiding)
-        if self.settings.in_order:
+        usable = self._usable(failed)
+        if self.config.in_order:
             return usable[0]
-        # Short-lived processes must not all begin with the first.
-        turn = (next(self._turns) + os.getpid()) % len(usable)
-        return min(usable[turn:] + usable[:turn], key=lambda server: len(server.calls))
+        # The process id keeps short-lived processes from all starting with the first server.
+        start = (next(self._round_robin) + os.getpid()) % len(usable)
+        return min(usable[start:] + usable[:start], key=lambda server: len(server.in_flight))
 
-    def home(self, avoiding: Sequence[Server] = ()) -> Server:
+    def home(self, failed: Sequence[Server] = ()) -> Server:
+        """The server for kept results, so that a client's resident tensors are all on one server."""
         if len(self.servers) == 1:
             return self.servers[0]
         home = self._homes.get(os.getpid())
-        if home is None or home.is_down or home in avoiding:
-            before, home = home, self.pick(avoiding)
-            self._homes = {os.getpid(): home} if before else self._homes
+        if home is None or home.is_down or home in failed:
+            previous, home = home, self.pick(failed)
+            if previous:
+                self._homes = {os.getpid(): home}
             home = self._homes.setdefault(os.getpid(), home)
         return home
 
-    def persist(
+    def with_retries(
         self,
         choose: Callable[[Sequence[Server]], Server],
         work: Callable[[Server, Deadline], _Result],
         timeout: float | None,
     ) -> _Result:
-        """`choose` is told which servers have just failed."""
-        deadline, failed, patience = Deadline.after(timeout or self.settings.timeout), list[Server](), None
+        """Runs `work` until it succeeds or may not be retried. `choose` is given the servers that have just failed."""
+        deadline = Deadline.after(timeout or self.config.timeout)
+        failed, backoff = list[Server](), None
         server = choose(failed)
         while True:
-            server.calls.append(0)
+            server.in_flight.append(0)
             try:
-                outcome = work(server, deadline)
+                result = work(server, deadline)
             except DeadlineExceededError as error:
                 if error.request_id is None:
                     server.mark_down()
@@ -114,67 +118,65 @@ class Fleet:
             except ProgramNotFoundError:
                 # While a program is being loaded, some servers have it and some do not.
                 failed.append(server)
-                if (following := choose(failed)) in failed or following.is_down:
+                if (next_server := choose(failed)) in failed or next_server.is_down:
                     raise
             except (OverloadedError, UnavailableError) as error:
-                if isinstance(error, UnavailableError) and not isinstance(error, ElsewhereError):
+                if isinstance(error, UnavailableError) and not isinstance(error, OtherServerError):
                     server.mark_down()
                 if isinstance(error, NotRetryableError):
                     raise
-                patience = patience or _Patience(self.settings.retry_seconds, deadline)
+                backoff = backoff or _Backoff(self.config.retry_seconds, deadline)
                 failed.append(server)
-                if (following := choose(failed)) in failed:
+                if (next_server := choose(failed)) in failed:
                     # An address that has never answered is likelier wrong than restarting.
-                    if not (any(each.connection.channel.has_answered for each in failed) and patience.pause()):
+                    if not (any(each.channel.has_answered for each in failed) and backoff.sleep()):
                         raise
                     failed.clear()
-                    following = choose(failed)
+                    next_server = choose(failed)
             else:
                 server.is_down = False
-                return outcome
+                return result
             finally:
-                server.calls.pop()
-            server = following
+                server.in_flight.pop()
+            server = next_server
 
-    def ask(self, method: str, request: Any, reply_type: Any, timeout: float | None) -> Any:
-        """A unary call to the first server that is up."""
-        return self.persist(
-            self._first,
-            lambda server, deadline: server.connection.channel.unary(method, request, reply_type, deadline),
+    def on_server(self, server: Server, work: Callable[[Server, Deadline], _Result], timeout: float | None) -> _Result:
+        return self.with_retries(lambda failed: server, work, timeout)
+
+    def unary(
+        self, method: str, request: Any, reply_type: Any, timeout: float | None, server: Server | None = None
+    ) -> Any:
+        """An RPC to `server`, or by default to the first server that is up."""
+        return self.with_retries(
+            lambda failed: server or self._first(failed),
+            lambda chosen, deadline: chosen.channel.unary(method, request, reply_type, deadline),
             timeout,
         )
 
-    def ask_all(self, method: str, request: Any, reply_type: Any, timeout: float | None) -> Any:
-        """The same, and then to the others that are up, for its effect there."""
+    def broadcast(self, method: str, request: Any, reply_type: Any, timeout: float | None) -> Any:
+        """An RPC to every server that is up. Returns the first one's reply, and skips others that are unavailable."""
 
         def work(first: Server, deadline: Deadline) -> Any:
-            reply = first.connection.channel.unary(method, request, reply_type, deadline)
+            reply = first.channel.unary(method, request, reply_type, deadline)
             for server in self.servers:
                 if server is not first and not server.is_down:
                     with suppress(OverloadedError, UnavailableError):
-                        server.connection.channel.unary(method, request, reply_type, deadline)
+                        server.channel.unary(method, request, reply_type, deadline)
             return reply
 
-        return self.persist(self._first, work, timeout)
-
-    def ask_one(self, server: Server, method: str, request: Any, reply_type: Any, timeout: float | None) -> Any:
-        return self.persist(
-            lambda failed: server,
-            lambda _, deadline: server.connection.channel.unary(method, request, reply_type, deadline),
-            timeout,
-        )
+        return self.with_retries(self._first, work, timeout)
 
     def on_each(self, work: Callable[[Server, Deadline], _Result], timeout: float | None) -> list[_Result]:
-        """A server that fails keeps none of the others from their turn."""
-        outcomes, failures = [], []
+        """Runs `work` on every server, even after one has failed, and then raises the first failure."""
+        results, failures = [], []
         for server in self.servers:
             try:
-                outcomes.append(self.persist(lambda failed: server, work, timeout))  # noqa: B023
+                results.append(self.on_server(server, work, timeout))
             except ConvError as error:
                 failures.append(error)
         if failures:
             raise failures[0]
-        return outcomes
+        return results
 
     def usable_first(self) -> list[Server]:
         return sorted(self.servers, key=lambda server: server.is_down)
@@ -184,30 +186,30 @@ class Fleet:
             server.leases.close()
             server.connection.close()
 
-    def _first(self, avoiding: Sequence[Server]) -> Server:
-        return self._usable(avoiding)[0]
+    def _first(self, failed: Sequence[Server]) -> Server:
+        return self._usable(failed)[0]
 
-    def _usable(self, avoiding: Sequence[Server]) -> list[Server]:
+    def _usable(self, failed: Sequence[Server]) -> list[Server]:
         if len(self.servers) > 1:
             for server in self.servers:
                 server.probe_if_due()
-        untried = [server for server in self.servers if server not in avoiding] or self.servers
+        untried = [server for server in self.servers if server not in failed] or self.servers
         return [server for server in untried if not server.is_down] or untried
 
 
-class _Patience:
-    """From a call's first failure."""
+class _Backoff:
+    """Growing delays between attempts, for up to `seconds` after a call's first failure."""
 
     def __init__(self, seconds: float, deadline: Deadline) -> None:
         self._until = min(time.monotonic() + seconds, deadline.expires_at or float("inf"))
-        self._pause = _FIRST_PAUSE_SECONDS
+        self._delay = _MIN_BACKOFF_SECONDS
 
-    def pause(self) -> bool:
-        """False, at once, if the time would run out. It is uneven, so that clients do not all return together."""
-        # Not from the module's own generator, which belongs to the user's program.
-        seconds = self._pause * random.SystemRandom().uniform(0.5, 1)
+    def sleep(self) -> bool:
+        """Returns False, without sleeping, if the time would run out."""
+        # Jitter keeps clients from retrying together. The global generator is left to the user's program.
+        seconds = self._delay * random.SystemRandom().uniform(0.5, 1)
         if time.monotonic() + seconds >= self._until:
             return False
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        self._delay = min(2 * self._delay, _MAX_BACKOFF_SECONDS)
         cancellable_sleep(seconds)
         return True

@@ -6,6 +6,7 @@ from convserve.client.calls.call import TensorCall
 from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
 from convserve.client.transport.channel import GrpcChannel
+from convserve.client.transport.forks import ForkAware
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import UnavailableError
 
@@ -14,7 +15,7 @@ class NotRetryableError(UnavailableError):
     """The call must not be retried: a worker could still write to its `out` after a second attempt had filled it."""
 
 
-class Transport(Protocol):
+class Transport(ForkAware, Protocol):
     """One way to move calls to one server, shared by all threads. A timeout is raised as TimeoutError."""
 
     def __init__(self, channel: GrpcChannel, config: ClientConfig) -> None:
@@ -24,16 +25,8 @@ class Transport(Protocol):
         """Makes one attempt. Returns False, before the call has begun, to leave it to the next transport."""
 
     def close(self) -> None:
-        """Ends the calls in progress. Like `before_fork`, it runs with `fork_guard.lock` held."""
+        """Ends the calls in progress. Runs with `fork_guard.lock` held."""
 
     def allocate(self, spec: TensorSpec, deadline: Deadline) -> Array | None:
         """An array that this transport moves with no copy, if it can provide one."""
         return None
-
-    def before_fork(self) -> None:
-        """Closes what would not survive a fork in either process."""
-        return
-
-    def after_fork_in_child(self) -> None:
-        """Drops what belongs to the parent, without disturbing the parent's use of it."""
-        return

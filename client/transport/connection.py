@@ -23,8 +23,7 @@ class Connection:
         # The device of the latest kept result. The next one goes there too, so that a client's tensors share a device.
         self.home_device: int | None = None
         self._transports = [transport(self.channel, config) for transport in _TRANSPORTS]
-        with fork_guard.lock:
-            fork_guard.connections.add(self)
+        fork_guard.register(self)
 
     def run(self, call: TensorCall, deadline: Deadline) -> None:
         """Makes one attempt, on the first transport that takes the call."""

@@ -1,8 +1,4 @@
-"""gRPC survives a fork only while it is idle.
-
-So a fork waits for the calls of other threads to end, and closes every channel. Parent and child then each
-connect again.
-"""
+"""Makes forks safe. gRPC survives one only while idle, so a fork waits for other threads' calls and disconnects."""
 
 import os
 import threading
@@ -18,21 +14,27 @@ from convserve.core.errors import DeadlineExceededError
 _MAX_WAIT_SECONDS = 60
 
 
-class _Connection(Protocol):
-    def before_fork(self) -> None: ...
+class ForkAware(Protocol):
+    def before_fork(self) -> None:
+        """Closes what would not survive a fork in either process. Runs with `fork_guard.lock` held."""
+        return
 
-    def after_fork_in_child(self) -> None: ...
+    def after_fork_in_child(self) -> None:
+        """Drops what belongs to the parent, without disturbing the parent's use of it."""
+        return
 
 
 class _ForkGuard:
     def __init__(self) -> None:
-        self.connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
+        self._listeners: weakref.WeakSet[ForkAware] = weakref.WeakSet()
         self._spare_channel: grpc.Channel | None = None
         self._reset()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(
-                before=self._before_fork, after_in_parent=self._after_in_parent, after_in_child=self._after_in_child
-            )
+            os.register_at_fork(before=self._before, after_in_parent=self._in_parent, after_in_child=self._in_child)
+
+    def register(self, listener: ForkAware) -> None:
+        with self.lock:
+            self._listeners.add(listener)
 
     @contextmanager
     def grpc_call(self, timeout: float | None) -> Iterator[None]:
@@ -53,22 +55,22 @@ class _ForkGuard:
                 if self._pending_forks:
                     self._changed.notify_all()
 
-    def _before_fork(self) -> None:
+    def _before(self) -> None:
         self.lock.acquire()
         self._pending_forks += 1
         self._changed.wait_for(lambda: self._callers <= {threading.get_ident()}, _MAX_WAIT_SECONDS)
-        for connection in self.connections:
-            connection.before_fork()
+        for listener in self._listeners:
+            listener.before_fork()
 
-    def _after_in_parent(self) -> None:
+    def _in_parent(self) -> None:
         self._pending_forks -= 1
         self._changed.notify_all()
         self.lock.release()
 
-    def _after_in_child(self) -> None:
+    def _in_child(self) -> None:
         self._reset()
-        for connection in self.connections:
-            connection.after_fork_in_child()
+        for listener in self._listeners:
+            listener.after_fork_in_child()
 
     def _reset(self) -> None:
         # This lock also guards every channel, and every pool of gRPC streams.

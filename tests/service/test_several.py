@@ -105,7 +105,7 @@ def test_client_of_several_servers(start_on_cpu, transport):
         assert client.info().engine == "cpu"
         with pytest.raises(UnavailableError, match="operand's own server"):
             device_of(client, away.client.put(X), plain)
-        assert {server.address: server.is_down for server in client._fleet.servers} == {
+        assert {server.address: server.is_down for server in client._pool.servers} == {
             home.address: True,
             away.address: False,
         }
