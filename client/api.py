@@ -183,7 +183,7 @@ class Client:
         """`load_program` for an ONNX file, whose name is the default. `dtype` casts its weights, inputs and outputs."""
         check_keywords("load_onnx", keywords, LoadKeywords)
         try:
-            from convserve.client.onnx.operators import read_graph
+            from convserve.client.onnx import read_graph
         except ModuleNotFoundError as error:
             raise ImportError(
                 f"reading ONNX needs the onnx extra: {install_command('onnx')}", name=error.name

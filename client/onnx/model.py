@@ -1,4 +1,4 @@
-"""Opens an ONNX model, and gives its nodes in plain terms."""
+"""Opens an ONNX model, and lists its nodes with their attributes decoded."""
 
 import os
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 
 from convserve.core.errors import InvalidArgumentError
 
-_OLDEST_OPSET = 7
-_LONGEST_NAME = 60
+_MIN_OPSET = 7
+_MAX_NAME_LENGTH = 60
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
@@ -19,17 +19,17 @@ _STANDARD_DOMAINS = ("", "ai.onnx")
 class OnnxNode:
     proto: onnx.NodeProto
     name: str
-    # With its domain, unless that is the standard one.
+    # Prefixed with its domain, unless that is the standard one.
     operator: str
     attributes: dict[str, Any]
 
     @property
     def printable_name(self) -> str:
-        """The end of its name, fit to be part of a name in a graph."""
-        return "".join(each if each.isprintable() else "?" for each in self.name[-_LONGEST_NAME:])
+        """The end of the node's name, made safe to use in a graph's names."""
+        return "".join(each if each.isprintable() else "?" for each in self.name[-_MAX_NAME_LENGTH:])
 
     def input(self, position: int) -> str:
-        """Empty if it is left out."""
+        """The name of an input, or "" if it is left out."""
         return self.proto.input[position] if position < len(self.proto.input) else ""
 
     def __str__(self) -> str:
@@ -37,7 +37,7 @@ class OnnxNode:
 
 
 def open_model(source: Any) -> onnx.ModelProto:
-    """From a path, with any external weights beside it; from bytes; or as it is."""
+    """`source` is a path, with any external weights beside it; or bytes; or a ModelProto."""
     if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
         raise InvalidArgumentError(f"the model is {type(source).__name__}; give the path of an ONNX file")
     shown = "the model" if isinstance(source, bytes | onnx.ModelProto) else os.fspath(source)
@@ -53,8 +53,8 @@ def open_model(source: Any) -> onnx.ModelProto:
         raise InvalidArgumentError(f"{shown} cannot be read: {getattr(error, 'strerror', None) or error}") from None
     if not (model.graph.output and opset_of(model)):
         raise InvalidArgumentError(f"{shown} is not an ONNX model, or is cut short; torch.onnx.export writes one")
-    if opset_of(model) < _OLDEST_OPSET:
-        raise InvalidArgumentError(f"{shown} has opset {opset_of(model)}; export it with {_OLDEST_OPSET} or later")
+    if opset_of(model) < _MIN_OPSET:
+        raise InvalidArgumentError(f"{shown} has opset {opset_of(model)}; export it with {_MIN_OPSET} or later")
     if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
         raise InvalidArgumentError("the model keeps its weights in other files; give its path")
     return onnx.inliner.inline_local_functions(model) if model.functions else model
@@ -65,7 +65,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def needed_nodes(model: onnx.ModelProto) -> list[OnnxNode]:
-    """Those that an output depends on, in order."""
+    """The nodes that an output depends on, in order."""
     needed, nodes = {each.name for each in model.graph.output}, []
     for proto in reversed(model.graph.node):
         if not needed.isdisjoint(proto.output):

@@ -18,7 +18,7 @@ from torch import nn
 from tritonclient.utils import InferenceServerException
 
 from convserve.client import Graph, InvalidArgumentError
-from convserve.client.onnx.operators import read_graph
+from convserve.client.onnx import read_graph
 from convserve.client.programs.size_checks import encode_with_size_checks
 from convserve.core.graph_messages import decode_graph, encode_graph
 from convserve.core.graph_rules import check_graph

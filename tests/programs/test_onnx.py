@@ -14,7 +14,7 @@ from torch import nn
 
 from benchmarks.resnet import export, randomised
 from convserve.client import InvalidArgumentError
-from convserve.client.onnx.operators import read_graph
+from convserve.client.onnx import read_graph
 from tests.support.oracle import relative_error
 from tests.support.servers import run_command
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from convserve.client.onnx.constants import Constants
+from convserve.client.onnx.constant_folding import ConstantFolder
 from convserve.client.onnx.model import needed_nodes
 from tests.support.oracle import relative_error
 
@@ -37,7 +37,7 @@ A = np.arange(6, dtype="f4").reshape(1, 2, 1, 3, 1)
 def test_constant_is_folded_as_its_opset_defines(opset, body, expected):
     given = "float[1,2,1,3,1] a = {0, 1, 2, 3, 4, 5}, int64[1] zero = {0}, int64[1] one = {1}"
     model = onnx.parser.parse_model(f'<opset_import: ["" : {opset}]> net () => (float[] y) <{given}> {{ {body} }}')
-    constants, (node,) = Constants(model), needed_nodes(model)
+    constants, (node,) = ConstantFolder(model), needed_nodes(model)
     assert constants.fold(node)
     np.testing.assert_array_equal(constants["y"], expected, strict=True)
 

@@ -9,9 +9,9 @@ from convserve.client.onnx.model import OnnxNode, opset_of
 
 
 class PoolOrigin(Enum):
-    # The default exporter names the adaptive pooling.
+    # The default exporter's metadata names an adaptive pooling.
     ADAPTIVE = auto()
-    # It has the form that its exporter gives an adaptive pooling, and nothing marks it as another.
+    # The node has the form that its exporter gives an adaptive pooling, and nothing marks it as another kind.
     LIKELY_ADAPTIVE = auto()
     # A layer such as nn.MaxPool2d, whose window was chosen before any input was seen.
     LAYER = auto()

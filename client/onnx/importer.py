@@ -1,4 +1,4 @@
-"""What each of a model's tensors has become, as its nodes are read."""
+"""The state of an import: what each of the model's tensors has become in the graph so far."""
 
 import math
 from collections import Counter
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from convserve.client.onnx.constants import STAND_IN, Constants, has_stand_in
-from convserve.client.onnx.layers import Layer
+from convserve.client.onnx.batchnorm_folding import FoldableLayer
+from convserve.client.onnx.constant_folding import SYMBOLIC_SIZE, ConstantFolder, has_symbolic_size
 from convserve.client.onnx.model import OnnxNode, declared_shape, opset_of
 from convserve.client.programs.graph import Graph, GraphTensor
 from convserve.core.dtypes import Array
@@ -23,18 +23,18 @@ _DTYPES = {
 }
 
 
-class Reader:
+class Importer:
     def __init__(self, model: onnx.ModelProto, nodes: list[OnnxNode], dtype: Any) -> None:
         self._model, self.opset = model, opset_of(model)
-        self.constants = Constants(model)
+        self.constants = ConstantFolder(model)
         self._uses = Counter(name for node in nodes for name in node.proto.input)
         self._uses.update(each.name for each in model.graph.output)
         inputs = [each for each in model.graph.input if each.name not in self.constants]
         self.element_type = _element_type(inputs)
         self.graph = Graph(_DTYPES[self.element_type] if dtype is None else dtype)
-        self._results: dict[str, GraphTensor | Layer] = {}
+        self._results: dict[str, GraphTensor | FoldableLayer] = {}
         self._names = {each.name for each in inputs}
-        # Of each tensor: the number that stands for its batch, and the batch that the model declares, if any.
+        # For each tensor: the symbolic size of its batch, and the batch size that the model declares, if any.
         self.batches: dict[str, tuple[int, int | None]] = {}
         for position, each in enumerate(inputs, 1):
             shape = declared_shape(each)
@@ -43,9 +43,9 @@ class Reader:
                     f"input {each.name!r} has shape {shape}; it needs a batch, fixed channels, and 0 to 3 spatial axes"
                 )
             self._results[each.name] = self.graph.input(each.name, shape[1], len(shape) - 2)
-            self.batches[each.name] = STAND_IN - position, shape[0]
+            self.batches[each.name] = SYMBOLIC_SIZE - position, shape[0]
 
-    def note(self, node: OnnxNode, result: GraphTensor | Layer) -> None:
+    def set_result(self, node: OnnxNode, result: GraphTensor | FoldableLayer) -> None:
         first, *others = node.proto.output
         if any(self._uses[name] for name in filter(None, others)):
             raise InvalidArgumentError("only its first output can be used")
@@ -54,7 +54,7 @@ class Reader:
             self.batches[first] = next(self.batches[name] for name in node.proto.input if name in self.batches)
 
     def name_for(self, node: OnnxNode) -> str:
-        """The node's own, where that is fit to be one."""
+        """A name for the node that is unique in the graph, as close to its own as possible."""
         name = stem = node.printable_name
         while name in self._names:
             name = f"{stem}~{len(self._names)}" if name == stem else f"{name}~"
@@ -64,25 +64,25 @@ class Reader:
     def tensor(self, name: str) -> GraphTensor:
         if name not in self._results:
             raise InvalidArgumentError(f"{name!r} is {'a constant' if name in self.constants else 'not defined'}")
-        if isinstance(result := self._results[name], Layer):
+        if isinstance(result := self._results[name], FoldableLayer):
             result = self._results[name] = result.add_to(self.graph)
         return result
 
-    def layer(self, node: OnnxNode, name: str) -> Layer:
-        """The one that makes this tensor, if nothing else takes its result; or else a new one that changes nothing."""
-        if isinstance(result := self._results.get(name), Layer) and self._uses[name] == 1:
+    def layer(self, node: OnnxNode, name: str) -> FoldableLayer:
+        """The layer that makes this tensor, if nothing else uses the tensor; or else a new identity layer."""
+        if isinstance(result := self._results.get(name), FoldableLayer) and self._uses[name] == 1:
             return result
-        return Layer.identity(self.name_for(node), self.tensor(name))
+        return FoldableLayer.identity(self.name_for(node), self.tensor(name))
 
-    def passed_on(self, name: str) -> GraphTensor | Layer:
+    def pass_through(self, name: str) -> GraphTensor | FoldableLayer:
         return self._results[name] if self._uses[name] == 1 and name in self._results else self.tensor(name)
 
     def constant(self, name: str) -> Array:
-        if name not in self.constants or has_stand_in(self.constants[name]):
+        if name not in self.constants or has_symbolic_size(self.constants[name]):
             raise InvalidArgumentError(f"{name!r} must be a constant" if name else "it lacks an input")
         return self.constants[name]
 
-    def numbers(self, name: str) -> Array:
+    def constant_as_float64(self, name: str) -> Array:
         return self.constant(name).astype(np.float64)
 
     def declared_sample_size(self, name: str) -> int | None:

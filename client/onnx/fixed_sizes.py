@@ -7,10 +7,10 @@ from collections import defaultdict
 
 import onnx
 
-from convserve.client.onnx import origins
+from convserve.client.onnx import exporters
+from convserve.client.onnx.exporters import PoolOrigin
+from convserve.client.onnx.importer import Importer
 from convserve.client.onnx.model import OnnxNode, declared_shape
-from convserve.client.onnx.origins import PoolOrigin
-from convserve.client.onnx.reader import Reader
 from convserve.core.dtypes import Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import UNKNOWN
@@ -21,15 +21,15 @@ _GLOBAL_POOLS = frozenset(("GlobalMaxPool", "GlobalAveragePool", "ReduceMax", "R
 _FLATTENS = frozenset(("Flatten", "Reshape"))
 
 
-def fix_sizes(model: onnx.ModelProto, nodes: list[OnnxNode], reader: Reader) -> None:
-    """Once all the nodes have been read."""
+def fix_sizes(model: onnx.ModelProto, nodes: list[OnnxNode], importer: Importer) -> None:
+    """Call this after all the nodes have been converted."""
     declared = {
         each.name: tuple(size or UNKNOWN for size in declared_shape(each)[2:])
         for each in model.graph.input
-        if each.name not in reader.constants
+        if each.name not in importer.constants
     }
-    nodes = [node for node in nodes if node.proto.output[0] not in reader.constants]
-    analysis = _Analysis(model, nodes, reader, declared)
+    nodes = [node for node in nodes if node.proto.output[0] not in importer.constants]
+    analysis = _SizeAnalysis(model, nodes, importer, declared)
     # For each tensor, the inputs that it is computed from.
     sources = {name: {name} for name in declared}
     unfixed = {name for name, size in declared.items() if set(size) - {UNKNOWN}}
@@ -37,15 +37,15 @@ def fix_sizes(model: onnx.ModelProto, nodes: list[OnnxNode], reader: Reader) -> 
         inputs = sources[node.proto.output[0]] = {name for each in node.proto.input for name in sources.get(each, ())}
         if part := analysis.size_dependent_part(node):
             for name in inputs & unfixed:
-                reader.graph._fix_size(name, declared[name], f"the {part} of node {node.printable_name[-50:]!r}")
+                importer.graph._fix_size(name, declared[name], f"the {part} of node {node.printable_name[-50:]!r}")
             unfixed -= inputs
 
 
-class _Analysis:
-    def __init__(self, model: onnx.ModelProto, nodes: list[OnnxNode], reader: Reader, declared: dict[str, Shape]):
-        self._model, self._reader = model, reader
+class _SizeAnalysis:
+    def __init__(self, model: onnx.ModelProto, nodes: list[OnnxNode], importer: Importer, declared: dict[str, Shape]):
+        self._model, self._importer = model, importer
         try:
-            self._shapes = reader.graph._shapes_at(declared)
+            self._shapes = importer.graph._shapes_at(declared)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"at the input size that the model declares, {error}") from None
         # For each tensor, the operators that take it, and the first ones after it that work across pixels.
@@ -67,16 +67,16 @@ class _Analysis:
             return "window"
         if node.operator in _POOLS | {"Conv"} and self._has_derived_pads(node):
             return "padding"
-        if node.operator == "ConvTranspose" and origins.was_given_output_size(node):
+        if node.operator == "ConvTranspose" and exporters.was_given_output_size(node):
             return "output padding"
-        # A Pad that was read adds nothing at this size, which nobody writes as a constant. Exporters put one before
-        # an AveragePool, though, and a sum or a concatenation refuses sizes at which more was needed.
+        # An accepted Pad adds nothing at this size. Nobody writes such a Pad by hand, so it was computed from the size.
+        # But exporters put one before an AveragePool, and an Add or a Concat itself refuses a size that needed more.
         if node.operator == "Pad" and self._users[node.proto.output[0]].isdisjoint(("AveragePool", "Add", "Concat")):
             return "padding"
         return None
 
     def _has_derived_window(self, node: OnnxNode) -> bool:
-        origin, window = origins.pool_origin(self._model, node), self._window(node)
+        origin, window = exporters.pool_origin(self._model, node), self._window(node)
         axes = list(zip(self._size(node), window, strict=True))
         if origin is PoolOrigin.ADAPTIVE and any(size == UNKNOWN and taps > 1 for size, taps in axes):
             raise InvalidArgumentError(
@@ -95,12 +95,12 @@ class _Analysis:
             return True
         if origin is PoolOrigin.FUNCTION or not could_be_adaptive:
             return False
-        # The file does not say. An ordinary pooling recurs, or halves the size on the way to more layers.
+        # The file does not say, so guess: an ordinary pooling recurs, or halves the size on the way to more layers.
         following = self._next_spatial[node.proto.output[0]]
         return bool(following & _FLATTENS) or not (is_repeated or (max(window) == 2 and following))
 
     def _could_be_adaptive(self, node: OnnxNode) -> bool:
-        """Whether its windows tile the input exactly."""
+        """Whether the pooling's windows tile its input exactly."""
         window, attributes = self._window(node), node.attributes
         return (
             self._per_axis(node, "strides") == window
@@ -111,7 +111,7 @@ class _Analysis:
         )
 
     def _has_derived_pads(self, node: OnnxNode) -> bool:
-        """With a stride, SAME padding depends on the size. So does ceil_mode, which is pads before opset 10."""
+        """With a stride, SAME padding depends on the size. So does ceil_mode, exported as pads before opset 10."""
         sizes, pads = self._size(node), node.attributes.get("pads", ())
         if len(pads) != 2 * len(sizes):
             return False
@@ -126,18 +126,18 @@ class _Analysis:
             is_ceil_for_one_size = node.operator in _POOLS and (before, after) != (0, stride - 1)
             if before != after and (is_same or is_ceil_for_one_size):
                 return True
-            if is_same and origins.has_computed_pads(self._model, node):
+            if is_same and exporters.has_computed_pads(self._model, node):
                 return True
         return False
 
     def _size(self, node: OnnxNode) -> Shape:
         """The spatial size of the node's input, at the size that the model declares."""
-        return self._shapes[self._reader.tensor(node.input(0)).name][2:]
+        return self._shapes[self._importer.tensor(node.input(0)).name][2:]
 
     def _window(self, node: OnnxNode) -> Shape:
         if node.operator in _POOLS:
             return self._per_axis(node, "kernel_shape")
-        return self._reader.constants[node.input(1)].shape[2:]
+        return self._importer.constants[node.input(1)].shape[2:]
 
     def _per_axis(self, node: OnnxNode, name: str) -> Shape:
         values = tuple(node.attributes.get(name, [1]))

@@ -1,4 +1,4 @@
-"""The values of a model that no input changes, and the shapes that exporters compute on the way to a reshape."""
+"""Evaluates the nodes that depend on no input, and the shapes that exporters compute on the way to a reshape."""
 
 import numpy as np
 import onnx
@@ -9,11 +9,11 @@ from convserve.core.dtypes import Array
 from convserve.core.errors import InvalidArgumentError
 
 # In a shape, a number from this down to four times this stands for a size that depends on the call.
-STAND_IN = -(2**40)
+SYMBOLIC_SIZE = -(2**40)
 
-# These only move their first input's elements about, or all their inputs' in the case of Concat.
-_MOVERS = frozenset(("Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"))
-_FOLDED = _MOVERS | {
+# These only rearrange their first input's elements (Concat: all its inputs'), so symbolic sizes can pass through them.
+_DATA_MOVEMENT = frozenset(("Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"))
+_FOLDABLE = _DATA_MOVEMENT | {
     *("Add", "Cast", "CastLike", "Constant", "ConstantOfShape", "Div", "Expand", "Flatten", "Mul", "Neg"),
     *("Reciprocal", "Shape", "Sqrt", "Sub", "Transpose"),
 }
@@ -22,17 +22,17 @@ _FOLDED = _MOVERS | {
 _FORMER_ATTRIBUTES = {"Slice": ("starts", "ends", "axes"), "Squeeze": ("axes",), "Unsqueeze": ("axes",)}
 
 
-class Constants(dict[str, Array]):
+class ConstantFolder(dict[str, Array]):
     def __init__(self, model: onnx.ModelProto) -> None:
         super().__init__((each.name, onnx.numpy_helper.to_array(each)) for each in model.graph.initializer)
 
     def fold(self, node: OnnxNode) -> bool:
-        """False if its result is no constant."""
+        """Evaluates the node and stores its results. Returns False if they are not constant."""
         names = list(filter(None, node.proto.input))
-        if node.operator not in _FOLDED or any(name not in self for name in names):
+        if node.operator not in _FOLDABLE or any(name not in self for name in names):
             return False
-        moved = names if node.operator == "Concat" else names[: node.operator in _MOVERS]
-        if any(has_stand_in(self[name]) for name in names if name not in moved):
+        moved = names if node.operator == "Concat" else names[:1] if node.operator in _DATA_MOVEMENT else []
+        if any(has_symbolic_size(self[name]) for name in names if name not in moved):
             return False
         try:
             proto, added = _in_latest_opset(node)
@@ -55,5 +55,5 @@ def _in_latest_opset(node: OnnxNode) -> tuple[onnx.NodeProto, dict[str, Array]]:
     return proto, added
 
 
-def has_stand_in(array: Array) -> bool:
-    return array.dtype == np.int64 and bool(((array >= 4 * STAND_IN) & (array <= STAND_IN)).any())
+def has_symbolic_size(array: Array) -> bool:
+    return array.dtype == np.int64 and bool(((array >= 4 * SYMBOLIC_SIZE) & (array <= SYMBOLIC_SIZE)).any())

@@ -1,4 +1,4 @@
-"""A convolution or a dense layer that can still take in a scale and a shift, such as a batch normalisation."""
+"""Folds a scale and a shift, such as a batch normalisation, into the weights of the layer before."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,8 +12,8 @@ from convserve.core.graph import UNKNOWN, Operator
 
 
 @dataclass(frozen=True)
-class Layer:
-    """Its weights stay in float64 until they are whole, so that they are rounded once."""
+class FoldableLayer:
+    """A convolution or dense layer not yet in the graph. Its weights stay in float64, so that they are rounded once."""
 
     operator: Operator
     name: str
@@ -23,20 +23,20 @@ class Layer:
     keywords: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
-    def identity(name: str, x: GraphTensor) -> "Layer":
+    def identity(name: str, x: GraphTensor) -> "FoldableLayer":
         channels, rank = x.shape[1], len(x.shape) - 2
         if channels == UNKNOWN:
             raise InvalidArgumentError("the number of its channels depends on the call")
         w = np.ones((channels, 1, *[1] * rank))
-        return Layer(Operator.CONV if rank else Operator.DENSE, name, x, w, keywords={"groups": channels})
+        return FoldableLayer(Operator.CONV if rank else Operator.DENSE, name, x, w, keywords={"groups": channels})
 
     @property
     def channels(self) -> int:
         is_transposed = self.operator is Operator.CONV_TRANSPOSE
         return int(self.w.shape[1] * self.keywords["groups"] if is_transposed else self.w.shape[0])
 
-    def scaled(self, scale: Array, shift: Array) -> "Layer":
-        """Each has one value per channel of the result."""
+    def scaled(self, scale: Array, shift: Array) -> "FoldableLayer":
+        """`scale` and `shift` have one value per channel of the result."""
         if scale.shape != (self.channels,) or shift.shape != (self.channels,):
             raise InvalidArgumentError(f"it needs one value for each of {self.channels} channels")
         if self.operator is Operator.CONV_TRANSPOSE:
