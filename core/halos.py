@@ -1,21 +1,37 @@
-"""Along one spatial axis: what a tile of a result needs of its operand. Ranges may reach past the operand's ends."""
+"""Halo arithmetic: which part of its operand a tile of a convolution's result needs."""
 
 from typing import NamedTuple
 
+from convserve.core.problem import Convolution
 
-class Axis(NamedTuple):
+
+class ConvAxis(NamedTuple):
+    """One spatial axis of a convolution. A range of x may reach past the ends of x, into the padding."""
+
     stride: int
-    # How much of x the dilated filter covers.
+    # How many elements of x the dilated filter covers.
     span: int
     padding_before: int
 
+    @staticmethod
+    def of(problem: Convolution, axis: int) -> "ConvAxis":
+        return ConvAxis(problem.stride[axis], problem.span[axis], problem.padding[axis][0])
+
+    @property
+    def halo(self) -> int:
+        """How many earlier windows reach into the window of one element of y."""
+        return (self.span - 1) // self.stride
+
+    def window_start(self, y: int) -> int:
+        """The first element of x that this element of y reads."""
+        return y * self.stride - self.padding_before
+
     def x_for(self, y: range) -> range:
-        """With zeros where x has none, this much gives exactly the tile, with no padding."""
-        start = y.start * self.stride - self.padding_before
-        return range(start, start + (len(y) - 1) * self.stride + self.span)
+        """The part of x whose unpadded convolution is exactly this tile of y, given zeros past the ends of x."""
+        return range(self.window_start(y.start), self.window_start(y.stop - 1) + self.span)
 
     def y_for(self, x: range) -> tuple[range, tuple[int, int]]:
-        """The part of dy that reaches a tile of dx, and the padding with which that tile would give that part."""
+        """The part of dy that reaches this tile of dx, and the padding with which the tile would give that part."""
         first, last = x.start + self.padding_before, x.stop - 1 + self.padding_before
         # Where the stride skips some of x, the tile may begin after its first window has ended.
         start = min(-(-(first - self.span + 1) // self.stride), first // self.stride)

@@ -22,11 +22,11 @@ from convserve.client.calls.arrays import as_array
 from convserve.client.calls.remote_tensor import RemoteTensor
 from convserve.client.common.config import ConnectKeywords, parse_addresses
 from convserve.client.common.keywords import DaskKeywords, check_keywords, parse_timeout
-from convserve.client.dask.tasks import Convolve, Gather, Servers, cut, label
+from convserve.client.dask.tasks import Convolve, Gather, ServerSpec, copy_slice, with_digest
 from convserve.core import geometry
 from convserve.core.dtypes import Shape, TensorSpec, parse_dtype
 from convserve.core.errors import InvalidArgumentError
-from convserve.core.halos import Axis
+from convserve.core.halos import ConvAxis
 from convserve.core.options import Layout, parse_ints, parse_policy, parse_settings
 from convserve.core.problem import Convolution, Role
 
@@ -54,10 +54,10 @@ def dgrad(dy: Any, w: Any, x_shape: Sequence[int], bias: Any = None, **keywords:
     steps = [size * axis.stride for size, axis in zip(tiling.spatial_chunk(given["dy"]), tiling.axes, strict=True)]
     chunks = tiling.chunks(Role.X, "dy", steps)
     for position, box in _tiles(chunks):
-        reach = [axis.y_for(part) for axis, part in zip(tiling.axes, box[tiling.spatial], strict=True)]
-        needed = tiling.box(box[0], tiling.problem.filters, [part for part, _ in reach])
-        own = {"x_shape": tuple(map(len, box)), "padding": [padding for _, padding in reach]}
-        tiling.add(position, own, tiling.gather("dy", needed, position), *tiling.filters())
+        dy_parts = [axis.y_for(part) for axis, part in zip(tiling.axes, box[tiling.spatial], strict=True)]
+        needed = tiling.box(box[0], tiling.problem.filters, [part for part, _ in dy_parts])
+        overrides = {"x_shape": tuple(map(len, box)), "padding": [padding for _, padding in dy_parts]}
+        tiling.add(position, overrides, tiling.gather("dy", needed, position), *tiling.filters())
     return tiling.result(chunks)
 
 
@@ -66,39 +66,37 @@ def wgrad(dy: Any, x: Any, w_shape: Sequence[int], **keywords: Unpack[DaskKeywor
     given, shape = _operands("wgrad", keywords, dy=dy, x=x), parse_ints("w_shape", w_shape)
     tiling = _Tiling(geometry.wgrad(*_specs(given, "dy", "x"), shape, parse_settings(keywords)), given, keywords)
     problem = tiling.problem
-    # A part of the sum may be far larger than the whole.
-    own = {
-        "w_shape": shape,
-        "out_dtype": problem.dtype.accumulator if problem.dtype.itemsize == 2 else problem.out_dtype,
-    }
+    # A partial sum may be far larger than the total, and so overflow a 16-bit type.
+    out_dtype = problem.dtype.accumulator if problem.dtype.itemsize == 2 else problem.out_dtype
     tiles = list(_tiles(tiling.chunks(Role.Y, "dy", tiling.spatial_chunk(given["dy"]))))
     for number, (position, box) in enumerate(tiles):
         parts = tiling.gather("dy", box, position), tiling.gather("x", tiling.x_for(box), position)
-        tiling.add((number, *[0] * len(shape)), own, *parts)
+        tiling.add((number, *[0] * len(shape)), {"w_shape": shape, "out_dtype": out_dtype}, *parts)
     if not tiles:
         return cast(da.Array, da.zeros(shape, dtype=problem.out_dtype.numpy, chunks=-1))
-    wide = np.dtype(np.complex128 if problem.dtype.is_complex else np.float64)
-    stacked = tiling.array(((1,) * len(tiles), *((size,) for size in shape)), wide)
+    sum_dtype = np.dtype(np.complex128 if problem.dtype.is_complex else np.float64)
+    stacked = tiling.array(((1,) * len(tiles), *((size,) for size in shape)), sum_dtype)
     return cast(da.Array, stacked.sum(axis=0).astype(problem.out_dtype.numpy))
 
 
 class _Tiling:
-    """The graph of one call. Inside it, data always has its batch axis."""
+    """Builds the task graph of one call. Here, each filter is one chunk, and data always has its batch axis."""
 
     def __init__(self, operation: geometry.Operation, given: dict[str, da.Array], keywords: Mapping[str, Any]) -> None:
         self.problem = problem = cast(Convolution, operation.problem)
-        self.axes = list(map(Axis, problem.stride, problem.span, (before for before, _ in problem.padding)))
+        self.axes = [ConvAxis.of(problem, axis) for axis in range(problem.rank)]
         self._channels_last = parse_settings(keywords).layout is Layout.CHANNELS_LAST
         self.spatial = slice(1, -1) if self._channels_last else slice(2, None)
         self._has_batch = next(iter(given.values())).ndim == problem.rank + 2
-        # Whole filters, and data with a batch axis.
-        self._given = {
-            name: array.rechunk(-1) if name in ("w", "bias") else array if self._has_batch else array[None]
-            for name, array in given.items()
-        }
+        self._arrays = dict(given)
+        for name, array in given.items():
+            if name in ("w", "bias"):
+                self._arrays[name] = array.rechunk(-1)
+            elif not self._has_batch:
+                self._arrays[name] = array[None]
         self._edges = {
             name: [list(itertools.accumulate(sizes, initial=0)) for sizes in array.chunks]
-            for name, array in self._given.items()
+            for name, array in self._arrays.items()
         }
         self._chunks, self._servers = keywords.get("chunks"), _servers(keywords)
         self._keywords = {
@@ -107,7 +105,7 @@ class _Tiling:
             "dilation": problem.dilation,
             "padding": 0,
         }
-        token = tokenize(*self._given.values(), repr(problem), sorted(keywords.items()))
+        token = tokenize(*self._arrays.values(), repr(problem), sorted(keywords.items()))
         self._name = f"convserve-{problem.direction}-{token}"
         self._tasks: dict[Any, Any] = {}
 
@@ -119,14 +117,15 @@ class _Tiling:
         return [batch, *spatial, channels] if self._channels_last else [batch, channels, *spatial]
 
     def chunks(self, role: Role, operand: str, spatial: Sequence[int]) -> tuple[Shape, ...]:
-        """Even ones, as a Zarr store wants them. Every tile has all the channels."""
+        """The chunks of the tiling: by default even, as a Zarr store needs. Every tile has all the channels."""
         shape = tuple(self.box(*self.problem.extents(role)))
-        chunks: Any = tuple(self.box(max(*self._given[operand].chunks[0], 1), -1, spatial))
+        chunks: Any = tuple(self.box(max(*self._arrays[operand].chunks[0], 1), -1, spatial))
         try:
             if self._chunks is not None:
-                own = normalize_chunks(self._chunks, shape[not self._has_batch :], dtype=self.problem.out_dtype.numpy)
-                own = own if self._has_batch else ((1,), *own)
-                chunks = tuple(self.box(own[0], -1, own[self.spatial]))
+                user_shape = shape if self._has_batch else shape[1:]
+                asked = normalize_chunks(self._chunks, user_shape, dtype=self.problem.out_dtype.numpy)
+                asked = asked if self._has_batch else ((1,), *asked)
+                chunks = tuple(self.box(asked[0], -1, asked[self.spatial]))
             chunks = normalize_chunks(chunks, shape)
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise InvalidArgumentError(
@@ -139,8 +138,8 @@ class _Tiling:
         return self.box(y[0], self.problem.channels, spatial)
 
     def gather(self, operand: str, box: _Box, position: Shape) -> Any:
-        """Each piece is cut by a task of its own, so that only the halo travels between workers."""
-        array, places, pieces = self._given[operand], [], []
+        """The task that assembles `box`. Each piece is sliced by its own task, so only halos travel between workers."""
+        array, places, pieces = self._arrays[operand], [], []
         overlaps = (_overlaps(part, edges) for part, edges in zip(box, self._edges[operand], strict=True))
         for number, parts in enumerate(itertools.product(*overlaps)):
             block, within, place, whole = zip(*parts, strict=True)
@@ -148,14 +147,15 @@ class _Tiling:
             pieces.append((array.name, *block))
             if not all(whole):
                 key = (f"halo-{operand}-{self._name}", *position, number)
-                self._tasks[key], pieces[-1] = (partial(cut, within), pieces[-1]), key
+                self._tasks[key] = (partial(copy_slice, within), pieces[-1])
+                pieces[-1] = key
         return (Gather(tuple(map(len, box)), array.dtype, places), *pieces)
 
     def filters(self) -> Iterator[Any]:
         for name in ("w", "bias"):
-            if (array := self._given.get(name)) is not None:
+            if (array := self._arrays.get(name)) is not None:
                 key = f"{name}-{self._name}"
-                self._tasks[key] = (label, (array.name, *[0] * array.ndim))
+                self._tasks[key] = (with_digest, (array.name, *[0] * array.ndim))
                 yield key
 
     def add(self, position: Shape, keywords: Mapping[str, Any], *operands: Any) -> None:
@@ -163,7 +163,7 @@ class _Tiling:
         self._tasks[(self._name, *position)] = (task, *operands)
 
     def array(self, chunks: tuple[Shape, ...], dtype: np.dtype[Any]) -> da.Array:
-        graph = HighLevelGraph.from_collections(self._name, self._tasks, cast(Any, list(self._given.values())))
+        graph = HighLevelGraph.from_collections(self._name, self._tasks, cast(Any, list(self._arrays.values())))
         return da.Array(graph, self._name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
     def result(self, chunks: tuple[Shape, ...]) -> da.Array:
@@ -176,7 +176,9 @@ class _Tiling:
 
 def _operands(op: str, keywords: Mapping[str, Any], **given: Any) -> dict[str, da.Array]:
     check_keywords(op, keywords, DaskKeywords)
-    parse_policy(keywords), parse_timeout(keywords.get("timeout"))
+    # These are parsed only to fail now, rather than in every task.
+    parse_policy(keywords)
+    parse_timeout(keywords.get("timeout"))
     if parse_settings(keywords).layout is Layout.NCHW_VECT_C:
         raise InvalidArgumentError("layout is NCHW_VECT_C, which is not tiled; use channels_first or channels_last")
     arrays = {}
@@ -200,20 +202,20 @@ def _specs(given: Mapping[str, da.Array], *names: str) -> Any:
     return [spec(name) if name in given else None for name in names]
 
 
-def _servers(keywords: Mapping[str, Any]) -> Servers:
+def _servers(keywords: Mapping[str, Any]) -> ServerSpec:
     addresses, options = keywords.get("servers"), keywords.get("connect") or {}
     check_keywords("connect", options, ConnectKeywords)
-    return Servers(None if addresses is None else parse_addresses(addresses), tuple(sorted(options.items())))
+    return ServerSpec(None if addresses is None else parse_addresses(addresses), tuple(sorted(options.items())))
 
 
 def _tiles(chunks: tuple[Shape, ...]) -> Iterator[tuple[Shape, _Box]]:
-    edges = (itertools.pairwise(itertools.accumulate(sizes, initial=0)) for sizes in chunks)
-    for parts in itertools.product(*([(index, range(*ends)) for index, ends in enumerate(each)] for each in edges)):
-        yield tuple(index for index, _ in parts), [part for _, part in parts]
+    edges = [list(itertools.accumulate(sizes, initial=0)) for sizes in chunks]
+    for position in itertools.product(*(range(len(sizes)) for sizes in chunks)):
+        yield position, [range(ends[index], ends[index + 1]) for ends, index in zip(edges, position, strict=True)]
 
 
 def _overlaps(part: range, edges: list[int]) -> Iterator[tuple[int, slice, slice, bool]]:
-    """For each block that has some of it: its number, the piece in the block and in the part, and if it is whole."""
+    """For each block that overlaps `part`: its index, the overlap in each, and whether that is the whole block."""
     for block in range(max(bisect.bisect_right(edges, part.start) - 1, 0), len(edges) - 1):
         low, high = edges[block : block + 2]
         if low >= part.stop:

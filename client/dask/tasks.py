@@ -1,4 +1,4 @@
-"""What runs in a Dask worker's tasks. Each process keeps its clients, and its filters on the server."""
+"""The tasks that run on Dask workers. Each process caches its clients, and keeps its filters on the server."""
 
 import hashlib
 import ipaddress
@@ -20,28 +20,27 @@ from convserve.client.calls.remote_tensor import RemoteTensor
 from convserve.client.common.config import parse_config
 from convserve.core.dtypes import Array, Shape
 
-_MOST_CLIENTS, _MOST_FILTERS = 8, 16
+_MAX_CLIENTS, _MAX_FILTERS = 8, 16
 
-# An array, after the digest that names it.
-Labelled = tuple[str, Array]
+DigestAndArray = tuple[str, Array]
 Index = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
-class Servers:
-    """The arguments of `connect`. Each worker reads its own variables and files."""
+class ServerSpec:
+    """The arguments of `connect`, unparsed, because each worker reads its own variables and files."""
 
     addresses: str | tuple[str, ...] | None
     options: tuple[tuple[str, Any], ...]
 
     def __repr__(self) -> str:
         # Dask logs a failed task's arguments, and the options may hold a token.
-        return f"Servers({self.addresses!r})"
+        return f"ServerSpec({self.addresses!r})"
 
 
 @dataclass(frozen=True)
 class Gather:
-    """A tile with its halo, from pieces of the blocks that it overlaps. The rest is zeros."""
+    """Assembles a tile and its halo from pieces of the blocks that it overlaps. The rest is zeros."""
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -59,27 +58,28 @@ class Gather:
 @dataclass(frozen=True)
 class Convolve:
     op: str
-    servers: Servers
+    servers: ServerSpec
     keywords: Mapping[str, Any]
 
-    def __call__(self, first: Array, second: Array | Labelled, bias: Labelled | None = None) -> Array:
-        state = _state()
-        client = state.client(self.servers)
+    def __call__(self, first: Array, second: Array | DigestAndArray, bias: DigestAndArray | None = None) -> Array:
+        cache = _caches.get(os.getpid()) or _caches.setdefault(os.getpid(), _ProcessCache())
+        client = cache.client(self.servers)
         if self.op == "wgrad":
             dw: Array = client.wgrad(first, second, **self.keywords)
             return dw.astype(np.complex128 if dw.dtype.kind == "c" else np.float64)[None]
-        w, resident_bias = (each and state.resident(client, *each) for each in (second, bias))
+        w = cache.resident(client, *second)
+        resident_bias = cache.resident(client, *bias) if bias else None
         result: Array = getattr(client, self.op)(first, w, bias=resident_bias, **self.keywords)
         return result
 
 
-def cut(index: Index, block: Array) -> Array:
-    """A copy, so that a halo does not keep its whole block in memory."""
+def copy_slice(index: Index, block: Array) -> Array:
+    """A view would keep the halo's whole block in memory."""
     return np.array(as_array("an operand", block[index]))
 
 
-def label(array: Array) -> Labelled:
-    """By content, since a filter's name in the graph may outlast a change to its file."""
+def with_digest(array: Array) -> DigestAndArray:
+    """Identifies a filter by its content, since its name in the graph may outlast a change to its file."""
     array = as_array("the filter or bias", array)
     digest = hashlib.sha256(f"{array.dtype.name} {array.shape}".encode())
     for chunk in chunks_of(array):
@@ -87,45 +87,41 @@ def label(array: Array) -> Labelled:
     return digest.hexdigest(), array
 
 
-class _State:
+class _ProcessCache:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # The latest used come last.
-        self._clients: dict[Servers, Client] = {}
+        # In both, the most recently used entry comes last.
+        self._clients: dict[ServerSpec, Client] = {}
         self._filters: dict[tuple[Client, str], RemoteTensor] = {}
 
-    def client(self, servers: Servers) -> Client:
+    def client(self, servers: ServerSpec) -> Client:
         with self._lock:
             if not (client := self._clients.pop(servers, None)):
                 options: Any = dict(servers.options)
-                settings = parse_config(servers.addresses, options)
-                client = Client(replace(settings, addresses=_nearest_first(settings.addresses), in_order=True))
-            _remember(self._clients, servers, client, _MOST_CLIENTS)
+                config = parse_config(servers.addresses, options)
+                client = Client(replace(config, addresses=_nearest_first(config.addresses), in_order=True))
+            _lru_insert(self._clients, servers, client, _MAX_CLIENTS)
             return client
 
     def resident(self, client: Client, digest: str, array: Array) -> RemoteTensor:
         with self._lock:
             tensor = self._filters.pop((client, digest), None) or client.put(array, restore=True)
-            _remember(self._filters, (client, digest), tensor, _MOST_FILTERS)
+            _lru_insert(self._filters, (client, digest), tensor, _MAX_FILTERS)
             return tensor
 
 
 # By process id.
-_states: dict[int, _State] = {}
+_caches: dict[int, _ProcessCache] = {}
 
 
-def _state() -> _State:
-    return _states.get(os.getpid()) or _states.setdefault(os.getpid(), _State())
-
-
-def _remember(recent: dict[Any, Any], key: Any, value: Any, most: int) -> None:
-    recent[key] = value
-    if len(recent) > most:
-        del recent[next(iter(recent))]
+def _lru_insert(entries: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    entries[key] = value
+    if len(entries) > limit:
+        del entries[next(iter(entries))]
 
 
 def _nearest_first(addresses: tuple[str, ...]) -> tuple[str, ...]:
-    """Those of this host, and then the others. Workers start at different places in each group."""
+    """This host's addresses, and then the others. Each worker rotates both groups, to spread the load."""
     if len(addresses) == 1:
         return addresses
     near = tuple(filter(_is_on_this_host, addresses))

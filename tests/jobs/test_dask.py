@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from convserve.client import InvalidArgumentError
 from convserve.client import dask as tiled
 from convserve.client.dask.tasks import _nearest_first
-from convserve.core.halos import Axis
+from convserve.core.halos import ConvAxis
 from tests.support.docs import ROOT
 from tests.support.oracle import OPS, Case, assert_close, random_case, to_layout
 from tests.support.servers import eventually
@@ -42,7 +42,7 @@ def call(case, op, x, w, dy, bias=None, **more):
 @given(*[st.integers(1, 6)] * 3, st.integers(0, 20), st.integers(0, 30), st.integers(1, 12))
 def test_halos_hold_exactly_the_taps_that_reach_a_tile(stride, taps, dilation, before, start, length):
     span, tile = dilation * (taps - 1) + 1, range(start, start + length)
-    axis = Axis(stride, span, before)
+    axis = ConvAxis(stride, span, before)
     read = {y * stride + tap * dilation - before for y in tile for tap in range(taps)}
     assert axis.x_for(tile) == range(min(read), max(read) + 1)
 
