@@ -32,7 +32,7 @@ def convolve(
     With `multi_channel`, `data` has an axis of input channels before the spatial ones, and `filt` starts with
     the output and input channels.
     """
-    pair = _Operands(data, filt, precision)
+    pair = _OperandPair(data, filt, precision)
     shapes = _Shapes.of(pair.first.shape, pair.second.shape, mode, strides, multi_channel)
     x, w = pair.first.reshape(shapes.x), pair.second.reshape(shapes.w)
     y = pair.compute(partial((client or default_client()).forward, **shapes.keywords), x, w)
@@ -51,7 +51,7 @@ def convolve_data_adjoint(
     precision: str | None = None,
 ) -> Array:
     """The adjoint of `convolve` in its data. The filter is conjugated."""
-    pair, shape = _Operands(output, filt, precision), parse_ints("data_shape", data_shape)
+    pair, shape = _OperandPair(output, filt, precision), parse_ints("data_shape", data_shape)
     shapes = _Shapes.of(shape, pair.second.shape, mode, strides, multi_channel)
     dy, w = shapes.as_y(pair.first), pair.second.reshape(shapes.w)
     dx = pair.compute(partial((client or default_client()).dgrad, x_shape=shapes.x, **shapes.keywords), dy, w)
@@ -70,7 +70,7 @@ def convolve_filter_adjoint(
     precision: str | None = None,
 ) -> Array:
     """The adjoint of `convolve` in its filter. The data is conjugated, and the batch is summed over."""
-    pair, shape = _Operands(output, data, precision), parse_ints("filt_shape", filt_shape)
+    pair, shape = _OperandPair(output, data, precision), parse_ints("filt_shape", filt_shape)
     shapes = _Shapes.of(pair.second.shape, shape, mode, strides, multi_channel)
     dy, x = shapes.as_y(pair.first), pair.second.reshape(shapes.x)
     dw = pair.compute(partial((client or default_client()).wgrad, w_shape=shapes.w, **shapes.keywords), dy, x)
@@ -113,19 +113,19 @@ class _Shapes:
         return _Shapes(x, w, y, (*batch, *y[1 if multi_channel else 2 :]), keywords)
 
     def as_y(self, output: Array) -> Array:
-        """Axes of one element may be missing or spare, as SigPy allows."""
+        """Reshapes SigPy's output to y. Axes of size 1 may be missing or extra, as SigPy allows."""
         if [size for size in output.shape if size != 1] != [size for size in self.output if size != 1]:
             raise InvalidArgumentError(f"output has shape {output.shape}, but this convolution gives {self.output}")
         return output.reshape(self.y)
 
 
-class _Operands:
+class _OperandPair:
     """Two arrays in one dtype, and how their result is to be computed and returned."""
 
     def __init__(self, first: Any, second: Any, precision: str | None) -> None:
         first, second = np.asanyarray(first), np.asanyarray(second)
         common = np.result_type(first, second)
-        # As in SigPy the first's dtype, unless that would lose the second's kind.
+        # As in SigPy, the result has the first operand's dtype, unless the second is of a wider kind.
         self._dtype = (first.dtype if first.dtype.kind == common.kind else common).newbyteorder("=")
         self._precision = None if precision is None else parse_choice("precision", precision, Precision)
         if first.dtype.kind in "biu" and second.dtype.kind in "biu":
@@ -157,12 +157,12 @@ class _Operands:
             result[products > 0.5] = complex(np.nan, np.nan)
             return result
         signs = np.nan_to_num(np.sign(first)), np.nan_to_num(np.sign(second))
-        balance = count(signs[0] * ~finite[0], signs[1]) + count(signs[0] * finite[0], signs[1] * ~finite[1])
+        sign_sum = count(signs[0] * ~finite[0], signs[1]) + count(signs[0] * finite[0], signs[1] * ~finite[1])
         # A sum is infinite only if all those products are infinities of one sign.
-        marks = np.where(products - np.abs(balance) < 0.5, np.copysign(np.inf, balance), np.nan)
-        return np.where(products > 0.5, marks, result)
+        nonfinite = np.where(products - np.abs(sign_sum) < 0.5, np.copysign(np.inf, sign_sum), np.nan)
+        return np.where(products > 0.5, nonfinite, result)
 
     def finish(self, result: Array, shape: Shape) -> Array:
-        # Through int64, so that an overflow wraps as it does in NumPy's own integer arithmetic.
+        # Going through int64 makes an overflow wrap, as it does in NumPy's own integer arithmetic.
         exact = result.astype(np.int64) if self._dtype.kind in "iu" else result
         return exact.astype(self._dtype, copy=False).reshape(shape)

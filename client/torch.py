@@ -8,7 +8,7 @@ from torch import Tensor
 
 from convserve.client.api import Client
 from convserve.client.default_client import default_client
-from convserve.core.dtypes import Array, DType
+from convserve.core.dtypes import Array, DType, Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import parse_ints
 
@@ -67,9 +67,8 @@ class _TransposedConvolution:
         precision: str | None = None,
     ) -> Tensor:
         _require_tensors(input=input, weight=weight, bias=bias)
-        keywords = _keywords(
-            self._rank, weight, stride, _per_axis("padding", padding, self._rank), dilation, groups, precision
-        )
+        padding = _per_axis("padding", padding, self._rank)
+        keywords = _keywords(self._rank, weight, stride, padding, dilation, groups, precision)
         extra = _per_axis("output_padding", output_padding, self._rank)
         output: Tensor = _Transposed.apply(input, weight, bias, client or default_client(), keywords, extra)  # type: ignore[no-untyped-call]
         return output
@@ -82,19 +81,19 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_TransposedConvolutio
 class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, client: Client, keywords: dict[str, Any]
+        ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, client: Client, keywords: dict[str, Any], extra: Shape
     ) -> Tensor:
         ctx.save_for_backward(x, w)
         ctx.client, ctx.keywords = client, keywords
-        return _tensor(client.forward(x.cpu(), w.cpu(), _on_host(bias), **_exact(keywords, x, w)), x)
+        return _to_tensor(client.forward(x.cpu(), w.cpu(), _on_host(bias), **_with_precision(keywords, x, w)), x)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_derivatives()
         x, w = ctx.saved_tensors
         wrt = [name for name, needed in zip(("x", "w", "bias"), ctx.needs_input_grad, strict=False) if needed]
-        gradients = ctx.client.backward(dy.cpu(), x.cpu(), w.cpu(), wrt=wrt, **_exact(ctx.keywords, dy, x, w))
-        return (*(None if gradient is None else _tensor(gradient, x) for gradient in gradients), None, None)
+        gradients = ctx.client.backward(dy.cpu(), x.cpu(), w.cpu(), wrt=wrt, **_with_precision(ctx.keywords, dy, x, w))
+        return (*(None if gradient is None else _to_tensor(gradient, x) for gradient in gradients), None, None)
 
 
 class _Transposed(torch.autograd.Function):
@@ -110,30 +109,30 @@ class _Transposed(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, w)
         ctx.client, ctx.keywords, ctx.extra = client, keywords, extra
-        y = client.conv_transpose(x.cpu(), w.cpu(), _on_host(bias), output_padding=extra, **_exact(keywords, x, w))
-        return _tensor(y, x)
+        keywords = _with_precision(keywords, x, w)
+        return _to_tensor(client.conv_transpose(x.cpu(), w.cpu(), _on_host(bias), output_padding=extra, **keywords), x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_derivatives()
         x, w = ctx.saved_tensors
-        keywords, rank = _exact(ctx.keywords, grad, x, w), len(ctx.extra)
-        # The convolution that was transposed. Output padding of a whole stride or more gives it rows that x lacks.
-        spare = [extra // stride for extra, stride in zip(ctx.extra, keywords["stride"], strict=True)]
+        keywords, rank = _with_precision(ctx.keywords, grad, x, w), len(ctx.extra)
+        # The gradients use the forward convolution. Output padding of a stride or more gives that rows which x lacks.
+        extra_rows = [extra // stride for extra, stride in zip(ctx.extra, keywords["stride"], strict=True)]
         dx = dw = db = None
         if ctx.needs_input_grad[0]:
-            dx = _tensor(ctx.client.forward(grad.cpu(), w.cpu().conj(), **keywords), x)
+            dx = _to_tensor(ctx.client.forward(grad.cpu(), w.cpu().conj(), **keywords), x)
             dx = dx[tuple(map(slice, x.shape))]
         if ctx.needs_input_grad[1]:
-            rows = torch.nn.functional.pad(x.cpu(), [side for count in reversed(spare) for side in (0, count)])
-            dw = _tensor(ctx.client.wgrad(rows, grad.cpu(), w.shape, **keywords), x).conj_physical()
+            rows = torch.nn.functional.pad(x.cpu(), [side for count in reversed(extra_rows) for side in (0, count)])
+            dw = _to_tensor(ctx.client.wgrad(rows, grad.cpu(), w.shape, **keywords), x).conj_physical()
         if ctx.needs_input_grad[2]:
             db = grad.sum([axis for axis in range(grad.ndim) if axis != grad.ndim - rank - 1])
         return dx, dw, db, None, None, None
 
 
 def _refuse_second_derivatives() -> None:
-    # PyTorch's once_differentiable lets these through as zeros whenever dy itself needs no gradient.
+    # PyTorch's once_differentiable would give zeros instead of an error whenever dy itself needs no gradient.
     if torch.is_grad_enabled():
         raise InvalidArgumentError("create_graph is True, but a remote convolution has no second derivatives")
 
@@ -161,7 +160,7 @@ def _keywords(
     }
 
 
-def _exact(keywords: dict[str, Any], *operands: Tensor) -> dict[str, Any]:
+def _with_precision(keywords: dict[str, Any], *operands: Tensor) -> dict[str, Any]:
     """With no precision given, NaNs and infinities must end up where PyTorch's sums of products put them."""
     if keywords["precision"] is None and not all(operand.isfinite().all() for operand in operands):
         return keywords | {"precision": "direct"}
@@ -179,7 +178,7 @@ def _on_host(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.cpu()
 
 
-def _tensor(array: Array, like: Tensor) -> Tensor:
+def _to_tensor(array: Array, like: Tensor) -> Tensor:
     if array.dtype == DType.BFLOAT16.numpy:
         return torch.from_numpy(array.view("i2")).view(torch.bfloat16).to(like.device)
     return torch.from_numpy(array).to(like.device)
