@@ -19,10 +19,10 @@ from convserve.cli.job_inputs import find_sources
 from convserve.cli.job_outputs import OutputFolder
 from convserve.client import ConvError, Job, JobStatus, UnavailableError, connect
 from convserve.client.common.config import DEFAULT_ADDRESS
-from convserve.client.job_upload import GeneratedKey
 from convserve.client.jobs.download import ItemResult
 from convserve.client.jobs.items import ARGUMENTS, PROGRAM
 from convserve.client.jobs.job import incomplete_error
+from convserve.client.jobs.upload import GeneratedKey
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS
 from convserve.core.problem import Direction
 from convserve.core.units import format_bytes

@@ -1,4 +1,7 @@
-"""The convserve SDK."""
+"""The convserve SDK. Each of its layers imports only from those to its right:
+
+dask, signal, torch > aio, local_server > api > jobs, onnx > programs > routing > transport > calls > common
+"""
 
 from convserve.client.aio import AsyncClient, AsyncJob, AsyncProgram, connect_async
 from convserve.client.api import Client, connect, output_shape

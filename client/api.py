@@ -6,7 +6,6 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from convserve.client import job_upload as upload
 from convserve.client.calls.arrays import as_array
 from convserve.client.calls.call import TensorCall
 from convserve.client.calls.remote_tensor import RemoteTensor, check_remote
@@ -24,6 +23,7 @@ from convserve.client.common.keywords import (
     parse_timeout,
 )
 from convserve.client.common.results import Candidate, Info, JobStatus, ProgramInfo, from_message
+from convserve.client.jobs import upload
 from convserve.client.jobs.job import Job, find_job, list_jobs
 from convserve.client.programs import store
 from convserve.client.programs.graph import Graph

@@ -6,11 +6,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import weakref
 from pathlib import Path
 from typing import IO, Any, cast
 
-from convserve.client.api import Client
+from convserve.client.api import Client, connect
 from convserve.client.common.config import ClientConfig
 from convserve.client.common.keywords import parse_timeout
 from convserve.core.errors import InvalidArgumentError, UnavailableError
@@ -21,6 +22,10 @@ _STOP_TIMEOUT_SECONDS = 20
 _USAGE_EXIT_CODE = 2
 # These variables are meant for a server that other programs reach.
 _NOT_INHERITED = ("CONVSERVE_TLS_", "CONVSERVE_TOKEN", "CONVSERVE_HEALTH_LISTEN", "CONVSERVE_JOB_DIR")
+
+# By process id, because a thread that holds a lock during a fork does not exist in the child to release it.
+_locks: dict[int, threading.Lock] = {}
+_default_clients: dict[str, Client] = {}
 
 
 def local(*, timeout: float | None = None, **settings: Any) -> Client:
@@ -63,6 +68,15 @@ def local(*, timeout: float | None = None, **settings: Any) -> Client:
         stop()
         raise
     return Client(ClientConfig((report["listen"],), timeout), stop)
+
+
+def default_client() -> Client:
+    """For adapters given no client: one of CONVSERVE_ADDRESS, or of a local server that ends with this process."""
+    address = os.environ.get("CONVSERVE_ADDRESS", "")
+    with _locks.setdefault(os.getpid(), threading.Lock()):
+        if address not in _default_clients:
+            _default_clients[address] = connect(address) if address else local()
+        return _default_clients[address]
 
 
 def _as_flags(settings: dict[str, Any]) -> list[str]:

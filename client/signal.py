@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from convserve.client.api import Client, output_shape
-from convserve.client.default_client import default_client
+from convserve.client.local_server import default_client
 from convserve.core.dtypes import Array, Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import Precision, parse_choice, parse_ints

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from convserve.client.api import Client
-from convserve.client.default_client import default_client
+from convserve.client.local_server import default_client
 from convserve.core.dtypes import Array, DType, Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import parse_ints

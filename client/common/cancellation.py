@@ -52,10 +52,6 @@ def cancellable_sleep(seconds: float) -> None:
         on_cancel(None)
 
 
-def can_be_cancelled() -> bool:
-    return getattr(_current, "scope", None) is not None
-
-
-def is_cancelled() -> bool:
-    scope: CancelScope | None = getattr(_current, "scope", None)
-    return scope is not None and scope.cancelled
+def current_scope() -> CancelScope | None:
+    """None unless this thread's call can be cancelled."""
+    return getattr(_current, "scope", None)

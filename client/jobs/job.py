@@ -184,7 +184,7 @@ def _sleep_before_poll(since: float, deadline: Deadline) -> bool:
 def find_job(pool: ServerPool, request: pb.GetJobRequest, timeout: float | None) -> tuple[Server, pb.Job]:
     """Raises JobNotFoundError only if every server says so."""
     failures: list[Exception] = []
-    for server in pool.usable_first():
+    for server in sorted(pool.servers, key=lambda server: server.is_down):
         try:
             return server, pool.unary(f"/{JOB_SERVICE}/GetJob", request, pb.Job, timeout, server)
         except (ConnectionError, JobNotFoundError) as error:

@@ -15,13 +15,7 @@ from convserve.client.common.deadline import Deadline
 from convserve.client.routing.leases import LeaseKeeper
 from convserve.client.transport.base import NotRetryableError
 from convserve.client.transport.connection import Connection
-from convserve.core.errors import (
-    ConvError,
-    DeadlineExceededError,
-    OverloadedError,
-    ProgramNotFoundError,
-    UnavailableError,
-)
+from convserve.core import errors
 from convserve.protos.v1 import convserve_pb2 as pb
 
 _Result = TypeVar("_Result")
@@ -30,7 +24,7 @@ _MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.02, 0.5
 _PROBE_INTERVAL_SECONDS, _PROBE_TIMEOUT_SECONDS = 1.0, 2.0
 
 
-class OtherServerError(UnavailableError):
+class OtherServerError(errors.UnavailableError):
     """A server that holds one of the operands is down. The server that the call was for may be healthy."""
 
 
@@ -61,7 +55,7 @@ class Server:
                 threading.Thread(target=self._probe, name="convserve-probe", daemon=True).start()
 
     def _probe(self) -> None:
-        with suppress(ConvError):
+        with suppress(errors.ConvError):
             self.is_down = not self.channel.is_serving(_PROBE_TIMEOUT_SECONDS)
         self._next_probe = time.monotonic() + _PROBE_INTERVAL_SECONDS
 
@@ -111,17 +105,17 @@ class ServerPool:
             server.in_flight.append(0)
             try:
                 result = work(server, deadline)
-            except DeadlineExceededError as error:
+            except errors.DeadlineExceededError as error:
                 if error.request_id is None:
                     server.mark_down()
                 raise
-            except ProgramNotFoundError:
+            except errors.ProgramNotFoundError:
                 # While a program is being loaded, some servers have it and some do not.
                 failed.append(server)
                 if (next_server := choose(failed)) in failed or next_server.is_down:
                     raise
-            except (OverloadedError, UnavailableError) as error:
-                if isinstance(error, UnavailableError) and not isinstance(error, OtherServerError):
+            except (errors.OverloadedError, errors.UnavailableError) as error:
+                if isinstance(error, errors.UnavailableError) and not isinstance(error, OtherServerError):
                     server.mark_down()
                 if isinstance(error, NotRetryableError):
                     raise
@@ -160,7 +154,7 @@ class ServerPool:
             reply = first.channel.unary(method, request, reply_type, deadline)
             for server in self.servers:
                 if server is not first and not server.is_down:
-                    with suppress(OverloadedError, UnavailableError):
+                    with suppress(errors.OverloadedError, errors.UnavailableError):
                         server.channel.unary(method, request, reply_type, deadline)
             return reply
 
@@ -172,14 +166,11 @@ class ServerPool:
         for server in self.servers:
             try:
                 results.append(self.on_server(server, work, timeout))
-            except ConvError as error:
+            except errors.ConvError as error:
                 failures.append(error)
         if failures:
             raise failures[0]
         return results
-
-    def usable_first(self) -> list[Server]:
-        return sorted(self.servers, key=lambda server: server.is_down)
 
     def close(self) -> None:
         for server in self.servers:

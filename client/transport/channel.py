@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from convserve.client.common.cancellation import can_be_cancelled, on_cancel
+from convserve.client.common.cancellation import current_scope, on_cancel
 from convserve.client.common.credentials import Credentials
 from convserve.client.common.deadline import Deadline
 from convserve.client.common.helper_threads import off_main_thread
@@ -61,8 +61,7 @@ class GrpcChannel:
     def stream_unary(self, path: str, frames: Iterator[bytes], deadline: Deadline) -> bytes:
         """An RPC with a stream of requests. The main thread must not make it; see `helper_threads.py`."""
         with self.use(deadline) as channel:
-            rpc: Any = channel.stream_unary(path)
-            reply: bytes = rpc(frames, deadline.remaining(), self.metadata)
+            reply: bytes = channel.stream_unary(path)(frames, deadline.remaining(), self.metadata)
             return reply
 
     def unary_stream(
@@ -70,8 +69,7 @@ class GrpcChannel:
     ) -> _Result:
         """An RPC with a stream of replies, which `read` consumes. The main thread must not make it either."""
         with self.use(deadline) as channel:
-            rpc: Any = channel.unary_stream(path)
-            frames = rpc(request, deadline.remaining(), self.metadata)
+            frames = channel.unary_stream(path)(request, deadline.remaining(), self.metadata)
             try:
                 return read(frames)
             finally:
@@ -89,8 +87,8 @@ class GrpcChannel:
     def _unary(self, path: str, request: bytes, deadline: Deadline) -> bytes:
         def call() -> Any:
             with self.use(deadline) as channel:
-                rpc: Any = channel.unary_unary(path)
-                if not can_be_cancelled():
+                rpc = channel.unary_unary(path)
+                if current_scope() is None:
                     return rpc(request, deadline.remaining(), self.metadata)
                 future = rpc.future(request, deadline.remaining(), self.metadata)
                 try:
@@ -107,7 +105,7 @@ class GrpcChannel:
         return reply
 
     @contextmanager
-    def use(self, deadline: Deadline) -> Iterator[grpc.Channel]:
+    def use(self, deadline: Deadline) -> Iterator[Any]:
         """Connects if needed. Inside the block, forks wait and gRPC's errors are translated."""
         with fork_guard.grpc_call(deadline.remaining()):
             with fork_guard.lock:

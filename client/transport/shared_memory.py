@@ -11,7 +11,7 @@ import numpy as np
 
 from convserve.client.calls.arrays import copy_into
 from convserve.client.calls.call import TensorCall
-from convserve.client.common.cancellation import is_cancelled, on_cancel
+from convserve.client.common.cancellation import current_scope, on_cancel
 from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
 from convserve.client.transport.base import NotRetryableError, Transport
@@ -75,7 +75,7 @@ class SharedMemoryTransport(Transport):
 
     def _discard(self, pool: LanePool) -> None:
         """Drops a pool after one of its lanes has broken, unless this client aborted that lane itself."""
-        if self._channel.is_closed or is_cancelled():
+        if self._channel.is_closed or ((scope := current_scope()) and scope.cancelled):
             raise CancelledError("the call was cancelled, or its client closed") from None
         if self._pools.get(os.getpid()) is pool:
             self._pools.pop(os.getpid(), None)
