@@ -214,7 +214,7 @@ class Client:
         return store.remove(self._pool, name, timeout)
 
     def submit(self, op: str | Program, items: Iterable[Any], *shared: Any, **keywords: Unpack[SubmitKeywords]) -> Job:
-        """Uploads a batch job of "forward", "dgrad", "wgrad" or a program. Once this returns, it survives any restart.
+        """Uploads a batch job of "forward", "dgrad", "wgrad" or a program. Once uploaded, it survives any restart.
 
         An item is the call's first array, or a tuple of its positional arguments; a mapping gives the items names.
         `shared` are the remaining arguments, for the items that lack their own.

@@ -81,7 +81,7 @@ def default_client() -> Client:
 
 def _as_flags(settings: dict[str, Any]) -> list[str]:
     flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
-    # `is` keeps a value of 0, which equals False.
+    # Compared with `is`, so that 0, which equals False, is still passed on.
     given = {flag: value for flag, value in flags.items() if value is not None and value is not False}
     return [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
 

@@ -117,7 +117,7 @@ class _Transposed(torch.autograd.Function):
         _refuse_second_derivatives()
         x, w = ctx.saved_tensors
         keywords, rank = _with_precision(ctx.keywords, grad, x, w), len(ctx.extra)
-        # The gradients use the forward convolution. Output padding of a stride or more gives that rows which x lacks.
+        # An output padding of a whole stride or more gives the forward convolution's result rows that x lacks.
         extra_rows = [extra // stride for extra, stride in zip(ctx.extra, keywords["stride"], strict=True)]
         dx = dw = db = None
         if ctx.needs_input_grad[0]:

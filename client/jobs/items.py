@@ -119,5 +119,5 @@ def _pack_item(op: str, name: str, item: Any, must_copy: bool) -> PackedItem:
 
 
 def _truncate(text: str, nbytes: int) -> str:
-    """Also escapes what is not valid UTF-8, which a file's name may hold."""
+    """Cuts the text to `nbytes` of UTF-8, after escaping the invalid bytes that a file's name may hold."""
     return text.encode(errors="backslashreplace")[:nbytes].decode(errors="ignore")

@@ -8,7 +8,7 @@ from convserve.client.onnx.model import OnnxNode
 from convserve.core.dtypes import Array
 from convserve.core.errors import InvalidArgumentError
 
-# In a shape, a number from this down to four times this stands for a size that depends on the call.
+# In a shape, a number between this and four times this is symbolic: a size that depends on the call.
 SYMBOLIC_SIZE = -(2**40)
 
 # These only rearrange their first input's elements (Concat: all its inputs'), so symbolic sizes can pass through them.

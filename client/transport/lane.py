@@ -74,7 +74,7 @@ class Lane:
         return True
 
     def unmap(self, region: int) -> None:
-        """Safe in a finalizer: it takes no lock and never waits. If it fails, the region lasts as long as the lanes."""
+        """Takes no lock and never waits, so a finalizer may call it. On failure, the region lasts until lanes close."""
         with suppress(OSError):
             if os.getpid() == self._owner_pid:
                 self._socket.send(framed(pb.ClientFrame(unmap=region).SerializeToString()), socket.MSG_NOSIGNAL)
@@ -90,7 +90,7 @@ class Lane:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close_in_child(self) -> None:
-        """Closes the socket with no shutdown, which would also end the lane for a forked child's parent."""
+        """For a forked child: closes the socket without a shutdown, which would end the parent's lane too."""
         self._aborted = True
         self._socket.close()
 
