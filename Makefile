@@ -26,8 +26,8 @@ test-slow: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	$(PYTEST) --engine cudnn --every-transport -m "(gpu or conformance) and not soak" $(ARGS)
-	$(PYTEST) --engine cudnn -m "not slow" tests/service tests/jobs $(ARGS)
-	$(PYTEST) --engine cudnn tests/programs $(ARGS)
+	$(PYTEST) --engine cudnn -m "not slow" tests/client tests/server tests/cli/test_job_* $(ARGS)
+	$(PYTEST) --engine cudnn -m slow tests/client/programs tests/server/programs $(ARGS)
 
 test-miopen: $(VENV)/.rocm
 	$(BIN)/python -m tests.miopen $(ARGS)

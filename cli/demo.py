@@ -29,7 +29,7 @@ def demo(
     with tempfile.TemporaryDirectory() as state_dir, local(engine=engine, state_dir=state_dir) as client:
         info = client.info()
         if engine == "auto" and info.engine == "cpu":
-            print("No usable GPU was found, so this runs on the CPU.")
+            print("No usable GPU was found, so this runs on the CPU; `convserve selftest` says why.")
         else:
             print(f"Using the {info.engine} engine on {info.device}, because {info.engine_reason}.")
         print(f"A ResNet-50 layer in float32: x {_X_SHAPE}, w {_W_SHAPE}, padding 1.\n", flush=True)
@@ -57,14 +57,8 @@ def _run(op: str, call: Callable[..., Array], expected: Array) -> tuple[list[str
     # Not by BLAS, whose threads would go on spinning and slow a CPU engine's next call.
     error = float(np.sqrt(np.square(result - expected).sum() / np.square(expected).sum()))
     cache = "hit" if stats.cache_hit else f"miss, tuned in {format_seconds(stats.tuning_seconds)}"
-    return [
-        op,
-        cache,
-        format_seconds(seconds),
-        format_seconds(stats.compute_seconds),
-        f"{error:.1e}",
-        stats.algorithm,
-    ], error
+    times = map(format_seconds, (seconds, stats.compute_seconds))
+    return [op, cache, *times, f"{error:.1e}", stats.algorithm], error
 
 
 def _by_definition(x: Array, w: Array, dy: Array) -> tuple[Array, Array, Array]:

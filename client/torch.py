@@ -81,7 +81,7 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_TransposedConvolutio
 class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, client: Client, keywords: dict[str, Any], extra: Shape
+        ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, client: Client, keywords: dict[str, Any]
     ) -> Tensor:
         ctx.save_for_backward(x, w)
         ctx.client, ctx.keywords = client, keywords
@@ -105,7 +105,7 @@ class _Transposed(torch.autograd.Function):
         bias: Tensor | None,
         client: Client,
         keywords: dict[str, Any],
-        extra: Sequence[int],
+        extra: Shape,
     ) -> Tensor:
         ctx.save_for_backward(x, w)
         ctx.client, ctx.keywords, ctx.extra = client, keywords, extra

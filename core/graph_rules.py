@@ -8,8 +8,7 @@ from dataclasses import fields
 from convserve.core import geometry
 from convserve.core.dtypes import DType, Shape, TensorSpec, parse_dtype
 from convserve.core.errors import InvalidArgumentError
-from convserve.core.graph import UNKNOWN, Graph, Input, Node, shape_text
-from convserve.core.graph import Resolved as Resolved
+from convserve.core.graph import UNKNOWN, Graph, Input, Node, Resolved, shape_text
 from convserve.core.operators import definition_of
 from convserve.core.shape_rules import unify
 

@@ -12,7 +12,7 @@ from convserve.core import graph as core
 from convserve.core import graph_rules
 from convserve.core.dtypes import Array, Shape
 from convserve.core.errors import InvalidArgumentError
-from convserve.core.graph import Node, Operator
+from convserve.core.graph import Node, Operator, Resolved
 from convserve.core.options import flat_padding, parse_bool, parse_int, parse_ints, parse_settings
 
 
@@ -46,7 +46,7 @@ class Graph:
         self._inputs: list[core.Input] = []
         self._nodes: list[tuple[Node, list[Array]]] = []
         self._outputs: dict[str, str] = {}
-        self._resolved: dict[str, graph_rules.Resolved] = {}
+        self._resolved: dict[str, Resolved] = {}
         self._tensors: dict[str, GraphTensor] = {}
 
     def input(self, name: str, channels: int, spatial_axes: int = 2) -> GraphTensor:
@@ -131,7 +131,7 @@ class Graph:
 
     def _shapes_at(self, sizes: dict[str, Shape]) -> dict[str, Shape]:
         """The shape of every tensor, if each input has the given spatial size."""
-        known: dict[str, graph_rules.Resolved] = {}
+        known: dict[str, Resolved] = {}
         for each in self._inputs:
             known[each.name] = graph_rules.check_input(each._replace(fixed_size=sizes[each.name]), known)
         for node, _ in self._nodes:
@@ -182,7 +182,7 @@ class Graph:
                 name += "_"
         return Node(name, operator, tuple(map(self._name_of, inputs)), **fields)
 
-    def _declare(self, name: str, resolved: graph_rules.Resolved) -> GraphTensor:
+    def _declare(self, name: str, resolved: Resolved) -> GraphTensor:
         self._resolved[name], self._tensors[name] = resolved, GraphTensor(name, resolved.shape)
         return self._tensors[name]
 

@@ -35,9 +35,8 @@ class TensorRouter:
     def fetch(self, tensor: RemoteTensor, out: Array | None, timeout: float | None) -> Array:
         if len(self._by_address) > 1 and tensor._lease.address not in self._by_address and tensor._owner is not self:
             return tensor._owner.fetch(tensor, out, timeout)
-        array: Array = self.run(TensorCall("fetch", {"tensor": tensor}, None, {"out": out, "timeout": timeout}))[
-            "fetch"
-        ]
+        call = TensorCall("fetch", {"tensor": tensor}, None, {"out": out, "timeout": timeout})
+        array: Array = self.run(call)["fetch"]
         return array
 
     def fetch_once(self, tensor: RemoteTensor, deadline: Deadline) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from convserve.core.dtypes import Shape
+from convserve.core.halos import ConvAxis
 from convserve.core.problem import Convolution, Direction
 
 # With more tiles than this, the work of each is too small to matter beside the cost of starting it.
@@ -94,20 +95,19 @@ def fit_tile(problem: Convolution, fits: Callable[[Convolution], bool]) -> Shape
 
 def _halo(problem: Convolution, axis: int) -> int:
     """How many earlier rows of dy reach into the rows of dx that a tile owns."""
-    return (problem.span[axis] - 1) // problem.stride[axis] if problem.direction is Direction.DGRAD else 0
+    return ConvAxis.of(problem, axis).halo if problem.direction is Direction.DGRAD else 0
 
 
 def _pieces(problem: Convolution, axis: int, rows: int) -> Iterator[_Piece]:
-    stride, before, total = problem.stride[axis], problem.padding[axis][0], problem.y_size[axis]
+    conv_axis, total = ConvAxis.of(problem, axis), problem.y_size[axis]
     for start in range(0, total, rows):
         first, stop = max(start - _halo(problem, axis), 0), min(start + rows, total)
-        origin = first * stride - before
-        low = max(start * stride - before, 0)
-        high = min((stop - 1) * stride - before + problem.span[axis], problem.x_size[axis])
+        x = conv_axis.x_for(range(first, stop))
+        low, high = max(conv_axis.window_start(start), 0), min(x.stop, problem.x_size[axis])
         if problem.direction is Direction.DGRAD and stop < total:
-            high = min(high, stop * stride - before)
+            high = min(high, conv_axis.window_start(stop))
         high = max(high, low)
-        yield _Piece(slice(first, stop), slice(low, high), slice(low - origin, high - origin))
+        yield _Piece(slice(first, stop), slice(low, high), slice(low - x.start, high - x.start))
 
 
 def _unpadded(problem: Convolution, y_extent: Shape) -> Convolution:

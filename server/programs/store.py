@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from convserve.core.errors import (
@@ -34,6 +35,8 @@ from convserve.server.programs.retired import RetiredVersions
 _MIN_CHARGED_BYTES = 16 * 2**20
 
 log = logging.getLogger(__name__)
+
+storage_errors = partial(files.storage_errors, "folder of programs")
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,16 +234,6 @@ class ProgramUpload:
         rest = memoryview(data)
         while rest.nbytes:
             rest = rest[self._file.write(rest) :]
-
-
-@contextmanager
-def storage_errors() -> Iterator[None]:
-    try:
-        yield
-    except PermissionDeniedError:
-        raise
-    except OSError as error:
-        raise StorageError(f"the server's folder of programs cannot be used: {error.strerror or error}") from error
 
 
 def _short_digest(text: str) -> str:

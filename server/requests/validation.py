@@ -69,10 +69,8 @@ def prepare_program(
     as_values: bool = False,
 ) -> PreparedRequest:
     """`sources` are named by `program_input`."""
-    cache, key = (
-        _by_program.setdefault(stored, {}),
-        (inputs, TransferOptions(_kinds(sources), streaming, keep, as_values)),
-    )
+    cache = _by_program.setdefault(stored, {})
+    key = (inputs, TransferOptions(_kinds(sources), streaming, keep, as_values))
     if (prepared := cache.get(key)) is None:
         if len(cache) >= _MAX_CACHED_PER_PROGRAM:
             cache.clear()

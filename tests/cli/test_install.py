@@ -16,8 +16,10 @@ def assert_demo_runs_after_installing(requirement, folder):
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
     subprocess.run([folder / "venv/bin/pip", "install", "--quiet", requirement], check=True)
     output = subprocess.check_output([folder / "venv/bin/convserve", "demo"], cwd=folder, text=True)
-    assert "the Python package 'cuda' is missing" in output
+    assert output.startswith("No usable GPU was found, so this runs on the CPU; `convserve selftest` says why.\n")
     assert "Every result agrees" in output
+    output = subprocess.check_output([folder / "venv/bin/convserve", "selftest"], cwd=folder, text=True)
+    assert "'cuda' is missing" in " ".join(output.split())
 
 
 def test_wheel(tmp_path):

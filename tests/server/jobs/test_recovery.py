@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from convserve.client import StorageError
-from tests.jobs.test_database import remount, small_disk, sql
 from tests.release import contents
+from tests.server.jobs.test_database import remount, small_disk, sql
 from tests.support.jobs import GEOMETRY, W, assert_forward, inputs
 from tests.support.oracle import assert_close
 from tests.support.servers import eventually

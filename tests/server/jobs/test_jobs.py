@@ -19,9 +19,9 @@ from convserve.client import (
     TooLargeError,
     connect,
     connect_async,
-    job_upload,
     local,
 )
+from convserve.client.jobs import upload as job_upload
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.protos.v1.convserve_pb2_grpc import JobServiceStub
 from tests.support.jobs import CASE, GEOMETRY, W, assert_forward, inputs

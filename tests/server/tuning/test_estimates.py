@@ -19,9 +19,9 @@ from convserve.server.runtime.runtime import Runtime
 from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.tasks import Tune
 from convserve.server.tuning.probes import probe_of
+from tests.server.tuning.test_tuner import search
 from tests.support.inprocess import GPU_TRAITS, CpuEngine, problem_of
 from tests.support.oracle import OPS, Case, random_case
-from tests.unit.test_tuner import search
 
 CASE = Case((64, 1, 8, 8), (1, 1, 3, 3), padding=1)
 PROBLEM = problem_of(CASE, "forward")

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from convserve.client import connect, job_upload
+from convserve.client import connect
+from convserve.client.jobs import upload
 from tests.support.oracle import Case, assert_close
 from tests.support.servers import eventually
 
@@ -16,7 +17,7 @@ CASE, ITEMS = Case((1, 8, 48, 48), (8, 8, 3, 3), padding=1), 1000
 
 @pytest.mark.slow
 def test_thousand_items_through_kill_after_kill(start_server, monkeypatch):
-    monkeypatch.setattr(job_upload, "_SEGMENT_ITEMS", 20)
+    monkeypatch.setattr(upload, "_SEGMENT_ITEMS", 20)
     rng, whole = random.Random(0), Case((ITEMS, *CASE.x[1:]), CASE.w, padding=1)
     xs, w, dys = whole.operands()
     server, moments = start_server(), []

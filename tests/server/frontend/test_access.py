@@ -151,7 +151,8 @@ def test_mutual_tls_admits_and_names_clients(start_server, authority, tmp_path):
             with client_of(authority, "second", shared_memory=shared_memory) as stranger:
 
                 def renew(tensor_id, stranger=stranger):
-                    return stranger._fleet.ask("Renew", pb.RenewRequest(ids=[tensor_id]), pb.RenewReply, 9).unknown_ids
+                    request = pb.RenewRequest(ids=[tensor_id])
+                    return stranger._router.pool.unary("Renew", request, pb.RenewReply, 9).unknown_ids
 
                 assert_tensor_is_private(owner, twin, stranger, renew)
 

@@ -6,17 +6,17 @@ import shutil
 import socket
 import subprocess
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from convserve.client import ConvError, TooLargeError, connect
+from tests.support.docs import ROOT
 from tests.support.oracle import Case
 from tests.support.servers import eventually
 
 SMALL, LARGE = (Case((1, 3, side, side), (2, 3, 3, 3), policy={"tuning": "off"}) for side in (8, 512))
-DOCUMENTED = re.findall(r"```nginx\n(.*?)```", (Path(__file__).parents[2] / "docs/operations.md").read_text(), re.S)[0]
+DOCUMENTED = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/operations.md").read_text(), re.S)[0]
 
 needs_nginx = pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")
 

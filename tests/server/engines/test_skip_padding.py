@@ -12,9 +12,9 @@ from convserve.server.engines.base import Candidate
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.rewrites.routes import follow, tiers
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
+from tests.server.engines.test_recipes import DTYPES, check_all, directions
 from tests.support.inprocess import GPU_TRAITS, CpuEngine, problem_of
 from tests.support.oracle import OPS, Case, random_case
-from tests.unit.test_recipes import DTYPES, check_all, directions
 
 
 def meetings(problem):

@@ -13,6 +13,7 @@ from convserve.core.problem import Softmax
 from convserve.server import signature as signatures
 from convserve.server.algo_cache import AlgoCache, CacheFolder, Trial, TuningResult
 from convserve.server.signature import Signature, digest
+from tests.support.docs import ROOT
 
 ENTRY = TuningResult((Trial("id", "name", {"kernel": [1, 2]}, ("fft",), 0, 1e-3, 1e-7),))
 
@@ -70,15 +71,14 @@ def test_least_recently_used_entry_and_abandoned_files_go(tmp_path):
 def test_writers_killed_at_any_moment_leave_whole_entries(tmp_path, caplog):
     program = f"""
 from pathlib import Path
-from tests.unit.test_algo_cache import *
+from tests.server.test_algo_cache import *
 cache, large = AlgoCache(Path({str(tmp_path)!r}), 100), TuningResult(ENTRY.trials * 100)
 for count in range(10**5):
     cache.put(signature(count % 3), large)
     if count == 3:
         print(flush=True)
 """
-    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    writers = [subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, cwd=root) for _ in range(3)]
+    writers = [subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, cwd=ROOT) for _ in range(3)]
     try:
         assert [writer.stdout.readline() for writer in writers] == [b"\n"] * 3
         for writer in writers:

@@ -1,0 +1,82 @@
+"""An engine with a second kernel provider, added as CONTRIBUTING.md describes."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from convserve.core.options import Policy
+from convserve.server.common.config import Config
+from convserve.server.engines.base import Candidate, EngineError, Traits
+from convserve.server.engines.cpu.device import CpuDevice
+from convserve.server.engines.cpu.provider import NumpyProvider
+from convserve.server.engines.engine import Engine
+from convserve.server.engines.kernel_cache import KernelCache
+from convserve.server.engines.provider import KernelProvider
+from convserve.server.metrics.registry import DeviceMetrics
+from convserve.server.runtime.runtime import Runtime
+from convserve.server.runtime.scheduler import Scheduler
+from convserve.server.tasks import Tune
+from tests.support.inprocess import problem_of
+from tests.support.oracle import Case
+
+PROBLEM = problem_of(Case((2, 3, 9, 8), (4, 3, 3, 3)), "forward")
+
+
+class SecondProvider(KernelProvider):
+    """Offers one right kernel, borrowed from NumPy's provider, and one that writes zeros."""
+
+    name = "second"
+
+    def __init__(self, device, version):
+        self.versions = {"second": version}
+        self._device = device
+
+    def candidates(self, problem, workspace_limit):
+        return [Candidate(name, {"kernel": name}) for name in ("zeros", "borrowed")] if problem == PROBLEM else []
+
+    def build(self, problem, recipe):
+        if recipe["kernel"] == "borrowed":
+            return NumpyProvider().build(problem, {"algorithm": "taps", "tile": (1, *problem.y_size)})
+
+        def run(inputs, output, workspace):
+            self._device.fill(output, 0, problem.output.nbytes)
+
+        return SimpleNamespace(workspace_bytes=0, run=run, close=lambda: None)
+
+
+def engine_with(version="1"):
+    device = CpuDevice()
+    return Engine(device, [NumpyProvider(), SecondProvider(device, version)], Traits())
+
+
+def rank(folder, version):
+    config = Config(state_dir=folder, tuning_seconds=60)
+    runtime = Runtime(engine_with(version), KernelCache(), config, DeviceMetrics())
+    ranking = Scheduler(runtime).complete(Tune(PROBLEM, Policy(), chosen_only=False))
+    runtime.close()
+    return ranking
+
+
+def test_second_providers_candidates_follow_the_main_ones_best():
+    best, *rest = NumpyProvider().candidates(PROBLEM, 2**20)
+    listed = engine_with().candidates(PROBLEM, 2**20)
+    assert [listed[0], *listed[3:]] == [best, *rest]
+    assert [each.recipe for each in listed[1:3]] == [
+        {"library": "second", "kernel": "zeros"},
+        {"library": "second", "kernel": "borrowed"},
+    ]
+
+
+def test_recipe_of_a_missing_provider_is_refused_by_name():
+    with pytest.raises(EngineError, match="no kernel provider named 'third'"):
+        engine_with().build(PROBLEM, {"library": "third"})
+
+
+def test_tuner_times_and_checks_a_new_providers_kernels(tmp_path):
+    trials = {trial.name: trial for trial in rank(tmp_path, "1").trials}
+    assert trials["borrowed"].seconds > 0
+    assert (bool(trials["borrowed"].rejection), bool(trials["zeros"].rejection)) == (False, True)
+
+
+def test_new_version_of_any_provider_is_tuned_again(tmp_path):
+    assert [rank(tmp_path, version).cache_hit for version in "1121"] == [False, True, False, True]
