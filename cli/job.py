@@ -28,7 +28,7 @@ from convserve.core.problem import Direction
 from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
 
-_MOST_FAILURES_SHOWN = 20
+_MAX_FAILURES_SHOWN = 20
 
 app = typer.Typer(help="Submit batch jobs, and watch, fetch, cancel or delete them.", no_args_is_help=True)
 
@@ -228,7 +228,7 @@ def _conclude(
     status: JobStatus, failures: list[dict[str, Any]], counts: dict[str, int], summary: str, as_json: bool
 ) -> None:
     print(_as_json(status, **counts, failures=failures) if as_json else printable(summary))
-    lines = [printable(each["error"]) for each in failures[:_MOST_FAILURES_SHOWN]]
+    lines = [printable(each["error"]) for each in failures[:_MAX_FAILURES_SHOWN]]
     lines += [f"and {len(failures) - len(lines)} more; --json lists all"] * (len(failures) > len(lines))
     if failures:
         raise CommandError("\n".join([f"{len(failures)} of {status.items} items failed:", *lines]))

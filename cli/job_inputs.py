@@ -134,8 +134,8 @@ def _from_file(kind: str, path: Path, key: str | None, unwanted: set[_Member]) -
     elif names[0] not in keys:
         ordered = sorted(map(str, keys), key=_in_natural_order)
         yield from (Source(file, each, members=((names[0], file, each),)) for each in ordered)
-    elif strays := sorted(map(str, set(keys) - set(names))):
-        failure = f"{path} has {names[0]}, but also {strays[0]}, which {kind} does not take"
+    elif unexpected := sorted(map(str, set(keys) - set(names))):
+        failure = f"{path} has {names[0]}, but also {unexpected[0]}, which {kind} does not take"
         yield Source(file, failure=f"{failure}; name the array to use, as in {path}:{names[0]}")
     else:
         yield Source(file, members=tuple((str(each), file, each) for each in keys))

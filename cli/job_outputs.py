@@ -16,7 +16,7 @@ from convserve.core.dtypes import Array
 _KNOWN_SUFFIX = re.compile(r"\.(npy|npz|safetensors)(?=:|$)", re.IGNORECASE)
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f<>"|?*]')
 _WINDOWS_DEVICE = re.compile(r"(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))", re.IGNORECASE)
-_LONGEST_PART = 200
+_MAX_PART_BYTES = 200
 
 
 class OutputFolder:
@@ -78,5 +78,5 @@ class OutputFolder:
 
 def _safe(part: str) -> str:
     """Not hidden, no device, and never the name of another item's file."""
-    part = _UNSAFE.sub("_", part).strip(". ").encode()[:_LONGEST_PART].decode(errors="ignore")
+    part = _UNSAFE.sub("_", part).strip(". ").encode()[:_MAX_PART_BYTES].decode(errors="ignore")
     return re.sub(r"(?i)\.npy$", "_npy", f"_{part}" if _WINDOWS_DEVICE.match(part) else part)

@@ -48,10 +48,10 @@ class Pooling:
         return TensorSpec(self.dtype, self.storage.shape(self.batch, self.channels, size))
 
     @property
-    def most_taps(self) -> int:
+    def max_taps(self) -> int:
         """The most elements of x that one window covers."""
         return math.prod(min(axis.taps, axis.x_size) for axis in self.axes)
 
     @property
     def operations(self) -> int:
-        return self.output.size * self.most_taps
+        return self.output.size * self.max_taps

@@ -9,7 +9,7 @@ from convserve.server.engines.base import OutOfMemoryError
 from convserve.server.engines.device import Device
 from convserve.server.metrics.registry import DeviceMetrics
 
-_SMALLEST_BLOCK = 512
+_MIN_BLOCK_BYTES = 512
 # Sizes are rounded up to one of this many steps per doubling, so that similar requests share blocks.
 _STEP_BITS = 3
 
@@ -37,7 +37,7 @@ class MemoryPool:
     def acquire(self, nbytes: int) -> Block:
         """Takes a block from the pool, or allocates one. `release` puts it back."""
         step = 1 << max(nbytes.bit_length() - 1 - _STEP_BITS, 0)
-        size = max(-(-nbytes // step) * step, _SMALLEST_BLOCK)
+        size = max(-(-nbytes // step) * step, _MIN_BLOCK_BYTES)
         return self._take_idle(size) if size in self._idle else self.allocate(size)
 
     def release(self, block: Block) -> None:

@@ -33,7 +33,7 @@ def file_ending(header: Header, weights_checksum: int) -> bytes:
     return text + _TRAILER.pack(len(text), zlib.crc32(text), weights_checksum)
 
 
-def file_identity(status: os.stat_result) -> tuple[int, ...]:
+def file_stamp(status: os.stat_result) -> tuple[int, ...]:
     """Identifies a file's content, since a program's file is only ever replaced, never changed."""
     return status.st_ino, status.st_mtime_ns, status.st_size
 
@@ -44,7 +44,7 @@ class ProgramFile:
     def __init__(self, path: Path) -> None:
         self._file = open(path, "rb")  # noqa: SIM115
         try:
-            self.identity = file_identity(os.fstat(self._file.fileno()))
+            self.stamp = file_stamp(os.fstat(self._file.fileno()))
             self.header, self._checksum = _read_header(self._file)
         except BaseException:
             self._file.close()

@@ -27,7 +27,7 @@ from convserve.core.options import Policy
 from convserve.core.units import format_bytes
 from convserve.server.common import files
 from convserve.server.common.config import Config
-from convserve.server.programs.file_format import PREAMBLE, DamagedProgramError, ProgramFile, file_ending, file_identity
+from convserve.server.programs.file_format import PREAMBLE, DamagedProgramError, ProgramFile, file_ending, file_stamp
 from convserve.server.programs.header import Header, start_digest
 from convserve.server.programs.retired import RetiredVersions
 
@@ -44,13 +44,13 @@ class StoredProgram:
     """A program in the store. The store returns the same object for as long as the file stays the same."""
 
     path: Path
-    identity: tuple[int, ...]
+    stamp: tuple[int, ...]
     header: Header
 
     @staticmethod
     def read(path: Path) -> "StoredProgram":
         with ProgramFile(path) as file:
-            return StoredProgram(path, file.identity, file.header)
+            return StoredProgram(path, file.stamp, file.header)
 
     def require_digest(self, digest: str) -> None:
         """Raises if a digest is given and is not this program's."""
@@ -151,7 +151,7 @@ class ProgramStore:
     def _current(self, path: Path) -> StoredProgram | None:
         stored = self._known.get(path)
         try:
-            if stored is None or stored.identity != file_identity(os.stat(path)):
+            if stored is None or stored.stamp != file_stamp(os.stat(path)):
                 stored = self._known[path] = StoredProgram.read(path)
         except (FileNotFoundError, NotADirectoryError):
             self._known.pop(path, None)

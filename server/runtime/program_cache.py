@@ -19,7 +19,7 @@ from convserve.server.common.alignment import ALIGNMENT, aligned
 from convserve.server.engines.device import Device
 from convserve.server.memory.pool import Block, MemoryPool
 from convserve.server.metrics.registry import DeviceMetrics
-from convserve.server.programs.file_format import ProgramFile, file_identity
+from convserve.server.programs.file_format import ProgramFile, file_stamp
 from convserve.server.runtime.executable import Executable
 
 
@@ -60,7 +60,7 @@ class ProgramCache:
         try:
             if key.digest not in self._weights:
                 self._weights[key.digest] = self._upload(file, storage)
-            self._weights[key.digest].paths[path] = file.identity
+            self._weights[key.digest].paths[path] = file.stamp
             executable = build(self._weights[key.digest].addresses)
             if earlier := self._executables.pop(key, None):
                 earlier.close()
@@ -85,8 +85,8 @@ class ProgramCache:
     def drop_removed(self) -> None:
         """Drops the programs that no file holds any more."""
         for digest, weights in list(self._weights.items()):
-            seen = ((path, _identity_if_it_holds(digest, path, identity)) for path, identity in weights.paths.items())
-            weights.paths = {path: identity for path, identity in seen if identity}
+            seen = ((path, _stamp_if_it_holds(digest, path, stamp)) for path, stamp in weights.paths.items())
+            weights.paths = {path: stamp for path, stamp in seen if stamp}
             for key in [key for key in self._executables if key.digest == digest and not weights.paths]:
                 self.drop(key)
 
@@ -114,10 +114,10 @@ class ProgramCache:
         return weights + sum(each.nbytes for each in self._executables.values())
 
 
-def _identity_if_it_holds(digest: str, path: str, known: tuple[int, ...]) -> tuple[int, ...] | None:
+def _stamp_if_it_holds(digest: str, path: str, known: tuple[int, ...]) -> tuple[int, ...] | None:
     with suppress(OSError, StorageError):
-        if file_identity(os.stat(path)) == known:
+        if file_stamp(os.stat(path)) == known:
             return known
         with ProgramFile(Path(path)) as file:
-            return file.identity if file.header.digest == digest else None
+            return file.stamp if file.header.digest == digest else None
     return None

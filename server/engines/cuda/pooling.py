@@ -33,7 +33,7 @@ class PoolingPlan:
         inner = pooling.outer_and_inner[1]
         vector_width = math.gcd(inner, _MAX_ACCESS_BYTES // pooling.dtype.itemsize)
         count = pooling.output.size // vector_width
-        taps = pooling.most_taps
+        taps = pooling.max_taps
         parts = 1
         while parts < THREADS and count * parts < _ENOUGH_THREADS and taps >= 2 * parts * _MIN_TAPS:
             parts *= 2
