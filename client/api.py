@@ -49,7 +49,7 @@ class Client:
     def __init__(
         self, config: ClientConfig, on_close: Callable[[], object] | None = None, router: TensorRouter | None = None
     ) -> None:
-        self._settings = config
+        self._config = config
         self._on_close = on_close
         self._router = router or TensorRouter(config)
         self._pool = self._router.pool
@@ -57,7 +57,7 @@ class Client:
     @property
     def address(self) -> str:
         """The server's address. Several are joined by commas."""
-        return ",".join(self._settings.addresses)
+        return ",".join(self._config.addresses)
 
     def forward(self, x: Any, w: Any, bias: Any = None, **keywords: Unpack[ConvolutionKeywords]) -> Any:
         """activation(conv(x, w) + bias)."""
@@ -255,10 +255,10 @@ class Client:
     def __reduce__(self) -> tuple[Any, ...]:
         """An unpickled copy, such as a spawned data loader gets, is a new client of the same servers."""
         # The router is pickled too, so that tensors in the same pickle belong to the new client.
-        return Client, (self._settings, None, self._router)
+        return Client, (self._config, None, self._router)
 
     def __copy__(self) -> "Client":
-        return Client(self._settings)
+        return Client(self._config)
 
     def __repr__(self) -> str:
         return f"Client({self.address!r})"

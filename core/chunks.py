@@ -97,7 +97,7 @@ class Assembler:
         self._unfilled = deque(buffer for buffer in buffers if buffer.nbytes)
         self.missing = sum(buffer.nbytes for buffer in self._unfilled)
 
-    def pour(self, chunk: memoryview) -> None:
+    def write(self, chunk: memoryview) -> None:
         if chunk.nbytes > self.missing:
             raise InvalidArgumentError(
                 f"a chunk has {chunk.nbytes} bytes, but the chunked tensors lack only {self.missing}"

@@ -7,9 +7,9 @@ from typing import cast
 
 from convserve.core.dtypes import DType, Shape, TensorSpec
 from convserve.core.errors import InvalidArgumentError
-from convserve.core.options import Layout, PaddingMode, Settings
+from convserve.core.options import ConvSettings, Layout, PaddingMode
 from convserve.core.pooling import PoolAxis
-from convserve.core.problem import RELU, Convolution, Direction, Problem, Role, Softmax, Storage
+from convserve.core.problem import RELU, Convolution, Direction, Problem, Role, Softmax, StorageOrder
 
 # Vendor libraries hold strides, dilations and padding in 32 bits.
 MAX_STEP = 2**31 - 1
@@ -37,7 +37,7 @@ class Operation:
 
 
 @_cached
-def forward(x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, settings: Settings) -> Operation:
+def forward(x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, settings: ConvSettings) -> Operation:
     _require_same_dtype("x", x, "w", w)
     problem = describe(Direction.FORWARD, x.dtype, x.shape, w.shape, settings, bias is not None)
     _check_bias(bias, problem)
@@ -45,7 +45,7 @@ def forward(x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, settings: Set
 
 
 @_cached
-def dgrad(dy: TensorSpec, w: TensorSpec, bias: TensorSpec | None, x_shape: Shape, settings: Settings) -> Operation:
+def dgrad(dy: TensorSpec, w: TensorSpec, bias: TensorSpec | None, x_shape: Shape, settings: ConvSettings) -> Operation:
     _require_same_dtype("dy", dy, "w", w)
     problem = describe(Direction.DGRAD, dy.dtype, x_shape, w.shape, settings, bias is not None)
     _check_dy(dy, problem, x_shape)
@@ -54,7 +54,7 @@ def dgrad(dy: TensorSpec, w: TensorSpec, bias: TensorSpec | None, x_shape: Shape
 
 
 @_cached
-def wgrad(dy: TensorSpec, x: TensorSpec, w_shape: Shape, settings: Settings) -> Operation:
+def wgrad(dy: TensorSpec, x: TensorSpec, w_shape: Shape, settings: ConvSettings) -> Operation:
     _require_same_dtype("dy", dy, "x", x)
     problem = describe(Direction.WGRAD, dy.dtype, x.shape, w_shape, settings, bias=False)
     _check_dy(dy, problem, x.shape)
@@ -62,7 +62,7 @@ def wgrad(dy: TensorSpec, x: TensorSpec, w_shape: Shape, settings: Settings) -> 
 
 
 @_cached
-def backward(dy: TensorSpec, x: TensorSpec, w: TensorSpec, settings: Settings) -> tuple[Operation, ...]:
+def backward(dy: TensorSpec, x: TensorSpec, w: TensorSpec, settings: ConvSettings) -> tuple[Operation, ...]:
     """The operations for dx, dw and db. db is the wgrad of a one-tap filter over a single channel of ones."""
     dw = wgrad(dy, x, w.shape, settings)
     dx = dgrad(dy, w, None, x.shape, settings)
@@ -85,7 +85,7 @@ def backward(dy: TensorSpec, x: TensorSpec, w: TensorSpec, settings: Settings) -
 
 @_cached
 def conv_transpose(
-    x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, output_padding: Shape, settings: Settings
+    x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, output_padding: Shape, settings: ConvSettings
 ) -> Operation:
     _require_same_dtype("x", x, "w", w)
     _check_dtype(Direction.DGRAD, x.dtype, settings)
@@ -98,7 +98,7 @@ def conv_transpose(
     size, padding = _transposed_size(in_size, w_size, output_padding, settings)
     full_shape = storage.shape(batch, group_channels * _groups(settings), size)
     shape = full_shape[len(full_shape) - len(x.shape) :]
-    problem = _describe(Direction.DGRAD, x.dtype, shape, w.shape, settings, bias is not None, padding)
+    problem = describe(Direction.DGRAD, x.dtype, shape, w.shape, settings, bias is not None, padding)
     problem = replace(problem, plain_transpose=x.dtype.is_complex)
     _check_bias(bias, problem)
     return Operation(problem, TensorSpec(problem.out_dtype, shape))
@@ -114,7 +114,7 @@ def softmax(x: TensorSpec, axis: int, log: bool) -> Operation:
     return Operation(Softmax(x.dtype, outer, x.shape[axis], inner, log), x)
 
 
-def pool_axes(x_size: Shape, window: Shape, settings: Settings, ceil_mode: bool) -> tuple[PoolAxis, ...]:
+def pool_axes(x_size: Shape, window: Shape, settings: ConvSettings, ceil_mode: bool) -> tuple[PoolAxis, ...]:
     window = _per_axis("window", window, len(x_size), 1)
     axes = []
     given = zip(x_size, window, *_steps(settings, len(x_size)), _padding(settings, x_size, window), strict=True)
@@ -136,13 +136,6 @@ def pool_axes(x_size: Shape, window: Shape, settings: Settings, ceil_mode: bool)
     return tuple(axes)
 
 
-def describe(
-    direction: Direction, dtype: DType, x_shape: Shape, w_shape: Shape, settings: Settings, bias: bool
-) -> Convolution:
-    """The problem that the forward convolution's shapes and settings amount to."""
-    return _describe(direction, dtype, x_shape, w_shape, settings, bias, padding=None)
-
-
 def check_shape(name: str, shape: Shape) -> None:
     if len(shape) > MAX_AXES:
         raise InvalidArgumentError(f"{name} has {len(shape)} axes; at most {MAX_AXES} are allowed")
@@ -156,15 +149,16 @@ _Padding = tuple[tuple[int, int], ...]
 _Extents = tuple[int, int, Shape]
 
 
-def _describe(
+def describe(
     direction: Direction,
     dtype: DType,
     x_shape: Shape,
     w_shape: Shape,
-    settings: Settings,
+    settings: ConvSettings,
     bias: bool,
-    padding: _Padding | None,
+    padding: _Padding | None = None,
 ) -> Convolution:
+    """The problem that the forward convolution's shapes and settings amount to. `padding` overrides theirs."""
     out_dtype = _check_dtype(direction, dtype, settings)
     if direction is Direction.WGRAD and (bias or settings.activation):
         raise InvalidArgumentError("bias and activation belong to forward, dgrad and conv_transpose")
@@ -237,7 +231,7 @@ def _without_unused_steps(problem: Convolution) -> Convolution:
     )
 
 
-def _check_dtype(direction: Direction, dtype: DType, settings: Settings) -> DType:
+def _check_dtype(direction: Direction, dtype: DType, settings: ConvSettings) -> DType:
     """Returns the result's dtype."""
     if dtype is DType.INT32 or (dtype is DType.INT8 and direction is not Direction.FORWARD):
         raise InvalidArgumentError(
@@ -254,7 +248,9 @@ def _check_dtype(direction: Direction, dtype: DType, settings: Settings) -> DTyp
     return settings.out_dtype or natural
 
 
-def _unpack(x_shape: Shape, w_shape: Shape, settings: Settings) -> tuple[Storage, _Extents, Storage, _Extents]:
+def _unpack(
+    x_shape: Shape, w_shape: Shape, settings: ConvSettings
+) -> tuple[StorageOrder, _Extents, StorageOrder, _Extents]:
     check_shape("x", x_shape)
     check_shape("w", w_shape)
     filter_layout = settings.filter_layout or settings.layout
@@ -280,15 +276,15 @@ def _unpack(x_shape: Shape, w_shape: Shape, settings: Settings) -> tuple[Storage
     return data_storage, data_storage.unpack(batched), filter_storage, filter_storage.unpack(w_shape)
 
 
-def _storage(name: str, shape: Shape, layout: Layout) -> Storage:
+def _storage(name: str, shape: Shape, layout: Layout) -> StorageOrder:
     if layout is not Layout.NCHW_VECT_C:
-        return Storage(layout.value)
+        return StorageOrder(layout.value)
     if shape[-1] not in (4, 32):
         raise InvalidArgumentError(f"{name} has shape {shape}; in nchw_vect_c its last axis must be 4 or 32")
-    return Storage.VECTORS_OF_4 if shape[-1] == 4 else Storage.VECTORS_OF_32
+    return StorageOrder.VECTORS_OF_4 if shape[-1] == 4 else StorageOrder.VECTORS_OF_32
 
 
-def _groups(settings: Settings) -> int:
+def _groups(settings: ConvSettings) -> int:
     if settings.groups < 1:
         raise InvalidArgumentError(f"groups is {settings.groups}; use 1 or more")
     return settings.groups
@@ -303,11 +299,11 @@ def _per_axis(name: str, values: Shape, rank: int, minimum: int) -> Shape:
     return values * (rank // len(values))
 
 
-def _steps(settings: Settings, rank: int) -> tuple[Shape, Shape]:
+def _steps(settings: ConvSettings, rank: int) -> tuple[Shape, Shape]:
     return _per_axis("stride", settings.stride, rank, 1), _per_axis("dilation", settings.dilation, rank, 1)
 
 
-def _padding(settings: Settings, x_size: Shape, w_size: Shape) -> _Padding:
+def _padding(settings: ConvSettings, x_size: Shape, w_size: Shape) -> _Padding:
     given, rank = settings.padding, len(w_size)
     if isinstance(given, PaddingMode):
         axes = zip(x_size, w_size, *_steps(settings, rank), strict=True)
@@ -336,7 +332,7 @@ def _padding_by_rule(mode: PaddingMode, size: int, reach: int, stride: int) -> t
 
 
 def _transposed_size(
-    in_size: Shape, w_size: Shape, output_padding: Shape, settings: Settings
+    in_size: Shape, w_size: Shape, output_padding: Shape, settings: ConvSettings
 ) -> tuple[Shape, _Padding]:
     """The size of a transposed convolution's result, and the padding with which it convolves to `in_size`."""
     stride, dilation = _steps(settings, len(w_size))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convserve.core.dtypes import DType, Shape, TensorSpec
 from convserve.core.errors import InvalidArgumentError
-from convserve.core.options import PaddingMode, Settings
+from convserve.core.options import ConvSettings, PaddingMode
 from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Softmax
 
@@ -61,8 +61,8 @@ class Node:
     features: int = 0
 
     @property
-    def settings(self) -> Settings:
-        return Settings(self.stride, self.padding, self.dilation, self.groups, flip=self.flip)
+    def settings(self) -> ConvSettings:
+        return ConvSettings(self.stride, self.padding, self.dilation, self.groups, flip=self.flip)
 
     @property
     def result_channels(self) -> int:

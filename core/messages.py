@@ -9,7 +9,16 @@ import grpc
 from convserve.core.dtypes import DType
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.graph import Operator
-from convserve.core.options import Activation, Layout, PaddingMode, Policy, Precision, Settings, Tuning, flat_padding
+from convserve.core.options import (
+    Activation,
+    ConvSettings,
+    Layout,
+    PaddingMode,
+    Policy,
+    Precision,
+    Tuning,
+    flat_padding,
+)
 from convserve.core.problem import Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 
@@ -83,7 +92,7 @@ _TUNINGS = _EnumCodec(Tuning, "TUNING")
 
 
 @lru_cache(maxsize=256)
-def encode_settings(settings: Settings) -> pb.Convolution:
+def encode_settings(settings: ConvSettings) -> pb.Convolution:
     """Returns a cached, shared message: copy it, as protobuf's constructors do, and never change it."""
     message = pb.Convolution(
         stride=settings.stride,
@@ -103,11 +112,11 @@ def encode_settings(settings: Settings) -> pb.Convolution:
     return message
 
 
-def decode_settings(message: pb.Convolution) -> Settings:
+def decode_settings(message: pb.Convolution) -> ConvSettings:
     mode = PADDING_MODES.decode("padding_mode", message.padding_mode)
     if mode and message.padding:
         raise InvalidArgumentError("padding and padding_mode are both set; give one of them")
-    return Settings(
+    return ConvSettings(
         stride=tuple(message.stride) or (1,),
         padding=mode or tuple(message.padding) or (0,),
         dilation=tuple(message.dilation) or (1,),

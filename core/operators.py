@@ -8,7 +8,7 @@ from convserve.core import shape_rules
 from convserve.core.dtypes import DType, Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import Node, Operator, Resolved
-from convserve.core.problem import RELU, Curve
+from convserve.core.problem import RELU, ActivationFunction
 
 
 class Kind(Enum):
@@ -31,11 +31,11 @@ class Definition(NamedTuple):
     min_inputs: int = 1
     max_inputs: int = 1
     # What an activation computes.
-    curve: Callable[[Node], Curve] | None = None
+    function: Callable[[Node], ActivationFunction] | None = None
 
 
-def _activation(curve: Callable[[Node], Curve], *fields: str) -> Definition:
-    return Definition(Kind.ACTIVATION, shape_rules.same_shape, fields, curve=curve)
+def _activation(function: Callable[[Node], ActivationFunction], *fields: str) -> Definition:
+    return Definition(Kind.ACTIVATION, shape_rules.same_shape, fields, function=function)
 
 
 _CONV = ("w_shape", "bias", "stride", "padding", "dilation", "groups", "flip")
@@ -53,9 +53,9 @@ DEFINITIONS = {
     Operator.GLOBAL_AVERAGE_POOL: Definition(Kind.POOLING, shape_rules.pooling),
     Operator.FLATTEN: Definition(Kind.RESHAPE, shape_rules.flatten, ("features",)),
     Operator.RELU: _activation(lambda node: RELU),
-    Operator.LEAKY_RELU: _activation(lambda node: Curve(node.slope), "slope"),
-    Operator.CLIP: _activation(lambda node: Curve(low=node.low, high=node.high), "low", "high"),
-    Operator.SIGMOID: _activation(lambda node: Curve(sigmoid=True)),
+    Operator.LEAKY_RELU: _activation(lambda node: ActivationFunction(node.slope), "slope"),
+    Operator.CLIP: _activation(lambda node: ActivationFunction(low=node.low, high=node.high), "low", "high"),
+    Operator.SIGMOID: _activation(lambda node: ActivationFunction(sigmoid=True)),
     Operator.SOFTMAX: Definition(Kind.SOFTMAX, shape_rules.softmax, ("axis",)),
 }
 

@@ -43,7 +43,7 @@ class Tuning(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class ConvSettings:
     """A convolution's options, before they are matched with the number of spatial axes."""
 
     stride: Shape = (1,)
@@ -68,7 +68,7 @@ class Policy:
     workspace_limit: int | None = None
 
 
-SETTINGS_KEYWORDS = frozenset(field.name for field in fields(Settings))
+SETTINGS_KEYWORDS = frozenset(field.name for field in fields(ConvSettings))
 POLICY_KEYWORDS = frozenset(field.name for field in fields(Policy))
 
 _LAYOUT_ALIASES = {
@@ -169,11 +169,11 @@ def _parse_known(keywords: Mapping[str, Any], names: frozenset[str]) -> dict[str
     }
 
 
-def parse_settings(keywords: Mapping[str, Any]) -> Settings:
-    return Settings(**_parse_known(keywords, SETTINGS_KEYWORDS))
+def parse_settings(keywords: Mapping[str, Any]) -> ConvSettings:
+    return ConvSettings(**_parse_known(keywords, SETTINGS_KEYWORDS))
 
 
-def flat_padding(settings: Settings) -> PaddingMode | Shape:
+def flat_padding(settings: ConvSettings) -> PaddingMode | Shape:
     """The padding with any (before, after) pairs flattened to all starts, then all ends."""
     padding: Any = settings.padding
     if isinstance(padding, PaddingMode) or not (padding and isinstance(padding[0], tuple)):

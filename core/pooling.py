@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from convserve.core.dtypes import DType, TensorSpec
-from convserve.core.problem import Storage
+from convserve.core.problem import StorageOrder
 
 
 class PoolAxis(NamedTuple):
@@ -30,12 +30,14 @@ class Pooling:
     axes: tuple[PoolAxis, ...]
     takes_max: bool
     counts_padding: bool = False
-    storage: Storage = Storage.CHANNELS_FIRST
+    storage: StorageOrder = StorageOrder.CHANNELS_FIRST
 
     @property
     def outer_and_inner(self) -> tuple[int, int]:
         """The sizes ahead of the spatial axes in memory, and after them."""
-        return (self.batch, self.channels) if self.storage is Storage.CHANNELS_LAST else (self.batch * self.channels, 1)
+        if self.storage is StorageOrder.CHANNELS_LAST:
+            return self.batch, self.channels
+        return self.batch * self.channels, 1
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:

@@ -24,7 +24,7 @@ class Role(StrEnum):
     RESIDUAL = "residual"
 
 
-class Storage(StrEnum):
+class StorageOrder(StrEnum):
     """How a tensor's axes lie in memory."""
 
     CHANNELS_FIRST = "channels_first"
@@ -35,26 +35,26 @@ class Storage(StrEnum):
     @property
     def vector(self) -> int:
         """How many channels the innermost axis packs; 0 when the channels are one axis."""
-        return {Storage.VECTORS_OF_4: 4, Storage.VECTORS_OF_32: 32}.get(self, 0)
+        return {StorageOrder.VECTORS_OF_4: 4, StorageOrder.VECTORS_OF_32: 32}.get(self, 0)
 
     def shape(self, outer: int, channels: int, spatial: Shape) -> Shape:
-        if self is Storage.CHANNELS_FIRST:
+        if self is StorageOrder.CHANNELS_FIRST:
             return (outer, channels, *spatial)
-        if self is Storage.CHANNELS_LAST:
+        if self is StorageOrder.CHANNELS_LAST:
             return (outer, *spatial, channels)
         return (outer, channels // self.vector, *spatial, self.vector)
 
     def unpack(self, shape: Shape) -> tuple[int, int, Shape]:
         """The inverse of `shape`."""
-        if self is Storage.CHANNELS_FIRST:
+        if self is StorageOrder.CHANNELS_FIRST:
             return shape[0], shape[1], shape[2:]
-        if self is Storage.CHANNELS_LAST:
+        if self is StorageOrder.CHANNELS_LAST:
             return shape[0], shape[-1], shape[1:-1]
         return shape[0], shape[1] * self.vector, shape[2:-1]
 
 
 @dataclass(frozen=True)
-class Curve:
+class ActivationFunction:
     """An activation: the sigmoid, or else negative values times the slope, and then a clip. A NaN stays a NaN."""
 
     slope: float = 1.0
@@ -63,13 +63,14 @@ class Curve:
     sigmoid: bool = False
 
     @property
-    def suits_a_kernel(self) -> bool:
+    def is_fusible(self) -> bool:
         """Whether it may be fused into a convolution. Other activations could hide a wrong sum from the tuner."""
         if self.low is None:
             return self.high is None and abs(self.slope) <= 1
         return self.low == 0 and self.slope == 1 and (self.high is None or 1 / 16 <= self.high <= 256)
 
     def __str__(self) -> str:
+        """Part of the algorithm cache's key, so it must not change for an existing problem."""
         if self == RELU:
             return "relu"
         if self.sigmoid:
@@ -77,7 +78,7 @@ class Curve:
         return f"leaky_relu({self.slope:g})" if self.slope != 1 else f"clip({self.low},{self.high})"
 
 
-RELU = Curve(low=0.0)
+RELU = ActivationFunction(low=0.0)
 
 _ROLES = {
     Direction.FORWARD: (Role.X, Role.W, Role.Y),
@@ -103,13 +104,13 @@ class Convolution:
     # (before, after) per axis. Only a transposed convolution makes `after` negative, which crops x.
     padding: tuple[tuple[int, int], ...]
     dilation: Shape
-    data_storage: Storage = Storage.CHANNELS_FIRST
-    filter_storage: Storage = Storage.CHANNELS_FIRST
+    data_storage: StorageOrder = StorageOrder.CHANNELS_FIRST
+    filter_storage: StorageOrder = StorageOrder.CHANNELS_FIRST
     flip: bool = False
     bias: bool = False
     # Forward only: a tensor like y, which is added before the activation.
     residual: bool = False
-    activation: Curve | None = None
+    activation: ActivationFunction | None = None
     # A complex dgrad that leaves the filter unconjugated: a transposed convolution, not the adjoint.
     plain_transpose: bool = False
 
@@ -170,7 +171,7 @@ class Convolution:
     def output_role(self) -> Role:
         return _ROLES[self.direction][2]
 
-    def storage(self, role: Role) -> Storage:
+    def storage(self, role: Role) -> StorageOrder:
         return self.filter_storage if role is Role.W else self.data_storage
 
     def extents(self, role: Role) -> tuple[int, int, Shape]:
@@ -200,13 +201,14 @@ class Convolution:
         return self.batch == 0
 
     def __str__(self) -> str:
+        """Part of the algorithm cache's key, so it must not change for an existing problem."""
         x, w = ("x".join(map(str, self.spec(role).shape)) for role in (Role.X, Role.W))
         details = {
             f"stride={self.stride}": max(self.stride) > 1,
             f"padding={self.padding}": any(map(any, self.padding)),
             f"dilation={self.dilation}": max(self.dilation) > 1,
             f"groups={self.groups}": self.groups > 1,
-            f"{self.data_storage}": self.data_storage is not Storage.CHANNELS_FIRST,
+            f"{self.data_storage}": self.data_storage is not StorageOrder.CHANNELS_FIRST,
             f"filter={self.filter_storage}": self.filter_storage is not self.data_storage,
             f"to={self.out_dtype}": self.out_dtype is not self.dtype,
             "flip": self.flip,
@@ -245,6 +247,7 @@ class Softmax:
         return self.output.size == 0
 
     def __str__(self) -> str:
+        """Part of the algorithm cache's key, so it must not change for an existing problem."""
         name = "log_softmax" if self.log else "softmax"
         return f"{name} {self.dtype} x={self.outer}x{self.length}x{self.inner}"
 

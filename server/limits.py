@@ -1,4 +1,7 @@
-"""The limits that follow a device's size, and what a request counts against them."""
+"""The limits that follow a device's size, and what a request counts against them.
+
+The limits on host memory are in `requests/staging.py`, and the quotas in `jobs/uploads.py` and `programs/store.py`.
+"""
 
 import math
 from collections.abc import Iterable

@@ -72,7 +72,7 @@ class TaskContext(NamedTuple):
 
     # By time.monotonic(), which all processes share.
     submitted: float = 0.0
-    timed: bool = False
+    wants_stats: bool = False
     # Only these samples of the first input are read, and of the output written. A transfer's samples are bytes.
     samples: tuple[int, int] | None = None
     # The client's identity. The task may use only that identity's resident tensors, and makes new ones for it.
@@ -81,7 +81,7 @@ class TaskContext(NamedTuple):
     # By time.monotonic(). The task is not started after this.
     deadline: float = math.inf
     # A batch job's tasks give way to requests.
-    is_batch: bool = False
+    is_job: bool = False
 
 
 class Result(NamedTuple):

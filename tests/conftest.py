@@ -74,7 +74,7 @@ def clients(server):
 
 @pytest.fixture
 def transport(request):
-    return TRANSPORTS[zlib.crc32(request.node.name.encode()) >> 8 & 1]
+    return TRANSPORTS[(zlib.crc32(request.node.name.encode()) >> 8) % len(TRANSPORTS)]
 
 
 @pytest.fixture

@@ -76,15 +76,15 @@ def copy_into(target: Array, source: Array) -> None:
             list(copies)
 
 
-def check_out(name: str, out: Any, spec: TensorSpec) -> None:
+def check_out(out: Any, spec: TensorSpec) -> None:
     if not isinstance(out, np.ndarray):
-        raise InvalidArgumentError(f"{name} is {type(out).__name__}; give a NumPy array")
+        raise InvalidArgumentError(f"out is {type(out).__name__}; give a NumPy array")
     if out.dtype.type is not spec.dtype.numpy.type or out.shape != spec.shape:
         raise InvalidArgumentError(
-            f"{name} is {out.dtype.name} of shape {out.shape}, but the result is {spec.dtype} of shape {spec.shape}"
+            f"out is {out.dtype.name} of shape {out.shape}, but the result is {spec.dtype} of shape {spec.shape}"
         )
     if not out.flags.writeable:
-        raise InvalidArgumentError(f"{name} is read-only; give an array that can be written")
+        raise InvalidArgumentError("out is read-only; give an array that can be written")
 
 
 def result_buffer(out: Array | None, spec: TensorSpec) -> Array:

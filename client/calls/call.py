@@ -130,7 +130,7 @@ class TensorCall:
         for name, each in outs.items():
             if self.keep:
                 raise InvalidArgumentError("out and keep are both given; a kept result stays on the server")
-            check_out("out", each, results[name])
+            check_out(each, results[name])
             self.overwrites_operand |= any(np.may_share_memory(each, array) for array in self.arrays)
         return outs
 

@@ -30,7 +30,7 @@ def read_results(frames: Iterator[bytes], omit_data: bool) -> tuple[pb.Results, 
     assembler = Assembler(bytes_of(each.array) for each in results if each.array is not None)
     for data in frames:
         decoded = decode_frame(data)
-        assembler.pour(decoded[2] if decoded else memoryview(pb.ResultsFrame.FromString(data).chunk))
+        assembler.write(decoded[2] if decoded else memoryview(pb.ResultsFrame.FromString(data).chunk))
     if assembler.missing or not header.HasField("job"):
         raise UnavailableError("the server's reply was cut short")
     for index, each in enumerate(results):

@@ -48,10 +48,8 @@ def _x(importer: Importer, node: OnnxNode) -> GraphTensor:
 
 
 def _convolution(operator: Operator, importer: Importer, node: OnnxNode) -> FoldableLayer:
-    w, bias = (
-        importer.constant_as_float64(node.input(1)),
-        importer.constant_as_float64(node.input(2)) if node.input(2) else None,
-    )
+    w = importer.constant_as_float64(node.input(1))
+    bias = importer.constant_as_float64(node.input(2)) if node.input(2) else None
     keywords = {**_window_keywords(node, w.shape[2:]), "groups": node.attributes.get("group", 1)}
     if operator is Operator.CONV_TRANSPOSE:
         keywords["output_padding"] = node.attributes.get("output_padding", 0)
@@ -124,18 +122,16 @@ def _pool(importer: Importer, node: OnnxNode) -> GraphTensor:
 
 
 def _unary(operator: Operator, importer: Importer, node: OnnxNode, *arguments: Any) -> GraphTensor:
-    result: GraphTensor = getattr(importer.graph, operator)(
-        _x(importer, node), *arguments, name=importer.name_for(node)
-    )
-    return result
+    add_node: Callable[..., GraphTensor] = getattr(importer.graph, operator)
+    return add_node(_x(importer, node), *arguments, name=importer.name_for(node))
 
 
 def _reduce(operator: Operator, importer: Importer, node: OnnxNode) -> GraphTensor:
     _require_spatial_axes(importer, node)
     pooled = _unary(operator, importer, node)
-    return (
-        pooled if node.attributes.get("keepdims", 1) else importer.graph.flatten(pooled, name=importer.name_for(node))
-    )
+    if node.attributes.get("keepdims", 1):
+        return pooled
+    return importer.graph.flatten(pooled, name=importer.name_for(node))
 
 
 def _squeeze(importer: Importer, node: OnnxNode) -> GraphTensor:
@@ -194,10 +190,10 @@ def _no_op(importer: Importer, node: OnnxNode) -> GraphTensor | FoldableLayer:
     """Exporters leave these operators behind. Only the uses that change nothing are supported."""
     if node.operator == "Dropout" and node.input(2) and importer.constant(node.input(2)):
         raise InvalidArgumentError("it is in training mode; call eval() on the model before exporting it")
-    if node.operator == "Pad" and np.any(
-        importer.constant(node.input(1)) if node.input(1) else node.attributes["pads"]
-    ):
-        raise UnsupportedError
+    if node.operator == "Pad":
+        pads = importer.constant(node.input(1)) if node.input(1) else node.attributes["pads"]
+        if np.any(pads):
+            raise UnsupportedError
     if node.operator == "Cast" and (
         node.input(0) in importer.constants or node.attributes["to"] != importer.element_type
     ):

@@ -24,6 +24,7 @@ class LeaseKeeper(ForkAware):
     _is_running: bool
 
     def __init__(self, connection: Connection) -> None:
+        # Not just its channel: `fork_guard` holds a connection weakly, and this thread may outlive the client.
         self._connection = connection
         self._reset()
         fork_guard.register(self)

@@ -25,7 +25,7 @@ class Transport(ForkAware, Protocol):
         """Makes one attempt. Returns False, before the call has begun, to leave it to the next transport."""
 
     def close(self) -> None:
-        """Ends the calls in progress. Runs with `fork_guard.lock` held."""
+        """Ends the calls in progress. It must not block, since forks wait for it."""
 
     def allocate(self, spec: TensorSpec, deadline: Deadline) -> Array | None:
         """An array that this transport moves with no copy, if it can provide one."""

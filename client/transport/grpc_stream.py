@@ -186,7 +186,7 @@ class _PendingCall:
                 assembler = self._assembler = self._assembler or Assembler(self._call.result_buffers())
                 if chunk.nbytes > assembler.missing:
                     raise ConvError("the server's reply does not match the shape of its result")
-                assembler.pour(chunk)
+                assembler.write(chunk)
                 if assembler.missing or not self._has_reply:
                     return
         self.done.put(None)

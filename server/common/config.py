@@ -1,4 +1,4 @@
-"""The server's settings. The command line gives each a flag and a CONVSERVE_* variable."""
+"""The server's settings. `cli/serve.py` declares the flag and the CONVSERVE_* variable of each."""
 
 import os
 import sys

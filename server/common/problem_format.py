@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from convserve.core.dtypes import DType
-from convserve.core.problem import Convolution, Curve, Direction, Problem, Softmax, Storage
+from convserve.core.problem import ActivationFunction, Convolution, Direction, Problem, Softmax, StorageOrder
 
 
 def problem_to_json(problem: Problem) -> dict[str, Any]:
@@ -20,7 +20,6 @@ def problem_to_json(problem: Problem) -> dict[str, Any]:
             "inner": problem.inner,
             "log": problem.log,
         }
-    curve = problem.activation
     return {
         "direction": problem.direction,
         "dtype": problem.dtype,
@@ -39,7 +38,7 @@ def problem_to_json(problem: Problem) -> dict[str, Any]:
         "flip": problem.flip,
         "bias": problem.bias,
         "residual": problem.residual,
-        "activation": curve and {"slope": curve.slope, "low": curve.low, "high": curve.high, "sigmoid": curve.sigmoid},
+        "activation": problem.activation and _activation_to_json(problem.activation),
         "plain_transpose": problem.plain_transpose,
     }
 
@@ -47,7 +46,6 @@ def problem_to_json(problem: Problem) -> dict[str, Any]:
 def problem_from_json(data: Mapping[str, Any]) -> Problem:
     if "direction" not in data:
         return Softmax(DType(data["dtype"]), data["outer"], data["length"], data["inner"], data["log"])
-    curve = data["activation"]
     return Convolution(
         direction=Direction(data["direction"]),
         dtype=DType(data["dtype"]),
@@ -61,11 +59,19 @@ def problem_from_json(data: Mapping[str, Any]) -> Problem:
         stride=tuple(data["stride"]),
         padding=tuple((before, after) for before, after in data["padding"]),
         dilation=tuple(data["dilation"]),
-        data_storage=Storage(data["data_storage"]),
-        filter_storage=Storage(data["filter_storage"]),
+        data_storage=StorageOrder(data["data_storage"]),
+        filter_storage=StorageOrder(data["filter_storage"]),
         flip=data["flip"],
         bias=data["bias"],
         residual=data["residual"],
-        activation=curve and Curve(curve["slope"], curve["low"], curve["high"], curve["sigmoid"]),
+        activation=data["activation"] and _activation_from_json(data["activation"]),
         plain_transpose=data["plain_transpose"],
     )
+
+
+def _activation_to_json(function: ActivationFunction) -> dict[str, Any]:
+    return {"slope": function.slope, "low": function.low, "high": function.high, "sigmoid": function.sigmoid}
+
+
+def _activation_from_json(data: Mapping[str, Any]) -> ActivationFunction:
+    return ActivationFunction(data["slope"], data["low"], data["high"], data["sigmoid"])

@@ -5,7 +5,7 @@ The tuner then decides whether one kernel does all of a fused convolution, or se
 
 from dataclasses import replace
 
-from convserve.core.problem import Convolution, Curve, Direction
+from convserve.core.problem import ActivationFunction, Convolution, Direction
 from convserve.server.engines.strided_copy import Copy
 
 Fusible = Convolution | Copy
@@ -17,7 +17,7 @@ def with_residual(work: Fusible) -> Convolution | None:
     return replace(work, residual=True)
 
 
-def with_activation(work: Fusible, curve: Curve) -> Fusible | None:
-    if work.activation or (isinstance(work, Convolution) and not curve.suits_a_kernel):
+def with_activation(work: Fusible, activation: ActivationFunction) -> Fusible | None:
+    if work.activation or (isinstance(work, Convolution) and not activation.is_fusible):
         return None
-    return replace(work, activation=curve)
+    return replace(work, activation=activation)

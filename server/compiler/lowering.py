@@ -11,7 +11,7 @@ from convserve.core.graph import Graph, Node
 from convserve.core.graph_rules import resolve_call
 from convserve.core.operators import Kind, definition_of
 from convserve.core.pooling import Pooling
-from convserve.core.problem import Convolution, Curve, Problem, Softmax, Storage
+from convserve.core.problem import ActivationFunction, Convolution, Problem, Softmax, StorageOrder
 from convserve.server.compiler import fusion
 from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View, channels_first
@@ -48,7 +48,7 @@ class Lowered:
 class _Value(NamedTuple):
     buffer: int
     shape: Shape
-    storage: Storage
+    storage: StorageOrder
 
 
 class _Pending(NamedTuple):
@@ -58,23 +58,23 @@ class _Pending(NamedTuple):
     inputs: tuple[int, ...]
 
 
-def lower(graph: Graph, inputs: tuple[TensorSpec, ...], storage: Storage) -> Lowered:
+def lower(graph: Graph, inputs: tuple[TensorSpec, ...], storage: StorageOrder) -> Lowered:
     """Filters and intermediate tensors all get the layout `storage`."""
     return _Lowering(graph, inputs, storage).lowered
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, inputs: tuple[TensorSpec, ...], storage: Storage) -> None:
+    def __init__(self, graph: Graph, inputs: tuple[TensorSpec, ...], storage: StorageOrder) -> None:
         self._dtype, self._storage = graph.dtype, storage
         self._resolved = resolve_call(graph, inputs)
         self._uses = Counter(name for node in graph.nodes for name in node.inputs)
         self._uses.update(output.source for output in graph.outputs)
         self._values: dict[str, _Value] = {}
         self._pending: dict[str, _Pending] = {}
-        self._converted: dict[tuple[_Value, Storage], _Value] = {}
+        self._converted: dict[tuple[_Value, StorageOrder], _Value] = {}
         self.lowered = lowered = Lowered(len(graph.weights), [spec.nbytes for spec in graph.weights])
         for each, spec in zip(graph.inputs, inputs, strict=True):
-            self._values[each.name] = self._new(spec.shape, Storage.CHANNELS_FIRST)
+            self._values[each.name] = self._new(spec.shape, StorageOrder.CHANNELS_FIRST)
             lowered.inputs.append(self._values[each.name].buffer)
         self._weights = iter(range(len(graph.weights)))
         rules: dict[Kind, Callable[[Node], _Pending | _Value]] = {
@@ -96,7 +96,7 @@ class _Lowering:
             if self._uses[node.name] > 1:
                 self._value(node.name)
         for output in graph.outputs:
-            value = self._value(output.source, Storage.CHANNELS_FIRST)
+            value = self._value(output.source, StorageOrder.CHANNELS_FIRST)
             lowered.outputs.append((value.buffer, TensorSpec(graph.dtype, value.shape)))
 
     def _convolution(self, node: Node) -> _Pending:
@@ -115,14 +115,14 @@ class _Lowering:
 
     def _activation(self, node: Node) -> _Pending:
         (name,) = node.inputs
-        curve = cast(Callable[[Node], Curve], definition_of(node).curve)(node)
-        if name in self._pending and (fused := fusion.with_activation(self._pending[name].work, curve)):
+        activation = cast(Callable[[Node], ActivationFunction], definition_of(node).function)(node)
+        if name in self._pending and (fused := fusion.with_activation(self._pending[name].work, activation)):
             return _Pending(fused, self._pending.pop(name).inputs)
         source = self._value(name)
-        return _Pending(Copy(self._view(source), self._view(source), activation=curve), (source.buffer,))
+        return _Pending(Copy(self._view(source), self._view(source), activation=activation), (source.buffer,))
 
     def _reshape(self, node: Node) -> _Value:
-        return self._value(node.inputs[0], Storage.CHANNELS_FIRST)._replace(shape=self._resolved[node.name].shape)
+        return self._value(node.inputs[0], StorageOrder.CHANNELS_FIRST)._replace(shape=self._resolved[node.name].shape)
 
     def _concat(self, node: Node) -> _Value:
         sources, shape = list(map(self._value, node.inputs)), self._resolved[node.name].shape
@@ -150,7 +150,7 @@ class _Lowering:
         self._emit(Instruction(work, inputs, result.buffer))
         return result
 
-    def _value(self, name: str, storage: Storage | None = None) -> _Value:
+    def _value(self, name: str, storage: StorageOrder | None = None) -> _Value:
         """Emits the named result if it is pending, and returns it in `storage`, by default the program's."""
         if pending := self._pending.pop(name, None):
             self._values[name] = self._new(self._resolved[name].shape, self._storage)
@@ -163,7 +163,7 @@ class _Lowering:
             self._emit(Instruction(Copy(self._view(result), self._view(value)), (value.buffer,), result.buffer))
         return self._converted[value, storage]
 
-    def _new(self, shape: Shape, storage: Storage) -> _Value:
+    def _new(self, shape: Shape, storage: StorageOrder) -> _Value:
         self.lowered.sizes.append(TensorSpec(self._dtype, shape).nbytes)
         return _Value(len(self.lowered.sizes) - 1, shape, storage)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Protocol
 
-from convserve.core.problem import Storage
+from convserve.core.problem import StorageOrder
 
 # Plain JSON from which a plan can be built again. The algorithm cache stores it.
 Recipe = Mapping[str, Any]
@@ -68,7 +68,7 @@ class Traits:
     """An engine's limits and preferences, which decide the rewrites that are tried."""
 
     # The layout that is fast enough to be worth copying the operands into.
-    preferred_storage: Storage | None = None
+    preferred_storage: StorageOrder | None = None
     # Channel counts run fastest when they fill a multiple of this many bytes.
     channel_alignment: int = 1
     min_rank: int = 1

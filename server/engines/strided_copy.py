@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convserve.core.problem import Curve
+from convserve.core.problem import ActivationFunction
 from convserve.server.engines.views import View
 
 
@@ -20,7 +20,7 @@ class Copy:
     source: View
     addend: View | None = None
     negate: bool = False
-    activation: Curve | None = None
+    activation: ActivationFunction | None = None
 
 
 # Takes the addresses of the first elements of a copy's target, source and addend: each an aligned address plus

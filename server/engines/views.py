@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from convserve.core.dtypes import DType, Shape, TensorSpec
-from convserve.core.problem import Storage
+from convserve.core.problem import StorageOrder
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +89,6 @@ class View:
         )
 
 
-def channels_first(view: View, storage: Storage) -> View:
+def channels_first(view: View, storage: StorageOrder) -> View:
     """The same elements, with the channels on the second axis. Vectors of channels stay last."""
-    return view.move(-1, 1) if storage is Storage.CHANNELS_LAST else view
+    return view.move(-1, 1) if storage is StorageOrder.CHANNELS_LAST else view

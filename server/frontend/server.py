@@ -46,14 +46,14 @@ _LAST_REPLIES_SECONDS = 0.5
 _HOUSEKEEPING_SECONDS = 0.25
 
 
-def run(inherited: InheritedState, row: int, control: socket.socket) -> None:
-    name_process(f"f{row}")
+def run(inherited: InheritedState, process_index: int, control: socket.socket) -> None:
+    name_process(f"f{process_index}")
     _keep_freed_memory()
-    asyncio.run(_serve(inherited, row, control))
+    asyncio.run(_serve(inherited, process_index, control))
 
 
-async def _serve(inherited: InheritedState, row: int, control: socket.socket) -> None:
-    app = AppContext(inherited, row)
+async def _serve(inherited: InheritedState, process_index: int, control: socket.socket) -> None:
+    app = AppContext(inherited, process_index)
     supervisor = SupervisorClient(control, app.workers, inherited.arena, inherited.metrics)
     await supervisor.can_start.wait()
     try:

@@ -72,7 +72,7 @@ class Failed:
 class Connect:
     """To a front end and to a worker, each with its end of a new socket between them."""
 
-    row: int
+    process_index: int
     worker: WorkerInfo
 
 

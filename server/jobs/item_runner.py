@@ -142,7 +142,7 @@ class ItemRunner:
         worker.free(list(self._resident.pop(worker).values()), self._caller.identity)
 
     def _open(self, call: tuple[PreparedRequest, Sources], worker: WorkerClient, name: str) -> TensorRequest:
-        info = RequestInfo("unknown", self._caller, f"job-{self._job_id}.{name}", is_batch=True)
+        info = RequestInfo("unknown", self._caller, f"job-{self._job_id}.{name}", is_job=True)
         return TensorRequest(self._app, info, *call, worker=worker)
 
     async def _run(self, request: TensorRequest, spooled: Sequence[_SpooledInput]) -> Result:

@@ -22,20 +22,18 @@ from convserve.server.requests.supervisor_client import SupervisorClient
 
 _NICENESS = 5
 _UPDATE_POLL_SECONDS, _DATABASE_POLL_SECONDS, _CLEAN_UP_SECONDS = 0.02, 1.0, 60.0
-_TIME_SLICE_SECONDS, _OBSTACLE_SECONDS = 1.0, 2.0
+_TIME_SLICE_SECONDS, _BLOCKED_SECONDS = 1.0, 2.0
 
 log = logging.getLogger(__name__)
 
 
-def run(inherited: InheritedState, row: int, control: socket.socket) -> None:
+def run(inherited: InheritedState, process_index: int, control: socket.socket) -> None:
     name_process("jobs")
 
     async def serve() -> None:
-        app = AppContext(inherited, row, for_batch=True)
-        supervisor, scheduler = (
-            SupervisorClient(control, app.workers, inherited.arena, inherited.metrics),
-            JobScheduler(app),
-        )
+        app = AppContext(inherited, process_index, for_jobs=True)
+        supervisor = SupervisorClient(control, app.workers, inherited.arena, inherited.metrics)
+        scheduler = JobScheduler(app)
         await supervisor.can_start.wait()
         async with supervisor.ready() as tasks:
             os.nice(_NICENESS)
@@ -140,7 +138,8 @@ class JobScheduler:
 
     def _block(self, job: JobRow, error: ConvError) -> None:
         """Blocks the job for a moment, after which it resumes from its checkpoint. A damaged job fails for good."""
-        self._blocked_until[job.id], database = time.monotonic() + _OBSTACLE_SECONDS, self._repository.database
+        self._blocked_until[job.id] = time.monotonic() + _BLOCKED_SECONDS
+        database = self._repository.database
         ending = {"state": State.FAILED, "changed": time.time()} if isinstance(error, DamageError) else {}
 
         def note() -> None:

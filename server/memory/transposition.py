@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from convserve.core.dtypes import DType, TensorSpec
-from convserve.core.problem import Convolution, Problem, Role, Storage
+from convserve.core.problem import Convolution, Problem, Role, StorageOrder
 from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View
 
@@ -47,4 +47,4 @@ def _between(asked: Convolution, solved: Convolution, role: Role) -> Transpositi
     if 1 in (channels, math.prod(spatial)):
         return None
     to_last = Transposition(asked.spec(role).dtype, outer, channels, math.prod(spatial))
-    return to_last if solved.storage(role) is Storage.CHANNELS_LAST else to_last.inverse
+    return to_last if solved.storage(role) is StorageOrder.CHANNELS_LAST else to_last.inverse

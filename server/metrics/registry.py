@@ -127,7 +127,7 @@ class ServerMetrics(_Registry):
             "counter", "tensor_bytes", "Operands and results of successful requests", "direction", ("received", "sent")
         ).values()
         self.queued = by_label("gauge", "queue_depth", "Tasks that wait for the device, or run", "device", devices)
-        self.batch_queued = {device: SharedCounter(block) for device in devices}
+        self.job_tasks_queued = {device: SharedCounter(block) for device in devices}
         self.inflight_bytes = gauge("inflight_bytes", "Host memory held by requests in progress")
         self.shared_bytes = gauge("shared_bytes", "Host memory shared with clients")
         states = ("uploading", "running", "done", "cancelled", "failed")
@@ -156,7 +156,7 @@ class ServerMetrics(_Registry):
     def take_row(self, row: int) -> None:
         """Makes `row` this process's. The buffers and tasks of the row's last process have gone with it."""
         self.block.row = row
-        for gauge in (self.inflight_bytes, self.shared_bytes, *self.queued.values(), *self.batch_queued.values()):
+        for gauge in (self.inflight_bytes, self.shared_bytes, *self.queued.values(), *self.job_tasks_queued.values()):
             gauge.set(0)
 
     def resident_bytes(self) -> int:

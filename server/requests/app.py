@@ -27,12 +27,12 @@ class InheritedState(NamedTuple):
 
 
 class AppContext:
-    def __init__(self, inherited: InheritedState, row: int, for_batch: bool = False) -> None:
-        """Must be made on the process's event loop. `row` is the process's row in the shared counters."""
+    def __init__(self, inherited: InheritedState, process_index: int, for_jobs: bool = False) -> None:
+        """Must be made on the process's event loop. `process_index` is the process's row in the shared counters."""
         self.config = config = inherited.config
         self.metrics = metrics = inherited.metrics
-        metrics.take_row(row)
-        self.workers = WorkerPool(config, metrics, inherited.workers, for_batch)
+        metrics.take_row(process_index)
+        self.workers = WorkerPool(config, metrics, inherited.workers, for_jobs)
         self.auth = Authenticator(config, inherited.credentials)
         self.tracker = RequestTracker(config, metrics, self.auth)
         self.staging = Staging(inherited.arena, self.workers, metrics.inflight_bytes, config.inflight_bytes or 0)

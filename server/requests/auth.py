@@ -22,7 +22,8 @@ class Caller(NamedTuple):
     digest: bytes = b""
 
 
-_NOBODY = Caller("", b"\0")
+# No token has this digest, so `confirm` refuses it.
+_UNIDENTIFIED = Caller("", b"\0")
 
 
 class Authenticator:
@@ -55,13 +56,13 @@ class Authenticator:
         if self._config.token_file:
             with suppress(UnauthenticatedError):
                 return self.by_token(context.invocation_metadata())
-            return _NOBODY
+            return _UNIDENTIFIED
         if self._config.tls_client_ca:
             properties = context.auth_context()
             for field in _CERTIFICATE_NAMES:
                 if name := next(iter(properties.get(field, ())), b""):
                     return Caller(f"cert:{name.decode(errors='backslashreplace')}")
-            return _NOBODY
+            return _UNIDENTIFIED
         return Caller()
 
     def by_token(self, metadata: Iterable[tuple[str, Any]] | None) -> Caller:

@@ -11,6 +11,8 @@ from convserve.server.requests.operands import SourceKind
 
 # The name of the tensor of ones that the gradient of the bias takes, which the server makes itself.
 ONES = "ones"
+# The name of the result of a call that has just one.
+ONLY_RESULT = ""
 # Leaves room in a reply for what is not a tensor's elements.
 _MAX_INLINE_BYTES = MAX_MESSAGE_BYTES - 2**16
 
@@ -36,7 +38,7 @@ class PreparedRequest:
     task: bytes
     specs: dict[str, TensorSpec]
     used: tuple[str, ...]
-    # By their field in a BackwardReply, their name in a program, or "".
+    # By their field in a BackwardReply, their name in a program, or ONLY_RESULT.
     results: dict[str, TensorSpec]
     options: TransferOptions
     is_transfer: bool = False

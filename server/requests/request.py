@@ -44,7 +44,7 @@ class TensorRequest:
         prepared: PreparedRequest,
         sources: Sources,
         *,
-        timed: bool = False,
+        wants_stats: bool = False,
         spans: ClientSpans | None = None,
         preferred_device: int | None = None,
         worker: WorkerClient | None = None,
@@ -54,7 +54,7 @@ class TensorRequest:
         self.info = info
         self.prepared = prepared
         self._sources = sources
-        self._timed = timed
+        self._wants_stats = wants_stats
         # Resident operands that another worker holds, by name.
         self._elsewhere: dict[str, WorkerClient] = {}
         self.worker = worker or self._route(preferred_device)
@@ -94,7 +94,7 @@ class TensorRequest:
     def receive(self, chunk: memoryview) -> None:
         if self._failure is None:
             try:
-                self._assembler.pour(chunk)
+                self._assembler.write(chunk)
             except ConvError as error:
                 self._failure = error
             self._wake()
@@ -247,7 +247,13 @@ class TensorRequest:
     ) -> None:
         info = self.info
         context = TaskContext(
-            time.monotonic(), self._timed, samples, info.caller.identity, info.request_id, info.deadline, info.is_batch
+            time.monotonic(),
+            self._wants_stats,
+            samples,
+            info.caller.identity,
+            info.request_id,
+            info.deadline,
+            info.is_job,
         )
         self._call_id = worker.run(task, operands, context, self._on_done)
         self._callee = worker

@@ -39,7 +39,7 @@ class RequestInfo(NamedTuple):
     request_id: str
     # By time.monotonic().
     deadline: float = math.inf
-    is_batch: bool = False
+    is_job: bool = False
 
 
 class Stream(Protocol):

@@ -21,7 +21,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.limits import min_operations
 from convserve.server.programs.store import ProgramStore, StoredProgram
 from convserve.server.requests.operands import SourceKind, Sources, check_inline, take_source, take_sources
-from convserve.server.requests.prepared import ONES, PreparedRequest, TransferOptions
+from convserve.server.requests.prepared import ONES, ONLY_RESULT, PreparedRequest, TransferOptions
 from convserve.server.tasks import Compute, ComputeStep, RunProgram, Transfer
 
 _Message = TypeVar("_Message", bound=Message)
@@ -108,6 +108,7 @@ def spec_of(name: str, message: pb.Tensor | pb.JobTensor) -> TensorSpec:
     return TensorSpec(DTYPES.require(f"{name}.dtype", message.dtype), tuple(message.shape))
 
 
+# A stream caches whole headers too, but misses for each new tensor id or span. This key has neither.
 @lru_cache(maxsize=4096)
 def _validate_cached(op: str, header: bytes, options: TransferOptions) -> PreparedRequest:
     message_type = getattr(pb, f"{TENSOR_METHODS['put' if op == 'fetch' else op]}Request")
@@ -118,7 +119,7 @@ def _validate(op: str, request: Any, options: TransferOptions) -> PreparedReques
     if op in ("put", "fetch"):
         spec, options = _spec("tensor", request), options._replace(keep=op == "put")
         task = pickle.dumps(Transfer(spec))
-        return PreparedRequest(task, {"tensor": spec}, ("tensor",), {"": spec}, options, is_transfer=True)
+        return PreparedRequest(task, {"tensor": spec}, ("tensor",), {ONLY_RESULT: spec}, options, is_transfer=True)
     keep, as_values = _read_delivery(request.delivery)
     policy = decode_policy(request.policy)
     specs, wanted = _read_backward(request, policy) if op == "backward" else _read_single(op, request, policy)
@@ -178,7 +179,7 @@ def _read_single(op: str, request: Any, policy: Policy) -> tuple[dict[str, Tenso
     if op == "softmax":
         specs = {"x": _spec("x", request)}
         operation = geometry.softmax(specs["x"], request.axis if request.HasField("axis") else -1, request.log)
-        return specs, {"": (operation, policy, ("x",))}
+        return specs, {ONLY_RESULT: (operation, policy, ("x",))}
     settings = decode_settings(request.convolution)
     names = ["dy" if op in ("dgrad", "wgrad") else "x", "x" if op == "wgrad" else "w"]
     if op != "wgrad" and request.HasField("bias"):
@@ -193,7 +194,7 @@ def _read_single(op: str, request: Any, policy: Policy) -> tuple[dict[str, Tenso
         operation = geometry.wgrad(first, second, tuple(request.w_shape), settings)
     else:
         operation = geometry.conv_transpose(first, second, bias, tuple(request.output_padding) or (0,), settings)
-    return specs, {"": (operation, policy, tuple(names))}
+    return specs, {ONLY_RESULT: (operation, policy, tuple(names))}
 
 
 def _read_backward(request: pb.BackwardRequest, policy: Policy) -> tuple[dict[str, TensorSpec], _Wanted]:

@@ -22,11 +22,11 @@ _POLL_SECONDS = 0.1
 
 class WorkerPool:
     def __init__(
-        self, config: Config, metrics: ServerMetrics, infos: Mapping[int, WorkerInfo], for_batch: bool = False
+        self, config: Config, metrics: ServerMetrics, infos: Mapping[int, WorkerInfo], for_jobs: bool = False
     ) -> None:
         # Jobs keep few tasks waiting, and take no request's place in a queue.
-        self._queue_length = sys.maxsize if for_batch else config.queue_length
-        self._queued = metrics.batch_queued if for_batch else metrics.queued
+        self._queue_length = sys.maxsize if for_jobs else config.queue_length
+        self._queued = metrics.job_tasks_queued if for_jobs else metrics.queued
         self._metrics = metrics
         # By device, its latest worker, even while it has none.
         self.infos = dict(sorted(infos.items()))

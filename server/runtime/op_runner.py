@@ -123,7 +123,7 @@ class OpRunner:
         ]
         try:
             launch = self._bind(choice, inputs, output, buffers.resident(step.inputs[1]) if len(inputs) > 1 else None)
-            with device.paused_stream() if context.timed else _NO_PAUSE:
+            with device.paused_stream() if context.wants_stats else _NO_PAUSE:
                 uploaded = device.record_event()
                 launch()
                 computed = device.record_event()
@@ -136,7 +136,7 @@ class OpRunner:
             buffers.download(step.output, output, _part(context, step, spec.nbytes))
 
         events = (start, uploaded, computed, device.record_event())
-        transfer, compute = self._timer.read(events) if context.timed else self._timer.read_later(events)
+        transfer, compute = self._timer.read(events) if context.wants_stats else self._timer.read_later(events)
         seconds = (trial.seconds, queue_seconds, choice.tuning_seconds, transfer, compute)
         return Result(tensor_id, trial.algorithm_id, trial.name, choice.cache_hit, *seconds)
 

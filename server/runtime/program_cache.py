@@ -14,7 +14,7 @@ import numpy as np
 from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import StorageError
 from convserve.core.options import Policy
-from convserve.core.problem import Storage
+from convserve.core.problem import StorageOrder
 from convserve.server.common.alignment import ALIGNMENT, aligned
 from convserve.server.engines.device import Device
 from convserve.server.memory.pool import Block, MemoryPool
@@ -54,7 +54,12 @@ class ProgramCache:
         return executable
 
     def put(
-        self, key: Key, path: str, file: ProgramFile, storage: Storage, build: Callable[[Sequence[int]], Executable]
+        self,
+        key: Key,
+        path: str,
+        file: ProgramFile,
+        storage: StorageOrder,
+        build: Callable[[Sequence[int]], Executable],
     ) -> Executable:
         """`build` takes the addresses of the weights. The newest executable stays, however large it is."""
         try:
@@ -90,12 +95,12 @@ class ProgramCache:
             for key in [key for key in self._executables if key.digest == digest and not weights.paths]:
                 self.drop(key)
 
-    def _upload(self, file: ProgramFile, storage: Storage) -> _Weights:
+    def _upload(self, file: ProgramFile, storage: StorageOrder) -> _Weights:
         *offsets, nbytes = itertools.accumulate((aligned(spec.nbytes) for spec in file.header.graph.weights), initial=0)
         block = self._memory.allocate(nbytes + ALIGNMENT)
         try:
             for array, offset in zip(file.weights(), offsets, strict=True):
-                is_moved = storage is Storage.CHANNELS_LAST and array.ndim > 2
+                is_moved = storage is StorageOrder.CHANNELS_LAST and array.ndim > 2
                 stored = np.ascontiguousarray(np.moveaxis(array, 1, -1)) if is_moved else array
                 self._device.upload(block.address + offset, stored.ctypes.data, stored.nbytes)
                 self._device.synchronize()

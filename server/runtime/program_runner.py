@@ -11,7 +11,7 @@ from convserve.core.dtypes import DType
 from convserve.core.errors import ProgramNotFoundError, StorageError
 from convserve.core.graph import shape_text
 from convserve.core.options import Precision, Tuning
-from convserve.core.problem import Convolution, Problem, Storage
+from convserve.core.problem import Convolution, Problem, StorageOrder
 from convserve.server.common.errors import DeviceFullError
 from convserve.server.compiler.lowering import Lowered, lower
 from convserve.server.engines.base import EngineError, OutOfMemoryError
@@ -66,7 +66,7 @@ class ProgramRunner:
         queue_seconds = max(time.monotonic() - context.submitted - tuning_seconds, 0.0)
         executable.guard.check_not_quarantined()
         try:
-            ids, transfer, compute = self._execute(task, executable, buffers, context.timed)
+            ids, transfer, compute = self._execute(task, executable, buffers, context.wants_stats)
         except EngineError:
             self._cache.drop(_key(task))
             raise
@@ -84,7 +84,7 @@ class ProgramRunner:
             guard = self._guards.of(_estimate(file.header, task, lowered))
             guard.check_not_quarantined()
             # A channels-last program's tensors and filters are laid out like resident ones, so those timings apply.
-            resident = storage is Storage.CHANNELS_LAST
+            resident = storage is StorageOrder.CHANNELS_LAST
             chosen: dict[Problem, Choice] = {}
             for problem in lowered.problems:
                 chosen[problem] = yield from self._planner.choose(problem, task.policy, resident)
@@ -103,14 +103,14 @@ class ProgramRunner:
             except (DeviceFullError, OutOfMemoryError) as error:
                 raise BuildOutOfMemoryError(str(error), handle) from error
 
-    def _storage_for(self, header: Header) -> Storage:
+    def _storage_for(self, header: Header) -> StorageOrder:
         """The engine's preferred layout pays on tensor cores. Without them, its best kernels are channels-first."""
         dtype, precision = header.graph.dtype, header.policy.precision
         uses_tensor_cores = dtype.itemsize == 2 or (dtype is DType.FLOAT32 and precision is Precision.FAST)
-        return self._preferred_storage if uses_tensor_cores and self._preferred_storage else Storage.CHANNELS_FIRST
+        return self._preferred_storage if uses_tensor_cores and self._preferred_storage else StorageOrder.CHANNELS_FIRST
 
     def _execute(
-        self, task: RunProgram, executable: Executable, buffers: TaskBuffers, timed: bool
+        self, task: RunProgram, executable: Executable, buffers: TaskBuffers, wants_stats: bool
     ) -> tuple[list[str | None], float, float]:
         """Returns the id of each result that is kept, and the seconds of transfer and of compute."""
         device = self._device
@@ -124,7 +124,7 @@ class ProgramRunner:
                 else:
                     buffers.upload(index, address, (0, spec.nbytes))
             # The first run waits for the device after each instruction, so its stream must not be paused.
-            with device.paused_stream() if timed and executable.has_run else nullcontext():
+            with device.paused_stream() if wants_stats and executable.has_run else nullcontext():
                 uploaded = device.record_event()
                 executable.run()
                 computed = device.record_event()
@@ -137,7 +137,7 @@ class ProgramRunner:
                     buffers.download(index, address, (0, spec.nbytes))
                 ids.append(tensor_id)
             events = (start, uploaded, computed, device.record_event())
-            return ids, *(self._timer.read(events) if timed else self._timer.read_later(events))
+            return ids, *(self._timer.read(events) if wants_stats else self._timer.read_later(events))
 
 
 def _key(task: RunProgram) -> Key:

@@ -10,7 +10,7 @@ from convserve.core.errors import ConvError, DeadlineExceededError
 from convserve.server.common import logs
 from convserve.server.engines.base import DeviceLostError
 from convserve.server.memory.task_buffers import Operand
-from convserve.server.runtime.batch_throttle import BatchThrottle
+from convserve.server.runtime.job_throttle import JobThrottle
 from convserve.server.runtime.runtime import Runtime
 from convserve.server.tasks import Task, TaskContext
 from convserve.server.tuning.queue import Priority, Search, SearchQueue
@@ -35,7 +35,7 @@ class QueuedTask:
     ) -> None:
         self.context = context
         self.owner = context.owner
-        self.is_batch = context.is_batch
+        self.is_job = context.is_job
         self.is_cancelled = False
         self._queue = queue
         self._searches = searches
@@ -80,8 +80,8 @@ class Scheduler:
         self._searches = runtime.searches
         self._heartbeat = runtime.heartbeat
         self._requests: deque[QueuedTask] = deque()
-        self._batch: deque[QueuedTask] = deque()
-        self._throttle = BatchThrottle()
+        self._job_tasks: deque[QueuedTask] = deque()
+        self._throttle = JobThrottle()
         self._tasks_before_tuning = 0
         self._last_task_ended = 0.0
         # Whether a search should take its next step without delay.
@@ -90,9 +90,9 @@ class Scheduler:
     def submit(
         self, task: Task, operands: Sequence[Operand], context: TaskContext, on_done: Callable[[Any], None]
     ) -> QueuedTask:
-        if context.is_batch and not self._batch:
+        if context.is_job and not self._job_tasks:
             self._throttle.note_waiting(time.monotonic())
-        queue = self._batch if context.is_batch else self._requests
+        queue = self._job_tasks if context.is_job else self._requests
         queued = QueuedTask(queue, self._searches, context, self.runtime.execute(task, operands, context), on_done)
         queued.resume()
         return queued
@@ -112,18 +112,18 @@ class Scheduler:
         """How long the caller may wait for new tasks before it calls `run_next` again."""
         if self._requests or self._is_tuning:
             return 0
-        if self._batch or self._searches.priority() is Priority.BATCH:
-            return min(self._throttle.wait(time.monotonic()), _HOUSEKEEPING_SECONDS)
+        if self._job_tasks or self._searches.priority() is Priority.JOB:
+            return min(self._throttle.seconds_until_turn(time.monotonic()), _HOUSEKEEPING_SECONDS)
         return _IDLE_SECONDS if self._searches else _HOUSEKEEPING_SECONDS
 
     def run_next(self) -> None:
         """Runs one task, or one step of tuning. The requests that have arrived and tuning take turns."""
         now, priority = time.monotonic(), self._searches.priority()
-        if self._is_batch_turn(now, priority):
-            if self._batch:
-                self._advance(self._batch)
+        if self._is_job_turn(now, priority):
+            if self._job_tasks:
+                self._advance(self._job_tasks)
             else:
-                self._tune(Priority.BATCH)
+                self._tune(Priority.JOB)
             self._throttle.note_turn(now, time.monotonic())
             self._is_tuning = self._searches.priority() is Priority.REQUEST
         elif self._requests and (self._tasks_before_tuning or priority is not Priority.REQUEST):
@@ -132,17 +132,17 @@ class Scheduler:
             self._throttle.last_request = self._last_task_ended
             self._is_tuning = self._searches.priority() is Priority.REQUEST
         else:
-            is_busy = self._requests or self._batch or priority is Priority.BATCH
+            is_busy = self._requests or self._job_tasks or priority is Priority.JOB
             is_idle = not is_busy and now - self._last_task_ended >= _IDLE_SECONDS
             self._is_tuning = self._tune(Priority.BACKGROUND if is_idle else Priority.REQUEST)
             self._tasks_before_tuning = len(self._requests)
         self._heartbeat.idle()
 
-    def _is_batch_turn(self, now: float, priority: Priority) -> bool:
-        if not (self._batch or priority is Priority.BATCH):
+    def _is_job_turn(self, now: float, priority: Priority) -> bool:
+        if not (self._job_tasks or priority is Priority.JOB):
             return False
         has_requests = self._requests or priority is Priority.REQUEST
-        return self._throttle.is_starving(now) if has_requests else not self._throttle.wait(now)
+        return self._throttle.is_starving(now) if has_requests else not self._throttle.seconds_until_turn(now)
 
     def _advance(self, queue: deque[QueuedTask]) -> None:
         queued = queue.popleft()

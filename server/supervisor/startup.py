@@ -29,7 +29,7 @@ def reserve(config: Config, resources: ExitStack) -> Config:
     return replace(config, listen=listen, health_listen=health)
 
 
-def probe_devices(config: Config) -> tuple[Config, str]:
+def detect_devices(config: Config) -> tuple[Config, str]:
     """With several devices, picks one engine for all and counts them. Also returns the reason for that engine."""
     if len(config.devices) == 1:
         return config, ""

@@ -71,7 +71,7 @@ def supervise(
     with relay.running(), ExitStack() as resources:
         config = startup.reserve(config.fitted_to_host(), resources)
         metrics_socket, metrics_listen = ports.listen_for_metrics(config.metrics_listen, resources)
-        config, engine_reason = startup.probe_devices(replace(config, metrics_listen=metrics_listen))
+        config, engine_reason = startup.detect_devices(replace(config, metrics_listen=metrics_listen))
         supervisor = _Supervisor(config, engine_reason, warm, metrics_socket, relay, on_event)
         resources.callback(supervisor.stop_all)
         while not should_stop():

@@ -18,7 +18,7 @@ from convserve.server.engines.base import Note, Plan, TwoStagePlan
 from convserve.server.engines.device import Device
 from convserve.server.memory.pool import Block, MemoryPool
 from convserve.server.signature import Signature
-from convserve.server.tuning.reference import Reference, Sample, nan_probe, tolerance
+from convserve.server.tuning.reference import Reference, Sample, nan_test_point, tolerance
 
 _GUARD_BYTES = 16384
 _SCAN_BYTES = 4 * 2**20
@@ -121,8 +121,8 @@ class Harness:
     def memory_errors_on_resident_tensors(self, plan: Plan) -> str | None:
         """Checks the plan again as it runs on resident tensors, and returns its fault or None.
 
-        There a kernel gets the tensors themselves and a lasting filter, where `check` gave it staged copies. The plan
-        may be for another layout of the problem, so its values are not compared again.
+        There a kernel gets the tensors themselves and a filter that is reused, where `check` gave it staged copies.
+        The plan may be for another layout of the problem, so its values are not compared again.
         """
         workspace = self._reset(plan.workspace_bytes)
         if isinstance(plan, TwoStagePlan) and plan.filter_bytes:
@@ -147,13 +147,13 @@ class Harness:
         problem = self._problem
         if not isinstance(problem, Convolution) or problem.dtype.is_integer:
             return None
-        position, index, dependents = nan_probe(problem)
+        position, index, dependents = nan_test_point(problem)
         scan = self._run_and_scan(plan, nan_at=self._inputs[position] + index * problem.dtype.itemsize)
         parts = 2 if problem.dtype.is_complex else 1
         if scan.nans < dependents * parts:
             return "turns a NaN into a number or an infinity"
         if Note.WINOGRAD in notes or Note.ZERO_TAPS in notes:
-            *_, dependents = nan_probe(problem, _TILE_PIXELS)
+            *_, dependents = nan_test_point(problem, _TILE_PIXELS)
         if self._signature.precision is not Precision.FAST and scan.invalid > dependents * parts:
             return "spreads a NaN to results that do not depend on it"
         return None

@@ -21,7 +21,7 @@ class Waiter(Protocol):
     def owner(self) -> str: ...
 
     @property
-    def is_batch(self) -> bool: ...
+    def is_job(self) -> bool: ...
 
     def resume(self) -> None: ...
 
@@ -30,12 +30,12 @@ class Priority(IntEnum):
     """A search's priority depends on who waits for it."""
 
     REQUEST = 0
-    BATCH = 1
+    JOB = 1
     BACKGROUND = 2
 
 
 def _priority_of(waiter: Waiter) -> Priority:
-    return Priority.BATCH if waiter.is_batch else Priority.REQUEST
+    return Priority.JOB if waiter.is_job else Priority.REQUEST
 
 
 @dataclass(eq=False)
@@ -135,7 +135,7 @@ class SearchQueue:
 
     def priority(self) -> Priority:
         if self._by_key:
-            for priority in (Priority.REQUEST, Priority.BATCH):
+            for priority in (Priority.REQUEST, Priority.JOB):
                 if self._quick[priority] or self._full[priority]:
                     return priority
         return Priority.BACKGROUND

@@ -13,16 +13,16 @@ import numpy as np
 
 from convserve.core.dtypes import Array, DType, Shape
 from convserve.core.options import Precision
-from convserve.core.problem import Convolution, Curve, Direction, Problem, Role, Softmax, Storage
+from convserve.core.problem import ActivationFunction, Convolution, Direction, Problem, Role, Softmax, StorageOrder
 
 _PERIODS = (32749, 32719, 32717, 32713)
 _MAX_SAMPLES, _MIN_SAMPLES = 192, 2
 _TERMS_FOR_ALL_SAMPLES = 2**24
 _TERMS_AT_ONCE = 2**18
 
-# The relative error that results are promised to stay within, and what a sound algorithm has on a short sum.
+# The relative error that results are promised to stay within, and what a correct algorithm has on a short sum.
 _PROMISED = {DType.FLOAT64: 1e-12, DType.FLOAT32: 1e-4, DType.FLOAT16: 2e-3, DType.BFLOAT16: 1e-2}
-_SOUND = {DType.FLOAT64: 1e-13, DType.FLOAT32: 2e-5, DType.FLOAT16: 8e-4, DType.BFLOAT16: 5e-3}
+_TYPICAL = {DType.FLOAT64: 1e-13, DType.FLOAT32: 2e-5, DType.FLOAT16: 8e-4, DType.BFLOAT16: 5e-3}
 _PROMISED_FAST_FLOAT32 = 2e-3
 # Leaves room for the samples to understate the error.
 _MARGIN = 0.75
@@ -47,7 +47,7 @@ def tolerance(problem: Problem, precision: Precision) -> float:
         return _MARGIN * (_PROMISED_FAST_FLOAT32 if dtype is DType.FLOAT32 else _PROMISED[dtype])
     length = problem.length if isinstance(problem, Softmax) else problem.reduction_length
     rounding = float(np.finfo(dtype.accumulator.numpy).eps) * math.sqrt(length)
-    return min(_SOUND[dtype] + rounding, _MARGIN * _PROMISED[dtype])
+    return min(_TYPICAL[dtype] + rounding, _MARGIN * _PROMISED[dtype])
 
 
 class Reference:
@@ -88,8 +88,9 @@ class Reference:
             # An unshifted exponential of these overflows float32.
             values = 2 * values + 100
         else:
-            # So that some results reach an activation's upper bound, and some do not.
-            values *= (position != 1 and problem.activation and problem.activation.high) or 1
+            # All but the filter are scaled, so that some results reach an activation's upper bound and some do not.
+            if position != 1 and problem.activation and problem.activation.high:
+                values *= problem.activation.high
             values *= problem.reduction_length**-0.25 if position < 2 else 1
         return values.astype(dtype.numpy)
 
@@ -155,15 +156,15 @@ class Reference:
         return self._values[operand].take(offsets)
 
 
-def _activated(curve: Curve, value: float) -> float:
-    if curve.sigmoid:
+def _activated(activation: ActivationFunction, value: float) -> float:
+    if activation.sigmoid:
         return (1 + math.tanh(value / 2)) / 2
-    value = value * curve.slope if value < 0 else value
-    value = value if curve.low is None else max(value, curve.low)
-    return value if curve.high is None else min(value, curve.high)
+    value = value * activation.slope if value < 0 else value
+    value = value if activation.low is None else max(value, activation.low)
+    return value if activation.high is None else min(value, activation.high)
 
 
-def nan_probe(problem: Convolution, margin: int = 0) -> tuple[int, int, int]:
+def nan_test_point(problem: Convolution, margin: int = 0) -> tuple[int, int, int]:
     """An input's position, the index of a central element in it, and how many results depend on that.
 
     The input is x where there is one: a NaN in any other may or may not be multiplied by the padding. A `margin`
@@ -190,13 +191,13 @@ def _offsets(problem: Convolution, role: Role, axis: int, positions: Any) -> Any
     storage = problem.storage(role)
     _, channels, spatial = problem.extents(role)
     if axis == 1 and storage.vector:
-        vectors, lanes = np.divmod(positions, storage.vector)
-        return vectors * math.prod(spatial) * storage.vector + lanes
-    innermost = channels if storage is Storage.CHANNELS_LAST else storage.vector or 1
+        vectors, within = np.divmod(positions, storage.vector)
+        return vectors * math.prod(spatial) * storage.vector + within
+    innermost = channels if storage is StorageOrder.CHANNELS_LAST else storage.vector or 1
     if axis == 0:
         stride = channels * math.prod(spatial)
     elif axis == 1:
-        stride = 1 if storage is Storage.CHANNELS_LAST else math.prod(spatial)
+        stride = 1 if storage is StorageOrder.CHANNELS_LAST else math.prod(spatial)
     else:
         stride = math.prod(spatial[axis - 1 :]) * innermost
     if isinstance(positions, range):

@@ -31,7 +31,7 @@ Family = tuple[str, bool, bool]
 _LISTED_SHARE, _VARIATIONS_SHARE, _COMPILED_SHARE = 0.55, 0.7, 0.8
 _OVERRUN_SHARE = 1.2
 _OPENING_TRIALS = 3
-_FINALISTS, _FINAL_ROUNDS, _CLOSE_CALL = 4, 5, 1.5
+_FINALISTS, _FINAL_ROUNDS, _CLOSE_RATIO = 4, 5, 1.5
 # Unless it has to load something, a trial takes about this many runs, plus this many seconds.
 _RUNS_PER_TRIAL, _USUAL_TRIAL_SECONDS = 4, 0.02
 # A first run this slow is not worth repeating.
@@ -40,8 +40,8 @@ _MIN_TIMING_SECONDS = 200e-6
 _MAX_RUNS_PER_TIMING = 8
 _COMPILER_POLL_SECONDS = 0.002
 # A candidate this much slower than the best of its family is not timed on resident tensors.
-_PROMISING = 1.25
-_VARIED_LEADERS, _VARIATION_ROUNDS, _REAL_GAIN = 2, 3, 0.98
+_PROMISING_RATIO = 1.25
+_VARIED_LEADERS, _VARIATION_ROUNDS, _IMPROVEMENT_RATIO = 2, 3, 0.98
 # A layout other than the preferred one would cost the neighbouring layers a transposition.
 _UNUSUAL_LAYOUT_PENALTY = 1.05
 
@@ -85,7 +85,7 @@ class SearchStrategy:
     def why_untimed(self, key: str, last: bool) -> str:
         if is_hopeless(self._expected(key), self._best):
             return f"not tried: it should take about {format_seconds(self._expected(key))}, far more than another"
-        if self._leads_plausible_family(key) and not last:
+        if self._is_promising_untried_family(key) and not last:
             return UNFINISHED
         return "not tried: the tuning time would run out"
 
@@ -112,15 +112,15 @@ class SearchStrategy:
         candidate = self._admitted[key]
         return str(candidate.recipe["rewrites"]), Note.FFT in candidate.notes, candidate.compiles
 
-    def _leads_plausible_family(self, key: str) -> bool:
+    def _is_promising_untried_family(self, key: str) -> bool:
         """Whether the candidate may win by far, and none of its family has been run."""
         family, estimate = self._family(key), self._admitted[key].estimate
         if not estimate or family in self._best_by_family or family in map(self._family, self._extrapolated):
             return False
         return may_win_by_far(estimate, self._best)
 
-    def _varies_best_fft(self, key: str) -> bool:
-        """Whether this is the other length of a quick FFT that leads. It is timed even past the budget."""
+    def _is_other_length_of_best_fft(self, key: str) -> bool:
+        """Whether this is the best FFT at its other transform length. A quick one is timed past the budget."""
         leads = self._best_by_family.get(self._family(key)) == self._best
         return leads and self._best < LONG_TRIAL_SECONDS and self._admitted[key].notes == {Note.FFT}
 
@@ -134,7 +134,11 @@ class SearchStrategy:
         """Times the candidates. Returns, untimed, those whose probe predicts a long trial."""
         postponed = []
         for key in self._likeliest_first(keys):
-            if self._is_worth_a_trial(key, share) or self._leads_plausible_family(key) or self._varies_best_fft(key):
+            if (
+                self._is_worth_a_trial(key, share)
+                or self._is_promising_untried_family(key)
+                or self._is_other_length_of_best_fft(key)
+            ):
                 yield from self._run_probes(key)
                 if self._extrapolated.get(key, 0.0) > LONG_TRIAL_SECONDS:
                     postponed.append(key)
@@ -227,13 +231,13 @@ class SearchStrategy:
         family = self._family(key)
         best = self._best_by_family.get(family, math.inf)
         seconds = self._harness.time(plan)
-        if seconds - self._harness.stalled_seconds < min(_SLOW_RUN_SECONDS, _CLOSE_CALL * best + _USUAL_TRIAL_SECONDS):
+        if seconds - self._harness.stalled_seconds < min(_SLOW_RUN_SECONDS, _CLOSE_RATIO * best + _USUAL_TRIAL_SECONDS):
             seconds = min(seconds, self._harness.time(plan))
-        if seconds < min(_MIN_TIMING_SECONDS, 2 * _CLOSE_CALL * best):
+        if seconds < min(_MIN_TIMING_SECONDS, 2 * _CLOSE_RATIO * best):
             seconds = min(seconds, self._harness.time(plan, _runs_for(seconds)))
         self._best_by_family[family] = min(best, seconds)
         self._candidates.record(key, seconds=seconds)
-        if seconds <= _PROMISING * best:
+        if seconds <= _PROMISING_RATIO * best:
             if own := self._candidates.resident_problem(key):
                 self._resident_problems[key] = own
                 # The first of the two runs may load a kernel.
@@ -253,7 +257,7 @@ class SearchStrategy:
                         yield from self._run_probes(key)
                         if not is_hopeless(self._extrapolated.get(key, 0.0), self._best):
                             yield from self._first_trial(key)
-                    if self._seconds(key, resident=True) < _REAL_GAIN * self._seconds(leader, resident=True):
+                    if self._seconds(key, resident=True) < _IMPROVEMENT_RATIO * self._seconds(leader, resident=True):
                         leader = key
                     else:
                         losers.append(key)
@@ -289,7 +293,7 @@ class SearchStrategy:
     def _run_finals(self, ranked: list[str], resident: bool) -> Steps:
         """Times the close rivals in shuffled rounds, so that a drifting clock rate favours none."""
         first_times = {key: self._seconds(key, resident) for key in ranked[:_FINALISTS]}
-        times = {key: [t] for key, t in first_times.items() if t <= _CLOSE_CALL * min(first_times.values())}
+        times = {key: [t] for key, t in first_times.items() if t <= _CLOSE_RATIO * min(first_times.values())}
         for _ in range(_FINAL_ROUNDS if len(times) > 1 else 0):
             round_seconds = sum(each[0] for each in times.values())
             if round_seconds > _USUAL_TRIAL_SECONDS and not self._budget.allows(round_seconds):

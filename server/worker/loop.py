@@ -59,7 +59,7 @@ class WorkerLoop:
         self._supervisor = supervisor
         self._selector = selectors.DefaultSelector()
         self._selector.register(supervisor.connection, selectors.EVENT_READ)
-        # By the front end's row.
+        # By the front end's process index.
         self._frontends: dict[int, _FrontendChannel] = {}
         self._stopped = False
         _pin(scheduler.runtime.engine.device, arena)
@@ -95,7 +95,7 @@ class WorkerLoop:
                 if events & selectors.EVENT_READ:
                     key.data.read()
             except ConnectionError:
-                self._drop(key.data.row)
+                self._drop(key.data.process_index)
         return bool(ready)
 
     def _read_supervisor(self) -> None:
@@ -106,16 +106,16 @@ class WorkerLoop:
             return
         for message in messages:
             if isinstance(message, Connect):
-                self._drop(message.row)
+                self._drop(message.process_index)
                 connection = socket.socket(fileno=self._supervisor.inbox.take_descriptor())
-                self._frontends[message.row] = _FrontendChannel(
-                    self._scheduler, self._arena, self._selector, connection, message.row
+                self._frontends[message.process_index] = _FrontendChannel(
+                    self._scheduler, self._arena, self._selector, connection, message.process_index
                 )
             else:
                 self._scheduler.runtime.guards.update(message)
 
-    def _drop(self, row: int) -> None:
-        if frontend := self._frontends.pop(row, None):
+    def _drop(self, process_index: int) -> None:
+        if frontend := self._frontends.pop(process_index, None):
             frontend.close()
 
 
@@ -128,7 +128,7 @@ class _FrontendChannel:
         arena: SharedRegion,
         selector: selectors.BaseSelector,
         connection: socket.socket,
-        row: int,
+        process_index: int,
     ) -> None:
         connection.setblocking(False)
         selector.register(connection, selectors.EVENT_READ, self)
@@ -136,7 +136,7 @@ class _FrontendChannel:
         self._connection = connection
         # Replies that the socket had no room for. There is at most one for each call, so this is bounded.
         self._unsent = bytearray()
-        self.row = row
+        self.process_index = process_index
         self._tensors = scheduler.runtime.tensors
         self._device = scheduler.runtime.engine.device
         self._scheduler = scheduler

@@ -25,13 +25,13 @@ def test_random_network_at_changing_sizes(client, load, served_or_refused, seed)
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize(
-    "curve", [("relu",), ("clip", 0, 6), ("leaky_relu", 0.1), ("sigmoid",)], ids=lambda each: each[0]
+    "activation", [("relu",), ("clip", 0, 6), ("leaky_relu", 0.1), ("sigmoid",)], ids=lambda each: each[0]
 )
-def test_bias_residual_and_activation_are_one_step_and_keep_a_nan(client, load, dtype, curve):
+def test_bias_residual_and_activation_are_one_step_and_keep_a_nan(client, load, dtype, activation):
     twin, reports = Twin(dtype), []
     x, other = twin.input(16), twin.input(16)
     total = twin.op("add", twin.layer("conv", x, (16, 16, 1, 1)), other)
-    program = load(client, twin.output(twin.op(curve[0], total, *curve[1:])).graph, precision="direct")
+    program = load(client, twin.output(twin.op(activation[0], total, *activation[1:])).graph, precision="direct")
     arrays = [twin.array((2, 16, 1, 1), scale=4) for _ in range(2)]
     twin.assert_right(program(*arrays, on_stats=reports.append), *arrays)
     assert [(each.op, each.algorithm.split(",")[0]) for each in reports] == [("program", "1 step")]

@@ -41,5 +41,5 @@ def test_chunks_may_be_cut_anywhere(tensors, cuts):
     buffers, payload = [bytearray(len(tensor)) for tensor in tensors], b"".join(tensors)
     assembler = Assembler(map(memoryview, buffers))
     for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
-        assembler.pour(memoryview(payload[start:end]))
+        assembler.write(memoryview(payload[start:end]))
     assert (buffers, assembler.missing) == (tensors, 0)

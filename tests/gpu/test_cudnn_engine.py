@@ -12,7 +12,7 @@ import pytest
 
 from convserve.core import geometry
 from convserve.core.dtypes import DType
-from convserve.core.options import Settings
+from convserve.core.options import ConvSettings
 from convserve.core.problem import RELU, Direction
 from convserve.server.engines.base import EngineError
 from convserve.server.engines.kernel_cache import KernelCache
@@ -20,7 +20,7 @@ from convserve.server.engines.registry import open_engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View
-from tests.support.graphs import CURVES, fused_case
+from tests.support.graphs import ACTIVATIONS, fused_case
 from tests.support.inprocess import inputs_of, problem_of
 from tests.support.nonfinite import LARGE_FILTERS, assert_confined, poisoned
 from tests.support.oracle import OPS, Case, assert_close, random_array, relative_error
@@ -225,16 +225,16 @@ def test_folds_equal_pytorch(gpu, case, op):
         assert_close(actual, case.expected(op, *operands), case.dtype)
 
 
-@pytest.mark.parametrize("curve", CURVES, ids=str)
-def test_cudnn_has_a_right_kernel_for_each_fused_step(gpu, curve):
-    problem, inputs, expected = fused_case(curve, residual=True, last=True, dtype="float16")
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_cudnn_has_a_right_kernel_for_each_fused_step(gpu, activation):
+    problem, inputs, expected = fused_case(activation, residual=True, last=True, dtype="float16")
     errors = {}
     for candidate in gpu.candidates(problem, 2**30):
         if candidate.recipe["engine"] not in errors:
             with suppress(EngineError):
                 plan = gpu.build(problem, candidate.recipe)
                 errors[candidate.recipe["engine"]] = relative_error(run_on_device(gpu, plan, problem, inputs), expected)
-    print(curve, errors)
+    print(activation, errors)
     assert min(errors.values()) < 2e-3
 
 
@@ -258,7 +258,7 @@ def test_compiled_plan_comes_back_from_the_disk(tmp_path, monkeypatch):
 
 
 def test_warm_call_builds_no_descriptor(gpu, monkeypatch):
-    problem = geometry.describe(Direction.FORWARD, DType.FLOAT16, (2, 8, 9, 9), (8, 8, 3, 3), Settings(), False)
+    problem = geometry.describe(Direction.FORWARD, DType.FLOAT16, (2, 8, 9, 9), (8, 8, 3, 3), ConvSettings(), False)
     plan = gpu.build(problem, gpu.candidates(problem, 2**30)[0].recipe)
     x, w, y, workspace = (gpu.device.allocate(max(plan.workspace_bytes, 2**16)) for _ in range(4))
     plan.run((x, w), y, workspace)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from convserve.core.dtypes import DType
-from convserve.core.problem import Convolution, Direction, Role, Storage
+from convserve.core.problem import Convolution, Direction, Role, StorageOrder
 from convserve.server.engines.base import EngineError
 from convserve.server.engines.hip.context import HipContext
 from convserve.server.engines.miopen import descriptors, plans, solvers
@@ -78,7 +78,7 @@ def solver_counts_of_what_it_lacks():
     counts = {"int8": count(int8), "int8 dgrad": count(replace(int8, direction=Direction.DGRAD, out_dtype=DType.INT8))}
     descriptors._DATA_TYPES[DType.FLOAT64] = 6
     counts["float64"] = count(replace(PLAIN, dtype=DType.FLOAT64, out_dtype=DType.FLOAT64))
-    operand, last = descriptors._operand, replace(PLAIN, data_storage=Storage.CHANNELS_LAST)
+    operand, last = descriptors._operand, replace(PLAIN, data_storage=StorageOrder.CHANNELS_LAST)
     descriptors._operand = lambda objects, problem, role: operand(objects, last if role is Role.W else problem, role)
     counts["two layouts"] = count(PLAIN)
     descriptors._operand = lambda objects, problem, role: descriptors.dense_tensor(

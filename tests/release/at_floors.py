@@ -24,7 +24,7 @@ from convserve.cli.main import app
 from convserve.client import dask
 from convserve.core import geometry
 from convserve.core.dtypes import DType
-from convserve.core.options import Settings
+from convserve.core.options import ConvSettings
 from convserve.core.problem import Direction
 from convserve.server.engines.cuda import kernels, load
 from convserve.server.engines.cudnn import graph, library
@@ -121,7 +121,7 @@ def test_dask_cluster(server):
 
 
 def test_nvidias_libraries_load_and_work_as_far_as_they_do_with_no_gpu():
-    problem = geometry.describe(Direction.FORWARD, DType.FLOAT16, X.shape, W.shape, Settings(), bias=False)
+    problem = geometry.describe(Direction.FORWARD, DType.FLOAT16, X.shape, W.shape, ConvSettings(), bias=False)
     with library.Descriptors(library.Library()) as descriptors:
         assert len(graph.operations(descriptors, problem)) == 1
     assert cufft.version(cufft.load()).startswith("12.")

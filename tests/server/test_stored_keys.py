@@ -8,7 +8,7 @@ import pytest
 
 from convserve.core.dtypes import DType
 from convserve.core.options import Precision
-from convserve.core.problem import Convolution, Curve, Direction, Softmax, Storage
+from convserve.core.problem import ActivationFunction, Convolution, Direction, Softmax, StorageOrder
 from convserve.server import signature as signatures
 from convserve.server.algo_cache import Trial
 from convserve.server.common.engine_info import EngineInfo
@@ -22,7 +22,7 @@ from convserve.server.signature import Signature, digest
 PLAIN = Convolution(Direction.FORWARD, DType.FLOAT32, DType.FLOAT32, 2, 4, 6, 1, (9,), (3,), (1,), ((0, 0),), (1,))
 EVERYTHING = Convolution(
     *(Direction.DGRAD, DType.FLOAT16, DType.FLOAT32, 2, 4, 6, 2, (9, 8), (3, 2), (2, 1), ((1, 0), (2, 3)), (1, 2)),
-    *(Storage.CHANNELS_LAST, Storage.VECTORS_OF_4, True, True, True, Curve(0.5, 0.0, 6.0), True),
+    *(StorageOrder.CHANNELS_LAST, StorageOrder.VECTORS_OF_4, True, True, True, ActivationFunction(0.5, 0.0, 6.0), True),
 )
 SOFTMAX = Softmax(DType.FLOAT32, 2, 3, 4, True)
 CACHE_KEYS = {
@@ -54,7 +54,7 @@ def test_bar_is_found_though_the_fingerprint_has_gained_cublas(problem, tmp_path
 def test_algorithm_id_of_every_rewrite():
     route = (
         *(recipes.Residual(), recipes.Epilogue(), recipes.Unvector(), recipes.Split((1, 2))),
-        *(recipes.Repack(Storage.CHANNELS_LAST, 8, DType.FLOAT32, True), recipes.ComplexAsReal()),
+        *(recipes.Repack(StorageOrder.CHANNELS_LAST, 8, DType.FLOAT32, True), recipes.ComplexAsReal()),
         *(recipes.SpaceToDepth((0, 4), 8), recipes.AddAxis(), recipes.SplitSoftmax(1, 2)),
     )
     recipe = {"rewrites": list(map(recipes._rewrite_to_json, route)), "kernel": {}}

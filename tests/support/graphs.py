@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from convserve.client import Graph
-from convserve.core.problem import RELU, Curve
+from convserve.core.problem import RELU, ActivationFunction
 from tests.support.inprocess import problem_of
 from tests.support.oracle import TOLERANCES, Case, random_array, relative_error, to_layout
 
@@ -158,16 +158,16 @@ def random_network(seed, dtype):
     return twin.output(*(ends[at] for at in rng.permutation(len(ends))[:3])), rank
 
 
-CURVES = {
+ACTIVATIONS = {
     None: lambda y: y,
     RELU: torch.relu,
-    Curve(low=0, high=1.5): lambda y: y.clamp(0, 1.5),
-    Curve(0.25): lambda y: F.leaky_relu(y, 0.25),
-    Curve(sigmoid=True): torch.sigmoid,
+    ActivationFunction(low=0, high=1.5): lambda y: y.clamp(0, 1.5),
+    ActivationFunction(0.25): lambda y: F.leaky_relu(y, 0.25),
+    ActivationFunction(sigmoid=True): torch.sigmoid,
 }
 
 
-def fused_case(curve, residual, last, dtype, channels=16):
+def fused_case(activation, residual, last, dtype, channels=16):
     """A strided convolution with a bias and these, as a problem, its inputs and PyTorch's result."""
     twin, layout = Twin(dtype), "channels_last" if last else "channels_first"
     case = Case((2, channels, 11, 12), (16, channels, 3, 3), dtype, 2, 1, layout=layout, bias=True)
@@ -175,7 +175,7 @@ def fused_case(curve, residual, last, dtype, channels=16):
     y = F.conv2d(doubles(x), doubles(w), doubles(bias), 2, 1) + doubles(addend) * residual
     x, w, addend, expected = (
         np.ascontiguousarray(to_layout(each, layout))
-        for each in (x, w, addend, CURVES.get(curve, torch.clone)(y).numpy())
+        for each in (x, w, addend, ACTIVATIONS.get(activation, torch.clone)(y).numpy())
     )
-    problem = replace(problem_of(case, "forward"), residual=residual, activation=curve)
+    problem = replace(problem_of(case, "forward"), residual=residual, activation=activation)
     return problem, [x, w, bias, addend][: 3 + residual], expected

@@ -5,14 +5,14 @@ import numpy as np
 from convserve.core import geometry
 from convserve.core.dtypes import DType
 from convserve.core.options import parse_settings
-from convserve.core.problem import Direction, Storage
+from convserve.core.problem import Direction, StorageOrder
 from convserve.server.engines.base import Traits
 from convserve.server.engines.cpu.device import CpuDevice
 from convserve.server.engines.cpu.provider import NumpyProvider
 from convserve.server.engines.engine import Engine
 from tests.support.oracle import to_layout
 
-GPU_TRAITS = Traits(Storage.CHANNELS_LAST, channel_alignment=16, min_rank=2, takes_uneven_padding=False)
+GPU_TRAITS = Traits(StorageOrder.CHANNELS_LAST, channel_alignment=16, min_rank=2, takes_uneven_padding=False)
 
 
 class CpuEngine(Engine):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convserve.core.dtypes import Array, DType, Shape, TensorSpec
-from convserve.core.problem import RELU, Curve
+from convserve.core.problem import RELU, ActivationFunction
 from convserve.server.common.alignment import aligned
 from convserve.server.engines.strided_copy import Copier, Copy
 from convserve.server.engines.views import View
@@ -64,23 +64,23 @@ def assign(target: Array, source: Array) -> None:
     np.copyto(target, source, casting="unsafe")
 
 
-def activate(array: Array, curve: Curve) -> None:
+def activate(array: Array, activation: ActivationFunction) -> None:
     """Applies the activation in place, a small piece at a time."""
     working = np.dtype(np.float32) if array.itemsize == 2 else array.dtype
-    if curve == RELU:
+    if activation == RELU:
         np.maximum(array, 0, out=array, dtype=working, casting="unsafe")
         return
     pieces: Any = np.nditer(array, ["external_loop", "buffered"], ["readwrite"], working, casting="unsafe")
     with pieces:
         for piece in pieces:
-            if curve.sigmoid:
+            if activation.sigmoid:
                 piece[...] = 1 / (1 + np.exp(-piece))
-            elif curve.slope != 1:
-                piece[...] = np.where(piece < 0, piece * curve.slope, piece)
-            if curve.low is not None:
-                np.maximum(piece, curve.low, out=piece)
-            if curve.high is not None:
-                np.minimum(piece, curve.high, out=piece)
+            elif activation.slope != 1:
+                piece[...] = np.where(piece < 0, piece * activation.slope, piece)
+            if activation.low is not None:
+                np.maximum(piece, activation.low, out=piece)
+            if activation.high is not None:
+                np.minimum(piece, activation.high, out=piece)
 
 
 def copier(copy: Copy) -> Copier:

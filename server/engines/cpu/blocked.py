@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from convserve.core.dtypes import Array, Shape
-from convserve.core.problem import Convolution, Direction, Role, Storage
+from convserve.core.problem import Convolution, Direction, Role, StorageOrder
 from convserve.server.engines.cpu.algorithms import CALL_COST, ELEMENT_COST, Algorithm, is_pointwise
 from convserve.server.engines.cpu.arrays import (
     Buffers,
@@ -36,7 +36,7 @@ def cost(problem: Convolution, algorithm: Algorithm, tile: Shape) -> float:
     """The algorithm's own cost, and that of staging each block and of going over the filter for each."""
     block = largest_tile(problem, tile)
     moved = block.spec(Role.W).size
-    if block.batch > 1 and block.data_storage is Storage.CHANNELS_FIRST:
+    if block.batch > 1 and block.data_storage is StorageOrder.CHANNELS_FIRST:
         moved += block.spec(Role.X).size + block.spec(Role.Y).size
     elif any(map(any, problem.padding)):
         moved += block.spec(Role.X).size
@@ -118,7 +118,7 @@ class BlockedPlan:
         x_part, y_part = given[Role.X][:, :, *tile.x_window], given[Role.Y][:, :, *tile.y_window]
         x, y = scratch["x"], scratch["y"]
         # Staging channels-last windows transposes them once, and not once per tap.
-        x_fits = is_matrix(x_part) if is_pointwise(block) else block.data_storage is Storage.CHANNELS_FIRST
+        x_fits = is_matrix(x_part) if is_pointwise(block) else block.data_storage is StorageOrder.CHANNELS_FIRST
         if x_part.dtype == x.dtype and x_fits and not tile.has_margins:
             x = x_part
         elif block.direction is not Direction.DGRAD:
@@ -146,7 +146,7 @@ def in_block_order(problem: Convolution, role: Role, address: int) -> Array:
     array = dense_array(address, problem.spec(role))
     if role is Role.BIAS:
         return array.reshape(problem.groups, -1, *[1] * (1 + problem.rank))
-    if problem.storage(role) is Storage.CHANNELS_LAST:
+    if problem.storage(role) is StorageOrder.CHANNELS_LAST:
         array = np.moveaxis(array, -1, 1)
     if role is not Role.W:
         array = array.swapaxes(0, 1)
@@ -158,7 +158,7 @@ def _filter_buffers(algorithm: Algorithm, problem: Convolution) -> Buffers:
     buffer = ((problem.groups, problem.group_filters, problem.group_channels, *problem.w_size), dtype)
     if problem.direction is Direction.WGRAD:
         return {"w": buffer, "total": (buffer[0], np.dtype(np.float64))}
-    usable_as_is = dtype == problem.dtype.numpy and problem.filter_storage is Storage.CHANNELS_FIRST
+    usable_as_is = dtype == problem.dtype.numpy and problem.filter_storage is StorageOrder.CHANNELS_FIRST
     return {} if usable_as_is else {"w": buffer}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from convserve.core.dtypes import Shape
-from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
+from convserve.core.problem import Convolution, Direction, Problem, Softmax, StorageOrder
 from convserve.server.engines.base import Candidate, Plan, Recipe
 from convserve.server.engines.cpu import clipped
 from convserve.server.engines.cpu.algorithms import COST_PER_SECOND, Algorithm, Im2col, Taps
@@ -123,5 +123,5 @@ def _tile_sizes(problem: Convolution, algorithm: Algorithm, workspace_limit: int
             # One channels-first sample is already a matrix, whereas several must be staged.
             single = (1, *tile[1:])
             is_wide = math.prod(single) >= _MIN_COLUMNS and count_tiles(problem, single) <= MAX_TILES
-            if is_wide and problem.data_storage is Storage.CHANNELS_FIRST and not algorithm.notes:
+            if is_wide and problem.data_storage is StorageOrder.CHANNELS_FIRST and not algorithm.notes:
                 yield single

@@ -3,7 +3,7 @@
 import ctypes
 import math
 
-from convserve.core.problem import Curve
+from convserve.core.problem import ActivationFunction
 from convserve.server.engines.cuda.kernels import THREADS, Kernels, Variant
 from convserve.server.engines.strided_copy import Axis, Copier, Copy, merged_axes
 
@@ -24,7 +24,7 @@ class _KernelAxis(ctypes.Structure):
 class _Arguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("target", "source", "addend")),
-        *((name, ctypes.c_int64) for name in ("count", "rank", "negate", "curved", "sigmoid")),
+        *((name, ctypes.c_int64) for name in ("count", "rank", "negate", "has_activation", "sigmoid")),
         *((name, ctypes.c_double) for name in ("slope", "low", "high")),
         ("axes", _KernelAxis * _MAX_AXES),
     )
@@ -46,8 +46,8 @@ def copier(kernels: Kernels, copy: Copy) -> Copier:
         name = "elementwise"
         blocks = -(-math.prod(steps) // THREADS)
     kernel_axes = tuple((*axis, *_magic_number(count)) for axis, count in zip(axes, steps, strict=True))
-    curve = _curve_fields(copy.activation)
-    arguments = _Arguments(None, None, None, math.prod(steps), len(axes), copy.negate, *curve, kernel_axes)
+    activation = _activation_fields(copy.activation)
+    arguments = _Arguments(None, None, None, math.prod(steps), len(axes), copy.negate, *activation, kernel_axes)
     moves_bits = copy.target.dtype is copy.source.dtype and not (copy.addend or copy.negate or copy.activation)
     variant = Variant(
         "cuda/copy.cu", copy.target.dtype, copy.source.dtype, math.prod(steps) >= 2**31, vector_width, moves_bits
@@ -62,12 +62,12 @@ def copier(kernels: Kernels, copy: Copy) -> Copier:
     return run
 
 
-def _curve_fields(curve: Curve | None) -> tuple[bool, bool, float, float, float]:
-    if curve is None:
+def _activation_fields(activation: ActivationFunction | None) -> tuple[bool, bool, float, float, float]:
+    if activation is None:
         return False, False, 1, 0, 0
-    low = -math.inf if curve.low is None else curve.low
-    high = math.inf if curve.high is None else curve.high
-    return True, curve.sigmoid, curve.slope, low, high
+    low = -math.inf if activation.low is None else activation.low
+    high = math.inf if activation.high is None else activation.high
+    return True, activation.sigmoid, activation.slope, low, high
 
 
 def _vector_width(copy: Copy, axes: list[Axis]) -> int:

@@ -11,7 +11,7 @@ struct Arguments {
     TARGET* target;
     const SOURCE* source;
     const TARGET* addend;
-    long long count, rank, negate, curved, sigmoid;
+    long long count, rank, negate, has_activation, sigmoid;
     double slope, low, high;
     Axis axes[MAX_AXES];
 };
@@ -49,7 +49,7 @@ __device__ __forceinline__ TARGET combined(const Arguments& a, SOURCE source, co
     if (a.addend) value += load(addend);
     if (a.sigmoid) {
         value = 1 / (1 + exp(-value));
-    } else if (a.curved) {
+    } else if (a.has_activation) {
         // These comparisons let a NaN through.
         if (value < 0) value *= (WORKING)a.slope;
         if (value < (WORKING)a.low) value = a.low;

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from convserve.core.dtypes import DType
-from convserve.core.problem import Convolution, Direction, Role, Storage
+from convserve.core.problem import Convolution, Direction, Role, StorageOrder
 from convserve.server.engines.fourier import planes, signal_size
 
 LAUNCH_SECONDS = 3e-6
@@ -86,7 +86,7 @@ def _share_of_peak(problem: Convolution, method: Method) -> float:
     if method is Method.DEPTHWISE and max(problem.w_size) <= _MAX_DEPTHWISE_TAPS:
         return _DEPTHWISE_SHARE
     if method is Method.PLAIN_LOOPS:
-        is_planar = problem.data_storage is Storage.CHANNELS_FIRST or problem.channels == 1
+        is_planar = problem.data_storage is StorageOrder.CHANNELS_FIRST or problem.channels == 1
         is_quick = is_planar and is_depthwise(problem) and problem.direction is not Direction.WGRAD
         return _PLAIN_PLANAR_SHARE if is_quick else _PLAIN_SHARE
     width, depth = problem.group_filters, problem.group_channels

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convserve.core.dtypes import DType, TensorSpec
-from convserve.core.problem import RELU, Convolution, Curve, Direction, Role
+from convserve.core.problem import RELU, ActivationFunction, Convolution, Direction, Role
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, Type
 from convserve.server.engines.cudnn.library import DATA_TYPES, Attribute, Descriptors
 from convserve.server.engines.views import View, channels_first
@@ -64,16 +64,16 @@ def operations(descriptors: Descriptors, problem: Convolution) -> list[int]:
     ]
 
 
-def _activation(curve: Curve) -> list[Attribute]:
-    mode = Mode.POINTWISE_SIGMOID_FWD if curve.sigmoid else Mode.POINTWISE_RELU_FWD
+def _activation(activation: ActivationFunction) -> list[Attribute]:
+    mode = Mode.POINTWISE_SIGMOID_FWD if activation.sigmoid else Mode.POINTWISE_RELU_FWD
     attributes: list[Attribute] = [
         (Attr.POINTWISE_MODE, Type.POINTWISE_MODE, mode),
         (Attr.POINTWISE_NAN_PROPAGATION, Type.NAN_PROPOGATION, Mode.PROPAGATE_NAN),
     ]
-    if curve.high is not None:
-        attributes.append((Attr.POINTWISE_RELU_UPPER_CLIP, Type.DOUBLE, curve.high))
-    elif curve != RELU and not curve.sigmoid:
-        attributes.append((Attr.POINTWISE_RELU_LOWER_CLIP_SLOPE, Type.DOUBLE, curve.slope))
+    if activation.high is not None:
+        attributes.append((Attr.POINTWISE_RELU_UPPER_CLIP, Type.DOUBLE, activation.high))
+    elif activation != RELU and not activation.sigmoid:
+        attributes.append((Attr.POINTWISE_RELU_LOWER_CLIP_SLOPE, Type.DOUBLE, activation.slope))
     return attributes
 
 

@@ -5,8 +5,8 @@ from typing import cast
 
 from convserve.core import geometry
 from convserve.core.dtypes import DType
-from convserve.core.options import Settings
-from convserve.core.problem import Convolution, Direction, Problem, Softmax, Storage
+from convserve.core.options import ConvSettings
+from convserve.core.problem import Convolution, Direction, Problem, Softmax, StorageOrder
 from convserve.server.engines.base import Candidate, EngineError, Plan, Recipe, Traits
 from convserve.server.engines.cuda.device import CudaDevice
 from convserve.server.engines.cuda.estimates import LAUNCH_SECONDS
@@ -31,7 +31,7 @@ class CudnnProvider(KernelProvider):
         self.versions = {"cudnn": self._library.version} | ({"cublas": cublas} if cublas else {})
         self._platform = Platform(device.architecture, _numbers(self._library.version), _numbers(cublas))
         self.traits = Traits(
-            preferred_storage=Storage.CHANNELS_LAST,
+            preferred_storage=StorageOrder.CHANNELS_LAST,
             channel_alignment=16,
             min_rank=2,
             takes_uneven_padding=False,
@@ -48,7 +48,9 @@ class CudnnProvider(KernelProvider):
             self._handle = self._library.create_handle()
             self._library.cudnnSetStream(self._handle, int(self._device.stream))
             # cuDNN takes seconds to load, which would otherwise use up the first problem's tuning budget.
-            problem = geometry.describe(Direction.FORWARD, DType.FLOAT16, (1, 8, 8, 8), (8, 8, 3, 3), Settings(), False)
+            problem = geometry.describe(
+                Direction.FORWARD, DType.FLOAT16, (1, 8, 8, 8), (8, 8, 3, 3), ConvSettings(), False
+            )
             build_one(self, problem, self.candidates(problem, 0))
         except EngineError as error:
             raise self._device.cannot_start(f"cuDNN {self._library.version}", error) from error

@@ -6,7 +6,7 @@ from ctypes import c_int
 from typing import Any
 
 from convserve.core.dtypes import DType, Shape
-from convserve.core.problem import Convolution, Direction, Role, Storage
+from convserve.core.problem import Convolution, Direction, Role, StorageOrder
 from convserve.server.engines.miopen.constants import Argument, Attribute, ConvolutionMode, DataType, Layout
 from convserve.server.engines.miopen.library import Objects
 
@@ -23,10 +23,10 @@ _DATA_TYPES = {
     DType.INT32: DataType.INT32,
 }
 _LAYOUTS = {
-    (Storage.CHANNELS_FIRST, 2): Layout.NCHW,
-    (Storage.CHANNELS_LAST, 2): Layout.NHWC,
-    (Storage.CHANNELS_FIRST, 3): Layout.NCDHW,
-    (Storage.CHANNELS_LAST, 3): Layout.NDHWC,
+    (StorageOrder.CHANNELS_FIRST, 2): Layout.NCHW,
+    (StorageOrder.CHANNELS_LAST, 2): Layout.NHWC,
+    (StorageOrder.CHANNELS_FIRST, 3): Layout.NCDHW,
+    (StorageOrder.CHANNELS_LAST, 3): Layout.NDHWC,
 }
 # The infix of each direction's functions, and the order in which they take the tensors.
 _DIRECTIONS = {
@@ -54,7 +54,7 @@ def is_native(problem: Convolution) -> bool:
 
 def survives_saving(problem: Convolution) -> bool:
     """Whether a saved solution recovers the layout. It keeps only strides, so in 3-D no tensor's may be ambiguous."""
-    return problem.rank == 2 or _storage(problem) is Storage.CHANNELS_FIRST or not any(_ambiguous_layouts(problem))
+    return problem.rank == 2 or _storage(problem) is StorageOrder.CHANNELS_FIRST or not any(_ambiguous_layouts(problem))
 
 
 class ConvolutionDescriptors:
@@ -92,9 +92,9 @@ def _operand(objects: Objects, problem: Convolution, role: Role) -> int:
     return tensor
 
 
-def _storage(problem: Convolution) -> Storage:
+def _storage(problem: Convolution) -> StorageOrder:
     """The layout to tell MIOpen. If both mean the same, it is channels-first, as a loaded solution would assume."""
-    return Storage.CHANNELS_FIRST if all(_ambiguous_layouts(problem)) else problem.data_storage
+    return StorageOrder.CHANNELS_FIRST if all(_ambiguous_layouts(problem)) else problem.data_storage
 
 
 def _ambiguous_layouts(problem: Convolution) -> list[bool]:

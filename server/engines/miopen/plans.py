@@ -6,7 +6,7 @@ from ctypes import byref, c_float, c_size_t
 from typing import NamedTuple, Protocol
 
 from convserve.core.dtypes import DType
-from convserve.core.problem import RELU, Convolution, Softmax, Storage
+from convserve.core.problem import RELU, Convolution, Softmax, StorageOrder
 from convserve.server.engines.base import EngineError
 from convserve.server.engines.miopen.constants import SoftmaxOption, TensorOp
 from convserve.server.engines.miopen.descriptors import ARGUMENTS, MAX_ELEMENTS, ConvolutionDescriptors, dense_tensor
@@ -94,7 +94,7 @@ class BiasStep:
         self._library = objects.library
         self._handle = handle
         _, channels, spatial = problem.extents(problem.output_role)
-        inner = math.prod(spatial) if problem.data_storage is Storage.CHANNELS_FIRST else 1
+        inner = math.prod(spatial) if problem.data_storage is StorageOrder.CHANNELS_FIRST else 1
         shape = (problem.output.size // (channels * inner), channels, inner)
         self._result = dense_tensor(objects, problem.out_dtype, shape)
         self._bias = dense_tensor(objects, problem.out_dtype, (1, channels, 1))

@@ -13,7 +13,7 @@ from functools import lru_cache
 from convserve.core import geometry
 from convserve.core.dtypes import DType
 from convserve.core.errors import TooLargeError
-from convserve.core.options import Settings
+from convserve.core.options import ConvSettings
 from convserve.core.problem import Convolution, Direction, Problem, Softmax
 from convserve.server.common.alignment import ALIGNMENT
 from convserve.server.common.problem_format import problem_to_json
@@ -91,7 +91,7 @@ class MiopenProvider(KernelProvider):
             device.fill(self._zero, 0, ALIGNMENT)
             # One compiled kernel shows that MIOpen supports this GPU, while `auto` can still choose another engine.
             shapes = (1, 1, 4, 4), (1, 1, 3, 3)
-            problem = geometry.describe(Direction.FORWARD, DType.FLOAT32, *shapes, Settings(), False)
+            problem = geometry.describe(Direction.FORWARD, DType.FLOAT32, *shapes, ConvSettings(), False)
             build_one(self, problem, reversed(self._deterministic_candidates(problem)))
         except (EngineError, DeviceLostError) as error:
             raise EngineUnavailableError(

@@ -11,7 +11,7 @@ from typing import Any
 
 from convserve.core.dtypes import DType
 from convserve.core.errors import NoAlgorithmError
-from convserve.core.problem import Convolution, Direction, Problem, Storage
+from convserve.core.problem import Convolution, Direction, Problem, StorageOrder
 from convserve.server.engines.base import Candidate, EngineError, OutOfMemoryError, Plan, Recipe, Traits
 from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
@@ -113,7 +113,7 @@ def in_own_layout(problem: Problem, recipe: Recipe) -> Problem:
     )
     if not (isinstance(first, Repack) and isinstance(problem, Convolution) and problem.dtype.is_real_float):
         return problem
-    storage = Storage(first.storage)
+    storage = StorageOrder(first.storage)
     # An input filter is left to the plan's first stage.
     filter_storage = storage if problem.direction is Direction.WGRAD else problem.filter_storage
     return replace(problem, data_storage=storage, filter_storage=filter_storage)

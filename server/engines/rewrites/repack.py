@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from convserve.core.dtypes import DType
-from convserve.core.problem import Convolution, Role, Storage
+from convserve.core.problem import Convolution, Role, StorageOrder
 from convserve.server.engines.rewrites.script import Script, roles
 from convserve.server.engines.views import View, channels_first
 
@@ -28,8 +28,8 @@ class Repack:
             problem,
             channels=padded(problem.group_channels),
             filters=padded(problem.group_filters),
-            data_storage=Storage(self.storage),
-            filter_storage=Storage(self.storage),
+            data_storage=StorageOrder(self.storage),
+            filter_storage=StorageOrder(self.storage),
             flip=False,
         )
         if self.dtype:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from convserve.core.dtypes import DType
-from convserve.core.problem import Convolution, Problem, Role, Softmax, Storage
+from convserve.core.problem import Convolution, Problem, Role, Softmax, StorageOrder
 from convserve.server.engines.base import Note, Traits
 from convserve.server.engines.fourier import planes, signal_size
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
@@ -143,7 +143,7 @@ def _lowering(problem: Convolution) -> Route:
     if problem.data_storage.vector or problem.filter_storage.vector:
         return (Unvector(),)
     if problem.dtype.is_complex:
-        interleave = Repack(Storage.CHANNELS_LAST)
+        interleave = Repack(StorageOrder.CHANNELS_LAST)
         return (ComplexAsReal(),) if interleave.inner(problem) == problem else (interleave, ComplexAsReal())
     return ()
 
@@ -167,13 +167,13 @@ def _space_to_depth_routes(problem: Convolution, traits: Traits) -> list[Route]:
     vector_width = traits.channel_alignment // problem.dtype.itemsize
     if vector_width < 2 or not supports_space_to_depth(problem) or problem.out_dtype is not problem.dtype:
         return []
-    repack = Repack(Storage.CHANNELS_LAST, pad_x=_pads_x(problem, traits))
+    repack = Repack(StorageOrder.CHANNELS_LAST, pad_x=_pads_x(problem, traits))
     given = repack.inner(problem)
     routes = []
     for rewrite in _space_to_depth_choices(given, vector_width):
         inner = rewrite.inner(given)
         if _within_limits(inner, traits):
-            padding = _channel_padding(inner, Repack(Storage.CHANNELS_LAST), traits)
+            padding = _channel_padding(inner, Repack(StorageOrder.CHANNELS_LAST), traits)
             routes.append((*_if_needed(repack, problem), rewrite, *padding))
     return routes
 
@@ -213,7 +213,7 @@ def _channel_padding(problem: Convolution, repack: Repack, traits: Traits) -> li
 
 def _fallback_repacks(problem: Convolution, traits: Traits) -> list[Repack]:
     """Repacks to the plainest problem, which any library solves, and to a wider dtype, which passes any check."""
-    plain = Repack(Storage.CHANNELS_FIRST, pad_x=any(map(any, problem.padding)))
+    plain = Repack(StorageOrder.CHANNELS_FIRST, pad_x=any(map(any, problem.padding)))
     wider = DType.FLOAT32 if problem.out_dtype.itemsize == 2 else DType.FLOAT64
     repacks = [plain, replace(plain, dtype=wider)]
     tried = [repack.inner(problem) for repack in _repacks(problem, traits)]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from convserve.core.dtypes import TensorSpec
-from convserve.core.problem import Convolution, Curve, Direction, Problem, Role
+from convserve.core.problem import ActivationFunction, Convolution, Direction, Problem, Role
 from convserve.server.common.alignment import aligned
 from convserve.server.engines.base import Note, Plan, TwoStagePlan
 from convserve.server.engines.device import Device
@@ -74,10 +74,15 @@ class Script:
         self.steps.append(_Zero(dense))
 
     def copy(
-        self, target: View, source: View, addend: View | None = None, negate: bool = False, curve: Curve | None = None
+        self,
+        target: View,
+        source: View,
+        addend: View | None = None,
+        negate: bool = False,
+        activation: ActivationFunction | None = None,
     ) -> None:
         if 0 not in target.shape:
-            self.steps.append(Copy(target.as_real(), source.as_real(), addend and addend.as_real(), negate, curve))
+            self.steps.append(Copy(target.as_real(), source.as_real(), addend and addend.as_real(), negate, activation))
 
     def solve(self, problem: Problem, operands: Sequence[View]) -> None:
         """Adds an inner problem. Its operands are dense and aligned: the inputs, then the output."""

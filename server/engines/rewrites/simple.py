@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from convserve.core.problem import Convolution, Role, Storage
+from convserve.core.problem import Convolution, Role, StorageOrder
 from convserve.server.engines.rewrites.script import Script, roles
 from convserve.server.engines.views import channels_first
 
@@ -40,7 +40,7 @@ class Epilogue:
             addend = addend.repeat(0, problem.batch)
             for axis in range(2, 2 + problem.rank):
                 addend = addend.repeat(axis, result.shape[axis])
-        script.copy(result, result, addend, curve=problem.activation)
+        script.copy(result, result, addend, activation=problem.activation)
 
     def __str__(self) -> str:
         return "separate epilogue"
@@ -56,7 +56,7 @@ class Residual:
     def write(self, problem: Convolution, script: Script) -> None:
         *others, residual, output = script.operands
         script.solve(self.inner(problem), (*others, output))
-        script.copy(output, output, residual, curve=problem.activation)
+        script.copy(output, output, residual, activation=problem.activation)
 
     def __str__(self) -> str:
         return "separate residual"
@@ -67,8 +67,8 @@ class Unvector:
     """Copies operands that hold their channels in vectors (NCHW_VECT_C) to channels-last."""
 
     def write(self, problem: Convolution, script: Script) -> None:
-        def plain(storage: Storage) -> Storage:
-            return Storage.CHANNELS_LAST if storage.vector else storage
+        def plain(storage: StorageOrder) -> StorageOrder:
+            return StorageOrder.CHANNELS_LAST if storage.vector else storage
 
         inner = replace(problem, data_storage=plain(problem.data_storage), filter_storage=plain(problem.filter_storage))
         operands, results = [], []

@@ -66,7 +66,8 @@ class ConvService:
             set_failure(context, error, stream_id)
 
     async def _with_tensors(self, op: str, info: RequestInfo, message: Any) -> pb.TensorReply | pb.BackwardReply:
-        with closing(TensorRequest(self._app, info, *prepare(op, message, streaming=False), timed=True)) as request:
+        prepared, sources = prepare(op, message, streaming=False)
+        with closing(TensorRequest(self._app, info, prepared, sources, wants_stats=True)) as request:
             reply = build_reply(request, await request.run())
             return reply.backward if op == "backward" else reply.tensor
 

@@ -59,7 +59,7 @@ class ProgramService:
 
     async def _run(self, info: RequestInfo, message: pb.RunProgramRequest) -> pb.RunProgramReply:
         call = ProgramCall(message, streaming=False).prepare(self._app.programs)
-        with closing(TensorRequest(self._app, info, *call, timed=True)) as request:
+        with closing(TensorRequest(self._app, info, *call, wants_stats=True)) as request:
             return build_reply(request, await request.run()).program
 
     async def _put(self, frames: AsyncIterator[bytes], context: Context) -> bytes:

@@ -148,9 +148,7 @@ class Exchange:
             raise InvalidArgumentError(f"request_id {request_id} is already in use on this stream")
         if len(self._handlers) >= MAX_OPEN_REQUESTS:
             refusal = OverloadedError(f"a stream may have {MAX_OPEN_REQUESTS} requests open")
-            self._app.tracker.record_failure(
-                RequestInfo("unknown", self._caller, f"{self._stream_id}.{request_id}"), refusal
-            )
+            self._app.tracker.record_failure(RequestInfo("unknown", self._caller, self._log_id(request_id)), refusal)
             await self._send_error(request_id, refusal)
             return
         self._handlers[request_id] = asyncio.create_task(self._handle(request_id, _parse_header(head), first_chunk))
@@ -159,7 +157,7 @@ class Exchange:
 
     async def _handle(self, request_id: int, header: _Header, first_chunk: memoryview) -> None:
         deadline = time.monotonic() + (header.timeout_seconds or math.inf)
-        info = RequestInfo(header.op, self._caller, f"{self._stream_id}.{request_id}", deadline)
+        info = RequestInfo(header.op, self._caller, self._log_id(request_id), deadline)
         try:
             try:
                 with self._app.tracker.track(info):
@@ -187,7 +185,12 @@ class Exchange:
         elif header.operand_spans or header.result_spans:
             raise InvalidArgumentError("the request has spans, which only a lane allows")
         return TensorRequest(
-            self._app, info, *call, timed=header.wants_stats, spans=spans, preferred_device=header.preferred_device
+            self._app,
+            info,
+            *call,
+            wants_stats=header.wants_stats,
+            spans=spans,
+            preferred_device=header.preferred_device,
         )
 
     async def _run_and_reply(
@@ -217,8 +220,12 @@ class Exchange:
 
     async def _send_error(self, request_id: int, error: ConvError) -> None:
         failure = encode_error(error)
-        failure.request_id = f"{self._stream_id}.{request_id}"
+        failure.request_id = self._log_id(request_id)
         await self._send(pb.ServerFrame(request_id=request_id, error=failure).SerializeToString())
+
+    def _log_id(self, request_id: int) -> str:
+        """The id that logs and errors show. The client's own `request_id` is unique only on its stream."""
+        return f"{self._stream_id}.{request_id}"
 
     async def _send(self, frame: bytes) -> None:
         async with self._write_lock:

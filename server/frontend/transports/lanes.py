@@ -114,7 +114,7 @@ class _Lane(Exchange):
             with suppress(asyncio.CancelledError):
                 await self._send_error(0, error)
         except ConvError:
-            # An answer would tell the client that the worker has finished with its memory.
+            # No reply is sent: after one, the client would reuse memory that the worker may still write to.
             pass
 
     async def _frames(self) -> AsyncIterator[bytes]:

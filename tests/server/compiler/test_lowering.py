@@ -8,7 +8,7 @@ import pytest
 
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.options import Precision
-from convserve.core.problem import RELU, Convolution, Curve, Storage
+from convserve.core.problem import RELU, ActivationFunction, Convolution, StorageOrder
 from convserve.server.compiler.lowering import lower
 from convserve.server.compiler.memory_plan import plan_memory
 from convserve.server.engines.rewrites import recipes
@@ -17,17 +17,19 @@ from convserve.server.memory.pool import MemoryPool
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature
 from convserve.server.tuning.harness import Harness
-from tests.support.graphs import CURVES, Twin, block, fused_case, random_network
+from tests.support.graphs import ACTIVATIONS, Twin, block, fused_case, random_network
 from tests.support.inprocess import GPU_TRAITS, CpuEngine, run_plan
 from tests.support.oracle import assert_close
 
 
-def lowered(twin, shape, storage=Storage.CHANNELS_FIRST):
+def lowered(twin, shape, storage=StorageOrder.CHANNELS_FIRST):
     return lower(twin.graph._finished()[0], (TensorSpec(DType(twin.dtype), shape),), storage)
 
 
 def test_only_the_input_is_transposed_and_the_rest_is_fused():
-    works = [instruction.work for instruction in lowered(block(), (2, 3, 8, 8), Storage.CHANNELS_LAST).instructions]
+    works = [
+        instruction.work for instruction in lowered(block(), (2, 3, 8, 8), StorageOrder.CHANNELS_LAST).instructions
+    ]
     assert [type(work).__name__ for work in works] == ["Copy", "Convolution", "Convolution", "Pooling", "Convolution"]
     epilogues = [(work.bias, work.residual, work.activation) for work in works if isinstance(work, Convolution)]
     assert epilogues == [(True, False, RELU), (True, True, RELU), (True, False, None)]
@@ -47,7 +49,7 @@ def test_long_chain_takes_two_buffers():
     assert plan_memory(lowered(twin.output(x), (1, 8, 8, 8)))[1] == 2 * 8 * 8 * 8 * 4
 
 
-@pytest.mark.parametrize("storage", [Storage.CHANNELS_FIRST, Storage.CHANNELS_LAST])
+@pytest.mark.parametrize("storage", [StorageOrder.CHANNELS_FIRST, StorageOrder.CHANNELS_LAST])
 def test_no_buffer_is_overwritten_before_its_last_use(storage):
     for seed in range(60):
         twin, rank = random_network(seed, "float32")
@@ -67,13 +69,13 @@ def test_no_buffer_is_overwritten_before_its_last_use(storage):
         assert all((bytes_of(each) == each).all() for each, _ in program.outputs)
 
 
-@pytest.mark.parametrize("curve", CURVES, ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("limits", [{}, {"max_batch": 1}])
-def test_every_route_of_a_fused_step(curve, limits):
+def test_every_route_of_a_fused_step(activation, limits):
     engine = CpuEngine()
     engine.traits = replace(GPU_TRAITS, **limits)
     for residual, last, dtype in itertools.product((False, True), (False, True), ("float16", "float32")):
-        problem, inputs, expected = fused_case(curve, residual, last, dtype, channels=3)
+        problem, inputs, expected = fused_case(activation, residual, last, dtype, channels=3)
         tiers = recipes.candidate_tiers(engine, problem, 2**30)
         candidates = [each for tier in tiers for each in tier if "im2col" in each.name]
         assert len(candidates) > 2
@@ -83,18 +85,18 @@ def test_every_route_of_a_fused_step(curve, limits):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize(
-    ("curve", "mistake"),
+    ("activation", "mistake"),
     [
         (RELU, {"flip": True}),
-        (Curve(low=0, high=6), {"activation": RELU}),
-        (Curve(low=0, high=200), {"activation": RELU}),
-        (Curve(low=0, high=0.1), {"flip": True}),
-        (Curve(0.1), {"activation": RELU}),
-        (Curve(sigmoid=True), {"flip": True}),
+        (ActivationFunction(low=0, high=6), {"activation": RELU}),
+        (ActivationFunction(low=0, high=200), {"activation": RELU}),
+        (ActivationFunction(low=0, high=0.1), {"flip": True}),
+        (ActivationFunction(0.1), {"activation": RELU}),
+        (ActivationFunction(sigmoid=True), {"flip": True}),
     ],
 )
-def test_check_tells_a_kernel_that_fuses_wrongly(curve, mistake, dtype):
-    engine, (problem, _, _) = CpuEngine(), fused_case(curve, True, False, dtype)
+def test_check_tells_a_kernel_that_fuses_wrongly(activation, mistake, dtype):
+    engine, (problem, _, _) = CpuEngine(), fused_case(activation, True, False, dtype)
     signature = Signature(problem, Precision.FULL, False, 2**30, "", timed=False)
     with Harness(engine.device, MemoryPool(engine.device, DeviceMetrics()), signature) as bench:
         list(bench.compute_reference())

@@ -19,7 +19,7 @@ import nvidia.cudnn
 
 from convserve.core import geometry
 from convserve.core.dtypes import DType
-from convserve.core.options import Activation, Layout, Settings
+from convserve.core.options import Activation, ConvSettings, Layout
 from convserve.core.problem import Direction
 from convserve.server.engines.base import EngineError
 from convserve.server.engines.cuda import copies, kernels
@@ -101,7 +101,7 @@ def test_cublas_version_is_its_packages():
 )
 def test_engines_are_banned_by_version_and_architecture(direction, rank, platform, banned):
     shapes = (1, 1, *[8] * rank), (4, 1, *[3] * rank)
-    problem = geometry.describe(Direction(direction), DType.FLOAT16, *shapes, Settings(), False)
+    problem = geometry.describe(Direction(direction), DType.FLOAT16, *shapes, ConvSettings(), False)
     assert errata.banned_engines(errata.Platform(*platform), problem) == banned
 
 
@@ -116,7 +116,9 @@ def test_multiplying_by_the_magic_number_divides(divisor, number):
 @pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64])
 def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
     fused = direction is not Direction.WGRAD
-    settings = Settings((2, 1), (1, 2), (1, 2), 2, Layout.CHANNELS_LAST, activation=Activation.RELU if fused else None)
+    settings = ConvSettings(
+        (2, 1), (1, 2), (1, 2), 2, Layout.CHANNELS_LAST, activation=Activation.RELU if fused else None
+    )
     problem = geometry.describe(direction, dtype, (2, 9, 8, 6), (4, 3, 2, 3), settings, bias=fused)
     wrong = replace(problem)
     vars(wrong)["y_size"] = (problem.y_size[0] + 1, problem.y_size[1])

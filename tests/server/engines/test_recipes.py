@@ -10,7 +10,7 @@ import scipy.special
 
 from convserve.core import geometry
 from convserve.core.dtypes import DType, TensorSpec
-from convserve.core.options import Settings
+from convserve.core.options import ConvSettings
 from convserve.core.problem import Softmax
 from convserve.server.engines.base import Note, Traits
 from convserve.server.engines.rewrites import recipes
@@ -183,6 +183,6 @@ def test_cpu_algorithms_keep_to_their_workspace(op, dtype):
 def test_no_kernel_gets_a_bias_whose_result_is_cropped():
     """The rows that only output padding adds lie outside what a kernel writes, and must get the bias too."""
     specs = (TensorSpec(DType.FLOAT32, shape) for shape in ((2, 4, 5, 6), (4, 3, 2, 2), (3,)))
-    problem = geometry.conv_transpose(*specs, (1,), Settings(dilation=(2,))).problem
+    problem = geometry.conv_transpose(*specs, (1,), ConvSettings(dilation=(2,))).problem
     inner = [follow(problem, route).problem for tier in tiers(problem, GPU_TRAITS, 2**30) for route in tier]
     assert {(each.x_size, each.bias) for each in inner} == {((7, 8), False)}

@@ -86,7 +86,7 @@ def test_every_call_but_health_needs_a_token_and_none_is_logged(start_server, ch
     page = server.metrics_page()
     server.stop()
     log = (tmp_path / "log").read_text()
-    assert "secret" not in log + page + repr(server.client) + repr(server.client._settings)
+    assert "secret" not in log + page + repr(server.client) + repr(server.client._config)
     (line,) = (json.loads(line) for line in log.splitlines() if reports[0].request_id in line)
     assert (line["message"], line["op"], line["identity"]) == ("request served", "forward", "token:first")
 

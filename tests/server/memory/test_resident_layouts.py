@@ -9,7 +9,7 @@ from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import ConvError
 from convserve.core.geometry import Operation
 from convserve.core.options import Policy, Precision
-from convserve.core.problem import Storage
+from convserve.core.problem import StorageOrder
 from convserve.server.common.config import Config
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.rewrites.script import ScriptPlan
@@ -32,7 +32,7 @@ class Rig:
     """Its engine solves only problems in `self.storage`, and counts its copies."""
 
     def __init__(self, folder, **settings):
-        engine, self.copies, self.storage = CpuEngine(), 0, Storage.CHANNELS_LAST
+        engine, self.copies, self.storage = CpuEngine(), 0, StorageOrder.CHANNELS_LAST
         listing, copier = engine.candidates, engine.device.copier
 
         def counting(copy):
@@ -95,7 +95,10 @@ def test_tensor_that_is_both_operands_and_changes_hands(tmp_path):
     rig, case = Rig(tmp_path), Case((8, 8, 3, 3), (8, 8, 3, 3), padding=1)
     x, _, dy = case.operands()
     both = rig.put(x)
-    for storage, each in ((Storage.CHANNELS_LAST, case), (Storage.CHANNELS_FIRST, replace(case, relu=True))) * 2:
+    for storage, each in (
+        (StorageOrder.CHANNELS_LAST, case),
+        (StorageOrder.CHANNELS_FIRST, replace(case, relu=True)),
+    ) * 2:
         rig.storage = storage
         y = rig.run(problem_of(each, "forward"), [both, both], keep=False)
         assert_close(y, each.expected("forward", x, x, dy), "float32")

@@ -11,7 +11,7 @@ from convserve.server.tuning.queue import Priority, SearchQueue
 @dataclass(eq=False)
 class Waiter:
     owner: str
-    is_batch: bool
+    is_job: bool
     resumed: int = 0
 
     def resume(self):
@@ -35,8 +35,8 @@ class Recorded(SearchQueue):
         self.finished.append(name)
         return TuningResult(())
 
-    def ask(self, name, owner="", quick=False, is_batch=False):
-        search, waiter = self.join(name, lambda: self.steps(name), quick), Waiter(owner, is_batch)
+    def ask(self, name, owner="", quick=False, is_job=False):
+        search, waiter = self.join(name, lambda: self.steps(name), quick), Waiter(owner, is_job)
         self.add_waiter(search, waiter)
         return search, waiter
 
@@ -55,16 +55,16 @@ def test_abandoned_search_gives_up_its_memory_when_overtaken_and_ends_when_idle(
         assert searches.holding == {name}
         searches.remove_waiter(*waiting)
     searches.remove_waiter(*searches.ask("never begun"))
-    assert not searches.step(Priority.BATCH)
+    assert not searches.step(Priority.JOB)
     assert searches.finish() == ["c", "a", "b"]
 
 
-@pytest.mark.parametrize("kind", [{}, {"quick": True}, {"is_batch": True}])
+@pytest.mark.parametrize("kind", [{}, {"quick": True}, {"is_job": True}])
 def test_identities_take_turns(kind):
     searches = Recorded()
     for name in ("a1", "a2", "a3", "a4"):
         searches.ask(name, "alice", **kind)
-    searches.step(Priority.BATCH)
+    searches.step(Priority.JOB)
     for name, owner in (("b1", "bob"), ("b2", "bob"), ("c1", "carol")):
         searches.ask(name, owner, **kind)
     assert searches.finish() == ["a1", "b1", "c1", "a2", "b2", "a3", "a4"]
@@ -73,7 +73,7 @@ def test_identities_take_turns(kind):
 def test_shared_search_runs_once_at_its_earliest_turn():
     searches = Recorded()
     waiters = [searches.ask(name, "alice")[1] for name in ("a1", "a2", "shared", "shared")]
-    waiters += [searches.ask("shared", "bob")[1], searches.ask("shared", "bob", is_batch=True)[1]]
+    waiters += [searches.ask("shared", "bob")[1], searches.ask("shared", "bob", is_job=True)[1]]
     assert searches.finish() == ["a1", "shared", "a2"]
     assert [waiter.resumed for waiter in waiters] == [1] * 6
 
@@ -105,8 +105,8 @@ def test_requests_go_before_jobs_and_jobs_before_the_background():
     for name in ("idle", "promoted", "idle"):
         searches.add_background(name, lambda name=name: searches.steps(name))
     assert searches.priority() is Priority.BACKGROUND
-    searches.ask("job", is_batch=True)
-    assert searches.priority() is Priority.BATCH
+    searches.ask("job", is_job=True)
+    assert searches.priority() is Priority.JOB
     searches.ask("promoted")
     assert searches.finish() == ["promoted", "job", "idle"]
 

@@ -12,7 +12,7 @@ import pytest
 
 from convserve.core.errors import InvalidArgumentError, NoAlgorithmError, TooLargeError
 from convserve.core.options import Policy, Precision
-from convserve.core.problem import Storage
+from convserve.core.problem import StorageOrder
 from convserve.server.common.config import Config
 from convserve.server.engines.base import Candidate, DeviceLostError, EngineError, Note, OutOfMemoryError, Traits
 from convserve.server.engines.cpu.arrays import dense_array
@@ -182,8 +182,10 @@ def overwrites_the_filter(run, w, **_):
 )
 def test_fault_that_staged_copies_would_hide_from_resident_tensors(fault, cause):
     engine = PlantedEngine(fault)
-    listing, engine.traits = engine.candidates, Traits(Storage.CHANNELS_LAST)
-    engine.candidates = lambda problem, limit: listing(problem, limit) * (problem.data_storage is Storage.CHANNELS_LAST)
+    listing, engine.traits = engine.candidates, Traits(StorageOrder.CHANNELS_LAST)
+    engine.candidates = lambda problem, limit: (
+        listing(problem, limit) * (problem.data_storage is StorageOrder.CHANNELS_LAST)
+    )
     right, planted = search(engine).trials
     assert (right.name, right.passed) == ("channels-last > right", True)
     assert cause in planted.rejection
@@ -191,7 +193,7 @@ def test_fault_that_staged_copies_would_hide_from_resident_tensors(fault, cause)
 
 def test_route_that_cannot_be_listed_leaves_the_others():
     engine = PlantedEngine(lambda run, **_: run())
-    listing, engine.traits = engine.candidates, Traits(Storage.CHANNELS_LAST)
+    listing, engine.traits = engine.candidates, Traits(StorageOrder.CHANNELS_LAST)
     engine.candidates = lambda problem, limit: (
         fails(None) if problem == problem_of(CASE, "forward") else listing(problem, limit)
     )
