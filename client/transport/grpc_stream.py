@@ -121,8 +121,8 @@ class _Stream:
     def close(self) -> None:
         """Ends a call in progress. Any thread may call this."""
         self._end(CancelledError("the call was cancelled, or its client closed"))
-        if self._rpc is not None:
-            self._rpc.cancel()
+        if (rpc := self._rpc) is not None:
+            rpc.cancel()
 
     def _read(self, channel: grpc.Channel, metadata: Any) -> None:
         try:
@@ -139,6 +139,11 @@ class _Stream:
         except Exception as error:
             self._end(error)
             self.close()
+            # The RPC is freed now, not by the collector: in a forked child, its finaliser could wait for a lock that a
+            # thread of the parent held. It raises itself, so its traceback is a reference cycle.
+            if error is self._rpc:
+                error.__traceback__ = None
+            self._rpc = None
 
     def _end(self, error: Exception) -> None:
         self._error = self._error or error

@@ -331,6 +331,21 @@ for _ in range(75):
     run_against(server, transport, program)
 
 
+def test_closed_stream_leaves_no_grpc_call_for_a_forked_child_to_collect(server):
+    """Collecting one takes its lock, which one of the parent's threads may have held at the fork."""
+    program = """
+import gc, grpc
+gc.collect()
+gc.disable()
+readers = [thread for thread in threading.enumerate() if thread.name == "convserve-stream"]
+c.close()
+for reader in readers:
+    reader.join()
+assert readers and not [each for each in gc.get_objects() if isinstance(each, grpc.Call)]
+"""
+    run_against(server, "tcp", program)
+
+
 @every_transport
 def test_client_works_after_ctrl_c_at_any_moment(server, transport):
     program = """
