@@ -145,7 +145,7 @@ def test_nvidias_libraries_load_and_work_as_far_as_they_do_with_no_gpu():
 def test_bindings_that_need_a_gpu_have_every_name_that_is_used(device, provider, bindings):
     importlib.import_module(f"convserve.server.engines.{provider}.provider")
     source = "".join(path.read_text() for path in (ROOT / "server/engines" / device).glob("*.py"))
-    names = set(re.findall(rf"\b{bindings.rpartition('.')[2]}\.(\w+)", source))
+    names = set(re.findall(rf"(?<![\w.]){bindings.rpartition('.')[2]}\.(\w+)", source))
     module = importlib.import_module(bindings)
     assert names
     assert [name for name in names if not hasattr(module, name)] == []

@@ -131,7 +131,12 @@ def exports(cases):
 def export(layers, size, options):
     model = nn.Sequential(conv(len(size)), *copy.deepcopy(layers)).eval().requires_grad_(False)
     file, x = None if options["dynamo"] else io.BytesIO(), torch.zeros(1, 2, *size)
-    program = torch.onnx.export(model, (x,), file, input_names=["x"], output_names=["y"], verbose=False, **options)
+    try:
+        program = torch.onnx.export(model, (x,), file, input_names=["x"], output_names=["y"], verbose=False, **options)
+    except torch.onnx.OnnxExporterError as error:
+        if "No ONNX function found for <OpOverload(op='aten.adaptive_max_pool" in str(error):
+            pytest.skip("this release of PyTorch's default exporter has no adaptive max pooling")
+        raise
     exported = program.model_proto if file is None else onnx.load_from_string(file.getvalue())
     return model.double(), exported
 
