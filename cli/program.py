@@ -26,7 +26,7 @@ app = typer.Typer(help="Register whole networks, and list or remove them.", no_a
 def load(
     model: Annotated[Path, typer.Argument(help="An ONNX file.")],
     name: Annotated[str | None, typer.Option(help="By default the file's, without its suffix.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="Of its inputs, outputs and weights; by default its own.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="For all that is floating-point; by default its own.")] = None,
     precision: common.Precision = None,
     deterministic: common.Deterministic = False,
     tuning: Annotated[str | None, typer.Option(help="For a new shape: wait (the default), background or off.")] = None,
@@ -86,8 +86,8 @@ def _print_all(programs: list[ProgramInfo]) -> None:
             each.name,
             str(each.version),
             each.dtype,
-            _tensors(each.inputs),
-            _tensors(each.outputs),
+            _tensors(each.inputs, each.input_dtypes, each.dtype),
+            _tensors(each.outputs, each.output_dtypes, each.dtype),
             format_bytes(each.weight_bytes),
             time.strftime("%Y-%m-%d %H:%M", time.localtime(each.created)),
             each.owner,
@@ -97,5 +97,6 @@ def _print_all(programs: list[ProgramInfo]) -> None:
     print_table(["name", "version", "dtype", "inputs", "outputs", "weights", "loaded", "owner"], rows)
 
 
-def _tensors(shapes: Mapping[str, Shape]) -> str:
-    return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
+def _tensors(shapes: Mapping[str, Shape], dtypes: Mapping[str, str], usual: str) -> str:
+    own = {name: "" if dtype == usual else f" {dtype}" for name, dtype in dtypes.items()}
+    return ", ".join(f"{name} {shape_text(shape)}{own[name]}" for name, shape in shapes.items())

@@ -180,7 +180,7 @@ class Client:
     def load_onnx(
         self, model: Any, *, name: str | None = None, dtype: Any = None, **keywords: Unpack[LoadKeywords]
     ) -> Program:
-        """`load_program` for an ONNX file, whose name is the default. `dtype` casts its weights, inputs and outputs."""
+        """`load_program` for an ONNX model, by default under its file's name. `dtype` casts all that is floating-point."""
         check_keywords("load_onnx", keywords, LoadKeywords)
         try:
             from convserve.client.onnx import read_graph

@@ -1,4 +1,4 @@
-"""`torch.nn.functional`'s convolutions, computed by a server, with autograd served by dgrad and wgrad."""
+"""PyTorch on a server: `torch.nn.functional`'s convolutions, with autograd served by dgrad and wgrad, and modules."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +8,12 @@ from torch import Tensor
 
 from convserve.client.api import Client
 from convserve.client.local_server import default_client
+from convserve.client.torch_module import load, to_tensor
 from convserve.core.dtypes import Array, DType, Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import parse_ints
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "load"]
 
 _Ints = int | Sequence[int]
 
@@ -85,7 +86,7 @@ class _Forward(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, w)
         ctx.client, ctx.keywords = client, keywords
-        return _to_tensor(client.forward(x.cpu(), w.cpu(), _on_host(bias), **_with_precision(keywords, x, w)), x)
+        return to_tensor(client.forward(x.cpu(), w.cpu(), _on_host(bias), **_with_precision(keywords, x, w)), x)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -93,7 +94,7 @@ class _Forward(torch.autograd.Function):
         x, w = ctx.saved_tensors
         wrt = [name for name, needed in zip(("x", "w", "bias"), ctx.needs_input_grad, strict=False) if needed]
         gradients = ctx.client.backward(dy.cpu(), x.cpu(), w.cpu(), wrt=wrt, **_with_precision(ctx.keywords, dy, x, w))
-        return (*(None if gradient is None else _to_tensor(gradient, x) for gradient in gradients), None, None)
+        return (*(None if gradient is None else to_tensor(gradient, x) for gradient in gradients), None, None)
 
 
 class _Transposed(torch.autograd.Function):
@@ -110,7 +111,7 @@ class _Transposed(torch.autograd.Function):
         ctx.save_for_backward(x, w)
         ctx.client, ctx.keywords, ctx.extra = client, keywords, extra
         keywords = _with_precision(keywords, x, w)
-        return _to_tensor(client.conv_transpose(x.cpu(), w.cpu(), _on_host(bias), output_padding=extra, **keywords), x)
+        return to_tensor(client.conv_transpose(x.cpu(), w.cpu(), _on_host(bias), output_padding=extra, **keywords), x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -121,11 +122,11 @@ class _Transposed(torch.autograd.Function):
         extra_rows = [extra // stride for extra, stride in zip(ctx.extra, keywords["stride"], strict=True)]
         dx = dw = db = None
         if ctx.needs_input_grad[0]:
-            dx = _to_tensor(ctx.client.forward(grad.cpu(), w.cpu().conj(), **keywords), x)
+            dx = to_tensor(ctx.client.forward(grad.cpu(), w.cpu().conj(), **keywords), x)
             dx = dx[tuple(map(slice, x.shape))]
         if ctx.needs_input_grad[1]:
             rows = torch.nn.functional.pad(x.cpu(), [side for count in reversed(extra_rows) for side in (0, count)])
-            dw = _to_tensor(ctx.client.wgrad(rows, grad.cpu(), w.shape, **keywords), x).conj_physical()
+            dw = to_tensor(ctx.client.wgrad(rows, grad.cpu(), w.shape, **keywords), x).conj_physical()
         if ctx.needs_input_grad[2]:
             db = grad.sum([axis for axis in range(grad.ndim) if axis != grad.ndim - rank - 1])
         return dx, dw, db, None, None, None
@@ -176,9 +177,3 @@ def _per_axis(name: str, given: _Ints, rank: int) -> tuple[int, ...]:
 
 def _on_host(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.cpu()
-
-
-def _to_tensor(array: Array, like: Tensor) -> Tensor:
-    if array.dtype == DType.BFLOAT16.numpy:
-        return torch.from_numpy(array.view("i2")).view(torch.bfloat16).to(like.device)
-    return torch.from_numpy(array).to(like.device)

@@ -24,6 +24,12 @@ class DType(StrEnum):
     COMPLEX128 = "complex128"
     INT8 = "int8"
     INT32 = "int32"
+    # These are only for programs.
+    UINT8 = "uint8"
+    INT16 = "int16"
+    UINT16 = "uint16"
+    INT64 = "int64"
+    BOOL = "bool"
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -39,11 +45,11 @@ class DType(StrEnum):
 
     @property
     def is_integer(self) -> bool:
-        return self in (DType.INT8, DType.INT32)
+        return self in (DType.INT8, DType.INT32, DType.UINT8, DType.INT16, DType.UINT16, DType.INT64)
 
     @property
     def is_real_float(self) -> bool:
-        return not (self.is_complex or self.is_integer)
+        return self in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
 
     @property
     def real(self) -> "DType":
@@ -56,6 +62,11 @@ class DType(StrEnum):
         if self.is_integer:
             return DType.INT32
         return DType.FLOAT32 if self.itemsize == 2 else self
+
+    @property
+    def working(self) -> "DType":
+        """The type in which a program's pointwise operators and reductions compute with elements of this type."""
+        return DType.INT64 if self.is_integer else self.accumulator
 
 
 _NUMPY = {dtype: np.dtype(dtype.value) for dtype in DType if dtype is not DType.BFLOAT16}

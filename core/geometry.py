@@ -124,7 +124,7 @@ def pool_axes(x_size: Shape, window: Shape, settings: ConvSettings, ceil_mode: b
             raise InvalidArgumentError(f"padding is {(before, after)}; it must be less than the window's span, {span}")
         room = size + before + after - span
         # "same" padding has rounded up already.
-        if ceil_mode and settings.padding is not PaddingMode.SAME:
+        if ceil_mode and not _is_same(settings):
             room += stride - 1
         count = room // stride + 1
         # The last window may not start beyond the end of x.
@@ -233,7 +233,7 @@ def _without_unused_steps(problem: Convolution) -> Convolution:
 
 def _check_dtype(direction: Direction, dtype: DType, settings: ConvSettings) -> DType:
     """Returns the result's dtype."""
-    if dtype is DType.INT32 or (dtype is DType.INT8 and direction is not Direction.FORWARD):
+    if not (dtype.is_real_float or dtype.is_complex or (dtype is DType.INT8 and direction is Direction.FORWARD)):
         raise InvalidArgumentError(
             f"the operands' dtype is {dtype}; use a floating-point or complex one, or int8 for forward"
         )
@@ -325,10 +325,15 @@ def _padding(settings: ConvSettings, x_size: Shape, w_size: Shape) -> _Padding:
 
 
 def _padding_by_rule(mode: PaddingMode, size: int, reach: int, stride: int) -> tuple[int, int]:
-    if mode is PaddingMode.SAME:
+    if mode.is_same:
         total = max(reach - (size - 1) % stride, 0)
-        return total // 2, total - total // 2
+        before = (total + (mode is PaddingMode.SAME_LOWER)) // 2
+        return before, total - before
     return (reach, reach) if mode is PaddingMode.FULL else (0, 0)
+
+
+def _is_same(settings: ConvSettings) -> bool:
+    return isinstance(settings.padding, PaddingMode) and settings.padding.is_same
 
 
 def _transposed_size(
@@ -344,7 +349,7 @@ def _transposed_size(
         )
     upsampled = tuple(size * s for size, s in zip(in_size, stride, strict=True))
     given = _padding(settings, upsampled, w_size)
-    if settings.padding is PaddingMode.SAME:
+    if _is_same(settings):
         if any(extra):
             raise InvalidArgumentError(f"output_padding is {extra}; with padding 'same' it must be 0")
         return upsampled, given

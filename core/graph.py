@@ -1,4 +1,4 @@
-"""A program's graph, as frozen values. Every tensor is N,C,spatial. `operators.py` defines what a node means."""
+"""A program's graph, as frozen values. `operators.py` defines what a node means."""
 
 import re
 from dataclasses import dataclass
@@ -6,11 +6,12 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from convserve.core.dtypes import DType, Shape, TensorSpec
+from convserve.core.dtypes import Array, DType, Shape, TensorSpec
 from convserve.core.errors import InvalidArgumentError
+from convserve.core.index_maps import IndexMap
 from convserve.core.options import ConvSettings, PaddingMode
 from convserve.core.pooling import Pooling
-from convserve.core.problem import Convolution, Softmax
+from convserve.core.problem import Convolution
 
 # In a shape, a size that depends on the call.
 UNKNOWN = -1
@@ -34,6 +35,65 @@ class Operator(StrEnum):
     CLIP = "clip"
     SIGMOID = "sigmoid"
     SOFTMAX = "softmax"
+    CONSTANT = "constant"
+    SHAPE = "shape"
+    RANGE = "range"
+    CAST = "cast"
+    SUBTRACT = "subtract"
+    MULTIPLY = "multiply"
+    DIVIDE = "divide"
+    MODULO = "modulo"
+    FMOD = "fmod"
+    POWER = "power"
+    MINIMUM = "minimum"
+    MAXIMUM = "maximum"
+    EQUAL = "equal"
+    LESS = "less"
+    LESS_EQUAL = "less_equal"
+    LOGICAL_AND = "logical_and"
+    LOGICAL_OR = "logical_or"
+    LOGICAL_NOT = "logical_not"
+    WHERE = "where"
+    NEGATE = "negate"
+    ABS = "abs"
+    SIGN = "sign"
+    FLOOR = "floor"
+    CEIL = "ceil"
+    ROUND = "round"
+    SQRT = "sqrt"
+    EXP = "exp"
+    LOG = "log"
+    SIN = "sin"
+    COS = "cos"
+    TANH = "tanh"
+    ERF = "erf"
+    PRELU = "prelu"
+    SILU = "silu"
+    GELU = "gelu"
+    GELU_TANH = "gelu_tanh"
+    HARD_SWISH = "hard_swish"
+    HARD_SIGMOID = "hard_sigmoid"
+    ELU = "elu"
+    SOFTPLUS = "softplus"
+    MISH = "mish"
+    RESHAPE = "reshape"
+    SQUEEZE = "squeeze"
+    UNSQUEEZE = "unsqueeze"
+    TRANSPOSE = "transpose"
+    EXPAND = "expand"
+    SLICE = "slice"
+    GATHER = "gather"
+    PAD = "pad"
+    RESIZE = "resize"
+    SUM = "sum"
+    MEAN = "mean"
+    PRODUCT = "product"
+    MAX = "max"
+    MIN = "min"
+    ARGMAX = "argmax"
+    ARGMIN = "argmin"
+    LOG_SOFTMAX = "log_softmax"
+    NORMALIZE = "normalize"
 
 
 @dataclass(frozen=True)
@@ -59,6 +119,15 @@ class Node:
     low: float | None = None
     high: float | None = None
     features: int = 0
+    dtype: DType | None = None
+    axes: Shape = ()
+    shape: Shape = ()
+    integers: tuple[int, ...] = ()
+    numbers: tuple[float, ...] = ()
+    mode: str = ""
+    coordinates: str = ""
+    antialias: bool = False
+    exclude_outside: bool = False
 
     @property
     def settings(self) -> ConvSettings:
@@ -69,10 +138,15 @@ class Node:
         """The channels of the result, for a valid node with weights."""
         return self.w_shape[1] * self.groups if self.operator is Operator.CONV_TRANSPOSE else self.w_shape[0]
 
-    @property
-    def weight_shapes(self) -> tuple[Shape, ...]:
-        """The shape of w, and of the bias if there is one. Empty for a node without weights."""
-        return (self.w_shape, (self.result_channels,))[: 1 + self.bias] if self.w_shape else ()
+    def weights(self, default: DType) -> tuple[TensorSpec, ...]:
+        """w, and the bias if there is one. Empty for a node without weights."""
+        if not self.w_shape:
+            return ()
+        dtype = self.dtype or default
+        if self.operator is Operator.CONSTANT:
+            # It is computed with in float32, so rounding it to 16 bits would only lose digits and range.
+            return (TensorSpec(dtype.working if dtype.is_real_float else dtype, self.w_shape),)
+        return (TensorSpec(dtype, self.w_shape), TensorSpec(dtype, (self.result_channels,)))[: 1 + self.bias]
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.operator})"
@@ -86,9 +160,21 @@ class Input(NamedTuple):
     fixed_size: Shape = ()
     # The part of the network that needs that size.
     fixed_by: str = ""
+    # With a dtype, `sizes` is the whole shape, in place of the channels, the spatial axes and the fixed size.
+    dtype: DType | None = None
+    sizes: Shape = ()
+
+    @staticmethod
+    def of(name: str, shape: Shape, dtype: DType, default: DType, fixed_by: str = "") -> "Input":
+        """Prefers the form with channels, which every release of the server reads."""
+        if dtype is not default or not 2 <= len(shape) <= 5 or shape[0] != UNKNOWN or shape[1] == UNKNOWN:
+            return Input(name, 0, 0, (), fixed_by, dtype, shape)
+        return Input(name, shape[1], len(shape) - 2, shape[2:] if set(shape[2:]) - {UNKNOWN} else (), fixed_by)
 
     @property
     def shape(self) -> Shape:
+        if self.dtype:
+            return self.sizes
         return (UNKNOWN, self.channels, *(self.fixed_size or [UNKNOWN] * self.spatial_axes))
 
 
@@ -109,7 +195,7 @@ class Graph:
     @cached_property
     def weights(self) -> tuple[TensorSpec, ...]:
         """The weights, in the order in which they are sent and stored."""
-        return tuple(TensorSpec(self.dtype, shape) for node in self.nodes for shape in node.weight_shapes)
+        return tuple(spec for node in self.nodes for spec in node.weights(self.dtype))
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -117,10 +203,19 @@ class Graph:
 
 
 class Resolved(NamedTuple):
-    """A node's result shape, and its channels-first work. The work is valid only if all sizes were known."""
+    """A node's result, and its channels-first work. The work is valid only if all sizes were known."""
 
     shape: Shape
-    work: Convolution | Pooling | Softmax | None = None
+    dtype: DType
+    work: Convolution | Pooling | IndexMap | None = None
+    # The elements, in the working type, of a static tensor: a small one that depends only on constants and shapes.
+    value: Array | None = None
+    # Beside a value, which of its elements depend on a size that is UNKNOWN.
+    unknown: Array | None = None
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.dtype, self.shape)
 
 
 def check_program_name(name: object) -> str:
@@ -133,4 +228,4 @@ def check_program_name(name: object) -> str:
 
 
 def shape_text(shape: Shape) -> str:
-    return "x".join("?" if size == UNKNOWN else str(size) for size in shape)
+    return "x".join("?" if size == UNKNOWN else str(size) for size in shape) or "a scalar"

@@ -15,7 +15,7 @@ _DEFAULTS = {field.name: field.default for field in fields(Node)}
 def encode_graph(graph: Graph) -> pb.Graph:
     return pb.Graph(
         dtype=DTYPES.encode(graph.dtype),
-        inputs=(each._asdict() for each in graph.inputs),
+        inputs=map(_encode_input, graph.inputs),
         nodes=map(_encode_node, graph.nodes),
         outputs=(each._asdict() for each in graph.outputs),
     )
@@ -33,15 +33,22 @@ def decode_graph(message: pb.Graph) -> Graph:
     )
 
 
+def _encode_input(given: Input) -> pb.GraphInput:
+    named = given._asdict()
+    return pb.GraphInput(shape=named.pop("sizes"), dtype=DTYPES.encode(named.pop("dtype")), **named)
+
+
 def _decode_input(message: pb.GraphInput) -> Input:
-    return Input(message.name, message.channels, message.spatial_axes, tuple(message.fixed_size), message.fixed_by)
+    with_channels = message.channels, message.spatial_axes, tuple(message.fixed_size)
+    dtype = DTYPES.decode(f"the dtype of input {message.name!r:.300}", message.dtype)
+    return Input(message.name, *with_channels, message.fixed_by, dtype, tuple(message.shape))
 
 
 def _encode_node(node: Node) -> pb.Node:
     given: dict[str, Any] = {name: value for name, value in vars(node).items() if value != _DEFAULTS[name]}
     if isinstance(node.padding, PaddingMode):
         given["padding_mode"] = PADDING_MODES.encode(given.pop("padding"))
-    return pb.Node(**given | {"operator": OPERATORS.encode(node.operator)})
+    return pb.Node(**given | {"operator": OPERATORS.encode(node.operator), "dtype": DTYPES.encode(node.dtype)})
 
 
 def _decode_node(message: pb.Node) -> Node:
@@ -54,6 +61,7 @@ def _decode_node(message: pb.Node) -> Node:
     if message.ByteSize() != size:
         raise InvalidArgumentError(f"{subject} has a field that this version of convserve does not know")
     given["operator"] = OPERATORS.require(f"the operator of {subject}", message.operator)
+    given["dtype"] = DTYPES.decode(f"the dtype of {subject}", message.dtype)
     if mode := given.pop("padding_mode", 0):
         if "padding" in given:
             raise InvalidArgumentError(f"{subject} sets both padding and padding_mode; give one of them")

@@ -24,6 +24,11 @@ class PaddingMode(StrEnum):
     SAME = "same"
     VALID = "valid"
     FULL = "full"
+    SAME_LOWER = "same_lower"
+
+    @property
+    def is_same(self) -> bool:
+        return self in (PaddingMode.SAME, PaddingMode.SAME_LOWER)
 
 
 class Activation(StrEnum):

@@ -53,14 +53,24 @@ class StorageOrder(StrEnum):
         return shape[0], shape[1] * self.vector, shape[2:-1]
 
 
+class Gate(StrEnum):
+    """The activations that multiply a value by a function of itself."""
+
+    SILU = "silu"
+    GELU = "gelu"
+    GELU_TANH = "gelu_tanh"
+    HARD_SWISH = "hard_swish"
+
+
 @dataclass(frozen=True)
 class ActivationFunction:
-    """An activation: the sigmoid, or else negative values times the slope, and then a clip. A NaN stays a NaN."""
+    """A gate, or the sigmoid, or else negative values times the slope, and then a clip. A NaN stays a NaN."""
 
     slope: float = 1.0
     low: float | None = None
     high: float | None = None
     sigmoid: bool = False
+    gate: Gate | None = None
 
     @property
     def is_fusible(self) -> bool:
@@ -73,8 +83,8 @@ class ActivationFunction:
         """Part of the algorithm cache's key, so it must not change for an existing problem."""
         if self == RELU:
             return "relu"
-        if self.sigmoid:
-            return "sigmoid"
+        if self.sigmoid or self.gate:
+            return self.gate or "sigmoid"
         return f"leaky_relu({self.slope:g})" if self.slope != 1 else f"clip({self.low},{self.high})"
 
 

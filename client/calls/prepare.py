@@ -61,9 +61,9 @@ def prepare(
 ) -> PreparedCall:
     """`ids` has the id of each operand that is resident."""
     if isinstance(argument, ProgramRef):
-        for name, given in operands.items():
-            if given.dtype.name != argument.graph.dtype:
-                raise InvalidArgumentError(f"{name} is {given.dtype}, but the program takes {argument.graph.dtype}")
+        for (name, given), wanted in zip(operands.items(), argument.graph.inputs, strict=True):
+            if given.dtype.name != (dtype := wanted.dtype or argument.graph.dtype):
+                raise InvalidArgumentError(f"{name} is {given.dtype}, but the program takes {dtype}")
     specs = {
         name: TensorSpec(parse_dtype(f"the dtype of {name}", given.dtype), given.shape)
         for name, given in operands.items()
@@ -151,7 +151,7 @@ def _softmax(specs: Specs, axis_and_log: tuple[Any, bool], keywords: Keywords) -
 
 def _program(specs: Specs, program: ProgramRef, keywords: Keywords) -> _Description:
     graph, resolved = program.graph, resolve_call(program.graph, tuple(specs.values()))
-    results = {each.name: TensorSpec(graph.dtype, resolved[each.source].shape) for each in graph.outputs}
+    results = {each.name: resolved[each.source].spec for each in graph.outputs}
     return _Description(pb.RunProgramRequest(name=program.name, digest=program.digest), results)
 
 

@@ -1,7 +1,7 @@
 """What the server reports. Later versions may add fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 _Report = TypeVar("_Report", "Stats", "Candidate", "Info", "JobStatus", "ProgramInfo")
@@ -109,6 +109,9 @@ class ProgramInfo:
     deterministic: bool
     tuning: str
     workspace_limit: int | None
+    # By name. A tensor's dtype may differ from the program's, as for uint8 pixels or int64 labels.
+    input_dtypes: Mapping[str, str] = field(default_factory=dict)
+    output_dtypes: Mapping[str, str] = field(default_factory=dict)
 
 
 def from_message(kind: type[_Report], message: Any, **overrides: Any) -> _Report:
@@ -118,4 +121,4 @@ def from_message(kind: type[_Report], message: Any, **overrides: Any) -> _Report
         absent = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
         return None if absent else getattr(message, name)
 
-    return kind(**{field.name: read(field.name) for field in fields(kind) if field.name not in overrides}, **overrides)
+    return kind(**{each.name: read(each.name) for each in fields(kind) if each.name not in overrides}, **overrides)

@@ -1,4 +1,4 @@
-"""Fixes an input's spatial size where an exporter may have worked a window or a padding out from it.
+"""Finds the windows and paddings that an exporter may have worked out from an input's spatial size.
 
 Most files declare a size that their network does not need, so the declaration alone fixes nothing.
 """
@@ -8,9 +8,10 @@ from collections import defaultdict
 import onnx
 
 from convserve.client.onnx import exporters
+from convserve.client.onnx.declared_sizes import Need
 from convserve.client.onnx.exporters import PoolOrigin
 from convserve.client.onnx.importer import Importer
-from convserve.client.onnx.model import OnnxNode, declared_shape
+from convserve.client.onnx.model import OnnxNode
 from convserve.core.dtypes import Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import UNKNOWN
@@ -21,33 +22,18 @@ _GLOBAL_POOLS = frozenset(("GlobalMaxPool", "GlobalAveragePool", "ReduceMax", "R
 _FLATTENS = frozenset(("Flatten", "Reshape"))
 
 
-def fix_sizes(model: onnx.ModelProto, nodes: list[OnnxNode], importer: Importer) -> None:
+def find_derived_windows(model: onnx.ModelProto, importer: Importer) -> None:
     """Call this after all the nodes have been converted."""
-    declared = {
-        each.name: tuple(size or UNKNOWN for size in declared_shape(each)[2:])
-        for each in model.graph.input
-        if each.name not in importer.constants
-    }
-    nodes = [node for node in nodes if node.proto.output[0] not in importer.constants]
-    analysis = _SizeAnalysis(model, nodes, importer, declared)
-    # For each tensor, the inputs that it is computed from.
-    sources = {name: {name} for name in declared}
-    unfixed = {name for name, size in declared.items() if set(size) - {UNKNOWN}}
+    nodes = [node for node in importer.converted if node.proto.output[0] in importer.sources]
+    analysis = _SizeAnalysis(model, nodes, importer)
     for node in nodes:
-        inputs = sources[node.proto.output[0]] = {name for each in node.proto.input for name in sources.get(each, ())}
         if part := analysis.size_dependent_part(node):
-            for name in inputs & unfixed:
-                importer.graph._fix_size(name, declared[name], f"the {part} of node {node.printable_name[-50:]!r}")
-            unfixed -= inputs
+            importer.require(node, part, Need.SIZE)
 
 
 class _SizeAnalysis:
-    def __init__(self, model: onnx.ModelProto, nodes: list[OnnxNode], importer: Importer, declared: dict[str, Shape]):
+    def __init__(self, model: onnx.ModelProto, nodes: list[OnnxNode], importer: Importer):
         self._model, self._importer = model, importer
-        try:
-            self._shapes = importer.graph._shapes_at(declared)
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"at the input size that the model declares, {error}") from None
         # For each tensor, the operators that take it, and the first ones after it that work across pixels.
         self._users: dict[str, set[str]] = defaultdict(set)
         self._next_spatial: dict[str, set[str]] = defaultdict(set)
@@ -69,11 +55,30 @@ class _SizeAnalysis:
             return "padding"
         if node.operator == "ConvTranspose" and exporters.was_given_output_size(node):
             return "output padding"
-        # An accepted Pad adds nothing at this size. Nobody writes such a Pad by hand, so it was computed from the size.
-        # But exporters put one before an AveragePool, and an Add or a Concat itself refuses a size that needed more.
-        if node.operator == "Pad" and self._users[node.proto.output[0]].isdisjoint(("AveragePool", "Add", "Concat")):
-            return "padding"
-        return None
+        return "padding" if node.operator == "Pad" and self._is_derived_pad(node) else None
+
+    def _is_derived_pad(self, node: OnnxNode) -> bool:
+        output, pairs = node.proto.output[0], self._importer.constant_paddings.get(node.proto.output[0])
+        # A sum or a concatenation itself refuses a size that needed another padding.
+        if pairs is None or self._users[output] & {"Add", "Concat"}:
+            return False
+        if not any(map(any, pairs)):
+            # Nobody writes such a Pad by hand, but exporters put one before an AveragePool.
+            return "AveragePool" not in self._users[output]
+        needs = self._importer.sizes.needs(self._importer.tensor(node.input(0)))
+        users = self._importer.users[output]
+        if not all(user.operator in _POOLS | {"Conv"} for user in users):
+            return any(need is Need.SIZE and before != after for need, (before, after) in zip(needs, pairs, strict=True))
+        for user in users:
+            steps = self._per_axis(user, "strides"), self._per_axis(user, "dilations")
+            for (before, after), size, taps, stride, dilation in zip(pairs[2:], self._size(node), self._window(user), *steps, strict=True):
+                reach = dilation * (taps - 1)
+                if size == UNKNOWN or not (before or after) or (stride == 1 and before + after == reach):
+                    continue
+                is_same = node.text("mode", "constant") == "constant" and before + after == reach - (size - 1) % stride
+                if before != after or is_same:
+                    return True
+        return False
 
     def _has_derived_window(self, node: OnnxNode) -> bool:
         origin, window = exporters.pool_origin(self._model, node), self._window(node)
@@ -132,7 +137,7 @@ class _SizeAnalysis:
 
     def _size(self, node: OnnxNode) -> Shape:
         """The spatial size of the node's input, at the size that the model declares."""
-        return self._shapes[self._importer.tensor(node.input(0)).name][2:]
+        return self._importer.sizes.declared(self._importer.tensor(node.input(0))).shape[2:]
 
     def _window(self, node: OnnxNode) -> Shape:
         if node.operator in _POOLS:

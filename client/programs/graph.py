@@ -1,19 +1,18 @@
-"""Builds a program's graph. Each node is checked as it is added, and nothing here needs a server."""
+"""`Graph`, with its layers and reductions. Its base classes have the pointwise operators and the index maps."""
 
-from dataclasses import dataclass, replace
-from numbers import Real
+from functools import reduce
 from typing import Any, TypedDict, Unpack
 
-import numpy as np
-
-from convserve.client.calls.arrays import as_array
 from convserve.client.common.keywords import Ints, WindowKeywords, check_keywords
-from convserve.core import graph as core
-from convserve.core import graph_rules
-from convserve.core.dtypes import Array, Shape
+from convserve.client.programs.elementwise import parse_number
+from convserve.client.programs.movement import MovementMethods
+from convserve.client.programs.nodes import GraphTensor, parse_sizes
+from convserve.core.dtypes import DType
 from convserve.core.errors import InvalidArgumentError
-from convserve.core.graph import Node, Operator, Resolved
+from convserve.core.graph import Operator
 from convserve.core.options import flat_padding, parse_bool, parse_int, parse_ints, parse_settings
+
+__all__ = ["Graph", "GraphTensor"]
 
 
 class _NameKeywords(TypedDict, total=False):
@@ -29,37 +28,29 @@ class _PoolKeywords(WindowKeywords, _NameKeywords, total=False):
     ceil_mode: bool | None
 
 
-@dataclass(frozen=True, eq=False)
-class GraphTensor:
-    """An input of a graph, or the result of a node."""
+def _reduction(operator: Operator) -> Any:
+    def method(
+        self: MovementMethods, x: GraphTensor, axes: Ints, *, keepdims: bool = False, name: str | None = None
+    ) -> GraphTensor:
+        along = parse_sizes("axes", axes)
+        if parse_bool("keepdims", keepdims):
+            return self._add(operator, [x], name, axes=along)
+        return self.squeeze(self._add(operator, [x], None, axes=along), along, name=name)
 
-    name: str
-    # -1 stands for a size that depends on the call.
-    shape: Shape
+    method.__name__ = method.__qualname__ = operator.value
+    return method
 
 
-class Graph:
-    """Every tensor is N,C and then its spatial axes. Weights are copied, and rounded to the graph's dtype."""
+class Graph(MovementMethods):
+    """A network, built node by node. Layers take N,C,spatial. Weights are copied, and rounded to their layer's dtype."""
 
-    def __init__(self, dtype: Any = "float32") -> None:
-        self._dtype = graph_rules.check_dtype(dtype)
-        self._inputs: list[core.Input] = []
-        self._nodes: list[tuple[Node, list[Array]]] = []
-        self._outputs: dict[str, str] = {}
-        self._resolved: dict[str, Resolved] = {}
-        self._tensors: dict[str, GraphTensor] = {}
-
-    def input(self, name: str, channels: int, spatial_axes: int = 2) -> GraphTensor:
-        """Adds an input. Calls give the inputs in the order in which they were added."""
-        given = core.Input(name, parse_int("channels", channels), parse_int("spatial_axes", spatial_axes))
-        tensor = self._declare(name, graph_rules.check_input(given, self._resolved))
-        self._inputs.append(given)
-        return tensor
-
-    def output(self, name: str, x: GraphTensor) -> None:
-        """Adds an output. Calls return the outputs in the order in which they were added."""
-        graph_rules.check_name(name, self._outputs)
-        self._outputs[name] = self._name_of(x)
+    sum = _reduction(Operator.SUM)
+    mean = _reduction(Operator.MEAN)
+    product = _reduction(Operator.PRODUCT)
+    max = _reduction(Operator.MAX)
+    min = _reduction(Operator.MIN)
+    argmax = _reduction(Operator.ARGMAX)
+    argmin = _reduction(Operator.ARGMIN)
 
     def conv(self, x: GraphTensor, w: Any, bias: Any = None, **keywords: Unpack[_ConvKeywords]) -> GraphTensor:
         check_keywords("conv", keywords, _ConvKeywords)
@@ -76,16 +67,8 @@ class Graph:
     def dense(
         self, x: GraphTensor, w: Any, bias: Any = None, *, groups: int = 1, name: str | None = None
     ) -> GraphTensor:
-        """A fully connected layer from N,C to N,K. w is K,C/groups."""
+        """A fully connected layer from C to K on the last axis. w is K,C/groups."""
         return self._add_weighted(Operator.DENSE, x, w, bias, name, groups=parse_int("groups", groups))
-
-    def add(self, a: GraphTensor, b: GraphTensor, *, name: str | None = None) -> GraphTensor:
-        return self._add(Operator.ADD, [a, b], name)
-
-    def concat(self, tensors: list[GraphTensor], axis: int = 1, *, name: str | None = None) -> GraphTensor:
-        if not isinstance(tensors, list | tuple):
-            raise InvalidArgumentError(f"tensors is {type(tensors).__name__}; give a list of the graph's tensors")
-        return self._add(Operator.CONCAT, tensors, name, axis=parse_int("axis", axis))
 
     def max_pool(self, x: GraphTensor, window: Ints, **keywords: Unpack[_PoolKeywords]) -> GraphTensor:
         """The stride defaults to the window."""
@@ -106,100 +89,55 @@ class Graph:
     def global_average_pool(self, x: GraphTensor, *, name: str | None = None) -> GraphTensor:
         return self._add(Operator.GLOBAL_AVERAGE_POOL, [x], name)
 
-    def flatten(self, x: GraphTensor, *, features: int | None = None, name: str | None = None) -> GraphTensor:
-        """With `features`, a call is refused unless each sample has that many elements."""
-        return self._add(Operator.FLATTEN, [x], name, features=parse_int("features", features or 0))
-
-    def relu(self, x: GraphTensor, *, name: str | None = None) -> GraphTensor:
-        return self._add(Operator.RELU, [x], name)
-
-    def leaky_relu(self, x: GraphTensor, slope: float = 0.01, *, name: str | None = None) -> GraphTensor:
-        return self._add(Operator.LEAKY_RELU, [x], name, slope=_parse_number("slope", slope))
-
-    def clip(
-        self, x: GraphTensor, low: float | None = None, high: float | None = None, *, name: str | None = None
-    ) -> GraphTensor:
-        low = None if low is None or _parse_number("low", low) == -np.inf else float(low)
-        high = None if high is None or _parse_number("high", high) == np.inf else float(high)
-        return self._add(Operator.CLIP, [x], name, low=low, high=high)
-
-    def sigmoid(self, x: GraphTensor, *, name: str | None = None) -> GraphTensor:
-        return self._add(Operator.SIGMOID, [x], name)
-
     def softmax(self, x: GraphTensor, axis: int = 1, *, name: str | None = None) -> GraphTensor:
         return self._add(Operator.SOFTMAX, [x], name, axis=parse_int("axis", axis))
 
-    def _shapes_at(self, sizes: dict[str, Shape]) -> dict[str, Shape]:
-        """The shape of every tensor, if each input has the given spatial size."""
-        known: dict[str, Resolved] = {}
-        for each in self._inputs:
-            known[each.name] = graph_rules.check_input(each._replace(fixed_size=sizes[each.name]), known)
-        for node, _ in self._nodes:
-            known[node.name] = graph_rules.check_node(node, self._dtype, known)
-        return {name: resolved.shape for name, resolved in known.items()}
+    def log_softmax(self, x: GraphTensor, axis: int = 1, *, name: str | None = None) -> GraphTensor:
+        return self._add(Operator.LOG_SOFTMAX, [x], name, axis=parse_int("axis", axis))
 
-    def _fix_size(self, name: str, size: Shape, cause: str) -> None:
-        """Makes calls fail unless this input has that spatial size. `cause` appears in their error."""
-        position = [each.name for each in self._inputs].index(name)
-        self._inputs[position] = self._inputs[position]._replace(fixed_size=size, fixed_by=cause)
-
-    def _finished(self) -> tuple[core.Graph, list[Array]]:
-        """The checked graph and its weights, without the nodes that no output needs."""
-        needed, kept = set(self._outputs.values()), []
-        for node, weights in reversed(self._nodes):
-            if node.name in needed:
-                needed.update(node.inputs)
-                kept.append((node, weights))
-        kept.reverse()
-        outputs = tuple(core.Output(*pair) for pair in self._outputs.items())
-        graph = core.Graph(self._dtype, tuple(self._inputs), tuple(node for node, _ in kept), outputs)
-        graph_rules.check_graph(graph)
-        return graph, [array for _, weights in kept for array in weights]
-
-    def _add_weighted(
-        self, operator: Operator, x: GraphTensor, w: Any, bias: Any, name: str | None, **fields: Any
+    def layer_norm(
+        self, x: GraphTensor, axes: Ints = -1, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5
     ) -> GraphTensor:
-        node = self._new_node(operator, [x], name, **fields)
-        given = {"w": w} if bias is None else {"w": w, "bias": bias}
-        weights = [self._round_weights(f"{what} of {node}", array) for what, array in given.items()]
-        node = replace(node, w_shape=weights[0].shape, bias=bias is not None)
-        resolved = graph_rules.check_node(node, self._dtype, self._resolved)
-        if bias is not None and weights[1].shape != node.weight_shapes[1]:
-            raise InvalidArgumentError(f"bias of {node} has shape {weights[1].shape}; it needs {node.weight_shapes[1]}")
-        self._nodes.append((node, weights))
-        return self._declare(node.name, resolved)
+        """`scale` and `bias` broadcast against x."""
+        fields = {"axes": parse_sizes("axes", axes), "numbers": (parse_number("epsilon", epsilon),)}
+        return self._scaled(self._add(Operator.NORMALIZE, [x], None, **fields), scale, bias)
 
-    def _add(self, operator: Operator, inputs: list[GraphTensor], name: str | None, **fields: Any) -> GraphTensor:
-        node = self._new_node(operator, inputs, name, **fields)
-        tensor = self._declare(node.name, graph_rules.check_node(node, self._dtype, self._resolved))
-        self._nodes.append((node, []))
-        return tensor
+    def instance_norm(
+        self, x: GraphTensor, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5
+    ) -> GraphTensor:
+        """`scale` and `bias` have one value per channel."""
+        axes = range(2, 2 + self._spatial_axes(x))
+        return self._scaled_per_channel(self.layer_norm(x, axes, epsilon=epsilon), scale, bias)
 
-    def _new_node(self, operator: Operator, inputs: list[GraphTensor], name: str | None, **fields: Any) -> Node:
-        if name is None:
-            name = f"{operator}_{len(self._nodes)}"
-            while name in self._resolved:
-                name += "_"
-        return Node(name, operator, tuple(map(self._name_of, inputs)), **fields)
+    def group_norm(
+        self, x: GraphTensor, groups: int, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5
+    ) -> GraphTensor:
+        """`scale` and `bias` have one value per channel."""
+        if parse_int("groups", groups) < 1 or len(self._shape_of(x)) < 2 or max(x.shape[1], 0) % groups:
+            raise InvalidArgumentError(f"groups is {groups}; it must divide the channels of x, of shape {x.shape}")
+        grouped = self.layer_norm(self._split_axis(x, 1, [groups, -1]), range(2, len(x.shape) + 1), epsilon=epsilon)
+        return self._scaled_per_channel(self._merge_axes(grouped, 1, 2), scale, bias)
 
-    def _declare(self, name: str, resolved: Resolved) -> GraphTensor:
-        self._resolved[name], self._tensors[name] = resolved, GraphTensor(name, resolved.shape)
-        return self._tensors[name]
+    def local_response_norm(
+        self, x: GraphTensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+    ) -> GraphTensor:
+        """x / (k + alpha * mean of the squares of `size` channels) ** beta. An odd one out is after, as in ONNX."""
+        if not 1 <= parse_int("size", size) <= 256 or len(self._shape_of(x)) < 2:
+            raise InvalidArgumentError(f"size is {size} and x has shape {x.shape}; use 1 to 256, and N,C,spatial")
+        # The squares would overflow float16.
+        wide = self.cast(x, DType(x.dtype).working)
+        squares = self.pad(self.multiply(wide, wide), [((size - 1) // 2, size // 2), *[(0, 0)] * (len(x.shape) - 2)])
+        total = reduce(self.add, (self.slice(squares, 1, at, at + 1 - size or None) for at in range(size)))
+        divisor = self.power(self.add(self.multiply(total, parse_number("alpha", alpha) / size), k), beta)
+        return self.cast(self.divide(wide, divisor), x.dtype)
 
-    def _name_of(self, tensor: GraphTensor) -> str:
-        if not (isinstance(tensor, GraphTensor) and self._tensors.get(tensor.name) is tensor):
-            raise InvalidArgumentError(f"a {type(tensor).__name__} was given where a tensor of this graph is needed")
-        return tensor.name
+    def _scaled(self, x: GraphTensor, scale: Any, bias: Any) -> GraphTensor:
+        x = x if scale is None else self.multiply(x, scale)
+        return x if bias is None else self.add(x, bias)
 
-    def _round_weights(self, subject: str, given: Any) -> Array:
-        array = as_array(subject, given)
-        if array.dtype.kind not in "fiu" and array.dtype.name != "bfloat16":
-            raise InvalidArgumentError(f"{subject} is {array.dtype}; use real numbers")
-        with np.errstate(over="ignore"):
-            rounded = np.array(array, self._dtype.numpy, order="C")
-        if not np.isfinite(rounded).all():
-            raise InvalidArgumentError(f"{subject} has a value that is not finite in {self._dtype}")
-        return rounded
+    def _scaled_per_channel(self, x: GraphTensor, scale: Any, bias: Any) -> GraphTensor:
+        given = (("scale", scale), ("bias", bias))
+        return self._scaled(x, *(None if each is None else self._per_channel(x, name, each) for name, each in given))
 
 
 def _geometry_fields(keywords: Any) -> dict[str, Any]:
@@ -212,9 +150,3 @@ def _pool_fields(window: Ints, keywords: Any) -> dict[str, Any]:
     window_size, stride = parse_ints("window", window), keywords.get("stride")
     geometry = _geometry_fields({**keywords, "stride": window_size if stride is None else stride})
     return {**geometry, "window": window_size, "ceil_mode": parse_bool("ceil_mode", keywords.get("ceil_mode") or False)}
-
-
-def _parse_number(name: str, given: Any) -> float:
-    if isinstance(given, bool) or not isinstance(given, Real):
-        raise InvalidArgumentError(f"{name} is {given!r}; use a number")
-    return float(given)

@@ -34,9 +34,13 @@ def load(pool: ServerPool, graph: Graph, name: str, keywords: LoadKeywords) -> p
 
     def send(server: Server, deadline: Deadline) -> pb.Program:
         frames = itertools.chain([first_frame], chunk_frames(weights))
-        reply = off_main_thread(
-            partial(server.channel.stream_unary, f"/{PROGRAM_SERVICE}/PutProgram", frames, deadline)
-        )
+        try:
+            reply = off_main_thread(
+                partial(server.channel.stream_unary, f"/{PROGRAM_SERVICE}/PutProgram", frames, deadline)
+            )
+        except InvalidArgumentError as error:
+            # This SDK has accepted the same request by the same rules.
+            raise InvalidArgumentError(f"the program needs a later version of the server, which says: {error}") from None
         return pb.Program.FromString(reply)
 
     return pool.on_each(send, parse_timeout(keywords.get("timeout")))[0]
@@ -54,8 +58,8 @@ def describe_replacement(before: list[ProgramInfo], loaded: ProgramInfo) -> str 
 
 
 def name_of_file(model: Any) -> str:
-    with suppress(InvalidArgumentError, TypeError):
-        return check_program_name(Path(model).stem)
+    with suppress(InvalidArgumentError, TypeError, AttributeError):
+        return check_program_name(Path(model.name if hasattr(model, "read") else model).stem)
     raise InvalidArgumentError("the model has no file name that a program can have; give it a name (--name)")
 
 
@@ -82,12 +86,18 @@ def remove(pool: ServerPool, name: str, timeout: float | None) -> bool:
 
 def info_of(message: pb.Program) -> ProgramInfo:
     policy = decode_policy(message.policy)
+    input_dtypes, output_dtypes = (
+        {each.name: str(DTYPES.require("dtype", each.dtype or message.dtype)) for each in tensors}
+        for tensors in (message.inputs, message.outputs)
+    )
     return from_message(
         ProgramInfo,
         message,
         dtype=str(DTYPES.require("dtype", message.dtype)),
         inputs={each.name: tuple(each.shape) for each in message.inputs},
         outputs={each.name: tuple(each.shape) for each in message.outputs},
+        input_dtypes=input_dtypes,
+        output_dtypes=output_dtypes,
         precision=str(policy.precision),
         deterministic=policy.deterministic,
         tuning=str(policy.tuning),

@@ -18,6 +18,11 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_COMPLEX128: _ClassVar[DType]
     DTYPE_INT8: _ClassVar[DType]
     DTYPE_INT32: _ClassVar[DType]
+    DTYPE_UINT8: _ClassVar[DType]
+    DTYPE_INT16: _ClassVar[DType]
+    DTYPE_UINT16: _ClassVar[DType]
+    DTYPE_INT64: _ClassVar[DType]
+    DTYPE_BOOL: _ClassVar[DType]
 
 class Layout(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -32,6 +37,7 @@ class PaddingMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PADDING_MODE_SAME: _ClassVar[PaddingMode]
     PADDING_MODE_VALID: _ClassVar[PaddingMode]
     PADDING_MODE_FULL: _ClassVar[PaddingMode]
+    PADDING_MODE_SAME_LOWER: _ClassVar[PaddingMode]
 
 class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -86,6 +92,65 @@ class Operator(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OPERATOR_CLIP: _ClassVar[Operator]
     OPERATOR_SIGMOID: _ClassVar[Operator]
     OPERATOR_SOFTMAX: _ClassVar[Operator]
+    OPERATOR_CONSTANT: _ClassVar[Operator]
+    OPERATOR_SHAPE: _ClassVar[Operator]
+    OPERATOR_RANGE: _ClassVar[Operator]
+    OPERATOR_CAST: _ClassVar[Operator]
+    OPERATOR_SUBTRACT: _ClassVar[Operator]
+    OPERATOR_MULTIPLY: _ClassVar[Operator]
+    OPERATOR_DIVIDE: _ClassVar[Operator]
+    OPERATOR_MODULO: _ClassVar[Operator]
+    OPERATOR_FMOD: _ClassVar[Operator]
+    OPERATOR_POWER: _ClassVar[Operator]
+    OPERATOR_MINIMUM: _ClassVar[Operator]
+    OPERATOR_MAXIMUM: _ClassVar[Operator]
+    OPERATOR_EQUAL: _ClassVar[Operator]
+    OPERATOR_LESS: _ClassVar[Operator]
+    OPERATOR_LESS_EQUAL: _ClassVar[Operator]
+    OPERATOR_LOGICAL_AND: _ClassVar[Operator]
+    OPERATOR_LOGICAL_OR: _ClassVar[Operator]
+    OPERATOR_LOGICAL_NOT: _ClassVar[Operator]
+    OPERATOR_WHERE: _ClassVar[Operator]
+    OPERATOR_NEGATE: _ClassVar[Operator]
+    OPERATOR_ABS: _ClassVar[Operator]
+    OPERATOR_SIGN: _ClassVar[Operator]
+    OPERATOR_FLOOR: _ClassVar[Operator]
+    OPERATOR_CEIL: _ClassVar[Operator]
+    OPERATOR_ROUND: _ClassVar[Operator]
+    OPERATOR_SQRT: _ClassVar[Operator]
+    OPERATOR_EXP: _ClassVar[Operator]
+    OPERATOR_LOG: _ClassVar[Operator]
+    OPERATOR_SIN: _ClassVar[Operator]
+    OPERATOR_COS: _ClassVar[Operator]
+    OPERATOR_TANH: _ClassVar[Operator]
+    OPERATOR_ERF: _ClassVar[Operator]
+    OPERATOR_PRELU: _ClassVar[Operator]
+    OPERATOR_SILU: _ClassVar[Operator]
+    OPERATOR_GELU: _ClassVar[Operator]
+    OPERATOR_GELU_TANH: _ClassVar[Operator]
+    OPERATOR_HARD_SWISH: _ClassVar[Operator]
+    OPERATOR_HARD_SIGMOID: _ClassVar[Operator]
+    OPERATOR_ELU: _ClassVar[Operator]
+    OPERATOR_SOFTPLUS: _ClassVar[Operator]
+    OPERATOR_MISH: _ClassVar[Operator]
+    OPERATOR_RESHAPE: _ClassVar[Operator]
+    OPERATOR_SQUEEZE: _ClassVar[Operator]
+    OPERATOR_UNSQUEEZE: _ClassVar[Operator]
+    OPERATOR_TRANSPOSE: _ClassVar[Operator]
+    OPERATOR_EXPAND: _ClassVar[Operator]
+    OPERATOR_SLICE: _ClassVar[Operator]
+    OPERATOR_GATHER: _ClassVar[Operator]
+    OPERATOR_PAD: _ClassVar[Operator]
+    OPERATOR_RESIZE: _ClassVar[Operator]
+    OPERATOR_SUM: _ClassVar[Operator]
+    OPERATOR_MEAN: _ClassVar[Operator]
+    OPERATOR_PRODUCT: _ClassVar[Operator]
+    OPERATOR_MAX: _ClassVar[Operator]
+    OPERATOR_MIN: _ClassVar[Operator]
+    OPERATOR_ARGMAX: _ClassVar[Operator]
+    OPERATOR_ARGMIN: _ClassVar[Operator]
+    OPERATOR_LOG_SOFTMAX: _ClassVar[Operator]
+    OPERATOR_NORMALIZE: _ClassVar[Operator]
 DTYPE_UNSPECIFIED: DType
 DTYPE_FLOAT16: DType
 DTYPE_BFLOAT16: DType
@@ -95,6 +160,11 @@ DTYPE_COMPLEX64: DType
 DTYPE_COMPLEX128: DType
 DTYPE_INT8: DType
 DTYPE_INT32: DType
+DTYPE_UINT8: DType
+DTYPE_INT16: DType
+DTYPE_UINT16: DType
+DTYPE_INT64: DType
+DTYPE_BOOL: DType
 LAYOUT_UNSPECIFIED: Layout
 LAYOUT_CHANNELS_FIRST: Layout
 LAYOUT_CHANNELS_LAST: Layout
@@ -103,6 +173,7 @@ PADDING_MODE_UNSPECIFIED: PaddingMode
 PADDING_MODE_SAME: PaddingMode
 PADDING_MODE_VALID: PaddingMode
 PADDING_MODE_FULL: PaddingMode
+PADDING_MODE_SAME_LOWER: PaddingMode
 ACTIVATION_UNSPECIFIED: Activation
 ACTIVATION_RELU: Activation
 PRECISION_UNSPECIFIED: Precision
@@ -139,6 +210,65 @@ OPERATOR_LEAKY_RELU: Operator
 OPERATOR_CLIP: Operator
 OPERATOR_SIGMOID: Operator
 OPERATOR_SOFTMAX: Operator
+OPERATOR_CONSTANT: Operator
+OPERATOR_SHAPE: Operator
+OPERATOR_RANGE: Operator
+OPERATOR_CAST: Operator
+OPERATOR_SUBTRACT: Operator
+OPERATOR_MULTIPLY: Operator
+OPERATOR_DIVIDE: Operator
+OPERATOR_MODULO: Operator
+OPERATOR_FMOD: Operator
+OPERATOR_POWER: Operator
+OPERATOR_MINIMUM: Operator
+OPERATOR_MAXIMUM: Operator
+OPERATOR_EQUAL: Operator
+OPERATOR_LESS: Operator
+OPERATOR_LESS_EQUAL: Operator
+OPERATOR_LOGICAL_AND: Operator
+OPERATOR_LOGICAL_OR: Operator
+OPERATOR_LOGICAL_NOT: Operator
+OPERATOR_WHERE: Operator
+OPERATOR_NEGATE: Operator
+OPERATOR_ABS: Operator
+OPERATOR_SIGN: Operator
+OPERATOR_FLOOR: Operator
+OPERATOR_CEIL: Operator
+OPERATOR_ROUND: Operator
+OPERATOR_SQRT: Operator
+OPERATOR_EXP: Operator
+OPERATOR_LOG: Operator
+OPERATOR_SIN: Operator
+OPERATOR_COS: Operator
+OPERATOR_TANH: Operator
+OPERATOR_ERF: Operator
+OPERATOR_PRELU: Operator
+OPERATOR_SILU: Operator
+OPERATOR_GELU: Operator
+OPERATOR_GELU_TANH: Operator
+OPERATOR_HARD_SWISH: Operator
+OPERATOR_HARD_SIGMOID: Operator
+OPERATOR_ELU: Operator
+OPERATOR_SOFTPLUS: Operator
+OPERATOR_MISH: Operator
+OPERATOR_RESHAPE: Operator
+OPERATOR_SQUEEZE: Operator
+OPERATOR_UNSQUEEZE: Operator
+OPERATOR_TRANSPOSE: Operator
+OPERATOR_EXPAND: Operator
+OPERATOR_SLICE: Operator
+OPERATOR_GATHER: Operator
+OPERATOR_PAD: Operator
+OPERATOR_RESIZE: Operator
+OPERATOR_SUM: Operator
+OPERATOR_MEAN: Operator
+OPERATOR_PRODUCT: Operator
+OPERATOR_MAX: Operator
+OPERATOR_MIN: Operator
+OPERATOR_ARGMAX: Operator
+OPERATOR_ARGMIN: Operator
+OPERATOR_LOG_SOFTMAX: Operator
+OPERATOR_NORMALIZE: Operator
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "values", "id", "chunked", "lease_seconds", "device")
@@ -791,7 +921,7 @@ class DeleteJobReply(_message.Message):
     def __init__(self) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("name", "operator", "inputs", "w_shape", "bias", "stride", "padding", "padding_mode", "dilation", "groups", "flip", "output_padding", "window", "ceil_mode", "count_padding", "axis", "slope", "low", "high", "features")
+    __slots__ = ("name", "operator", "inputs", "w_shape", "bias", "stride", "padding", "padding_mode", "dilation", "groups", "flip", "output_padding", "window", "ceil_mode", "count_padding", "axis", "slope", "low", "high", "features", "dtype", "axes", "shape", "integers", "numbers", "mode", "coordinates", "antialias", "exclude_outside")
     NAME_FIELD_NUMBER: _ClassVar[int]
     OPERATOR_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -812,6 +942,15 @@ class Node(_message.Message):
     LOW_FIELD_NUMBER: _ClassVar[int]
     HIGH_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    INTEGERS_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    COORDINATES_FIELD_NUMBER: _ClassVar[int]
+    ANTIALIAS_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_OUTSIDE_FIELD_NUMBER: _ClassVar[int]
     name: str
     operator: Operator
     inputs: _containers.RepeatedScalarFieldContainer[str]
@@ -832,21 +971,34 @@ class Node(_message.Message):
     low: float
     high: float
     features: int
-    def __init__(self, name: _Optional[str] = ..., operator: _Optional[_Union[Operator, str]] = ..., inputs: _Optional[_Iterable[str]] = ..., w_shape: _Optional[_Iterable[int]] = ..., bias: _Optional[bool] = ..., stride: _Optional[_Iterable[int]] = ..., padding: _Optional[_Iterable[int]] = ..., padding_mode: _Optional[_Union[PaddingMode, str]] = ..., dilation: _Optional[_Iterable[int]] = ..., groups: _Optional[int] = ..., flip: _Optional[bool] = ..., output_padding: _Optional[_Iterable[int]] = ..., window: _Optional[_Iterable[int]] = ..., ceil_mode: _Optional[bool] = ..., count_padding: _Optional[bool] = ..., axis: _Optional[int] = ..., slope: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ..., features: _Optional[int] = ...) -> None: ...
+    dtype: DType
+    axes: _containers.RepeatedScalarFieldContainer[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    integers: _containers.RepeatedScalarFieldContainer[int]
+    numbers: _containers.RepeatedScalarFieldContainer[float]
+    mode: str
+    coordinates: str
+    antialias: bool
+    exclude_outside: bool
+    def __init__(self, name: _Optional[str] = ..., operator: _Optional[_Union[Operator, str]] = ..., inputs: _Optional[_Iterable[str]] = ..., w_shape: _Optional[_Iterable[int]] = ..., bias: _Optional[bool] = ..., stride: _Optional[_Iterable[int]] = ..., padding: _Optional[_Iterable[int]] = ..., padding_mode: _Optional[_Union[PaddingMode, str]] = ..., dilation: _Optional[_Iterable[int]] = ..., groups: _Optional[int] = ..., flip: _Optional[bool] = ..., output_padding: _Optional[_Iterable[int]] = ..., window: _Optional[_Iterable[int]] = ..., ceil_mode: _Optional[bool] = ..., count_padding: _Optional[bool] = ..., axis: _Optional[int] = ..., slope: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ..., features: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., axes: _Optional[_Iterable[int]] = ..., shape: _Optional[_Iterable[int]] = ..., integers: _Optional[_Iterable[int]] = ..., numbers: _Optional[_Iterable[float]] = ..., mode: _Optional[str] = ..., coordinates: _Optional[str] = ..., antialias: _Optional[bool] = ..., exclude_outside: _Optional[bool] = ...) -> None: ...
 
 class GraphInput(_message.Message):
-    __slots__ = ("name", "channels", "spatial_axes", "fixed_size", "fixed_by")
+    __slots__ = ("name", "channels", "spatial_axes", "fixed_size", "fixed_by", "dtype", "shape")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CHANNELS_FIELD_NUMBER: _ClassVar[int]
     SPATIAL_AXES_FIELD_NUMBER: _ClassVar[int]
     FIXED_SIZE_FIELD_NUMBER: _ClassVar[int]
     FIXED_BY_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
     name: str
     channels: int
     spatial_axes: int
     fixed_size: _containers.RepeatedScalarFieldContainer[int]
     fixed_by: str
-    def __init__(self, name: _Optional[str] = ..., channels: _Optional[int] = ..., spatial_axes: _Optional[int] = ..., fixed_size: _Optional[_Iterable[int]] = ..., fixed_by: _Optional[str] = ...) -> None: ...
+    dtype: DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., channels: _Optional[int] = ..., spatial_axes: _Optional[int] = ..., fixed_size: _Optional[_Iterable[int]] = ..., fixed_by: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GraphOutput(_message.Message):
     __slots__ = ("name", "source")
@@ -891,12 +1043,14 @@ class ProgramFrame(_message.Message):
     def __init__(self, number: _Optional[int] = ..., request: _Optional[_Union[PutProgramRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class ProgramTensor(_message.Message):
-    __slots__ = ("name", "shape")
+    __slots__ = ("name", "shape", "dtype")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     name: str
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    dtype: DType
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DType, str]] = ...) -> None: ...
 
 class Program(_message.Message):
     __slots__ = ("name", "version", "digest", "owner", "created", "dtype", "inputs", "outputs", "weight_bytes", "policy", "graph")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from convserve.core.dtypes import DType
-from convserve.core.problem import ActivationFunction, Convolution, Direction, Problem, Softmax, StorageOrder
+from convserve.core.problem import ActivationFunction, Convolution, Direction, Gate, Problem, Softmax, StorageOrder
 
 
 def problem_to_json(problem: Problem) -> dict[str, Any]:
@@ -70,8 +70,10 @@ def problem_from_json(data: Mapping[str, Any]) -> Problem:
 
 
 def _activation_to_json(function: ActivationFunction) -> dict[str, Any]:
-    return {"slope": function.slope, "low": function.low, "high": function.high, "sigmoid": function.sigmoid}
+    gate = {"gate": function.gate} if function.gate else {}
+    return {"slope": function.slope, "low": function.low, "high": function.high, "sigmoid": function.sigmoid, **gate}
 
 
 def _activation_from_json(data: Mapping[str, Any]) -> ActivationFunction:
-    return ActivationFunction(data["slope"], data["low"], data["high"], data["sigmoid"])
+    gate = Gate(data["gate"]) if "gate" in data else None
+    return ActivationFunction(data["slope"], data["low"], data["high"], data["sigmoid"], gate)

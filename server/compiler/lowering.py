@@ -1,179 +1,153 @@
-"""Turns a graph, at one set of input shapes, into instructions over numbered buffers."""
+"""Turns a graph, at one set of input shapes, into instructions over numbered buffers.
 
-from collections import Counter
+A node's result stays an expression until a layer, an output or several kernels need it, so that a whole chain of
+pointwise operators, index maps and reductions becomes one kernel.
+"""
+
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, cast
+from dataclasses import replace
+from typing import cast
 
-from convserve.core import geometry
-from convserve.core.dtypes import Shape, TensorSpec
-from convserve.core.graph import Graph, Node
+from convserve.core import expressions
+from convserve.core.dtypes import TensorSpec
+from convserve.core.graph import Graph, Node, Operator
 from convserve.core.graph_rules import resolve_call
-from convserve.core.operators import Kind, definition_of
+from convserve.core.index_maps import Transpose
+from convserve.core.operators import Kind, definition_of, formula_of
 from convserve.core.pooling import Pooling
-from convserve.core.problem import ActivationFunction, Convolution, Problem, Softmax, StorageOrder
-from convserve.server.compiler import fusion
-from convserve.server.engines.strided_copy import Copy
-from convserve.server.engines.views import View, channels_first
-
-
-class Instruction(NamedTuple):
-    work: Problem | Pooling | Copy
-    # A copy's inputs are its source, and its addend if it has one.
-    inputs: tuple[int, ...]
-    output: int
-
-
-@dataclass
-class Lowered:
-    """The first buffers are the graph's weights, in their order. Inputs and outputs are channels-first."""
-
-    weight_count: int
-    sizes: list[int]
-    instructions: list[Instruction] = field(default_factory=list)
-    inputs: list[int] = field(default_factory=list)
-    outputs: list[tuple[int, TensorSpec]] = field(default_factory=list)
-
-    @property
-    def problems(self) -> list[Problem]:
-        return list(
-            dict.fromkeys(
-                instruction.work
-                for instruction in self.instructions
-                if isinstance(instruction.work, Convolution | Softmax)
-            )
-        )
-
-
-class _Value(NamedTuple):
-    buffer: int
-    shape: Shape
-    storage: StorageOrder
-
-
-class _Pending(NamedTuple):
-    """Work that is not yet an instruction, since the one node that takes its result may still be fused into it."""
-
-    work: fusion.Fusible
-    inputs: tuple[int, ...]
+from convserve.core.problem import Convolution, StorageOrder
+from convserve.server.compiler.builder import Builder
+from convserve.server.compiler.concatenation import Concatenations
+from convserve.server.compiler.fusion import Layer, per_channel
+from convserve.server.compiler.index_maps import lower_index_map
+from convserve.server.compiler.instructions import Lowered
+from convserve.server.compiler.reductions import lower_reduction
+from convserve.server.compiler.uses import Uses
+from convserve.server.compiler.values import Value, point_of, row_major
+from convserve.server.engines.loops import leaves
 
 
 def lower(graph: Graph, inputs: tuple[TensorSpec, ...], storage: StorageOrder) -> Lowered:
-    """Filters and intermediate tensors all get the layout `storage`."""
+    """Filters, and the operands of convolutions and poolings, all get the layout `storage`."""
     return _Lowering(graph, inputs, storage).lowered
 
 
 class _Lowering:
     def __init__(self, graph: Graph, inputs: tuple[TensorSpec, ...], storage: StorageOrder) -> None:
-        self._dtype, self._storage = graph.dtype, storage
+        self._storage = storage
         self._resolved = resolve_call(graph, inputs)
-        self._uses = Counter(name for node in graph.nodes for name in node.inputs)
-        self._uses.update(output.source for output in graph.outputs)
-        self._values: dict[str, _Value] = {}
-        self._pending: dict[str, _Pending] = {}
-        self._converted: dict[tuple[_Value, StorageOrder], _Value] = {}
-        self.lowered = lowered = Lowered(len(graph.weights), [spec.nbytes for spec in graph.weights])
+        self._uses = Uses(graph, self._resolved, storage)
+        self._builder = builder = Builder(graph.weights)
+        self._concatenations = Concatenations(builder, self._uses, self._resolved)
+        numbers = itertools.count()
+        self._weights = {node.name: [next(numbers) for _ in node.weights(graph.dtype)] for node in graph.nodes}
+        self._values: dict[str, Value | Layer] = {}
+        self.lowered = lowered = builder.lowered
         for each, spec in zip(graph.inputs, inputs, strict=True):
-            self._values[each.name] = self._new(spec.shape, StorageOrder.CHANNELS_FIRST)
-            lowered.inputs.append(self._values[each.name].buffer)
-        self._weights = iter(range(len(graph.weights)))
-        rules: dict[Kind, Callable[[Node], _Pending | _Value]] = {
+            self._values[each.name] = builder.allocate(spec, row_major(len(spec.shape)))
+            lowered.inputs.append(len(lowered.sizes) - 1)
+        rules: dict[Kind, Callable[[Node], Value | Layer]] = {
+            Kind.SOURCE: self._source,
             Kind.CONVOLUTION: self._convolution,
-            Kind.ADD: self._add,
-            Kind.ACTIVATION: self._activation,
-            Kind.RESHAPE: self._reshape,
-            Kind.CONCAT: self._concat,
             Kind.POOLING: self._pooling,
-            Kind.SOFTMAX: self._softmax,
+            Kind.POINTWISE: self._pointwise,
+            Kind.INDEX_MAP: self._index_map,
+            Kind.REDUCTION: self._reduction,
         }
-        for node in graph.nodes:
-            result = rules[definition_of(node).kind](node)
-            if isinstance(result, _Pending):
-                self._pending[node.name] = result
-            else:
-                self._values[node.name] = result
-            # Nothing may be fused into a result that several nodes take.
-            if self._uses[node.name] > 1:
-                self._value(node.name)
+        for node in self._uses.nodes:
+            self._values[node.name] = result = rules[self._uses.kind(node)](node)
+            if not (isinstance(result, Layer) and self._uses.only_reader(node.name)):
+                self._values[node.name] = self._finished(node.name)
         for output in graph.outputs:
-            value = self._value(output.source, StorageOrder.CHANNELS_FIRST)
-            lowered.outputs.append((value.buffer, TensorSpec(graph.dtype, value.shape)))
+            value = self._value(output.source)
+            lowered.outputs.append((builder.buffer(value, row_major(len(value.shape))), value.spec))
 
-    def _convolution(self, node: Node) -> _Pending:
-        work = cast(Convolution, self._resolved[node.name].work)
-        problem = replace(work, data_storage=self._storage, filter_storage=self._storage)
-        weights = [next(self._weights) for _ in node.weight_shapes]
-        return _Pending(problem, (self._value(node.inputs[0]).buffer, *weights))
+    def _finished(self, name: str) -> Value:
+        """Stores a result that must be stored: dense if that is needed, and in its concatenation if it has one."""
+        builder, value, order = self._builder, self._value(name), self._uses.orders.get(name)
+        if not (self._uses.is_stored(name) and value.size):
+            return value
+        if order is not None and value.buffer_in(order) is None:
+            is_copied = builder.has_copy(value, order)
+            return builder.dense(value, order, None if is_copied else self._concatenations.take_place(name, value))
+        if not value.is_computed:
+            return value
+        if place := self._concatenations.take_place(name, value):
+            builder.write([(place, value)])
+            return place
+        return builder.stored(value)
 
-    def _add(self, node: Node) -> _Pending:
-        for name, other in (node.inputs, node.inputs[::-1]):
-            if name in self._pending and (fused := fusion.with_residual(self._pending[name].work)):
-                return _Pending(fused, (*self._pending.pop(name).inputs, self._value(other).buffer))
-        first, second = map(self._value, node.inputs)
-        view = self._view(first)
-        return _Pending(Copy(view, view, view), (first.buffer, second.buffer))
+    def _value(self, name: str, has_kernel_after: bool = False) -> Value:
+        if isinstance(found := self._values[name], Layer):
+            found = self._values[name] = found.emit(self._builder, has_kernel_after)
+        return found
 
-    def _activation(self, node: Node) -> _Pending:
-        (name,) = node.inputs
-        activation = cast(Callable[[Node], ActivationFunction], definition_of(node).function)(node)
-        if name in self._pending and (fused := fusion.with_activation(self._pending[name].work, activation)):
-            return _Pending(fused, self._pending.pop(name).inputs)
-        source = self._value(name)
-        return _Pending(Copy(self._view(source), self._view(source), activation=activation), (source.buffer,))
+    def _source(self, node: Node) -> Value:
+        shape, dtype, _, elements, _ = self._resolved[node.name]
+        if 0 in shape:
+            return Value(shape, dtype, expressions.literal(0, dtype), row_major(len(shape)))
+        if elements is not None:
+            return Value.constant(elements, dtype)
+        if node.operator is Operator.CONSTANT:
+            return replace(self._builder.weight(*self._weights[node.name]), dtype=dtype)
+        start, _, step = (self._resolved[name].value.item() for name in node.inputs)  # type: ignore[union-attr]
+        steps = expressions.cast(leaves.position(*point_of(shape)), dtype.working)
+        return Value(shape, dtype, steps * step + start, (0,))
 
-    def _reshape(self, node: Node) -> _Value:
-        return self._value(node.inputs[0], StorageOrder.CHANNELS_FIRST)._replace(shape=self._resolved[node.name].shape)
+    def _convolution(self, node: Node) -> Layer:
+        resolved, order = self._resolved[node.name], self._uses.order_for(node)
+        work = cast(Convolution, resolved.work)
+        is_rows = node.operator is Operator.DENSE and max(work.x_size) > 1
+        storage = StorageOrder.CHANNELS_LAST if is_rows else self._storage
+        problem = replace(work, data_storage=storage, filter_storage=storage)
+        inputs = self._builder.buffer(self._value(node.inputs[0]), order), *self._weights[node.name]
+        return Layer(problem, inputs, resolved.spec, order, _channel_axis(node, len(order)), row_major(len(order)))
 
-    def _concat(self, node: Node) -> _Value:
-        sources, shape = list(map(self._value, node.inputs)), self._resolved[node.name].shape
-        result, axis, start = self._new(shape, self._storage), node.axis % len(shape), 0
-        for source in sources:
-            stop = start + source.shape[axis]
-            part = self._view(result)[[slice(None)] * axis + [slice(start, stop)]]
-            self._emit(Instruction(Copy(part, self._view(source)), (source.buffer,), result.buffer))
-            start = stop
-        return result
+    def _pooling(self, node: Node) -> Value:
+        resolved, order = self._resolved[node.name], self._uses.order_for(node)
+        work = replace(cast(Pooling, resolved.work), storage=self._storage)
+        return self._builder.emit(work, [self._builder.buffer(self._value(node.inputs[0]), order)], resolved.spec, order)
 
-    def _pooling(self, node: Node) -> _Value:
-        work = replace(cast(Pooling, self._resolved[node.name].work), storage=self._storage)
-        return self._compute(node, work, (self._value(node.inputs[0]).buffer,))
+    def _pointwise(self, node: Node) -> Value | Layer:
+        if layer := self._as_epilogue(node):
+            return layer
+        dtype, operands = self._resolved[node.name].dtype, [self._value(name, True) for name in node.inputs]
+        if not node.w_shape:
+            return self._builder.pointwise(lambda *given: formula_of(node, dtype, given), dtype, *operands)
+        rank = len(operands[0].shape)
+        weights = (per_channel(self._builder.weight(at), rank, _channel_axis(node, rank)) for at in self._weights[node.name])
+        return self._builder.pointwise(_scaled_and_shifted, dtype, *operands, *weights)
 
-    def _softmax(self, node: Node) -> _Value:
-        source = self._value(node.inputs[0])
-        # The graph's axes, in the order in which they are stored.
-        axes = source.storage.shape(0, 1, tuple(range(2, len(source.shape))))
-        work = geometry.softmax(self._spec(source), axes.index(node.axis % len(axes)), log=False).problem
-        return self._compute(node, work, (source.buffer,))
+    def _as_epilogue(self, node: Node) -> Layer | None:
+        activation = definition_of(node).activation
+        if activation and isinstance(layer := self._values[node.inputs[0]], Layer):
+            is_read_as_it_is = self._uses.is_stored(node.name) or all(map(self._only_moves, self._uses.readers[node.name]))
+            return layer.with_activation(activation(node), not is_read_as_it_is)
+        if node.operator is Operator.ADD and len({self._resolved[name].shape for name in node.inputs}) == 1:
+            for name, other in (node.inputs, node.inputs[::-1]):
+                if isinstance(layer := self._values[name], Layer) and layer.takes_residual:
+                    return layer.with_residual(self._value(other))
+        return None
 
-    def _compute(self, node: Node, work: Problem | Pooling, inputs: tuple[int, ...]) -> _Value:
-        result = self._new(self._resolved[node.name].shape, self._storage)
-        self._emit(Instruction(work, inputs, result.buffer))
-        return result
+    def _only_moves(self, node: Node) -> bool:
+        return self._uses.kind(node) is Kind.INDEX_MAP and node.operator is not Operator.CONCAT
 
-    def _value(self, name: str, storage: StorageOrder | None = None) -> _Value:
-        """Emits the named result if it is pending, and returns it in `storage`, by default the program's."""
-        if pending := self._pending.pop(name, None):
-            self._values[name] = self._new(self._resolved[name].shape, self._storage)
-            self._emit(Instruction(pending.work, pending.inputs, self._values[name].buffer))
-        value, storage = self._values[name], storage or self._storage
-        if self._view(value).lies_like(self._view(same := value._replace(storage=storage))):
-            return same
-        if (value, storage) not in self._converted:
-            result = self._converted[value, storage] = self._new(value.shape, storage)
-            self._emit(Instruction(Copy(self._view(result), self._view(value)), (value.buffer,), result.buffer))
-        return self._converted[value, storage]
+    def _index_map(self, node: Node) -> Value | Layer:
+        resolved = self._resolved[node.name]
+        if node.operator is Operator.CONCAT:
+            return self._concatenations.lower(node, lambda name: self._value(name, True))
+        if isinstance(resolved.work, Transpose) and isinstance(layer := self._values[node.inputs[0]], Layer):
+            return layer.transposed(resolved.work.axes)
+        return lower_index_map(self._builder, node, resolved, self._value(node.inputs[0]))
 
-    def _new(self, shape: Shape, storage: StorageOrder) -> _Value:
-        self.lowered.sizes.append(TensorSpec(self._dtype, shape).nbytes)
-        return _Value(len(self.lowered.sizes) - 1, shape, storage)
+    def _reduction(self, node: Node) -> Value:
+        return lower_reduction(self._builder, node, self._value(node.inputs[0], True), self._resolved[node.name].dtype)
 
-    def _emit(self, instruction: Instruction) -> None:
-        # An empty batch leaves nothing to do.
-        if self.lowered.sizes[instruction.inputs[0]]:
-            self.lowered.instructions.append(instruction)
 
-    def _spec(self, value: _Value) -> TensorSpec:
-        return TensorSpec(self._dtype, value.storage.shape(value.shape[0], value.shape[1], value.shape[2:]))
+def _channel_axis(layer: Node, rank: int) -> int:
+    return rank - 1 if layer.operator is Operator.DENSE else 1
 
-    def _view(self, value: _Value) -> View:
-        return channels_first(View.dense(self._spec(value)), value.storage)
+
+def _scaled_and_shifted(x: expressions.Expr, scale: expressions.Expr, *shift: expressions.Expr) -> expressions.Expr:
+    return expressions.call("multiply_add", x, scale, *shift) if shift else x * scale

@@ -1,15 +1,17 @@
-"""What the server needs of a device: memory, one stream of work, events, and a few kernels that need no tuning.
+"""What the server needs of a device: memory, one stream of work, events, and the kernels that need no tuning.
 
 Memory is named by address. Only the thread that opened a device may use it or its plans. Work is enqueued in order,
 and is complete only after `synchronize`.
 """
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from convserve.core.pooling import Pooling
 from convserve.server.engines.base import Plan
+from convserve.server.engines.loops.kernel import Kernel, Launcher
 from convserve.server.engines.strided_copy import Copier, Copy
 
 
@@ -58,6 +60,11 @@ class Device(Protocol):
     def copier(self, copy: Copy) -> Copier: ...
 
     def pooler(self, pooling: Pooling) -> Plan: ...
+
+    def precompile(self, kernel: Kernel) -> Future[None] | None:
+        """Starts to compile a kernel on another thread. None if it needs no code of its own, and so no check."""
+
+    def launcher(self, kernel: Kernel) -> Launcher: ...
 
     def capture_graph(self, work: Callable[[], None]) -> CapturedGraph | None:
         """Captures what `work` enqueues, without running it, for cheaper launches. None if the device cannot.

@@ -33,6 +33,15 @@ _NODE_DEFAULTS: _Json = {
     "low": None,
     "high": None,
     "features": 0,
+    "dtype": None,
+    "axes": [],
+    "shape": [],
+    "integers": [],
+    "numbers": [],
+    "mode": "",
+    "coordinates": "",
+    "antialias": False,
+    "exclude_outside": False,
 }
 _POLICY_DEFAULTS: _Json = {
     "precision": "full",
@@ -109,12 +118,20 @@ def _read_graph(written: _Json) -> Graph:
     return graph
 
 
-def _write_input(given: Input) -> list[Any]:
+def _write_input(given: Input) -> list[Any] | _Json:
+    if given.dtype:
+        return {"name": given.name, "dtype": given.dtype.value, "shape": list(given.sizes), "fixed_by": given.fixed_by}
     fixed = [list(given.fixed_size), given.fixed_by] if given.fixed_size else []
     return [given.name, given.channels, given.spatial_axes, *fixed]
 
 
-def _read_input(written: list[Any]) -> Input:
+def _read_input(written: list[Any] | _Json) -> Input:
+    if isinstance(written, dict):
+        given = dict(written)
+        dtype, sizes = DType(given.pop("dtype")), tuple(given.pop("shape"))
+        described = Input(given.pop("name"), 0, 0, fixed_by=given.pop("fixed_by"), dtype=dtype, sizes=sizes)
+        _refuse_unread(given)
+        return described
     name, channels, spatial_axes, *fixed = written
     size, cause = fixed or ([], "")
     return Input(name=name, channels=channels, spatial_axes=spatial_axes, fixed_size=tuple(size), fixed_by=cause)
@@ -141,13 +158,22 @@ def _write_node(node: Node) -> _Json:
         "low": node.low,
         "high": node.high,
         "features": node.features,
+        "dtype": node.dtype and node.dtype.value,
+        "axes": list(node.axes),
+        "shape": list(node.shape),
+        "integers": list(node.integers),
+        "numbers": list(node.numbers),
+        "mode": node.mode,
+        "coordinates": node.coordinates,
+        "antialias": node.antialias,
+        "exclude_outside": node.exclude_outside,
     }
     return _without_defaults(written, _NODE_DEFAULTS)
 
 
 def _read_node(written: _Json) -> Node:
     given = _NODE_DEFAULTS | written
-    padding = given.pop("padding")
+    padding, dtype = given.pop("padding"), given.pop("dtype")
     node = Node(
         name=given.pop("name"),
         operator=Operator(given.pop("operator")),
@@ -168,6 +194,15 @@ def _read_node(written: _Json) -> Node:
         low=given.pop("low"),
         high=given.pop("high"),
         features=given.pop("features"),
+        dtype=dtype and DType(dtype),
+        axes=tuple(given.pop("axes")),
+        shape=tuple(given.pop("shape")),
+        integers=tuple(given.pop("integers")),
+        numbers=tuple(given.pop("numbers")),
+        mode=given.pop("mode"),
+        coordinates=given.pop("coordinates"),
+        antialias=given.pop("antialias"),
+        exclude_outside=given.pop("exclude_outside"),
     )
     _refuse_unread(given)
     return node

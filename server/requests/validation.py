@@ -16,6 +16,7 @@ from convserve.core.geometry import Operation
 from convserve.core.graph_rules import MAX_INPUTS_OR_OUTPUTS, resolve_call
 from convserve.core.messages import DTYPES, GRADIENTS, TENSOR_METHODS, decode_policy, decode_settings
 from convserve.core.options import Policy
+from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.limits import min_operations
@@ -145,17 +146,18 @@ def _validate_program(
     header, graph = stored.header, stored.header.graph
     resolved = resolve_call(graph, inputs)
     specs = {program_input(position): spec for position, spec in enumerate(inputs)}
-    operations = min_operations((each.work for each in resolved.values() if each.work), header.policy)
-    operations += sum(math.prod(each.shape) for each in resolved.values() if not each.work)
+    layers = {name: each.work for name, each in resolved.items() if isinstance(each.work, Convolution | Pooling)}
+    operations = min_operations(layers.values(), header.policy)
+    operations += sum(math.prod(each.shape) for name, each in resolved.items() if name not in layers)
     return PreparedRequest(
         pickle.dumps(RunProgram(str(stored.path), header.digest, inputs, header.policy, options.keep)),
         specs,
         tuple(specs),
-        {each.name: TensorSpec(graph.dtype, resolved[each.source].shape) for each in graph.outputs},
+        {each.name: resolved[each.source].spec for each in graph.outputs},
         options,
         is_program=True,
         operations=operations,
-        largest_inner_bytes=max(TensorSpec(graph.dtype, each.shape).nbytes for each in resolved.values()),
+        largest_inner_bytes=max(each.spec.nbytes for each in resolved.values()),
     )
 
 

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from functools import partial
 
 from convserve.core.pooling import Pooling
-from convserve.core.problem import Convolution, Problem, Softmax
+from convserve.core.problem import Convolution, Problem
 from convserve.server.common.alignment import ALIGNMENT, aligned
-from convserve.server.compiler.lowering import Instruction, Lowered
+from convserve.server.compiler.instructions import Instruction, Lowered
 from convserve.server.compiler.memory_plan import plan_memory
 from convserve.server.engines.base import EngineError, OutOfMemoryError, Plan, TwoStagePlan
 from convserve.server.engines.device import CapturedGraph, Device
-from convserve.server.engines.strided_copy import Copy
+from convserve.server.engines.loops.kernel import Kernel, Launcher
 from convserve.server.faults.guard import FaultGuard
 from convserve.server.memory.pool import MemoryPool
 from convserve.server.runtime.planner import Choice, Planner
@@ -43,6 +43,11 @@ class Executable:
                 choice.guard.begin(choice.trial.algorithm_id)
                 self._plans[problem] = planner.build(problem, choice.trial)
                 cleanup.callback(self._plans[problem].close)
+            self._launchers: dict[Kernel, Launcher] = {}
+            for kernel in lowered.kernels:
+                guard.begin()
+                self._launchers[kernel] = device.launcher(kernel)
+                cleanup.callback(self._launchers[kernel].close)
             guard.begin()
             offsets, tensor_bytes = plan_memory(lowered)
             workspace_bytes = aligned(max((plan.workspace_bytes for plan in self._plans.values()), default=0))
@@ -83,7 +88,7 @@ class Executable:
     def _first_run(self) -> None:
         """Waits for each instruction, so that a fault is blamed on the right algorithm. Then captures the graph."""
         for instruction, action in zip(self._lowered.instructions, self._actions, strict=True):
-            choice = self.choices[instruction.work] if isinstance(instruction.work, Convolution | Softmax) else None
+            choice = self.choices[instruction.work] if isinstance(instruction.work, Convolution) else None
             if choice:
                 choice.guard.begin(choice.trial.algorithm_id)
             else:
@@ -113,13 +118,10 @@ class Executable:
         return plan.filter_bytes if isinstance(plan, TwoStagePlan) else 0
 
     def _action(self, instruction: Instruction) -> Callable[[], None]:
-        work, inputs, output = (
-            instruction.work,
-            [self._addresses[each] for each in instruction.inputs],
-            self._addresses[instruction.output],
-        )
-        if isinstance(work, Copy):
-            return partial(self._device.copier(work), output + work.target.offset, inputs[0], inputs[-1])
+        work, addresses = instruction.work, [self._addresses[each] for each in instruction.buffers]
+        if isinstance(work, Kernel):
+            return partial(self._launchers[work].run, addresses)
+        *inputs, output = addresses
         plan = self._device.pooler(work) if isinstance(work, Pooling) else self._plans[work]
         if not (isinstance(plan, TwoStagePlan) and plan.filter_bytes):
             return partial(plan.run, inputs, output, self._workspace)

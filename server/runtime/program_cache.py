@@ -13,6 +13,7 @@ import numpy as np
 
 from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import StorageError
+from convserve.core.graph import Operator
 from convserve.core.options import Policy
 from convserve.core.problem import StorageOrder
 from convserve.server.common.alignment import ALIGNMENT, aligned
@@ -96,11 +97,14 @@ class ProgramCache:
                 self.drop(key)
 
     def _upload(self, file: ProgramFile, storage: StorageOrder) -> _Weights:
-        *offsets, nbytes = itertools.accumulate((aligned(spec.nbytes) for spec in file.header.graph.weights), initial=0)
+        graph = file.header.graph
+        owners = [node for node in graph.nodes for _ in node.weights(graph.dtype)]
+        *offsets, nbytes = itertools.accumulate((aligned(spec.nbytes) for spec in graph.weights), initial=0)
         block = self._memory.allocate(nbytes + ALIGNMENT)
         try:
-            for array, offset in zip(file.weights(), offsets, strict=True):
-                is_moved = storage is StorageOrder.CHANNELS_LAST and array.ndim > 2
+            for array, offset, node in zip(file.weights(), offsets, owners, strict=True):
+                is_filter = node.operator is not Operator.CONSTANT and array.ndim > 2
+                is_moved = is_filter and storage is StorageOrder.CHANNELS_LAST
                 stored = np.ascontiguousarray(np.moveaxis(array, 1, -1)) if is_moved else array
                 self._device.upload(block.address + offset, stored.ctypes.data, stored.nbytes)
                 self._device.synchronize()

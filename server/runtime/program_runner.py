@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -13,10 +14,10 @@ from convserve.core.graph import shape_text
 from convserve.core.options import Precision, Tuning
 from convserve.core.problem import Convolution, Problem, StorageOrder
 from convserve.server.common.errors import DeviceFullError
-from convserve.server.compiler.lowering import Lowered, lower
+from convserve.server.compiler.instructions import Lowered
+from convserve.server.compiler.lowering import lower
 from convserve.server.engines.base import EngineError, OutOfMemoryError
 from convserve.server.engines.engine import Engine
-from convserve.server.engines.strided_copy import Copy
 from convserve.server.faults.guard import FaultGuards, WorkEstimate
 from convserve.server.memory.pool import MemoryPool
 from convserve.server.memory.task_buffers import TaskBuffers
@@ -29,6 +30,7 @@ from convserve.server.runtime.planner import Choice, Planner
 from convserve.server.runtime.program_cache import Key, ProgramCache
 from convserve.server.runtime.timing import EventTimer
 from convserve.server.tasks import Result, RunProgram, TaskContext
+from convserve.server.tuning.kernel_check import KernelChecker
 from convserve.server.tuning.queue import Search
 
 
@@ -47,6 +49,7 @@ class ProgramRunner:
         self._preferred_storage = engine.traits.preferred_storage
         self._memory = memory
         self._planner = planner
+        self._checker = KernelChecker(engine.device, memory)
         self._cache = cache
         self._guards = guards
         self._timer = timer
@@ -83,11 +86,17 @@ class ProgramRunner:
             lowered = lower(file.header.graph, task.inputs, storage)
             guard = self._guards.of(_estimate(file.header, task, lowered))
             guard.check_not_quarantined()
+            # These compile while the convolutions are tuned.
+            compiling = self._checker.start(lowered.kernels)
             # A channels-last program's tensors and filters are laid out like resident ones, so those timings apply.
             resident = storage is StorageOrder.CHANNELS_LAST
             chosen: dict[Problem, Choice] = {}
             for problem in lowered.problems:
                 chosen[problem] = yield from self._planner.choose(problem, task.policy, resident)
+            for kernel, compiled in compiling.items():
+                check = self._planner.searches.join(kernel, partial(self._checker.check, kernel, compiled, guard), True)
+                yield check
+                check.raise_if_failed()
             handle = Handle(task, list(chosen.values()))
             # Another call may have built it meanwhile.
             if (executable := self._cache.get(_key(task), task.path)) and _ids(executable.choices) == _ids(chosen):
@@ -167,7 +176,7 @@ def _estimate(header: Header, task: RunProgram, lowered: Lowered) -> WorkEstimat
     works = [instruction.work for instruction in lowered.instructions]
     return WorkEstimate(
         f"program {header.name} ({header.digest[:12]}) on {', '.join(shape_text(spec.shape) for spec in task.inputs)}",
-        sum(math.prod(work.target.shape) if isinstance(work, Copy) else work.operations for work in works),
+        sum(work.operations for work in works),
         sum(lowered.sizes),
         sum(math.prod(work.w_size) for work in works if isinstance(work, Convolution)),
     )

@@ -20,12 +20,12 @@ from convserve.server.memory.pool import Block, MemoryPool
 from convserve.server.signature import Signature
 from convserve.server.tuning.reference import Reference, Sample, nan_test_point, tolerance
 
-_GUARD_BYTES = 16384
+GUARD_BYTES = 16384
 _SCAN_BYTES = 4 * 2**20
 # A Winograd tile or a fold carries a NaN at most this many pixels beyond the results that depend on it.
 _TILE_PIXELS = 32
 # A NaN in every floating-point type.
-_NAN_BYTE = 0xFF
+NAN_BYTE = 0xFF
 # As an int32, beyond any sum of int8 products.
 _IMPOSSIBLE_INTEGER_BYTE = 0x80
 _INFINITY_BITS = {
@@ -51,6 +51,17 @@ class _Scan:
     checksum: int
 
 
+def repeat_pattern(device: Device, address: int, nbytes: int, pattern: Array) -> None:
+    """Fills a buffer with the pattern, and the guard bands around it with NaNs."""
+    for band in (address - GUARD_BYTES, address + nbytes):
+        device.fill(band, NAN_BYTE, GUARD_BYTES)
+    filled = pattern.nbytes
+    device.upload(address, pattern.ctypes.data, filled)
+    while filled < nbytes:
+        device.copy_bytes(address + filled, address, min(filled, nbytes - filled))
+        filled *= 2
+
+
 class Harness:
     def __init__(self, device: Device, memory: MemoryPool, signature: Signature) -> None:
         self._device = device
@@ -61,13 +72,13 @@ class Harness:
         # How much of the latest timing may have been the device waiting for the host, as when a kernel is loaded.
         self.stalled_seconds = 0.0
         self._samples: list[Sample] = []
-        self._poison = _IMPOSSIBLE_INTEGER_BYTE if problem.output.dtype.is_integer else _NAN_BYTE
+        self._poison = _IMPOSSIBLE_INTEGER_BYTE if problem.output.dtype.is_integer else NAN_BYTE
         with ExitStack() as cleanup:
             addresses = []
             for spec in (*problem.inputs, problem.output):
-                block = memory.allocate(spec.nbytes + 2 * _GUARD_BYTES)
+                block = memory.allocate(spec.nbytes + 2 * GUARD_BYTES)
                 cleanup.callback(memory.free, block)
-                addresses.append(block.address + _GUARD_BYTES)
+                addresses.append(block.address + GUARD_BYTES)
             *self._inputs, self._output = addresses
             self._reference = Reference(problem)
             self._reset(0)
@@ -161,7 +172,7 @@ class Harness:
     def _run_and_scan(self, plan: Plan, nan_at: int | None = None) -> _Scan:
         workspace = self._reset(plan.workspace_bytes)
         if nan_at is not None:
-            self._device.fill(nan_at, _NAN_BYTE, self._problem.dtype.itemsize)
+            self._device.fill(nan_at, NAN_BYTE, self._problem.dtype.itemsize)
         plan.run(self._inputs, self._output, workspace)
         return self._scan()
 
@@ -169,32 +180,26 @@ class Harness:
         """Restores the inputs, which an earlier candidate may have harmed, and poisons everything else."""
         device = self._device
         for address, spec, pattern in zip(self._inputs, self._problem.inputs, self._reference.patterns, strict=True):
-            for band in (address - _GUARD_BYTES, address + spec.nbytes):
-                device.fill(band, _NAN_BYTE, _GUARD_BYTES)
-            filled = pattern.nbytes
-            device.upload(address, pattern.ctypes.data, filled)
-            while filled < spec.nbytes:
-                device.copy_bytes(address + filled, address, min(filled, spec.nbytes - filled))
-                filled *= 2
+            repeat_pattern(device, address, spec.nbytes, pattern)
         workspace = self._reserve(workspace_bytes)
         for address, nbytes in ((self._output, self._problem.output.nbytes), (workspace, workspace_bytes)):
-            device.fill(address - _GUARD_BYTES, self._poison, nbytes + 2 * _GUARD_BYTES)
+            device.fill(address - GUARD_BYTES, self._poison, nbytes + 2 * GUARD_BYTES)
         return workspace
 
     def _reserve(self, workspace_bytes: int) -> int:
-        if workspace_bytes + 2 * _GUARD_BYTES > self._workspace.nbytes:
+        if workspace_bytes + 2 * GUARD_BYTES > self._workspace.nbytes:
             outgrown, self._workspace = self._workspace, Block(0, 0)
             self._memory.free(outgrown)
-            self._workspace = self._memory.allocate(workspace_bytes + 2 * _GUARD_BYTES)
-        return self._workspace.address + _GUARD_BYTES
+            self._workspace = self._memory.allocate(workspace_bytes + 2 * GUARD_BYTES)
+        return self._workspace.address + GUARD_BYTES
 
     def _guard_bands_intact(self, workspace_bytes: int) -> bool:
         written = (
             (self._output, self._problem.output.nbytes),
             (self._reserve(workspace_bytes), workspace_bytes),
         )
-        bands = (band for address, nbytes in written for band in (address - _GUARD_BYTES, address + nbytes))
-        received = np.empty(_GUARD_BYTES, np.uint8)
+        bands = (band for address, nbytes in written for band in (address - GUARD_BYTES, address + nbytes))
+        received = np.empty(GUARD_BYTES, np.uint8)
         return all((self._download(band, received) == self._poison).all() for band in bands)
 
     def _inputs_intact(self) -> bool:

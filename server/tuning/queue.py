@@ -16,6 +16,10 @@ from convserve.server.engines.base import DeviceLostError
 _MAX_QUEUED = 1024
 
 
+# A search for an algorithm returns its result. The check of a generated kernel also runs as one, and returns None.
+Steps = Generator[None, None, TuningResult | None]
+
+
 class Waiter(Protocol):
     @property
     def owner(self) -> str: ...
@@ -41,16 +45,20 @@ def _priority_of(waiter: Waiter) -> Priority:
 @dataclass(eq=False)
 class Search:
     key: Hashable
-    start: Callable[[], Generator[None, None, TuningResult]]
+    start: Callable[[], Steps]
     # A quick search stops at the first candidate that passes, so it may overtake the others.
     quick: bool
     # Whether the search goes on when nobody waits for it: it was queued in the background, or has started.
     runs_unawaited: bool = False
-    steps: Generator[None, None, TuningResult] | None = None
+    steps: Steps | None = None
     steps_taken: int = 0
     # An ordered set.
     waiters: dict[Waiter, None] = field(default_factory=dict)
     outcome: TuningResult | Exception | None = None
+
+    def raise_if_failed(self) -> None:
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
 
     def result(self) -> TuningResult:
         if isinstance(self.outcome, TuningResult):
@@ -112,14 +120,14 @@ class SearchQueue:
     def __bool__(self) -> bool:
         return bool(self._by_key)
 
-    def join(self, key: Hashable, start: Callable[[], Generator[None, None, TuningResult]], quick: bool) -> Search:
+    def join(self, key: Hashable, start: Callable[[], Steps], quick: bool) -> Search:
         """Finds or makes the search for this key. The caller must then wait for it."""
         search = self._by_key.get(key)
         if search is None:
             search = self._by_key[key] = Search(key, start, quick)
         return search
 
-    def add_background(self, key: Hashable, start: Callable[[], Generator[None, None, TuningResult]]) -> None:
+    def add_background(self, key: Hashable, start: Callable[[], Steps]) -> None:
         if len(self._by_key) < _MAX_QUEUED:
             self._keep_running(self.join(key, start, quick=False))
 

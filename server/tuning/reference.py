@@ -13,7 +13,7 @@ import numpy as np
 
 from convserve.core.dtypes import Array, DType, Shape
 from convserve.core.options import Precision
-from convserve.core.problem import ActivationFunction, Convolution, Direction, Problem, Role, Softmax, StorageOrder
+from convserve.core.problem import ActivationFunction, Convolution, Direction, Gate, Problem, Role, Softmax, StorageOrder
 
 _PERIODS = (32749, 32719, 32717, 32713)
 _MAX_SAMPLES, _MIN_SAMPLES = 192, 2
@@ -26,6 +26,13 @@ _TYPICAL = {DType.FLOAT64: 1e-13, DType.FLOAT32: 2e-5, DType.FLOAT16: 8e-4, DTyp
 _PROMISED_FAST_FLOAT32 = 2e-3
 # Leaves room for the samples to understate the error.
 _MARGIN = 0.75
+
+_GATES: dict[Gate, Callable[[float], float]] = {
+    Gate.SILU: lambda x: (1 + math.tanh(x / 2)) / 2,
+    Gate.GELU: lambda x: (1 + math.erf(x / math.sqrt(2))) / 2,
+    Gate.GELU_TANH: lambda x: (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    Gate.HARD_SWISH: lambda x: min(max(x + 3, 0), 6) / 6,
+}
 
 # The offsets of a sum's factors in the two operands, along one of its axes.
 _Terms = tuple[range | Array, range | Array]
@@ -157,8 +164,10 @@ class Reference:
 
 
 def _activated(activation: ActivationFunction, value: float) -> float:
+    if activation.gate:
+        return value * _GATES[activation.gate](value)
     if activation.sigmoid:
-        return (1 + math.tanh(value / 2)) / 2
+        return _GATES[Gate.SILU](value)
     value = value * activation.slope if value < 0 else value
     value = value if activation.low is None else max(value, activation.low)
     return value if activation.high is None else min(value, activation.high)

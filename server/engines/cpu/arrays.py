@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from convserve.core.dtypes import Array, DType, Shape, TensorSpec
+from convserve.core import formulas
+from convserve.core.dtypes import Array, DType, Shape, TensorSpec, parse_dtype
+from convserve.core.expressions import argument, evaluate
 from convserve.core.problem import RELU, ActivationFunction
 from convserve.server.common.alignment import aligned
 from convserve.server.engines.strided_copy import Copier, Copy
@@ -70,17 +72,11 @@ def activate(array: Array, activation: ActivationFunction) -> None:
     if activation == RELU:
         np.maximum(array, 0, out=array, dtype=working, casting="unsafe")
         return
+    formula = formulas.activate(activation, argument(0, parse_dtype("dtype", working)))
     pieces: Any = np.nditer(array, ["external_loop", "buffered"], ["readwrite"], working, casting="unsafe")
     with pieces:
         for piece in pieces:
-            if activation.sigmoid:
-                piece[...] = 1 / (1 + np.exp(-piece))
-            elif activation.slope != 1:
-                piece[...] = np.where(piece < 0, piece * activation.slope, piece)
-            if activation.low is not None:
-                np.maximum(piece, activation.low, out=piece)
-            if activation.high is not None:
-                np.minimum(piece, activation.high, out=piece)
+            piece[...] = evaluate(formula, [piece])
 
 
 def copier(copy: Copy) -> Copier:

@@ -17,6 +17,8 @@ from convserve.server.engines.cpu import arrays
 from convserve.server.engines.cpu.pooling import PoolingPlan
 from convserve.server.engines.cpu.threads import blas_threads
 from convserve.server.engines.device import Load
+from convserve.server.engines.cpu.loops import NumpyLauncher
+from convserve.server.engines.loops.kernel import CopyLauncher, Kernel, Launcher
 from convserve.server.engines.strided_copy import Copier, Copy
 
 
@@ -66,6 +68,12 @@ class CpuDevice:
 
     def pooler(self, pooling: Pooling) -> Plan:
         return PoolingPlan(pooling)
+
+    def precompile(self, kernel: Kernel) -> None:
+        return None
+
+    def launcher(self, kernel: Kernel) -> Launcher:
+        return CopyLauncher(copy, self.copier(copy)) if (copy := kernel.as_copy()) else NumpyLauncher(kernel)
 
     def capture_graph(self, work: Callable[[], None]) -> None:
         return None

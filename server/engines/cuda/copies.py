@@ -30,11 +30,20 @@ class _Arguments(ctypes.Structure):
     )
 
 
+def is_transposing(copy: Copy) -> bool:
+    """Whether the copy reads along another axis than it writes, so that it pays to go through shared memory."""
+    axes = merged_axes(copy)
+    return bool(at := _read_along(axes)) and min(axes[0].size, axes[at].size) >= _MIN_TRANSPOSED_AXIS
+
+
+def _read_along(axes: list[Axis]) -> int:
+    return min(range(len(axes)), key=lambda index: abs(axes[index].source) or math.inf)
+
+
 def copier(kernels: Kernels, copy: Copy) -> Copier:
     axes = merged_axes(copy)
-    read_along = min(range(len(axes)), key=lambda index: abs(axes[index].source) or math.inf)
-    if read_along and min(axes[0].size, axes[read_along].size) >= _MIN_TRANSPOSED_AXIS:
-        axes.insert(1, axes.pop(read_along))
+    if is_transposing(copy):
+        axes.insert(1, axes.pop(_read_along(axes)))
         steps = [-(-axis.size // _SQUARE) if index < 2 else axis.size for index, axis in enumerate(axes)]
         name = "transposing"
         vector_width = 1
@@ -49,10 +58,11 @@ def copier(kernels: Kernels, copy: Copy) -> Copier:
     activation = _activation_fields(copy.activation)
     arguments = _Arguments(None, None, None, math.prod(steps), len(axes), copy.negate, *activation, kernel_axes)
     moves_bits = copy.target.dtype is copy.source.dtype and not (copy.addend or copy.negate or copy.activation)
+    gate = copy.activation and copy.activation.gate
     variant = Variant(
-        "cuda/copy.cu", copy.target.dtype, copy.source.dtype, math.prod(steps) >= 2**31, vector_width, moves_bits
+        "cuda/copy.cu", copy.target.dtype, copy.source.dtype, math.prod(steps) >= 2**31, vector_width, moves_bits, gate
     )
-    launch = kernels.launcher(variant, name, blocks, arguments)
+    launch = kernels.launcher(variant, name, blocks, arguments, overlaps=True)
 
     def run(target: int, source: int, addend: int) -> None:
         arguments.target, arguments.source = target, source

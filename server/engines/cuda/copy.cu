@@ -47,6 +47,9 @@ __device__ __forceinline__ TARGET combined(const Arguments& a, SOURCE source, co
     WORKING value = load(&source);
     if (a.negate) value = -value;
     if (a.addend) value += load(addend);
+#ifdef GATE
+    value = GATE(value);
+#else
     if (a.sigmoid) {
         value = 1 / (1 + exp(-value));
     } else if (a.has_activation) {
@@ -55,6 +58,7 @@ __device__ __forceinline__ TARGET combined(const Arguments& a, SOURCE source, co
         if (value < (WORKING)a.low) value = a.low;
         if (value > (WORKING)a.high) value = a.high;
     }
+#endif
     TARGET result;
     store(&result, value);
     return result;
@@ -64,6 +68,7 @@ __device__ __forceinline__ TARGET combined(const Arguments& a, SOURCE source, co
 // Each thread copies packs of VECTOR_WIDTH elements. The size of axis 0 and `count` are in packs.
 // An addend whose stride along axis 0 is 0 is broadcast over the pack.
 extern "C" __global__ void elementwise(const Arguments a) {
+    wait_for_earlier_kernels();
     for (long long i = (long long)blockIdx.x * 256 + threadIdx.x; i < a.count; i += (long long)gridDim.x * 256) {
         const Offsets at = locate(a, i, 0);
         const Pack<SOURCE> source = *(const Pack<SOURCE>*)(a.source + at.source);
@@ -87,6 +92,7 @@ extern "C" __global__ void elementwise(const Arguments a) {
 // are coalesced. The magic numbers of axes 0 and 1 divide by their counts of squares, and `count` is the total.
 extern "C" __global__ void transposing(const Arguments a) {
     __shared__ SOURCE square[SQUARE][SQUARE + (sizeof(SOURCE) < 4 ? 4 / sizeof(SOURCE) : 1)];
+    wait_for_earlier_kernels();
     const int column = threadIdx.x % SQUARE, row = threadIdx.x / SQUARE, rows = 256 / SQUARE;
     const Axis across = a.axes[0], down = a.axes[1];
     for (long long i = blockIdx.x; i < a.count; i += gridDim.x) {

@@ -1,6 +1,7 @@
-"""An NVIDIA GPU as a `Device`: its context, and the kernels of our own for copies, pooling and timing."""
+"""An NVIDIA GPU as a `Device`: its context, and the kernels of our own for copies, pooling, loops and timing."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.pooling import Pooling
@@ -15,6 +16,8 @@ from convserve.server.engines.cuda.pooling import PoolingPlan
 from convserve.server.engines.cuda.stream_pause import StreamPause
 from convserve.server.engines.device import Load
 from convserve.server.engines.kernel_cache import KernelCache
+from convserve.server.engines.cuda.loop_kernels import CudaLauncher, LoopCompiler
+from convserve.server.engines.loops.kernel import CopyLauncher, Kernel, Launcher
 from convserve.server.engines.strided_copy import Copier, Copy
 from convserve.server.engines.views import View
 
@@ -27,6 +30,8 @@ class CudaDevice(CudaContext):
         self.versions: Mapping[str, str] = {"nvrtc": nvrtc_version()}
         self.estimator = Estimator(self.processors, self.float64_slowdown)
         self.kernels = Kernels(self, cache)
+        self.loop_compiler = LoopCompiler(self.kernels)
+        self._cache = cache
         self._load_reader = LoadReader(self.uuid)
         try:
             self._pause = StreamPause(self.kernels)
@@ -48,6 +53,15 @@ class CudaDevice(CudaContext):
     def pooler(self, pooling: Pooling) -> Plan:
         return PoolingPlan(self.kernels, pooling)
 
+    def precompile(self, kernel: Kernel) -> Future[None] | None:
+        return None if _transposing_copy(kernel) else self.loop_compiler.start(kernel)
+
+    def launcher(self, kernel: Kernel) -> Launcher:
+        if copy := _transposing_copy(kernel):
+            return CopyLauncher(copy, self.copier(copy))
+        with self._cache.persisting():
+            return CudaLauncher(self, self.kernels, kernel)
+
     def capture_graph(self, work: Callable[[], None]) -> CudaGraph:
         return CudaGraph(self.stream, work)
 
@@ -58,6 +72,12 @@ class CudaDevice(CudaContext):
         return self._load_reader.read()
 
     def close(self) -> None:
+        self.loop_compiler.close()
         self._pause.close()
         self.kernels.close()
         super().close()
+
+
+def _transposing_copy(kernel: Kernel) -> Copy | None:
+    copy = kernel.as_copy()
+    return copy if copy and copies.is_transposing(copy) else None

@@ -36,6 +36,7 @@ __device__ __forceinline__ WORKING merged(bool takes_max, WORKING so_far, WORKIN
 
 extern "C" __global__ void pool(const Arguments a) {
     __shared__ WORKING shared[VECTOR_WIDTH][256];
+    wait_for_earlier_kernels();
     const int parts = a.parts, windows = 256 / parts;
     // Neighbouring threads read neighbouring memory: other channels if those are innermost, and else other taps.
     const int part = a.inner > 1 ? threadIdx.x / windows : threadIdx.x % parts;

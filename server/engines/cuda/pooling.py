@@ -43,7 +43,7 @@ class PoolingPlan:
         reaches = (axis.x_size + axis.taps * axis.dilation + axis.stride for axis in axes)
         wide_index = max(pooling.inputs[0].size, pooling.output.size, *reaches) >= 2**29
         variant = Variant("cuda/pooling.cu", pooling.dtype, pooling.dtype, wide_index, vector_width)
-        self._launch = kernels.launcher(variant, "pool", -(-count * parts // THREADS), self._arguments)
+        self._launch = kernels.launcher(variant, "pool", -(-count * parts // THREADS), self._arguments, overlaps=True)
 
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
         self._arguments.y, self._arguments.x = output, inputs[0]

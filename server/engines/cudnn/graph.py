@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convserve.core.dtypes import DType, TensorSpec
-from convserve.core.problem import RELU, ActivationFunction, Convolution, Direction, Role
+from convserve.core.problem import RELU, ActivationFunction, Convolution, Direction, Gate, Role
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, Type
 from convserve.server.engines.cudnn.library import DATA_TYPES, Attribute, Descriptors
 from convserve.server.engines.views import View, channels_first
@@ -19,6 +19,11 @@ _OPERATIONS = {
     Direction.DGRAD: (Kind.OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR, "BWD_DATA", ("DX", "W", "DY")),
     Direction.WGRAD: (Kind.OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR, "BWD_FILTER", ("X", "DW", "DY")),
 }
+_GATES = {
+    Gate.SILU: Mode.POINTWISE_SWISH_FWD,
+    Gate.GELU: Mode.POINTWISE_GELU_FWD,
+    Gate.GELU_TANH: Mode.POINTWISE_GELU_APPROX_TANH_FWD,
+}
 
 
 def is_native(problem: Convolution) -> bool:
@@ -30,6 +35,7 @@ def is_native(problem: Convolution) -> bool:
         and problem.data_storage is problem.filter_storage
         and not problem.data_storage.vector
         and not problem.flip
+        and (problem.activation and problem.activation.gate) in (None, *_GATES)
         # cuDNN 9.19 accepts uneven padding, but then a heuristic crashes and some kernels write out of bounds.
         and all(before == after for before, after in problem.padding)
     )
@@ -65,6 +71,8 @@ def operations(descriptors: Descriptors, problem: Convolution) -> list[int]:
 
 
 def _activation(activation: ActivationFunction) -> list[Attribute]:
+    if activation.gate:
+        return [(Attr.POINTWISE_MODE, Type.POINTWISE_MODE, _GATES[activation.gate])]
     mode = Mode.POINTWISE_SIGMOID_FWD if activation.sigmoid else Mode.POINTWISE_RELU_FWD
     attributes: list[Attribute] = [
         (Attr.POINTWISE_MODE, Type.POINTWISE_MODE, mode),

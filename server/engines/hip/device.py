@@ -1,4 +1,4 @@
-"""An AMD GPU as a `Device`. It has no kernels of our own, so pooling and most copies run on the host."""
+"""An AMD GPU as a `Device`. It compiles nothing, so pooling, loop kernels and most copies run on the host."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -8,7 +8,8 @@ from convserve.server.engines.base import Plan
 from convserve.server.engines.device import Device
 from convserve.server.engines.hip import copies
 from convserve.server.engines.hip.context import HipContext
-from convserve.server.engines.hip.host_fallback import HostPlan
+from convserve.server.engines.hip.host_fallback import HostLauncher, HostPlan
+from convserve.server.engines.loops.kernel import CopyLauncher, Kernel, Launcher
 from convserve.server.engines.strided_copy import Copier, Copy
 
 
@@ -25,6 +26,14 @@ class HipDevice(HipContext):
 
     def pooler(self, pooling: Pooling) -> Plan:
         return HostPlan(self, self._host, pooling, self._host.pooler(pooling))
+
+    def precompile(self, kernel: Kernel) -> None:
+        return None
+
+    def launcher(self, kernel: Kernel) -> Launcher:
+        if copy := kernel.as_copy():
+            return CopyLauncher(copy, self.copier(copy))
+        return HostLauncher(self, self._host, kernel)
 
     def capture_graph(self, work: Callable[[], None]) -> None:
         """Captures nothing, since a graph cannot hold a plan that runs on the host."""

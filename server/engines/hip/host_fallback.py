@@ -8,6 +8,7 @@ from convserve.core.problem import Problem
 from convserve.server.engines.base import Plan
 from convserve.server.engines.device import Device
 from convserve.server.engines.hip.context import HipContext
+from convserve.server.engines.loops.kernel import Kernel
 from convserve.server.engines.strided_copy import Copier, Copy
 from convserve.server.engines.views import View
 
@@ -34,6 +35,28 @@ class HostPlan:
 
     def close(self) -> None:
         self._plan.close()
+
+
+class HostLauncher:
+    """A loop kernel on the host. Its targets travel both ways, since it may write only a part of them."""
+
+    def __init__(self, device: HipContext, host: Device, kernel: Kernel) -> None:
+        self._device = device
+        self._host = host
+        self._kernel = kernel
+        self._launcher = host.launcher(kernel)
+
+    def run(self, addresses: Sequence[int]) -> None:
+        with _HostBuffers(self._device, self._host) as buffers:
+            sizes = [spec.nbytes for spec in self._kernel.buffers]
+            staged = list(map(buffers.fetch, addresses, sizes))
+            self._device.synchronize()
+            self._launcher.run(staged)
+            for at in self._kernel.targets:
+                self._device.upload(addresses[at], staged[at], sizes[at])
+
+    def close(self) -> None:
+        self._launcher.close()
 
 
 def host_copier(device: HipContext, host: Device, copy: Copy) -> Copier:

@@ -4,7 +4,7 @@ Its stubs have the same protobuf names as tritonclient's, so only a front end's 
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from importlib import metadata
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from convserve.core.chunks import split_off
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError
-from convserve.core.messages import INFERENCE_SERVICE
+from convserve.core.messages import DTYPES, INFERENCE_SERVICE
 from convserve.protos.v1 import inference_pb2 as oip
 from convserve.server.frontend.handlers import Context, Handler, handling, unary
 from convserve.server.frontend.services.programs import describe
@@ -26,7 +26,20 @@ from convserve.server.requests.request import TensorRequest
 from convserve.server.requests.tracker import RequestInfo
 from convserve.server.requests.validation import parse, prepare_program, program_input
 
-_DATATYPES = {DType.FLOAT16: "FP16", DType.BFLOAT16: "BF16", DType.FLOAT32: "FP32", DType.FLOAT64: "FP64"}
+# The protocol's name for each dtype, and the field of its typed contents.
+_DATATYPES = {
+    DType.FLOAT16: ("FP16", None),
+    DType.BFLOAT16: ("BF16", None),
+    DType.FLOAT32: ("FP32", "fp32_contents"),
+    DType.FLOAT64: ("FP64", "fp64_contents"),
+    DType.INT8: ("INT8", "int_contents"),
+    DType.INT16: ("INT16", "int_contents"),
+    DType.INT32: ("INT32", "int_contents"),
+    DType.INT64: ("INT64", "int64_contents"),
+    DType.UINT8: ("UINT8", "uint_contents"),
+    DType.UINT16: ("UINT16", "uint_contents"),
+    DType.BOOL: ("BOOL", "bool_contents"),
+}
 _PLATFORM = "convserve"
 # Triton's extensions that change where a tensor is, or what a result means. Other parameters are ignored.
 _UNSUPPORTED = ("shared_memory_region", "classification")
@@ -66,9 +79,9 @@ class InferenceService:
 
     async def _model_metadata(self, info: RequestInfo, request: oip.ModelMetadataRequest) -> oip.ModelMetadataResponse:
         stored = self._find(request.name, request.version)
-        program, datatype = describe(stored), _DATATYPES[stored.header.graph.dtype]
+        program = describe(stored)
         inputs, outputs = (
-            [{"name": each.name, "datatype": datatype, "shape": each.shape} for each in tensors]
+            [{"name": each.name, "datatype": _datatype(each), "shape": each.shape} for each in tensors]
             for tensors in (program.inputs, program.outputs)
         )
         return oip.ModelMetadataResponse(
@@ -77,9 +90,9 @@ class InferenceService:
 
     async def _model_config(self, info: RequestInfo, request: oip.ModelConfigRequest) -> oip.ModelConfigResponse:
         stored = self._find(request.name, request.version)
-        program, data_type = describe(stored), f"TYPE_{_DATATYPES[stored.header.graph.dtype]}"
+        program = describe(stored)
         inputs, outputs = (
-            [{"name": each.name, "data_type": data_type, "dims": each.shape} for each in tensors]
+            [{"name": each.name, "data_type": f"TYPE_{_datatype(each)}", "dims": each.shape} for each in tensors]
             for tensors in (program.inputs, program.outputs)
         )
         config = oip.ModelConfig(name=program.name, platform=_PLATFORM, input=inputs, output=outputs)
@@ -108,7 +121,7 @@ class InferenceService:
         graph = stored.header.graph
         names = [each.name for each in graph.outputs]
         wanted = [_known("output", each, names) for each in request.outputs] or names
-        given = _inputs(request, raw, graph.dtype, [each.name for each in graph.inputs])
+        given = _inputs(request, raw, {each.name: each.dtype or graph.dtype for each in graph.inputs})
         sources = {program_input(position): source for position, (_, source) in enumerate(given)}
         prepared = prepare_program(stored, tuple(spec for spec, _ in given), sources, streaming=False)
         with closing(TensorRequest(self._app, info, prepared, sources)) as running:
@@ -117,7 +130,8 @@ class InferenceService:
                 model_name=stored.header.name, model_version=str(stored.header.version), id=request.id
             )
             for name in dict.fromkeys(wanted):
-                reply.outputs.add(name=name, datatype=_DATATYPES[graph.dtype], shape=prepared.results[name].shape)
+                spec = prepared.results[name]
+                reply.outputs.add(name=name, datatype=_DATATYPES[spec.dtype][0], shape=spec.shape)
                 reply.raw_output_contents.append(bytes(running.outgoing[names.index(name)]))
             return reply
 
@@ -126,6 +140,10 @@ class InferenceService:
         if version not in ("", str(stored.header.version)):
             raise ProgramNotFoundError(f"program {name!r} has version {stored.header.version}, not {version!r:.50}")
         return stored
+
+
+def _datatype(tensor: Any) -> str:
+    return _DATATYPES[DTYPES.require("dtype", tensor.dtype)][0]
 
 
 def _probe(answer: Callable[[], Any]) -> "grpc.RpcMethodHandler[Any, Any]":
@@ -137,25 +155,26 @@ def _probe(answer: Callable[[], Any]) -> "grpc.RpcMethodHandler[Any, Any]":
 
 
 def _inputs(
-    request: oip.ModelInferRequest, raw: _Raw, dtype: DType, names: list[str]
+    request: oip.ModelInferRequest, raw: _Raw, dtypes: Mapping[str, DType]
 ) -> list[tuple[TensorSpec, OperandSource]]:
     """Returns the request's inputs in the program's order."""
-    datatype = _DATATYPES[dtype]
+    names = list(dtypes)
     if sorted(_known("input", each, names) for each in request.inputs) != sorted(names):
         raise InvalidArgumentError(f"the request must have each of these inputs once: {', '.join(names)}")
     if len(raw) not in (0, len(names)) or (raw and any(each.contents.ByteSize() for each in request.inputs)):
         raise InvalidArgumentError("give raw_input_contents for every input, or contents for every input")
     found: dict[str, tuple[TensorSpec, OperandSource]] = {}
     for position, tensor in enumerate(request.inputs):
+        dtype = dtypes[tensor.name]
+        datatype, field = _DATATYPES[dtype]
         if tensor.datatype != datatype:
             raise InvalidArgumentError(f"input {tensor.name!r} is {tensor.datatype:.50}; the model takes {datatype}")
-        typed: Mapping[DType, Iterable[float]] = {
-            DType.FLOAT32: tensor.contents.fp32_contents,
-            DType.FLOAT64: tensor.contents.fp64_contents,
-        }
-        if not (raw or dtype in typed):
+        if raw:
+            source = OperandSource(raw[position])
+        elif field:
+            source = OperandSource(values=np.array(getattr(tensor.contents, field)))
+        else:
             raise InvalidArgumentError(f"{datatype} travels only in raw_input_contents")
-        source = OperandSource(raw[position]) if raw else OperandSource(values=np.array(typed[dtype]))
         found[tensor.name] = TensorSpec(dtype, tuple(tensor.shape)), source
     return [found[name] for name in names]
 

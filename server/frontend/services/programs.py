@@ -1,7 +1,7 @@
 """The gRPC handlers that register, describe and remove programs, and the unary call that runs one."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import closing
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -10,10 +10,11 @@ import grpc
 
 from convserve.core.dtypes import DType
 from convserve.core.errors import InvalidArgumentError, NoAlgorithmError, TooLargeError
-from convserve.core.graph import Graph, check_program_name
+from convserve.core.graph import Graph, Resolved, check_program_name
 from convserve.core.graph_messages import decode_graph, encode_graph
 from convserve.core.graph_rules import check_graph
 from convserve.core.messages import DTYPES, PROGRAM_SERVICE, decode_policy, encode_policy
+from convserve.core.problem import Convolution
 from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.disk_streams import DiskThreads, next_frame, receive_chunks
@@ -84,14 +85,14 @@ class ProgramService:
         name, policy = check_program_name(frame.request.name), decode_policy(frame.request.policy)
         if policy.algo:
             raise InvalidArgumentError("policy.algorithm_id is set; a program has many algorithms, and takes no pin")
-        check_graph(graph := decode_graph(frame.request.graph))
-        self._require_support(graph)
+        graph = decode_graph(frame.request.graph)
+        self._require_support(graph, check_graph(graph))
         return ProgramUpload(self._app.programs, owner, name, graph, policy)
 
-    def _require_support(self, graph: Graph) -> None:
+    def _require_support(self, graph: Graph, known: Mapping[str, Resolved]) -> None:
         for worker in list(self._app.workers.infos.values()):
-            if graph.dtype is DType.FLOAT64 and not worker.computes_float64:
-                for node in graph.nodes:
+            for node in () if worker.computes_float64 else graph.nodes:
+                if known[node.name].dtype is DType.FLOAT64 and isinstance(known[node.name].work, Convolution):
                     raise NoAlgorithmError(
                         f"the {worker.engine.name} engine lacks {node}: it does not compute in float64. Use float32"
                     )
@@ -112,11 +113,15 @@ def _describe(stored: StoredProgram) -> pb.Program:
     return pb.Program(
         **{name: getattr(header, name) for name in ("name", "version", "digest", "owner", "created")},
         dtype=DTYPES.encode(graph.dtype),
-        inputs=(pb.ProgramTensor(name=each.name, shape=each.shape) for each in graph.inputs),
-        outputs=(pb.ProgramTensor(name=each.name, shape=known[each.source].shape) for each in graph.outputs),
+        inputs=(_tensor(each.name, known[each.name]) for each in graph.inputs),
+        outputs=(_tensor(each.name, known[each.source]) for each in graph.outputs),
         weight_bytes=graph.weight_bytes,
         policy=encode_policy(header.policy),
     )
+
+
+def _tensor(name: str, resolved: Resolved) -> pb.ProgramTensor:
+    return pb.ProgramTensor(name=name, shape=resolved.shape, dtype=DTYPES.encode(resolved.dtype))
 
 
 def _with_graph(stored: StoredProgram) -> pb.Program:

@@ -1,0 +1,61 @@
+"""Compiles loop kernels on threads, and launches them."""
+
+import ctypes
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+
+from cuda.bindings import driver
+
+from convserve.server.common import host
+from convserve.server.engines.cuda.context import CudaContext, check
+from convserve.server.engines.cuda.kernels import Kernels
+from convserve.server.engines.cuda.loop_schedule import schedule_of
+from convserve.server.engines.cuda.loop_source import NAME, source_of
+from convserve.server.engines.loops.kernel import Kernel
+
+_MAX_THREADS = 8
+# Contracted products would round differently from NumPy's, and then a floor or a comparison may differ by a whole step.
+OPTIONS = ("--fmad=false",)
+
+
+class LoopCompiler:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._threads = ThreadPoolExecutor(min(host.cpu_count(), _MAX_THREADS), "nvrtc")
+
+    def start(self, kernel: Kernel) -> Future[None]:
+        # Expressions are built on one thread only, since equal ones must be one object.
+        return self._threads.submit(self._compile, source_of(kernel, schedule_of(kernel)))
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _compile(self, source: str) -> None:
+        self._kernels.cubin(source, OPTIONS)
+
+
+class CudaLauncher:
+    def __init__(self, context: CudaContext, kernels: Kernels, kernel: Kernel) -> None:
+        schedule = schedule_of(kernel)
+        self._count = len(kernel.buffers)
+        self._addresses = (ctypes.c_void_p * (self._count + len(kernel.tables)))()
+        with ExitStack() as cleanup:
+            module = check(driver.cuModuleLoadData(kernels.cubin(source_of(kernel, schedule), OPTIONS)))
+            cleanup.callback(lambda: check(driver.cuModuleUnload(module)))
+            for at, table in enumerate(kernel.tables, self._count):
+                self._addresses[at] = address = context.allocate(table.elements.nbytes)
+                cleanup.callback(context.free, address)
+                context.upload(address, table.elements.ctypes.data, table.elements.nbytes)
+                context.synchronize()
+            function = check(driver.cuModuleGetFunction(module, NAME.encode()))
+            self._launch = kernels.function_launcher(function, schedule.blocks, schedule.block, self._addresses, True)
+            cleanup.callback(context.synchronize)
+            self._cleanup = cleanup.pop_all()
+
+    def run(self, addresses: Sequence[int]) -> None:
+        self._addresses[: self._count] = addresses
+        self._launch()
+
+    def close(self) -> None:
+        self._cleanup.close()

@@ -1,0 +1,54 @@
+"""How a loop kernel's points are shared among a GPU's threads."""
+
+import math
+from typing import NamedTuple
+
+from convserve.server.engines.loops.indexes import Atom
+from convserve.server.engines.loops.kernel import Kernel, count_of
+
+_MAX_ACCESS_BYTES = 16
+_POINTWISE_BLOCK, _REDUCING_BLOCK = 128, 256
+# Threads share a row until each has at most this many steps. Along an outer axis, sharing makes accesses narrower.
+_ROW_STEPS, _COLUMN_STEPS = 4, 16
+# They share it further while the GPU has fewer threads than this.
+_ENOUGH_THREADS = 2**16
+
+
+class Schedule(NamedTuple):
+    """A row is one point of the outer loops. `parts` threads share its reductions and its inner loops."""
+
+    # How many neighbouring elements a thread takes at once.
+    lanes: int
+    # Whether those lie along the innermost outer loop, so that a thread has that many rows. Else they lie in one row.
+    lanes_are_rows: bool
+    # The rows, or the groups of `lanes` rows.
+    rows: int
+    parts: int
+    block: int
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.rows * self.parts // self.block)
+
+
+def schedule_of(kernel: Kernel) -> Schedule:
+    lanes_are_rows = not (kernel.reductions and _reduces_neighbours(kernel))
+    nests = [kernel.inner_loops, *(each.detail.variables for each in kernel.reductions)]
+    innermost: list[Atom] = [nest[-1] for nest in ([kernel.outer_loops] if lanes_are_rows else nests) if nest]
+    widest = _MAX_ACCESS_BYTES // min(access.dtype.itemsize for access in kernel.accesses)
+    lanes = math.gcd(widest, kernel.max_vector, *(loop.extent for loop in innermost)) if innermost else 1
+    rows = count_of(kernel.outer_loops) // (lanes if lanes_are_rows else 1)
+    if not kernel.reductions:
+        return Schedule(lanes, True, rows, 1, _POINTWISE_BLOCK)
+    steps, parts = kernel.row_length // (1 if lanes_are_rows else lanes), 1
+    max_steps = _COLUMN_STEPS if lanes_are_rows else _ROW_STEPS
+    while parts < min(_REDUCING_BLOCK, steps) and (steps > parts * max_steps or rows * parts < _ENOUGH_THREADS):
+        parts *= 2
+    return Schedule(lanes, lanes_are_rows, rows, parts, _REDUCING_BLOCK)
+
+
+def _reduces_neighbours(kernel: Kernel) -> bool:
+    """Whether what the first reduction combines lies side by side in memory."""
+    along = kernel.reductions[0].detail.variables[-1]
+    steps = [access.offset.terms.get(along, 0) for access in kernel.accesses]
+    return not kernel.outer_loops or max(map(abs, steps)) <= 1

@@ -1,0 +1,1 @@
+"""Loop kernels: what the compiler generates, and each device renders in its own way."""
