@@ -4,8 +4,8 @@ import subprocess
 import sys
 from importlib import import_module
 
-NAMES = ("wire", "scaling", "device", "cold", "cpu", "network", "untuned", "filters", "jobs")
-_NEED_A_GPU = ("device", "cold", "untuned", "filters")
+NAMES = ("wire", "scaling", "device", "cold", "cpu", "network", "served", "untuned", "filters", "jobs")
+_NEED_A_GPU = ("device", "cold", "network", "untuned", "filters")
 
 
 def main(arguments: list[str]) -> None:

@@ -14,7 +14,7 @@ from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import UNKNOWN, Resolved
 
 # A batch size that no network has by chance. Each further input gets a larger one.
-_UNUSUAL_BATCH = 7919
+_UNUSUAL_BATCH = 509
 
 
 class Need(Flag):
@@ -32,14 +32,18 @@ class DeclaredSizes:
         self._declared: dict[str, Resolved] = {}
         # The same with another batch, which shows the axes that depend on the batch.
         self._rebatched: dict[str, Resolved] = {}
-        for batch, (name, shape) in enumerate(shapes.items(), _UNUSUAL_BATCH):
-            free = graph._resolved[name]
+        for number, (name, shape) in enumerate(shapes.items(), _UNUSUAL_BATCH):
+            free, batch = graph._resolved[name], number + (shape[:1] == (number,))
             self._declared[name] = free._replace(shape=shape)
             self._rebatched[name] = free._replace(shape=(batch, *shape[1:]) if free.shape[:1] == (UNKNOWN,) else shape)
 
     def declared(self, x: GraphTensor) -> Resolved:
         self.catch_up()
         return self._declared[x.name]
+
+    def rebatched(self, x: GraphTensor) -> Resolved:
+        self.catch_up()
+        return self._rebatched[x.name]
 
     def needs(self, x: GraphTensor) -> list[Need]:
         """For each axis, the declared sizes that it is known from. NONE if it is constant, or free in the file too."""

@@ -155,6 +155,8 @@ def split(importer: Importer, node: OnnxNode) -> list[GraphTensor]:
 
 
 def gather(importer: Importer, node: OnnxNode) -> GraphTensor:
+    if unchanged := spellings.as_unchanged(importer, node):
+        return unchanged
     x, axis, positions = importer.operand(node), node.attributes.get("axis", 0), importer.static(node, 1)
     if isinstance(positions, np.ndarray) and positions.tolist() not in (-1, [-1]):
         importer.require(node, "positions", importer.sizes.needs(x)[axis])

@@ -1,10 +1,11 @@
-"""Recognises activations and group normalisation in the several nodes that exporters write for them."""
+"""Recognises activations, group normalisation and changes of layout in the several nodes that exporters write."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from convserve.client.onnx.constant_folding import ConstantFolder
 from convserve.client.onnx.importer import Importer
 from convserve.client.onnx.model import OnnxNode
 from convserve.client.programs.graph import GraphTensor
@@ -107,3 +108,28 @@ def as_group_norm(importer: Importer, node: OnnxNode) -> bool:
     for each in chain:
         importer.set_results(each, [result])
     return True
+
+
+def as_unchanged(importer: Importer, node: OnnxNode) -> GraphTensor | None:
+    """A Gather of all of a flattened tensor, in order. PyTorch writes one where it only changes strides."""
+    flattening = importer.producers.get(node.input(0))
+    if not flattening or flattening.operator != "Reshape" or not np.array_equal(importer.constants.get(flattening.input(1), 0), [-1]):
+        return None
+    x, positions = importer.operand(flattening), importer.constants.get(node.input(1))
+    shape = importer.sizes.declared(x).shape
+    if positions is None:
+        shape, positions = importer.sizes.rebatched(x).shape, _with_another_batch(importer, node.input(1))
+    is_in_order = positions is not None and np.array_equal(positions.ravel(), np.arange(positions.size))
+    return x if positions is not None and is_in_order and positions.shape == shape else None
+
+
+def _with_another_batch(importer: Importer, name: str) -> Array | None:
+    """The value of a tensor that is computed from shapes, however large it is."""
+    if name in importer.constants or name in importer.data:
+        return importer.constants.get(name)
+    known = importer.sizes.rebatched(importer.tensor(name, meets_data=False))
+    if known.value is not None:
+        return None if np.any(known.unknown) else known.value.astype(known.dtype.numpy)
+    node, values = importer.producers[name], ConstantFolder(importer.opset)
+    values.update((each, value) for each in node.inputs if (value := _with_another_batch(importer, each)) is not None)
+    return values[name] if values.fold(node) else None

@@ -13,6 +13,7 @@ from convserve.server.engines.kernel_cache import KernelCache
 def _open_cudnn(ordinal: int, cache: KernelCache) -> Engine:
     try:
         from convserve.server.engines.cuda.device import CudaDevice
+        from convserve.server.engines.cuda.direct_provider import DirectProvider
         from convserve.server.engines.cudnn.provider import CudnnProvider
         from convserve.server.engines.cufft.provider import CufftProvider
     except ImportError as error:
@@ -21,7 +22,7 @@ def _open_cudnn(ordinal: int, cache: KernelCache) -> Engine:
         ) from error
     device = CudaDevice(ordinal, cache)
     cudnn, cufft = CudnnProvider(device, cache), CufftProvider(device)
-    return Engine(device, [cudnn, cufft], replace(cudnn.traits, has_fft_route=cufft.is_installed))
+    return Engine(device, [cudnn, cufft, DirectProvider(device)], replace(cudnn.traits, has_fft_route=cufft.is_installed))
 
 
 def _open_miopen(ordinal: int, cache: KernelCache) -> Engine:

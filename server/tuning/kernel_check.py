@@ -18,7 +18,7 @@ from convserve.server.engines.loops.kernel import Kernel, count_of
 from convserve.server.engines.loops.leaves import Access
 from convserve.server.faults.guard import FaultGuard
 from convserve.server.memory.pool import MemoryPool
-from convserve.server.tuning.harness import GUARD_BYTES, NAN_BYTE, repeat_pattern
+from convserve.server.tuning.harness import GUARD_BYTES, repeat_pattern
 
 _MAX_REMEMBERED = 4096
 _COMPILER_POLL_SECONDS = 0.002
@@ -26,6 +26,8 @@ _COMPILER_POLL_SECONDS = 0.002
 _PERIOD = 8191
 _MAX_POINTS, _MIN_POINTS, _TERMS_FOR_ALL_POINTS = 256, 3, 2**14
 _PAGE_BYTES = 2**18
+# Not that of the inputs' guard bands, which a kernel that runs past both ends would copy.
+_TARGET_GUARD_BYTE = 0xA5
 # Relative: the rounding of a stored element, and what a GPU's functions and its order of summation may add to a step.
 _ROUNDING = {DType.FLOAT16: 2**-10, DType.BFLOAT16: 2**-7, DType.FLOAT32: 2**-22, DType.FLOAT64: 2**-51}
 _STEP_ERROR = {DType.FLOAT32: 2e-6, DType.FLOAT64: 4e-15}
@@ -68,11 +70,13 @@ def find_fault(device: Device, memory: MemoryPool, kernel: Kernel) -> str | None
             addresses.append(block.address + GUARD_BYTES)
             repeat_pattern(device, addresses[-1], spec.nbytes, pattern)
         cleanup.callback(device.synchronize)
+        bands = [addresses[at] + step for at in kernel.targets for step in (-GUARD_BYTES, kernel.buffers[at].nbytes)]
+        for band in bands:
+            device.fill(band, _TARGET_GUARD_BYTE, GUARD_BYTES)
         cleanup.enter_context(closing(device.launcher(kernel))).run(addresses)
-        for at in kernel.targets:
-            for band in (addresses[at] - GUARD_BYTES, addresses[at] + kernel.buffers[at].nbytes):
-                if (_download(device, band, TensorSpec(DType.UINT8, (GUARD_BYTES,))) != NAN_BYTE).any():
-                    return "writes outside its buffers"
+        for band in bands:
+            if (_download(device, band, TensorSpec(DType.UINT8, (GUARD_BYTES,))) != _TARGET_GUARD_BYTE).any():
+                return "writes outside its buffers"
         reference = _Reference(kernel, _points(random, kernel), patterns, random)
         for (target, _), runs in zip(kernel.stores, reference.stored_values(), strict=True):
             offsets, is_stored = reference.index(target.offset), reference.holds(target.guards)

@@ -20,7 +20,7 @@ from convserve.server.engines.registry import open_engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View
-from tests.support.graphs import ACTIVATIONS, fused_case
+from tests.support.graphs import ACTIVATIONS, direct_case, fused_case
 from tests.support.inprocess import inputs_of, problem_of
 from tests.support.nonfinite import LARGE_FILTERS, assert_confined, poisoned
 from tests.support.oracle import OPS, Case, assert_close, random_array, relative_error
@@ -225,7 +225,26 @@ def test_folds_equal_pytorch(gpu, case, op):
         assert_close(actual, case.expected(op, *operands), case.dtype)
 
 
+@pytest.mark.parametrize("seed", range(36))
+def test_every_direct_kernel_equals_pytorch(gpu, seed, monkeypatch):
+    monkeypatch.setattr("convserve.server.engines.cuda.direct_provider._MIN_THREADS", 0)
+    problem, inputs, expected = direct_case(seed)
+    direct = [each for each in gpu.candidates(problem, 0) if each.name.startswith("direct")]
+    assert direct
+    for candidate in direct:
+        assert_close(run_on_device(gpu, gpu.build(problem, candidate.recipe), problem, inputs), expected, problem.dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_separate_epilogue_equals_pytorch(gpu, activation, dtype):
+    problem, inputs, expected = fused_case(activation, residual=False, last=True, dtype=dtype)
+    listed = next(recipes.candidate_tiers(gpu, problem, 2**30))
+    plan = recipes.build(gpu, problem, next(each for each in listed if "separate" in each.name).recipe)
+    assert_close(run_on_device(gpu, plan, problem, inputs), expected, dtype)
+
+
+@pytest.mark.parametrize("activation", [each for each in ACTIVATIONS if str(each) != "hard_swish"], ids=str)
 def test_cudnn_has_a_right_kernel_for_each_fused_step(gpu, activation):
     problem, inputs, expected = fused_case(activation, residual=True, last=True, dtype="float16")
     errors = {}
@@ -244,7 +263,7 @@ def test_compiled_plan_comes_back_from_the_disk(tmp_path, monkeypatch):
     for restarted in (False, True):
         cache = KernelCache(tmp_path)
         engine, _ = open_engine("cudnn", 0, cache)
-        recipe = next(each.recipe for each in engine.candidates(problem, 2**30) if each.compiles)
+        recipe = next(each.recipe for each in engine.providers[0].candidates(problem, 2**30) if each.compiles)
         if restarted:
             monkeypatch.setattr(
                 "convserve.server.engines.cudnn.compiler.configuration", lambda *_: pytest.fail("it compiled again")

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 
 from convserve.core.expressions import Expr, in_order
 from convserve.server.engines.cuda.loop_schedule import Schedule
@@ -18,6 +19,7 @@ NAME = "generated"
 _MAX_NARROW_INDEX = 2**31 - 2**10
 
 
+@lru_cache(maxsize=256)
 def source_of(kernel: Kernel, schedule: Schedule) -> str:
     """The kernel's one argument has the addresses of its buffers, and then of its tables."""
     reaches = [abs(i.constant) + sum(abs(f) * a.high for a, f in i.terms.items()) for i in kernel.indexes]

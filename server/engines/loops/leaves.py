@@ -58,7 +58,7 @@ def identity(function: str, dtype: DType) -> Expr:
 def load(access: Access) -> Expr:
     if any(map(_never_holds, access.guards)):
         return literal(0, access.dtype)
-    return Expr("load", access.dtype.working, detail=access._replace(guards=_needed(access.guards)))
+    return Expr("load", access.dtype.working, detail=access._replace(guards=needed_guards(access.guards)))
 
 
 def position(index: Index) -> Expr:
@@ -66,9 +66,9 @@ def position(index: Index) -> Expr:
 
 
 def within(*guards: Guard) -> Expr:
-    if any(map(_never_holds, guards)) or not _needed(guards):
-        return literal(not _needed(guards), DType.BOOL)
-    return Expr("within", DType.BOOL, detail=_needed(guards))
+    if any(map(_never_holds, guards)) or not needed_guards(guards):
+        return literal(not needed_guards(guards), DType.BOOL)
+    return Expr("within", DType.BOOL, detail=needed_guards(guards))
 
 
 def reduce(reduction: Reduction, operand: Expr) -> Expr:
@@ -141,7 +141,7 @@ def _substituted_guards(guards: Iterable[Guard], given: Mapping[Atom, Index]) ->
     return tuple(Guard(guard.position.substituted(given), guard.extent) for guard in guards)
 
 
-def _needed(guards: Iterable[Guard]) -> tuple[Guard, ...]:
+def needed_guards(guards: Iterable[Guard]) -> tuple[Guard, ...]:
     return tuple(dict.fromkeys(each for each in guards if each.position.low < 0 or each.position.high >= each.extent))
 
 

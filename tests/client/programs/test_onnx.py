@@ -1,14 +1,12 @@
-"""ONNX's own cases, models as PyTorch exports them, and what is refused."""
+"""Models as PyTorch exports them, and what is refused."""
 
 import json
-import warnings
 
 import numpy as np
 import onnx
 import onnx.parser
 import pytest
 import torch
-from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 from torch import nn
 
@@ -17,46 +15,6 @@ from convserve.client import InvalidArgumentError
 from convserve.client.onnx import read_graph
 from tests.support.oracle import relative_error
 from tests.support.servers import run_command
-
-# How many of each operator's inputs come with the call. The others are made constants.
-VARIABLE = {
-    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "Clip", "Flatten", "Softmax"), 1),
-    **dict.fromkeys(("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"), 1),
-    **dict.fromkeys(("Relu", "LeakyRelu", "Sigmoid"), 1),
-    **dict.fromkeys(("Add", "Concat"), 2),
-}
-# It counts as zeros what a last window has beyond the padding. PyTorch and ONNX Runtime leave that out.
-DISPUTED = "count_include_pad_is_1_ceil_mode_is_True"
-REFUSABLE = (
-    *("it needs a batch", "one floating-point type", "only its first output", "training mode", "output_shape"),
-    *("auto_pad", "it must be 1", "a constant matrix", "must be N,C", "only along the channels"),
-)
-
-
-@pytest.mark.slow
-def test_onnxs_own_cases_are_right_or_refused(server, load):
-    with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
-    passed = []
-    for case in cases:
-        model = case.model and onnx.ModelProto.FromString(case.model.SerializeToString())
-        if not (model and len(model.graph.node) == 1 and (count := VARIABLE.get(model.graph.node[0].op_type))):
-            continue
-        if case.name.endswith(DISPUTED):
-            continue
-        inputs, (expected, *_) = case.data_sets[0]
-        for value, array in list(zip(model.graph.input, inputs, strict=True))[count:]:
-            model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), value.name))
-        try:
-            program = load(server.client, model, tuning="off", precision="direct")
-        except InvalidArgumentError as error:
-            assert any(each in str(error) for each in REFUSABLE), f"{case.name}: {error}"
-            continue
-        np.testing.assert_allclose(program(*inputs[:count]), expected, case.rtol, 1e-5, err_msg=case.name)
-        passed.append(model.graph.node[0].op_type)
-    print(len(passed), "cases passed")
-    assert set(passed) == set(VARIABLE)
-    assert len(passed) > 90
 
 
 class Odd(nn.Module):

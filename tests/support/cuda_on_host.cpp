@@ -1,0 +1,63 @@
+// Just enough of CUDA to run a generated kernel on the CPU. A block's threads take turns, and switch at each barrier.
+
+#include <math.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __shared__ static
+#define __launch_bounds__(threads)
+
+static struct { unsigned x; } blockIdx, threadIdx;
+static ucontext_t scheduler, threads[256];
+
+template <typename To, typename From> To bits_as(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
+inline float __uint_as_float(unsigned bits) { return bits_as<float>(bits); }
+inline unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); }
+inline double __longlong_as_double(long long bits) { return bits_as<double>(bits); }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __expf expf
+inline float half_to_float(unsigned short bits) { return bits_as<_Float16>(bits); }
+inline unsigned short float_to_half(float value) { return bits_as<unsigned short>((_Float16)value); }
+inline void wait_for_earlier_kernels() {}
+
+inline void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
+
+template <typename T> T __shfl_xor_sync(unsigned, T value, int bit) {
+    static T values[256];
+    if (bit >= 32) __builtin_trap();
+    values[threadIdx.x] = value;
+    __syncthreads();
+    value = values[threadIdx.x ^ bit];
+    __syncthreads();
+    return value;
+}
+
+#include KERNEL
+
+static Arguments given;
+static bool has_ended[256];
+static void run_thread() { generated(given), has_ended[threadIdx.x] = true; }
+
+extern "C" void launch(const Arguments* arguments, unsigned blocks, bool has_barriers) {
+    static char stacks[BLOCK][1 << 16];
+    given = *arguments;
+    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+        for (threadIdx.x = 0; threadIdx.x < BLOCK; ++threadIdx.x) {
+            if (!has_barriers) { generated(given); continue; }
+            ucontext_t& thread = threads[threadIdx.x];
+            getcontext(&thread);
+            thread.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
+            thread.uc_link = &scheduler;
+            makecontext(&thread, run_thread, 0);
+            has_ended[threadIdx.x] = false;
+        }
+        for (bool is_running = has_barriers; is_running;) {
+            is_running = false;
+            for (threadIdx.x = 0; threadIdx.x < BLOCK; ++threadIdx.x)
+                if (!has_ended[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]), is_running = true;
+        }
+    }
+}
