@@ -24,7 +24,7 @@ test: lint
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
 
-test-gpu: $(VENV)/.dev
+test-gpu: $(VENV)/.networks
 	$(PYTEST) --engine cudnn --every-transport -m "(gpu or conformance) and not soak" $(ARGS)
 	$(PYTEST) --engine cudnn -m "not slow" tests/client tests/server tests/cli/test_job_* $(ARGS)
 	$(PYTEST) --engine cudnn -m slow tests/client/programs tests/server/programs $(ARGS)
@@ -43,7 +43,7 @@ fuzz: $(VENV)/.dev
 test-image: $(VENV)/.dev
 	TEST_IMAGE=1 $(PYTEST) tests/deploy/test_image.py $(ARGS)
 
-bench: $(VENV)/.dev
+bench: $(VENV)/$(if $(HAS_GPU),.networks,.dev)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # mypy and import-linter cannot follow an editable install that renames folders, so they get links.
@@ -79,4 +79,8 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.rocm: $(VENV)/.dev
 	$(BIN)/pip install --quiet -e ".[rocm]"
+	touch $@
+
+$(VENV)/.networks: $(VENV)/.dev
+	$(BIN)/pip install --quiet -e ".[dev,networks,$(CUDA)]"
 	touch $@

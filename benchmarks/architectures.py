@@ -83,7 +83,9 @@ class Detector(nn.Module):
 
 def _stage(given: int, made: int, stride: int = 1) -> nn.Sequential:
     convs = nn.Conv3d(given, made, 3, stride, 1), nn.Conv3d(made, made, 3, 1, 1)
-    return nn.Sequential(*(each for conv in convs for each in (conv, nn.InstanceNorm3d(made, affine=True), nn.LeakyReLU())))
+    return nn.Sequential(
+        *(each for conv in convs for each in (conv, nn.InstanceNorm3d(made, affine=True), nn.LeakyReLU()))
+    )
 
 
 class UNet3d(nn.Module):

@@ -44,7 +44,7 @@ NETWORKS = {
 
 
 def serve(name: str, batch: int, folder: Path, pipe: Connection, gpu: Lock, searched: Barrier) -> None:
-    """Writes the model, an input and its float32 result to the folder. Then it answers each count with that many times."""
+    """Writes the model, an input and its float32 result to the folder. Then it times as many replays as asked."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
@@ -84,4 +84,4 @@ def _replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
     graph.replay()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) / 1e3
+    return float(start.elapsed_time(end)) / 1e3

@@ -32,7 +32,9 @@ class _Case(NamedTuple):
 def main(arguments: list[str]) -> None:
     parser = report.options("network", __doc__)
     parser.add_argument("--only", type=report.regex, default="", help="a pattern of 'NETWORK BATCH'")
-    parser.add_argument("--tuners", type=int, default=1, help="servers that tune at once; more finish sooner, but worse")
+    parser.add_argument(
+        "--tuners", type=int, default=1, help="servers that tune at once; more finish sooner, but worse"
+    )
     parser.add_argument("--state-dir", type=Path, help="to keep the tuning for another run")
     given = parser.parse_args(arguments)
     report.require_gpu()

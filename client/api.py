@@ -180,7 +180,7 @@ class Client:
     def load_onnx(
         self, model: Any, *, name: str | None = None, dtype: Any = None, **keywords: Unpack[LoadKeywords]
     ) -> Program:
-        """`load_program` for an ONNX model, by default under its file's name. `dtype` casts all that is floating-point."""
+        """`load_program` for an ONNX model, by default under its file's name. `dtype` replaces its float types."""
         check_keywords("load_onnx", keywords, LoadKeywords)
         try:
             from convserve.client.onnx import read_graph

@@ -31,7 +31,9 @@ class RemoteModule:
             given = ", ".join(type(each).__name__ for each in inputs) or "nothing"
             raise InvalidArgumentError(f"{self.program.name} takes {len(dtypes)} tensors, but was given {given}")
         sent = (
-            x.detach().to("cpu", getattr(torch, dtype) if x.is_floating_point() and DType(dtype).is_real_float else None)
+            x.detach().to(
+                "cpu", getattr(torch, dtype) if x.is_floating_point() and DType(dtype).is_real_float else None
+            )
             for x, dtype in zip(inputs, dtypes, strict=True)
         )
         arrays = self.program(*sent, timeout=timeout)

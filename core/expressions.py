@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -28,7 +28,7 @@ class Expr:
     """
 
     __slots__ = ("__weakref__", "detail", "dtype", "function", "operands")
-    _existing: "WeakValueDictionary[Hashable, Expr]" = WeakValueDictionary()
+    _existing: ClassVar["WeakValueDictionary[Hashable, Expr]"] = WeakValueDictionary()
 
     function: str
     dtype: DType

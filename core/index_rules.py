@@ -128,7 +128,9 @@ def pad(node: Node, default: DType, inputs: Inputs) -> Resolved:
         shape[axis], amounts[axis] = x[axis] + before + after, (before, after)
         left = x[axis] + min(before, 0) + min(after, 0)
         if shape[axis] < 0 or (left <= 0 < shape[axis] and node.mode != "constant"):
-            raise InvalidArgumentError(f"a padding of {(before, after)} leaves nothing of axis {axis} of {shape_text(x)}")
+            raise InvalidArgumentError(
+                f"a padding of {(before, after)} leaves nothing of axis {axis} of {shape_text(x)}"
+            )
     return Resolved(tuple(shape), inputs[0].dtype, index_maps.Pad(tuple(amounts)))
 
 

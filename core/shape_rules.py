@@ -127,7 +127,9 @@ def reduced_axes(node: Node, shape: Shape) -> Shape:
     """The axes that a reduction works along."""
     if node.operator in (Operator.GLOBAL_MAX_POOL, Operator.GLOBAL_AVERAGE_POOL):
         return tuple(range(2, len(shape)))
-    return (axis_of(node, shape),) if node.operator in (Operator.SOFTMAX, Operator.LOG_SOFTMAX) else axes_of(node, shape)
+    return (
+        (axis_of(node, shape),) if node.operator in (Operator.SOFTMAX, Operator.LOG_SOFTMAX) else axes_of(node, shape)
+    )
 
 
 def reduction(node: Node, default: DType, inputs: Inputs) -> Resolved:

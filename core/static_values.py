@@ -1,20 +1,25 @@
 """Works out the small tensors that depend only on constants and shapes, such as the target of a reshape."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
 
 from convserve.core import index_maps
 from convserve.core.dtypes import Array, Shape
-from convserve.core.expressions import FUNCTIONS, argument, evaluate
+from convserve.core.expressions import argument, evaluate
 from convserve.core.graph import UNKNOWN, Node, Operator, Resolved
 from convserve.core.operators import Kind, definition_of, formula_of
 
 MAX_STATIC_ELEMENTS = 1024
 
-_REDUCTIONS = {Operator.SUM: "add", Operator.PRODUCT: "multiply", Operator.MAX: "maximum", Operator.MIN: "minimum"}
+_REDUCTIONS: dict[Operator, Callable[..., Array]] = {
+    Operator.SUM: np.sum,
+    Operator.PRODUCT: np.prod,
+    Operator.MAX: np.max,
+    Operator.MIN: np.min,
+}
 
 
 def with_static_value(node: Node, result: Resolved, inputs: Sequence[Resolved]) -> Resolved:
@@ -33,8 +38,8 @@ def with_static_value(node: Node, result: Resolved, inputs: Sequence[Resolved]) 
         value, mask = start + np.arange(result.shape[0], dtype=step.dtype) * step, np.zeros(result.shape, bool)
     elif node.operator in _REDUCTIONS and values[0].size and result.dtype is result.dtype.working:
         with np.errstate(all="ignore"):
-            value = FUNCTIONS[_REDUCTIONS[node.operator]].reduce(values[0], node.axes, keepdims=True)  # type: ignore[attr-defined]
-        mask = unknown[0].any(node.axes, keepdims=True)
+            value = _REDUCTIONS[node.operator](values[0], node.axes, keepdims=True)
+        mask = np.asarray(unknown[0].any(node.axes, keepdims=True))
     elif (moved := _moved(result, values)) is not None:
         value, mask = moved, np.asarray(_moved(result, unknown))
         if not isinstance(result.work, index_maps.Concat):

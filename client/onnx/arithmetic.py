@@ -52,7 +52,9 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "HardSigmoid": lambda g, x, alpha=0.2, beta=0.5: g.hard_sigmoid(x, alpha, beta),
     "Elu": lambda g, x, alpha=1.0: g.elu(x, alpha),
     "Selu": lambda g, x, alpha=1.6732631921768188, gamma=1.0507010221481323: g.multiply(g.elu(x, alpha), gamma),
-    "Celu": lambda g, x, alpha=1.0: g.where(g.less(x, 0), g.multiply(g.subtract(g.exp(g.divide(x, alpha)), 1), alpha), x),
+    "Celu": lambda g, x, alpha=1.0: g.where(
+        g.less(x, 0), g.multiply(g.subtract(g.exp(g.divide(x, alpha)), 1), alpha), x
+    ),
     "Gelu": lambda g, x, approximate=b"none": g.gelu(x, approximate.decode()),
     "Swish": lambda g, x, alpha=1.0: g.silu(x) if alpha == 1 else g.multiply(x, g.sigmoid(g.multiply(x, alpha))),
     "Softsign": lambda g, x: g.divide(x, g.add(g.abs(x), 1)),
@@ -73,7 +75,9 @@ def same(importer: Importer, node: OnnxNode) -> GraphTensor:
 
 
 def composed(importer: Importer, node: OnnxNode) -> GraphTensor:
-    result: GraphTensor = COMPOSED[node.operator](importer.graph, *broadcast_operands(importer, node), **node.attributes)
+    result: GraphTensor = COMPOSED[node.operator](
+        importer.graph, *broadcast_operands(importer, node), **node.attributes
+    )
     return result
 
 
@@ -95,7 +99,9 @@ def _folded(importer: Importer, node: OnnxNode) -> FoldableLayer | None:
     layer, given = importer.layer(names[0]), importer.constant_as_float64(names[1])
     with np.errstate(all="ignore"):
         # A lone shift must also survive being rounded, which an epsilon may not.
-        is_kept = given.size > 1 or np.allclose(given.astype(importer.graph._dtype.numpy).astype(float), given, 2**-8, 0)
+        is_kept = given.size > 1 or np.allclose(
+            given.astype(importer.graph._dtype.numpy).astype(float), given, 2**-8, 0
+        )
         if not layer and node.operator in ("Add", "Sum") and is_kept:
             layer = identity_layer(importer, node, names[0])
         if not layer or (values := layer.per_channel(1 / given if node.operator == "Div" else given)) is None:
@@ -121,7 +127,7 @@ def clip(importer: Importer, node: OnnxNode) -> GraphTensor:
         )
         return graph.clip(x, *bounds)
     x = graph.maximum(x, importer.operand(node, 1)) if node.input(1) else x
-    return graph.minimum(x, importer.operand(node, 2)) if node.input(2) else x  # type: ignore[no-any-return]
+    return graph.minimum(x, importer.operand(node, 2)) if node.input(2) else x
 
 
 def cast(importer: Importer, node: OnnxNode) -> Result:

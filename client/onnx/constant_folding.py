@@ -1,6 +1,7 @@
 """Evaluates the nodes that depend on no input, whatever their operator."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 import onnx
@@ -38,12 +39,15 @@ class ConstantFolder(dict[str, Array]):
         proto = onnx.helper.make_node(node.operator, [*node.proto.input, *added], node.proto.output)
         proto.attribute.extend(each for each in node.proto.attribute if each.name not in former)
         given, outputs = {name: self[name] for name in node.inputs} | added, list(filter(None, proto.output))
-        ends = (list(map(onnx.helper.make_empty_tensor_value_info, names)) for names in (given, outputs))
+        ends = [list(map(onnx.helper.make_empty_tensor_value_info, names)) for names in (given, outputs)]
+        graph = onnx.helper.make_graph([proto], "", ends[0], ends[1])
         opset = max(self._opset, _OPSET_WITH_INPUTS) if node.operator in _FORMER_ATTRIBUTES else self._opset
         try:
             with np.errstate(all="ignore"):
-                results = ReferenceEvaluator(onnx.helper.make_graph([proto], "", *ends), {"": opset}).run(None, given)
+                results = ReferenceEvaluator(graph, {"": opset}).run(None, given)
         except Exception as error:
             raise InvalidArgumentError(f"its constant value cannot be worked out: {error}") from error
-        self.update(zip(outputs, (each if isinstance(each, list) else np.asarray(each) for each in results), strict=True))  # type: ignore[arg-type]
+        for name, result in zip(outputs, results, strict=True):
+            # A sequence of tensors stays a list, for the next constant node.
+            self[name] = cast(Array, result) if isinstance(result, list) else np.asarray(result)
         return True

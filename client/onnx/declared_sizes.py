@@ -53,7 +53,10 @@ class DeclaredSizes:
         """The declared sizes that a static tensor is computed from."""
         self.catch_up()
         found = Need.NONE
-        for each in zip(*(_elements(known[x.name]) for known in (self._graph._resolved, self._declared, self._rebatched)), strict=False):
+        for each in zip(
+            *(_elements(known[x.name]) for known in (self._graph._resolved, self._declared, self._rebatched)),
+            strict=False,
+        ):
             found |= _need(*each)
         return found
 
@@ -80,7 +83,9 @@ def _elements(static: Resolved) -> list[int]:
     if static.value is None:
         return []
     unknown = [False] * static.value.size if static.unknown is None else static.unknown.flat
-    return [UNKNOWN if is_unknown else each for each, is_unknown in zip(static.value.ravel().tolist(), unknown, strict=True)]
+    return [
+        UNKNOWN if is_unknown else each for each, is_unknown in zip(static.value.ravel().tolist(), unknown, strict=True)
+    ]
 
 
 def _need(free: int, declared: int, rebatched: int) -> Need:

@@ -68,10 +68,14 @@ class _SizeAnalysis:
         needs = self._importer.sizes.needs(self._importer.tensor(node.input(0)))
         users = self._importer.users[output]
         if not all(user.operator in _POOLS | {"Conv"} for user in users):
-            return any(need is Need.SIZE and before != after for need, (before, after) in zip(needs, pairs, strict=True))
+            return any(
+                need is Need.SIZE and before != after for need, (before, after) in zip(needs, pairs, strict=True)
+            )
         for user in users:
             steps = self._per_axis(user, "strides"), self._per_axis(user, "dilations")
-            for (before, after), size, taps, stride, dilation in zip(pairs[2:], self._size(node), self._window(user), *steps, strict=True):
+            for (before, after), size, taps, stride, dilation in zip(
+                pairs[2:], self._size(node), self._window(user), *steps, strict=True
+            ):
                 reach = dilation * (taps - 1)
                 if size == UNKNOWN or not (before or after) or (stride == 1 and before + after == reach):
                     continue

@@ -43,7 +43,7 @@ class Importer:
         self.data = set(self._declared)
         self.converted: list[OnnxNode] = []
         # For each Pad by constants, its amounts before and after every axis.
-        self.constant_paddings: dict[str, list[tuple[int, int]]] = {}
+        self.constant_paddings: dict[str, list[list[int]]] = {}
         # For each input, the declared sizes that calls must keep, and the first reason.
         self._required: dict[str, tuple[Need, str]] = {}
 
@@ -99,7 +99,7 @@ class Importer:
         return [self.operand(node, position) for position in range(len(node.proto.input))]
 
     def static(self, node: OnnxNode, position: int, attribute: str = "") -> Any:
-        """An array or a tensor of sizes, positions or scales, which older opsets had as an attribute. None if absent."""
+        """Sizes, positions or scales, which older opsets had as an attribute: an array, a tensor, or None."""
         name = node.input(position)
         if not name:
             return np.array(node.attributes[attribute]) if attribute in node.attributes else None

@@ -17,7 +17,9 @@ _KEEPING_AXES = frozenset(("Cast", "Identity", "Add", "Sub", "Mul", "Div", "Clip
 
 def own_dtype(nodes: Sequence[OnnxNode], constants: ConstantFolder, inputs: Sequence[DType]) -> DType:
     """That of the first layer's weights, or else of the first floating-point input."""
-    weights = (constants[name] for node in nodes if node.operator in _LAYERS for name in node.inputs if name in constants)
+    weights = (
+        constants[name] for node in nodes if node.operator in _LAYERS for name in node.inputs if name in constants
+    )
     names = [*(each.dtype.name for each in weights), *inputs]
     return next((DType(name) for name in names if name in list(DType) and DType(name).is_real_float), DType.FLOAT32)
 
@@ -39,4 +41,6 @@ def free_shape(name: str, declared: Shape, users: Mapping[str, list[OnnxNode]]) 
 def _is_channels_last(name: str, rank: int, users: Mapping[str, list[OnnxNode]]) -> bool:
     while users[name] and (node := users[name][0]).operator in _KEEPING_AXES:
         name = node.proto.output[0]
-    return any(node.operator == "Transpose" and node.attributes.get("perm", [])[:2] == [0, rank - 1] for node in users[name])
+    return any(
+        node.operator == "Transpose" and node.attributes.get("perm", [])[:2] == [0, rank - 1] for node in users[name]
+    )

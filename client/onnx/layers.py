@@ -128,7 +128,7 @@ def _window_keywords(node: OnnxNode, taps: Sequence[int]) -> dict[str, Any]:
 def _transposed_padding(
     importer: Importer, node: OnnxNode, x: GraphTensor, taps: Sequence[int], keywords: dict[str, Any]
 ) -> dict[str, Any]:
-    """The padding with which a transposed convolution gives its `output_shape`, or else its input's size times stride."""
+    """The padding that gives a transposed convolution its `output_shape`, or else its input's size times stride."""
     stride, extra = np.array(keywords["stride"]), np.broadcast_to(keywords["output_padding"], len(taps))
     totals = np.array(keywords["dilation"]) * (np.array(taps) - 1) + 1 - stride + extra
     if "output_shape" in node.attributes:

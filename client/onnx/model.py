@@ -43,9 +43,12 @@ class OnnxNode:
         names = list(self.proto.input)
         for inner in self.attributes.values():
             if isinstance(inner, onnx.GraphProto):
-                own = {each.name for each in (*inner.input, *inner.initializer)}
+                own = {each.name for each in inner.input} | {each.name for each in inner.initializer}
                 own.update(name for node in inner.node for name in node.output)
-                used = [*(name for node in inner.node for name in _decoded(node).inputs), *(o.name for o in inner.output)]
+                used = [
+                    *(name for node in inner.node for name in _decoded(node).inputs),
+                    *(o.name for o in inner.output),
+                ]
                 names += [name for name in used if name not in own]
         return list(filter(None, names))
 
@@ -58,7 +61,7 @@ class OnnxNode:
 
 
 def open_model(source: Any) -> onnx.ModelProto:
-    """`source` is a path or an open file, with any external weights beside it; bytes; a ModelProto; or an ONNXProgram."""
+    """`source` is a path or an open file, with any external weights beside it; bytes; or a model in memory."""
     source = getattr(source, "model_proto", source)
     if not (isinstance(source, str | os.PathLike | bytes | onnx.ModelProto) or hasattr(source, "read")):
         advice = "convserve.client.torch.load takes a module" if hasattr(source, "forward") else "give an ONNX file"

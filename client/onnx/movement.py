@@ -17,6 +17,7 @@ from convserve.client.programs.graph import GraphTensor
 from convserve.core.dtypes import DType, parse_dtype
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import UNKNOWN, Operator, shape_text
+from convserve.core.shape_rules import static_elements
 
 _PADDING_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 _MAX_CONCATENATED = 256
@@ -28,7 +29,7 @@ def shape(importer: Importer, node: OnnxNode) -> GraphTensor:
     graph = importer.graph
     sizes = graph.shape(importer.tensor(node.input(0), meets_data=False))
     if node.operator == "Size":
-        return graph.product(sizes, 0)  # type: ignore[no-any-return]
+        return graph.product(sizes, 0)
     return graph.slice(sizes, 0, node.attributes.get("start"), node.attributes.get("end")) if node.attributes else sizes
 
 
@@ -59,9 +60,9 @@ def reshape(importer: Importer, node: OnnxNode) -> GraphTensor | None:
     needs, declared = sizes.needs(x), sizes.declared(x).shape
     unexplained = reduce(or_, needs, Need.NONE)
     if isinstance(target, GraphTensor):
-        known = graph._resolved[target.name]
-        if target.shape == (2,) and sizes.starts_with_batch_of(target, x) and not np.any(known.unknown[1]):  # type: ignore[index]
-            return graph.flatten(x, features=max(int(known.value[1]), 0))  # type: ignore[index]
+        _, *rest = static_elements("its shape", graph._resolved[target.name]) or [None]
+        if len(rest) == 1 and rest[0] and sizes.starts_with_batch_of(target, x):
+            return graph.flatten(x, features=max(rest[0], 0))
         importer.require(node, "shape", unexplained & ~sizes.needs_of_elements(target))
         return graph.reshape(x, target)
     target = target.tolist()
@@ -85,7 +86,9 @@ def squeeze(importer: Importer, node: OnnxNode) -> GraphTensor:
     needs = importer.sizes.needs(x)
     if axes is None:
         if UNKNOWN in (declared := importer.sizes.declared(x).shape):
-            raise InvalidArgumentError(f"it has no axes, so which of {shape_text(declared)} go would depend on the call")
+            raise InvalidArgumentError(
+                f"it has no axes, so which of {shape_text(declared)} go would depend on the call"
+            )
         axes = [axis for axis, size in enumerate(declared) if size == 1]
     importer.require(node, "axes", (needs[axis] for axis in axes))
     is_flattening = sorted(axis % len(x.shape) for axis in axes) == list(range(2, len(x.shape)))
@@ -107,12 +110,15 @@ def transpose(importer: Importer, node: OnnxNode) -> Result:
 def expand(importer: Importer, node: OnnxNode) -> GraphTensor:
     x, target = importer.operand(node), importer.static(node, 1)
     if isinstance(target, GraphTensor):
-        known = importer.graph._resolved[target.name]
-        sizes = [] if known.value is None else np.where(known.unknown, 1, known.value).tolist()  # type: ignore[arg-type]
+        sizes = [size or 1 for size in static_elements("its shape", importer.graph._resolved[target.name])]
     else:
         sizes = target = target.tolist()
         needs = importer.sizes.needs(x)
-        if len(target) == len(needs) > 0 and needs[0] is Need.BATCH and target[0] == importer.sizes.declared(x).shape[0]:
+        if (
+            len(target) == len(needs) > 0
+            and needs[0] is Need.BATCH
+            and target[0] == importer.sizes.declared(x).shape[0]
+        ):
             target[0] = 1
         if any(size > 1 for size in target[: max(len(target) - len(needs), 1)]):
             importer.require(node, "shape", Need.BATCH)
@@ -176,7 +182,11 @@ def concat(importer: Importer, node: OnnxNode) -> GraphTensor:
 
 
 def pad(importer: Importer, node: OnnxNode) -> Result:
-    graph, amounts, mode = importer.graph, importer.static(node, 1, "pads"), _PADDING_MODES[node.text("mode", "constant")]
+    graph, amounts, mode = (
+        importer.graph,
+        importer.static(node, 1, "pads"),
+        _PADDING_MODES[node.text("mode", "constant")],
+    )
     if isinstance(amounts, np.ndarray) and not amounts.any():
         importer.constant_paddings[node.proto.output[0]] = []
         return importer.pass_through(node)
@@ -214,7 +224,9 @@ def resize(importer: Importer, node: OnnxNode) -> GraphTensor:
         # Before opset 11, ONNX Runtime rounds up where an axis shrinks.
         if scales is not None and (scales < 1).any():
             if (scales > 1).any():
-                raise InvalidArgumentError("runtimes disagree on what it does before opset 11; export it with a later one")
+                raise InvalidArgumentError(
+                    "runtimes disagree on what it does before opset 11; export it with a later one"
+                )
             mode = "ceil"
     fields: dict[str, Any] = {name: bool(given.get(name)) for name in ("antialias", "exclude_outside")}
     fields["numbers"] = (given.get("cubic_coeff_a", -0.75),) if mode == "cubic" else ()

@@ -73,10 +73,10 @@ def refuse_unsupported(nodes: Iterable[OnnxNode], data: Iterable[str]) -> None:
         reads_data = not data.isdisjoint(node.inputs)
         if node.operator in ("MatMul", "Gemm") and count == 2:
             missing.setdefault("attention, or another product of two matrices that both depend on the input", node)
-        elif node.operator not in CONVERTERS and not is_foldable(node):
-            missing.setdefault(describe(node), node)
-        elif node.operator not in CONVERTERS and (count if node.operator == "If" else reads_data):
-            missing.setdefault(describe(node), node)
+        elif node.operator not in CONVERTERS:
+            is_constant = not (count if node.operator == "If" else reads_data)
+            if not (is_constant and is_foldable(node)):
+                missing.setdefault(describe(node), node)
         if reads_data and node.operator not in ("Shape", "Size"):
             data.update(node.proto.output)
     if missing:

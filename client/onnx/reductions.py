@@ -111,7 +111,9 @@ def local_response(importer: Importer, node: OnnxNode) -> GraphTensor:
 
 def _parameter(importer: Importer, node: OnnxNode, position: int) -> Any:
     name = node.input(position)
-    return importer.constants[name] if name in importer.constants else importer.operand(node, position) if name else None
+    return (
+        importer.constants[name] if name in importer.constants else importer.operand(node, position) if name else None
+    )
 
 
 def _as_numbers(graph: Graph, x: GraphTensor) -> GraphTensor:

@@ -37,7 +37,10 @@ def as_gate(importer: Importer, node: OnnxNode) -> GraphTensor | None:
         function = _ScalarFunction(importer, root)
         with np.errstate(all="ignore"):
             values = function.of(node.proto.output[0])
-        if values is not None and len(gates := [_GATES[each] for each in function.seen.values() if each in _GATES]) == 1:
+        if (
+            values is not None
+            and len(gates := [_GATES[each] for each in function.seen.values() if each in _GATES]) == 1
+        ):
             expected = evaluate(activate(ActivationFunction(gate=gates[0]), argument(0, DType.FLOAT64)), [_POINTS])
             if np.allclose(values, expected, function.tolerance, function.tolerance):
                 return importer.graph._add(Operator(gates[0]), [importer.tensor(root)], None)
@@ -96,9 +99,17 @@ def as_group_norm(importer: Importer, node: OnnxNode) -> bool:
     if target is None or scale is None or bias is None or len(target) != 3 or len(x.shape) < 2:
         return False
     declared, groups, shape = importer.sizes.declared(x).shape, scale.size, importer.producers.get(back.input(1))
-    is_computed = shape and shape.operator == "Shape" and shape.inputs == node.inputs[:1] and "end" not in shape.attributes
+    is_computed = (
+        shape and shape.operator == "Shape" and shape.inputs == node.inputs[:1] and "end" not in shape.attributes
+    )
     is_restored = is_computed or np.array_equal(importer.constants.get(back.input(1), ()), declared)
-    if not is_restored or target[0] not in (0, declared[0]) or target[1] != groups or x.shape[1] < 1 or x.shape[1] % groups:
+    if (
+        not is_restored
+        or target[0] not in (0, declared[0])
+        or target[1] != groups
+        or x.shape[1] < 1
+        or x.shape[1] % groups
+    ):
         return False
     per_channel = (
         None if (each == plain).all() else each.repeat(x.shape[1] // groups) for each, plain in ((scale, 1), (bias, 0))
@@ -113,7 +124,11 @@ def as_group_norm(importer: Importer, node: OnnxNode) -> bool:
 def as_unchanged(importer: Importer, node: OnnxNode) -> GraphTensor | None:
     """A Gather of all of a flattened tensor, in order. PyTorch writes one where it only changes strides."""
     flattening = importer.producers.get(node.input(0))
-    if not flattening or flattening.operator != "Reshape" or not np.array_equal(importer.constants.get(flattening.input(1), 0), [-1]):
+    if (
+        not flattening
+        or flattening.operator != "Reshape"
+        or not np.array_equal(importer.constants.get(flattening.input(1), 0), [-1])
+    ):
         return None
     x, positions = importer.operand(flattening), importer.constants.get(node.input(1))
     shape = importer.sizes.declared(x).shape

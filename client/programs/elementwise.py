@@ -1,7 +1,7 @@
 """`Graph`'s pointwise operators. An operand may be a number or an array, and all broadcast as in NumPy."""
 
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -13,20 +13,28 @@ from convserve.core.graph import UNKNOWN, Operator
 from convserve.core.options import parse_bool
 
 
-def _unary(operator: Operator) -> Any:
+class _Unary(Protocol):
+    def __call__(self, x: GraphTensor, *, name: str | None = None) -> GraphTensor: ...
+
+
+class _Binary(Protocol):
+    def __call__(self, a: Any, b: Any, *, name: str | None = None) -> GraphTensor: ...
+
+
+def _unary(operator: Operator) -> _Unary:
     def method(self: NodeList, x: GraphTensor, *, name: str | None = None) -> GraphTensor:
         return self._add(operator, [x], name)
 
     method.__name__ = method.__qualname__ = operator.value
-    return method
+    return cast(_Unary, method)
 
 
-def _binary(operator: Operator) -> Any:
+def _binary(operator: Operator) -> _Binary:
     def method(self: NodeList, a: Any, b: Any, *, name: str | None = None) -> GraphTensor:
         return self._add(operator, self._like(a, b), name)
 
     method.__name__ = method.__qualname__ = operator.value
-    return method
+    return cast(_Binary, method)
 
 
 class ElementwiseMethods(NodeList):

@@ -1,7 +1,7 @@
 """`Graph`, with its layers and reductions. Its base classes have the pointwise operators and the index maps."""
 
 from functools import reduce
-from typing import Any, TypedDict, Unpack
+from typing import Any, Protocol, TypedDict, Unpack, cast
 
 from convserve.client.common.keywords import Ints, WindowKeywords, check_keywords
 from convserve.client.programs.elementwise import parse_number
@@ -28,7 +28,13 @@ class _PoolKeywords(WindowKeywords, _NameKeywords, total=False):
     ceil_mode: bool | None
 
 
-def _reduction(operator: Operator) -> Any:
+class _Reduction(Protocol):
+    def __call__(
+        self, x: GraphTensor, axes: Ints, *, keepdims: bool = False, name: str | None = None
+    ) -> GraphTensor: ...
+
+
+def _reduction(operator: Operator) -> _Reduction:
     def method(
         self: MovementMethods, x: GraphTensor, axes: Ints, *, keepdims: bool = False, name: str | None = None
     ) -> GraphTensor:
@@ -38,11 +44,11 @@ def _reduction(operator: Operator) -> Any:
         return self.squeeze(self._add(operator, [x], None, axes=along), along, name=name)
 
     method.__name__ = method.__qualname__ = operator.value
-    return method
+    return cast(_Reduction, method)
 
 
 class Graph(MovementMethods):
-    """A network, built node by node. Layers take N,C,spatial. Weights are copied, and rounded to their layer's dtype."""
+    """A network, built node by node. Layers take N,C,spatial. Their weights are copied, and rounded to x's dtype."""
 
     sum = _reduction(Operator.SUM)
     mean = _reduction(Operator.MEAN)

@@ -40,7 +40,9 @@ def load(pool: ServerPool, graph: Graph, name: str, keywords: LoadKeywords) -> p
             )
         except InvalidArgumentError as error:
             # This SDK has accepted the same request by the same rules.
-            raise InvalidArgumentError(f"the program needs a later version of the server, which says: {error}") from None
+            raise InvalidArgumentError(
+                f"the program needs a later version of the server, which says: {error}"
+            ) from None
         return pb.Program.FromString(reply)
 
     return pool.on_each(send, parse_timeout(keywords.get("timeout")))[0]

@@ -15,7 +15,7 @@ from convserve.server.engines.loops.kernel import Kernel, Store, with_merged_loo
 from convserve.server.engines.loops.leaves import Access
 
 # A computed tensor is stored before it is repeated this often.
-_MAX_REPEATS = 8
+MAX_REPEATS = 8
 
 
 class Builder:
@@ -92,7 +92,7 @@ class Builder:
 
     def before_repeating(self, value: Value, size: int) -> Value:
         """The value, ready to be spread over that many elements."""
-        is_wasteful = value.size * _MAX_REPEATS <= size and value.is_computed and not value.reductions
+        is_wasteful = value.size * MAX_REPEATS <= size and value.is_computed and not value.reductions
         return self.stored(value) if is_wasteful else value
 
     def pointwise(self, formula: Callable[..., Expr], dtype: DType, *operands: Value) -> Value:

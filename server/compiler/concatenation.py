@@ -79,7 +79,9 @@ class Concatenations:
         pieces = []
         for is_missing, group in itertools.groupby(run, missing.__contains__):
             ats = list(group)
-            pieces += [missing[at] for at in ats] if is_missing else [self._view(whole, range(ats[0], ats[-1] + 1), order)]
+            pieces += (
+                [missing[at] for at in ats] if is_missing else [self._view(whole, range(ats[0], ats[-1] + 1), order)]
+            )
         is_needed_dense = node.name in self._uses.orders and len(missing) < len(run)
         if len(pieces) <= _MAX_PARTS_APART and not is_needed_dense:
             return self._builder.fused(lambda *given: joined(given, whole.axis), *pieces)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from convserve.server.compiler.builder import Builder
 from convserve.server.compiler.resize import lower_resize
 from convserve.server.compiler.values import Value
 
-_NUMPY_MODES = {"reflect": "reflect", "symmetric": "symmetric", "replicate": "edge", "circular": "wrap"}
+_NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "symmetric": "symmetric", "replicate": "edge", "circular": "wrap"}
 
 
 def lower_index_map(builder: Builder, node: Node, resolved: Resolved, x: Value) -> Value:
@@ -46,5 +47,5 @@ def _padded(node: Node, work: index_maps.Pad, x: Value, shape: Shape) -> Value:
     for axis, (before, after) in enumerate(work.amounts):
         if before or after:
             kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
-            x = x.gathered(axis, np.pad(kept, (max(before, 0), max(after, 0)), _NUMPY_MODES[node.mode]))  # type: ignore[call-overload]
+            x = x.gathered(axis, np.pad(kept, (max(before, 0), max(after, 0)), _NUMPY_MODES[node.mode]))
     return x

@@ -17,7 +17,8 @@ from convserve.core.index_maps import Transpose
 from convserve.core.operators import Kind, definition_of, formula_of
 from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, StorageOrder
-from convserve.server.compiler.builder import Builder
+from convserve.core.shape_rules import static_elements
+from convserve.server.compiler.builder import MAX_REPEATS, Builder
 from convserve.server.compiler.concatenation import Concatenations
 from convserve.server.compiler.fusion import Layer, per_channel
 from convserve.server.compiler.index_maps import lower_index_map
@@ -91,7 +92,7 @@ class _Lowering:
             return Value.constant(elements, dtype)
         if node.operator is Operator.CONSTANT:
             return replace(self._builder.weight(*self._weights[node.name]), dtype=dtype)
-        start, _, step = (self._resolved[name].value.item() for name in node.inputs)  # type: ignore[union-attr]
+        start, _, step = (static_elements(name, self._resolved[name])[0] for name in node.inputs)
         steps = expressions.cast(leaves.position(*point_of(shape)), dtype.working)
         return Value(shape, dtype, steps * step + start, (0,))
 
@@ -107,7 +108,9 @@ class _Lowering:
     def _pooling(self, node: Node) -> Value:
         resolved, order = self._resolved[node.name], self._uses.order_for(node)
         work = replace(cast(Pooling, resolved.work), storage=self._storage)
-        return self._builder.emit(work, [self._builder.buffer(self._value(node.inputs[0]), order)], resolved.spec, order)
+        return self._builder.emit(
+            work, [self._builder.buffer(self._value(node.inputs[0]), order)], resolved.spec, order
+        )
 
     def _pointwise(self, node: Node) -> Value | Layer:
         if layer := self._as_epilogue(node):
@@ -116,22 +119,29 @@ class _Lowering:
         if not node.w_shape:
             return self._builder.pointwise(lambda *given: formula_of(node, dtype, given), dtype, *operands)
         rank = len(operands[0].shape)
-        weights = (per_channel(self._builder.weight(at), rank, _channel_axis(node, rank)) for at in self._weights[node.name])
+        weights = (
+            per_channel(self._builder.weight(at), rank, _channel_axis(node, rank)) for at in self._weights[node.name]
+        )
         return self._builder.pointwise(_scaled_and_shifted, dtype, *operands, *weights)
 
     def _as_epilogue(self, node: Node) -> Layer | None:
         activation = definition_of(node).activation
         if activation and isinstance(layer := self._values[node.inputs[0]], Layer):
-            is_read_as_it_is = self._uses.is_stored(node.name) or all(map(self._only_moves, self._uses.readers[node.name]))
-            return layer.with_activation(activation(node), not is_read_as_it_is)
+            return layer.with_activation(activation(node), self._has_kernel_after(node))
         if node.operator is Operator.ADD and len({self._resolved[name].shape for name in node.inputs}) == 1:
             for name, other in (node.inputs, node.inputs[::-1]):
                 if isinstance(layer := self._values[name], Layer) and layer.takes_residual:
                     return layer.with_residual(self._value(other))
         return None
 
-    def _only_moves(self, node: Node) -> bool:
-        return self._uses.kind(node) is Kind.INDEX_MAP and node.operator is not Operator.CONCAT
+    def _has_kernel_after(self, node: Node) -> bool:
+        """Whether a generated kernel must read the node's result, and could compute it there at no extra cost."""
+        size, readers = self._resolved[node.name].spec.size, self._uses.readers[node.name]
+        return not self._uses.is_stored(node.name) and any(
+            (self._uses.kind(reader) is not Kind.INDEX_MAP or reader.operator is Operator.CONCAT)
+            and self._resolved[reader.name].spec.size < MAX_REPEATS * size
+            for reader in readers
+        )
 
     def _index_map(self, node: Node) -> Value | Layer:
         resolved = self._resolved[node.name]

@@ -137,7 +137,9 @@ class _Reducer:
             x = self._builder.stored(x)
 
         def build(x: Value) -> Value:
-            bound = {axis: variable(f"r{axis}", x.shape[axis]) for axis in x.order if axis in axes and x.shape[axis] > 1}
+            bound = {
+                axis: variable(f"r{axis}", x.shape[axis]) for axis in x.order if axis in axes and x.shape[axis] > 1
+            }
             point = [Index.of(bound.get(axis, each)) for axis, each in enumerate(variables)]
             reduction = Reduction(function, tuple(bound.values()), math.prod(shape))
             return Value(shape, x.dtype.working, leaves.reduce(reduction, x.at(point)), x.order)

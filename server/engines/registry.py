@@ -22,7 +22,9 @@ def _open_cudnn(ordinal: int, cache: KernelCache) -> Engine:
         ) from error
     device = CudaDevice(ordinal, cache)
     cudnn, cufft = CudnnProvider(device, cache), CufftProvider(device)
-    return Engine(device, [cudnn, cufft, DirectProvider(device)], replace(cudnn.traits, has_fft_route=cufft.is_installed))
+    return Engine(
+        device, [cudnn, cufft, DirectProvider(device)], replace(cudnn.traits, has_fft_route=cufft.is_installed)
+    )
 
 
 def _open_miopen(ordinal: int, cache: KernelCache) -> Engine:

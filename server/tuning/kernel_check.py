@@ -122,7 +122,9 @@ def _count_wrong(target: Access, actual: Array, runs: Array) -> int:
         spread = np.abs(rounded - exact).max(0)
         # The kernel's errors add up in another way than any one run's, so no spread counts as less than the median.
         typical = np.median(spread[np.isfinite(spread)]) if np.isfinite(spread).any() else 0
-        allowed = _SPREAD_FACTOR * np.maximum(spread, typical) + _ROUNDING.get(target.dtype, 0) * (np.abs(exact) + 2**-14)
+        allowed = _SPREAD_FACTOR * np.maximum(spread, typical) + _ROUNDING.get(target.dtype, 0) * (
+            np.abs(exact) + 2**-14
+        )
         is_like_a_run = ((got == rounded) | (np.isnan(got) & np.isnan(rounded))).any(0)
         is_ill_defined = np.isfinite(rounded).any(0) & ~np.isfinite(rounded).all(0)
         return int(np.count_nonzero(~(is_like_a_run | is_ill_defined | (np.abs(got - exact) <= allowed))))

@@ -13,7 +13,16 @@ import numpy as np
 
 from convserve.core.dtypes import Array, DType, Shape
 from convserve.core.options import Precision
-from convserve.core.problem import ActivationFunction, Convolution, Direction, Gate, Problem, Role, Softmax, StorageOrder
+from convserve.core.problem import (
+    ActivationFunction,
+    Convolution,
+    Direction,
+    Gate,
+    Problem,
+    Role,
+    Softmax,
+    StorageOrder,
+)
 
 _PERIODS = (32749, 32719, 32717, 32713)
 _MAX_SAMPLES, _MIN_SAMPLES = 192, 2

@@ -35,7 +35,7 @@ REFUSED = {
 NOT_RUN = {
     r"empty_set|split_zero_size": "only an input's first axis may be empty",
     r"resize_downsample_scales_(linear|cubic)_align_corners": "PyTorch and ONNX Runtime round the size first, as we do",
-    r"count_include_pad_is_1_ceil_mode_is_True": "it counts what lies past the padding; PyTorch and ONNX Runtime do not",
+    r"count_include_pad_is_1_ceil_mode_is_True": "unlike PyTorch and ONNX Runtime, it counts past the padding",
 }
 # Its cases also ask for the mean and the deviation, which only training needs.
 FIRST_OUTPUT_ONLY = ("LayerNormalization",)

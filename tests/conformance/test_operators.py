@@ -49,7 +49,9 @@ def test_reductions_keep_a_nan_in_its_own_row(server, load):
     given = torch.from_numpy(x).double()
     expected = [given.amax(1), given.argmax(1), given.argmin(1), given.softmax(1)]
     expected += [scipy.special.log_softmax(given.numpy(), 1), F.layer_norm(given, (4,))]
-    for got, want in zip(load(server.client, of_one_input(build, channels=4, spatial_axes=0))(x), expected, strict=True):
+    for got, want in zip(
+        load(server.client, of_one_input(build, channels=4, spatial_axes=0))(x), expected, strict=True
+    ):
         np.testing.assert_allclose(got, want, 2e-3 if got.ndim == 2 else 0)
 
 

@@ -25,7 +25,9 @@ def test_random_network_at_changing_sizes(client, load, served_or_refused, seed)
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize(
-    "activation", [("relu",), ("clip", 0, 6), ("leaky_relu", 0.1), ("sigmoid",), ("silu",), ("gelu",), ("hard_swish",)], ids=lambda each: each[0]
+    "activation",
+    [("relu",), ("clip", 0, 6), ("leaky_relu", 0.1), ("sigmoid",), ("silu",), ("gelu",), ("hard_swish",)],
+    ids=lambda each: each[0],
 )
 def test_bias_residual_and_activation_are_one_step_and_keep_a_nan(client, load, dtype, activation):
     twin, reports = Twin(dtype), []

@@ -2,9 +2,7 @@
 
 import numpy as np
 import pytest
-import timm
 import torch
-import torchvision
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.resnet import randomised
@@ -23,12 +21,22 @@ TORCHVISION = {
     "convnext_tiny": (IMAGE, {"layer_scale": 0.2}),
     "googlenet": (IMAGE, {"transform_input": True, "aux_logits": False, "init_weights": False}),
     "inception_v3": ((3, 299, 299), {"transform_input": True, "aux_logits": False, "init_weights": False}),
-    **dict.fromkeys(("fcn_resnet50", "deeplabv3_mobilenet_v3_large", "lraspp_mobilenet_v3_large"), (IMAGE, NO_BACKBONE)),
+    **dict.fromkeys(
+        ("fcn_resnet50", "deeplabv3_mobilenet_v3_large", "lraspp_mobilenet_v3_large"), (IMAGE, NO_BACKBONE)
+    ),
     **dict.fromkeys(("r3d_18", "mc3_18", "r2plus1d_18"), (CLIP, {})),
     "s3d": ((3, 16, 224, 224), {}),
 }
 TIMM = (
-    *("resnet26d", "seresnext26d_32x4d", "ecaresnet26t", "resnest14d", "res2net50_26w_4s", "skresnet18", "resnetblur18"),
+    *(
+        "resnet26d",
+        "seresnext26d_32x4d",
+        "ecaresnet26t",
+        "resnest14d",
+        "res2net50_26w_4s",
+        "skresnet18",
+        "resnetblur18",
+    ),
     *("resnetv2_50x1_bit", "resnet50_gn", "nf_resnet26", "dm_nfnet_f0", "tf_efficientnet_b0", "mixnet_s", "rexnet_100"),
     *("ghostnet_100", "mobilenetv4_conv_small", "mobileone_s0", "repvgg_a0", "convnextv2_atto", "inception_next_atto"),
     *("poolformer_s12", "focalnet_tiny_srf", "convmixer_768_32", "cspdarknet53", "dla34", "dpn68", "ese_vovnet19b_dw"),
@@ -38,6 +46,10 @@ TIMM = (
 
 @pytest.mark.parametrize("name", [*TORCHVISION, *TIMM])
 def test_agrees_with_pytorch(server, load, name):
+    # They are in the networks extra, which only a machine with a GPU installs.
+    import timm
+    import torchvision
+
     torch.manual_seed(0)
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False

@@ -194,7 +194,9 @@ def direct_case(seed):
     rng, rank = twin.rng, 2 + (seed % 7 == 0)
     filters, taps = int(rng.choice([6, 16, 24, 35])), int(rng.choice([2, 3, 5, 7] if rank == 2 else [3]))
     stride, dilation, padding = int(rng.integers(1, 3)), int(rng.integers(1, 3)), int(rng.integers(taps))
-    channels, groups = ((filters, filters), (3 if taps**rank <= 16 else 1, 1), (int(rng.choice([20, 200])), 1))[seed % 3]
+    channels, groups = ((filters, filters), (3 if taps**rank <= 16 else 1, 1), (int(rng.choice([20, 200])), 1))[
+        seed % 3
+    ]
     if seed % 3 == 2:
         taps, stride, padding = 1, 1, 0
     size = rng.integers(3, 30 if rank == 2 and taps > 1 else 6, rank) + dilation * (taps - 1)

@@ -26,7 +26,10 @@ def dense_block(join, layer, x):
 
 
 def unary(*names):
-    return {name: (lambda g, x, name=name: getattr(g, name)(x), getattr(F, name, None) or getattr(torch, name)) for name in names}
+    return {
+        name: (lambda g, x, name=name: getattr(g, name)(x), getattr(F, name, None) or getattr(torch, name))
+        for name in names
+    }
 
 
 # By name: what the graph computes from x, what PyTorch does, and the shape of x if it is not IMAGE.
@@ -91,13 +94,19 @@ CASES = {
         )
         for mode in ("constant", "reflect", "replicate", "circular")
     },
-    "pad_channels": (lambda g, x: g.pad(x, [(8, 8), (0, 0), (0, 1)], value=2), lambda x: F.pad(x, (0, 1, 0, 0, 8, 8), value=2)),
+    "pad_channels": (
+        lambda g, x: g.pad(x, [(8, 8), (0, 0), (0, 1)], value=2),
+        lambda x: F.pad(x, (0, 1, 0, 0, 8, 8), value=2),
+    ),
     "pad_symmetric": (
         lambda g, x: g.pad(x, 7, "symmetric"),
         lambda x: T(np.pad(x.numpy(), [(0, 0), (0, 0), (7, 7), (7, 7)], "symmetric")),
     ),
     "nearest": (lambda g, x: g.resize(x, scale=2), interpolate(scale_factor=2)),
-    "nearest_odd": (lambda g, x: g.resize(x, (13, 7), mode="nearest-exact"), interpolate(size=(13, 7), mode="nearest-exact")),
+    "nearest_odd": (
+        lambda g, x: g.resize(x, (13, 7), mode="nearest-exact"),
+        interpolate(size=(13, 7), mode="nearest-exact"),
+    ),
     "bilinear": (lambda g, x: g.resize(x, scale=1.7, mode="linear"), interpolate(scale_factor=1.7, mode="bilinear")),
     "trilinear": (
         lambda g, x: g.resize(x, (5, 4, 9), mode="linear", align_corners=True),
@@ -120,7 +129,10 @@ CASES = {
         lambda g, x: dense_block(g.concat, lambda y, at: g.max_pool(g.slice(g.sin(y), 1, -8 - at, -at or None), 1), x),
         lambda x: dense_block(lambda parts: torch.cat(parts, 1), lambda y, at: y.sin()[:, -8 - at : -at or None], x),
     ),
-    "extremes": (lambda g, x: g.subtract(g.max(x, (1, 3)), g.min(x, (1, 3))), lambda x: x.amax((1, 3)) - x.amin((1, 3))),
+    "extremes": (
+        lambda g, x: g.subtract(g.max(x, (1, 3)), g.min(x, (1, 3))),
+        lambda x: x.amax((1, 3)) - x.amin((1, 3)),
+    ),
     "product": (lambda g, x: g.product(x, 2), lambda x: x.prod(2)),
     "labels": (lambda g, x: g.add(g.argmax(x, 1), g.argmin(x, 1)), lambda x: x.argmax(1) + x.argmin(1)),
     "log_softmax": (lambda g, x: g.log_softmax(g.multiply(x, 32)), lambda x: F.log_softmax(x * 32, 1)),

@@ -19,7 +19,7 @@ def run_onnxruntime(model, *arrays):
 
 
 class RandomGraph:
-    """Each step tries an operator on recent tensors. ONNX's shape inference says whether it fits, and gives its shape."""
+    """Each step tries an operator on recent tensors. ONNX's shape inference says whether it fits."""
 
     def __init__(self, seed, steps=14):
         self.rng, self.nodes, self.constants = np.random.default_rng(seed), [], []
@@ -64,7 +64,9 @@ class RandomGraph:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             return None
         shapes = {name: tuple(dim.dim_value for dim in inferred[name].tensor_type.shape.dim) for name in results}
-        if not all(1 <= len(each) <= 6 and min(each) > 0 and np.prod(each) <= 3 * MAX_ELEMENTS for each in shapes.values()):
+        if not all(
+            1 <= len(each) <= 6 and min(each) > 0 and np.prod(each) <= 3 * MAX_ELEMENTS for each in shapes.values()
+        ):
             return None
         self.nodes.append(node)
         self.constants += arrays.values()
@@ -82,8 +84,12 @@ class RandomGraph:
     def add_conv(self, x):
         if 3 <= (rank := len(self.shapes[x])) <= 5 and (channels := self.shapes[x][1]) <= 64:
             taps, groups = self.pick(1, 3), self.pick(1, 1, channels)
-            w = self.floats(channels if groups > 1 else self.pick(channels, 8), channels // groups, *[taps] * (rank - 2))
-            self.node("Conv", x, w / w[0].size ** 0.5, self.floats(len(w)), pads=[taps // 2] * (2 * rank - 4), group=groups)
+            w = self.floats(
+                channels if groups > 1 else self.pick(channels, 8), channels // groups, *[taps] * (rank - 2)
+            )
+            self.node(
+                "Conv", x, w / w[0].size ** 0.5, self.floats(len(w)), pads=[taps // 2] * (2 * rank - 4), group=groups
+            )
 
     def add_matmul(self, x):
         if (size := self.shapes[x][-1]) <= 256:

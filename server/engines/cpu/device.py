@@ -14,10 +14,10 @@ from convserve.server.common import host
 from convserve.server.common.alignment import ALIGNMENT
 from convserve.server.engines.base import OutOfMemoryError, Plan
 from convserve.server.engines.cpu import arrays
+from convserve.server.engines.cpu.loops import NumpyLauncher
 from convserve.server.engines.cpu.pooling import PoolingPlan
 from convserve.server.engines.cpu.threads import blas_threads
 from convserve.server.engines.device import Load
-from convserve.server.engines.cpu.loops import NumpyLauncher
 from convserve.server.engines.loops.kernel import CopyLauncher, Kernel, Launcher
 from convserve.server.engines.strided_copy import Copier, Copy
 

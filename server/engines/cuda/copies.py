@@ -58,7 +58,7 @@ def copier(kernels: Kernels, copy: Copy) -> Copier:
     activation = _activation_fields(copy.activation)
     arguments = _Arguments(None, None, None, math.prod(steps), len(axes), copy.negate, *activation, kernel_axes)
     moves_bits = copy.target.dtype is copy.source.dtype and not (copy.addend or copy.negate or copy.activation)
-    gate = copy.activation and copy.activation.gate
+    gate = copy.activation.gate if copy.activation else None
     variant = Variant(
         "cuda/copy.cu", copy.target.dtype, copy.source.dtype, math.prod(steps) >= 2**31, vector_width, moves_bits, gate
     )

@@ -12,11 +12,11 @@ from convserve.server.engines.cuda.estimates import Estimator
 from convserve.server.engines.cuda.graph import CudaGraph
 from convserve.server.engines.cuda.kernels import Kernels, nvrtc_version
 from convserve.server.engines.cuda.load import LoadReader
+from convserve.server.engines.cuda.loop_kernels import CudaLauncher, LoopCompiler
 from convserve.server.engines.cuda.pooling import PoolingPlan
 from convserve.server.engines.cuda.stream_pause import StreamPause
 from convserve.server.engines.device import Load
 from convserve.server.engines.kernel_cache import KernelCache
-from convserve.server.engines.cuda.loop_kernels import CudaLauncher, LoopCompiler
 from convserve.server.engines.loops.kernel import CopyLauncher, Kernel, Launcher
 from convserve.server.engines.strided_copy import Copier, Copy
 from convserve.server.engines.views import View

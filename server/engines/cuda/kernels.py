@@ -94,7 +94,13 @@ class Kernels:
         self._modules: dict[Variant, Any] = {}
 
     def launcher(
-        self, variant: Variant, name: str, blocks: int, arguments: ctypes.Structure, cooperative: bool = False, overlaps: bool = False
+        self,
+        variant: Variant,
+        name: str,
+        blocks: int,
+        arguments: ctypes.Structure,
+        cooperative: bool = False,
+        overlaps: bool = False,
     ) -> Callable[[], None]:
         """Returns a function that launches the kernel with the current contents of `arguments`.
 

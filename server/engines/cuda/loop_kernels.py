@@ -54,7 +54,7 @@ class CudaLauncher:
             self._cleanup = cleanup.pop_all()
 
     def run(self, addresses: Sequence[int]) -> None:
-        self._addresses[: self._count] = addresses
+        self._addresses[: self._count] = [*addresses]
         self._launch()
 
     def close(self) -> None:

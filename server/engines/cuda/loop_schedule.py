@@ -12,6 +12,7 @@ _POINTWISE_BLOCK, _REDUCING_BLOCK = 128, 256
 _ROW_STEPS, _COLUMN_STEPS = 4, 16
 # They share it further while the GPU has fewer threads than this.
 _ENOUGH_THREADS = 2**16
+_MIN_READ_ALONG = 8
 
 
 class Schedule(NamedTuple):
@@ -45,6 +46,24 @@ def schedule_of(kernel: Kernel) -> Schedule:
     while parts < min(_REDUCING_BLOCK, steps) and (steps > parts * max_steps or rows * parts < _ENOUGH_THREADS):
         parts *= 2
     return Schedule(lanes, lanes_are_rows, rows, parts, _REDUCING_BLOCK)
+
+
+def read_along(kernel: Kernel) -> Atom | None:
+    """For a kernel that transposes, the loop along which neighbouring threads should go, so that they read neighbours.
+
+    Each thread still writes whole vectors.
+    """
+    if kernel.reductions or not kernel.loops:
+        return None
+    # For each loop, the bytes of the buffers that are contiguous along it.
+    nbytes = dict.fromkeys(reversed(kernel.loops), 0)
+    for source, _, offset, _ in kernel.accesses[: -len(kernel.stores)]:
+        for loop in kernel.loops:
+            if isinstance(source, int) and offset.terms.get(loop) == 1:
+                nbytes[loop] += kernel.buffers[source].nbytes
+    best = max(nbytes, key=nbytes.__getitem__)
+    is_better = nbytes[best] > 2 * nbytes[kernel.loops[-1]] and best.extent >= _MIN_READ_ALONG
+    return best if is_better and kernel.loops[-1].extent % _MIN_READ_ALONG == 0 else None
 
 
 def _reduces_neighbours(kernel: Kernel) -> bool:

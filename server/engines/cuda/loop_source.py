@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 
 from convserve.core.expressions import Expr, in_order
-from convserve.server.engines.cuda.loop_schedule import Schedule
+from convserve.server.engines.cuda.loop_schedule import Schedule, read_along
 from convserve.server.engines.cuda.sources import STORED_TYPES, WORKING_TYPES, packaged, pointwise_text, prelude
 from convserve.server.engines.loops import leaves
 from convserve.server.engines.loops.indexes import Atom, Form, Index, Table, variable
@@ -50,13 +50,14 @@ class _Writer:
         self._known: ChainMap[Expr, str] = ChainMap()
         self._free: dict[Expr, frozenset[Atom]] = {}
         self._depth = 1
-        dtypes = [each.dtype for each in (*kernel.buffers, *kernel.tables)]  # type: ignore[attr-defined]
+        dtypes = [each.dtype for each in kernel.buffers] + [each.dtype for each in kernel.tables]
         for at, (name, dtype) in enumerate(zip(self._pointers.values(), dtypes, strict=True)):
             self._write(f"{STORED_TYPES[dtype]}* const {name} = ({STORED_TYPES[dtype]}*)arguments.address[{at}];")
         self._write("wait_for_earlier_kernels();")
         self._find_row(kernel)
         loops, given = self._vectorised(kernel.outer_loops, schedule.lanes_are_rows)
-        self._unflatten("row", loops)
+        innermost = read_along(kernel)
+        self._unflatten("row", sorted(loops, key=lambda loop: loop == innermost))
         stores = [store.substituted(given) for store in kernel.stores]
         for reduction in filter(leaves.is_reduction, in_order(store.value for store in stores)):
             self._reduce(reduction)

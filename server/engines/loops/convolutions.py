@@ -21,6 +21,7 @@ from convserve.server.engines.loops.leaves import Access, Guard, Reduction
 _MAX_UNROLLED_TERMS = 49
 # Past this, reading the filter once for each pixel costs more than a matrix product's launch.
 _MAX_DOT_PRODUCTS = 2**23
+_FEW_FILTERS = 2
 
 
 def is_plain(problem: Convolution) -> bool:
@@ -40,9 +41,11 @@ def can_unroll(problem: Convolution) -> bool:
 
 
 def can_dot(problem: Convolution) -> bool:
-    """A 1x1 layer on a few pixels, as in squeeze-and-excitation and in a classifier."""
-    is_dense = problem.groups == 1 and set(problem.w_size + problem.stride) == {1} and problem.x_size == problem.y_size
-    is_small = problem.operations <= 2 * _MAX_DOT_PRODUCTS and not any(map(any, problem.padding))
+    """A 1x1 layer on a few pixels, as in squeeze-and-excitation and in a classifier, or with very few filters."""
+    is_dense = (
+        problem.groups == 1 and set(problem.w_size + problem.stride) == {1} and not any(map(any, problem.padding))
+    )
+    is_small = problem.operations <= 2 * _MAX_DOT_PRODUCTS or problem.filters <= _FEW_FILTERS
     return is_plain(problem) and is_dense and is_small and problem.channels > 1
 
 
@@ -51,7 +54,10 @@ def unrolled(problem: Convolution, tile: tuple[int, int], max_vector: int) -> Ke
     """Each point computes a tile of the last two axes, whose results share their loads. The filter is taps,C,K."""
     sizes: Shape = ((1,) * problem.rank + tile)[-problem.rank :]
     batch, channel = variable("n", problem.batch), variable("k", problem.filters)
-    tiles = [variable(f"t{axis}", -(-size // step)) for axis, (size, step) in enumerate(zip(problem.y_size, sizes, strict=True))]
+    tiles = [
+        variable(f"t{axis}", -(-size // step))
+        for axis, (size, step) in enumerate(zip(problem.y_size, sizes, strict=True))
+    ]
     n, k, stores = Index.of(batch), Index.of(channel), []
     for within in itertools.product(*map(range, sizes)):
         pixel = [Index.of(each) * size + at for each, size, at in zip(tiles, sizes, within, strict=True)]

@@ -131,7 +131,9 @@ class Index:
         """Returns a and b, where this is a * divisor + b, and the least value of b is from 0 up to the divisor."""
         rest = Index([term for term in self.terms.items() if term[1] % divisor], self.constant)
         periods = rest.low // divisor
-        whole = Index([(atom, factor // divisor) for atom, factor in self.terms.items() if not factor % divisor], periods)
+        whole = Index(
+            [(atom, factor // divisor) for atom, factor in self.terms.items() if not factor % divisor], periods
+        )
         return whole, Index(rest.terms.items(), rest.constant - periods * divisor)
 
     def _factored(self, divisor: int) -> "tuple[int, Index, Index] | None":

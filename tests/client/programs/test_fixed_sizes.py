@@ -253,7 +253,7 @@ def test_server_shows_the_size_and_refuses_others_itself(server, load):
 def test_server_that_predates_fixed_sizes_refuses_others_too(server, channel_for, size):
     graph = Graph()
     graph.output("y", graph.relu(graph.input("x", 2, len(size))))
-    graph._fix_size("x", size, "a test")
+    graph._fix_shape("x", (-1, 2, *size), "a test")
     message = encode_with_size_checks(finished := graph._finished()[0])
     assert encode_graph(decode_graph(message)) == encode_graph(finished)
 

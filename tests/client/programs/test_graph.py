@@ -30,7 +30,7 @@ W = np.ones((4, 3, 3, 3))
         (lambda g, x: g.conv(x, W * 1j), "use real numbers"),
         (lambda g, x: g.conv(x, W, stride=0), "stride is 0"),
         (lambda g, x: g.conv(x, W, layout="NHWC"), "no keyword 'layout'"),
-        (lambda g, x: g.dense(x, W[0, 0]), "must be N,C and K,C"),
+        (lambda g, x: g.dense(g.global_max_pool(x), W[0, 0]), "must be ...,C and K,C"),
         (lambda g, x: g.add(x, g.conv(x, W)), r"\?x3x\?x\? and \?x4x\?x\?"),
         (lambda g, x: g.concat([x, g.flatten(x)]), "may differ only along axis 1"),
         (lambda g, x: g.max_pool(x, 2, padding=2), "less than the window's span"),
@@ -78,8 +78,8 @@ def test_pooling_whose_first_axis_grows_and_last_shrinks_takes_little_memory(cli
     graph, x = Graph(), np.arange(2**12, dtype="f4").reshape(1, 1, 1, -1)
     graph.output("y", graph.max_pool(graph.input("x", 1), (x.size, 1), stride=(1, x.size), padding=(x.size - 1, 0)))
     np.testing.assert_array_equal(load(client, graph)(x + 1), np.ones((1, 1, x.size, 1)))
-    (_, pooling), y = (
-        list(resolve_call(graph._finished()[0], (TensorSpec(DType.FLOAT32, x.shape),)).values())[-1],
+    pooling, y = (
+        list(resolve_call(graph._finished()[0], (TensorSpec(DType.FLOAT32, x.shape),)).values())[-1].work,
         x.copy(),
     )
     tracemalloc.start()
@@ -120,8 +120,8 @@ def test_server_checks_for_itself(server, channel_for):
     assert "the operator of node 'relu_1' is 99" in refusal(lambda graph: setattr(graph.nodes[1], "operator", 99))
     assert "sets slope, which" in refusal(lambda graph: setattr(graph.nodes[1], "slope", 0.5))
     assert "does not know" in refusal(lambda graph: graph.nodes[1].MergeFromString(b"\xf8\x07\x01"))
-    assert "may have 2048" in refusal(lambda graph: graph.nodes.extend([graph.nodes[1]] * 2048))
-    assert "may take 8192" in refusal(lambda graph: graph.nodes[1].inputs.extend(["in0"] * 8192))
+    assert "may have 8192" in refusal(lambda graph: graph.nodes.extend([graph.nodes[1]] * 8192))
+    assert "may take 32768" in refusal(lambda graph: graph.nodes[1].inputs.extend(["in0"] * 32768))
     assert "0 outputs" in refusal(lambda graph: graph.ClearField("outputs"))
     assert "4 bytes short" in refusal(cut=lambda weights: weights[:-4])
     assert "lack only" in refusal(cut=lambda weights: weights + b"1234")

@@ -37,7 +37,8 @@ A = np.arange(6, dtype="f4").reshape(1, 2, 1, 3, 1)
 def test_constant_is_folded_as_its_opset_defines(opset, body, expected):
     given = "float[1,2,1,3,1] a = {0, 1, 2, 3, 4, 5}, int64[1] zero = {0}, int64[1] one = {1}"
     model = onnx.parser.parse_model(f'<opset_import: ["" : {opset}]> net () => (float[] y) <{given}> {{ {body} }}')
-    constants, (node,) = ConstantFolder(model), needed_nodes(model)
+    constants, (node,) = ConstantFolder(opset), needed_nodes(model.graph)
+    constants.add_initializers(model.graph.initializer)
     assert constants.fold(node)
     np.testing.assert_array_equal(constants["y"], expected, strict=True)
 

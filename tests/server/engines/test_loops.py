@@ -1,4 +1,4 @@
-"""Loop kernels: the simplification of indexes, the CUDA source on the CPU and under NVRTC, and the check of a kernel."""
+"""Loop kernels: their indexes, their CUDA source on the CPU and under NVRTC, and their check."""
 
 import itertools
 import operator
