@@ -292,7 +292,7 @@ def test_warm_call_builds_no_descriptor(gpu, monkeypatch):
 def test_engine_that_stalls_the_compiler_is_not_offered_for_a_dense_layer(gpu):
     def engines(groups):
         case = Case((32, 128, 28, 28), (128, 128 // groups, 3, 3), "float16", groups=groups, layout="channels_last")
-        return {candidate.recipe["engine"] for candidate in gpu.candidates(problem_of(case, "forward"), 2**30)}
+        return {candidate.recipe.get("engine") for candidate in gpu.candidates(problem_of(case, "forward"), 2**30)}
 
     assert 80 in engines(groups=128)
     assert 80 not in engines(groups=1)

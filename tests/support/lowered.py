@@ -40,10 +40,10 @@ def compiled(source):
 class EmulatedLauncher:
     def __init__(self, kernel, edit=lambda source: source):
         self.kernel, self.schedule = kernel, schedule_of(kernel)
-        self.library = compiled(edit(source_of(kernel, self.schedule)))
+        self.library = compiled(edit(source_of(self.schedule)))
 
     def run(self, addresses):
-        pointers = [*addresses, *(table.elements.ctypes.data for table in self.kernel.tables)]
+        pointers = [*addresses, *(table.elements.ctypes.data for table in self.schedule.kernel.tables)]
         arguments = (ctypes.c_void_p * len(pointers))(*pointers)
         self.library.launch(arguments, self.schedule.blocks, bool(self.kernel.reductions))
 

@@ -67,6 +67,11 @@ CASES = {
         lambda g, x: g.divide(g.multiply(g.cast(g.multiply(x, 16), "int8"), 9), -4, truncate=True),
         lambda x: torch.div((x * 16).to(torch.int8) * 9, -4, rounding_mode="trunc"),
     ),
+    "colours": (
+        lambda g, x: g.add(g.transpose(x, (0, 2, 3, 1)), [1, 2, 3]),
+        lambda x: x.permute(0, 2, 3, 1) + T([1, 2, 3]),
+        (2, 3, 6, 12),
+    ),
     "mask": (lambda g, x: g.less(0, x), lambda x: x > 0),
     "shuffle": (
         lambda g, x: g.reshape(g.transpose(g.reshape(x, (0, 2, 8, -1)), (0, 2, 1, 3)), g.shape(x)),

@@ -26,7 +26,7 @@ class LoopCompiler:
 
     def start(self, kernel: Kernel) -> Future[None]:
         # Expressions are built on one thread only, since equal ones must be one object.
-        return self._threads.submit(self._compile, source_of(kernel, schedule_of(kernel)))
+        return self._threads.submit(self._compile, source_of(schedule_of(kernel)))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -38,12 +38,13 @@ class LoopCompiler:
 class CudaLauncher:
     def __init__(self, context: CudaContext, kernels: Kernels, kernel: Kernel) -> None:
         schedule = schedule_of(kernel)
+        tables = schedule.kernel.tables
         self._count = len(kernel.buffers)
-        self._addresses = (ctypes.c_void_p * (self._count + len(kernel.tables)))()
+        self._addresses = (ctypes.c_void_p * (self._count + len(tables)))()
         with ExitStack() as cleanup:
-            module = check(driver.cuModuleLoadData(kernels.cubin(source_of(kernel, schedule), OPTIONS)))
+            module = check(driver.cuModuleLoadData(kernels.cubin(source_of(schedule), OPTIONS)))
             cleanup.callback(lambda: check(driver.cuModuleUnload(module)))
-            for at, table in enumerate(kernel.tables, self._count):
+            for at, table in enumerate(tables, self._count):
                 self._addresses[at] = address = context.allocate(table.elements.nbytes)
                 cleanup.callback(context.free, address)
                 context.upload(address, table.elements.ctypes.data, table.elements.nbytes)

@@ -1,9 +1,10 @@
 """How a loop kernel's points are shared among a GPU's threads."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
-from convserve.server.engines.loops.indexes import Atom
+from convserve.server.engines.loops.indexes import Atom, Index, variable
 from convserve.server.engines.loops.kernel import Kernel, count_of
 
 _MAX_ACCESS_BYTES = 16
@@ -12,12 +13,16 @@ _POINTWISE_BLOCK, _REDUCING_BLOCK = 128, 256
 _ROW_STEPS, _COLUMN_STEPS = 4, 16
 # They share it further while the GPU has fewer threads than this.
 _ENOUGH_THREADS = 2**16
+# With this many rows, a block takes at least four vectors of each pixel, so that it uses all that it fetches.
+_MIN_WIDE_COLUMN_ROWS, _WIDE_COLUMN_PARTS = 256, _REDUCING_BLOCK // 4
 _MIN_READ_ALONG = 8
 
 
 class Schedule(NamedTuple):
     """A row is one point of the outer loops. `parts` threads share its reductions and its inner loops."""
 
+    # The kernel, with its loops as the threads go through them.
+    kernel: Kernel
     # How many neighbouring elements a thread takes at once.
     lanes: int
     # Whether those lie along the innermost outer loop, so that a thread has that many rows. Else they lie in one row.
@@ -33,6 +38,7 @@ class Schedule(NamedTuple):
 
 
 def schedule_of(kernel: Kernel) -> Schedule:
+    kernel = _with_even_rows(kernel)
     lanes_are_rows = not (kernel.reductions and _reduces_neighbours(kernel))
     nests = [kernel.inner_loops, *(each.detail.variables for each in kernel.reductions)]
     innermost: list[Atom] = [nest[-1] for nest in ([kernel.outer_loops] if lanes_are_rows else nests) if nest]
@@ -40,12 +46,28 @@ def schedule_of(kernel: Kernel) -> Schedule:
     lanes = math.gcd(widest, kernel.max_vector, *(loop.extent for loop in innermost)) if innermost else 1
     rows = count_of(kernel.outer_loops) // (lanes if lanes_are_rows else 1)
     if not kernel.reductions:
-        return Schedule(lanes, True, rows, 1, _POINTWISE_BLOCK)
+        return Schedule(kernel, lanes, True, rows, 1, _POINTWISE_BLOCK)
     steps, parts = kernel.row_length // (1 if lanes_are_rows else lanes), 1
     max_steps = _COLUMN_STEPS if lanes_are_rows else _ROW_STEPS
-    while parts < min(_REDUCING_BLOCK, steps) and (steps > parts * max_steps or rows * parts < _ENOUGH_THREADS):
+    most = _WIDE_COLUMN_PARTS if lanes_are_rows and rows >= _MIN_WIDE_COLUMN_ROWS else _REDUCING_BLOCK
+    while parts < min(most, steps) and (steps > parts * max_steps or rows * parts < _ENOUGH_THREADS):
         parts *= 2
-    return Schedule(lanes, lanes_are_rows, rows, parts, _REDUCING_BLOCK)
+    return Schedule(kernel, lanes, lanes_are_rows, rows, parts, _REDUCING_BLOCK)
+
+
+def _with_even_rows(kernel: Kernel) -> Kernel:
+    """Joins an odd innermost loop, such as three colours, with the next, so that a thread stores whole vectors."""
+    if kernel.reductions or len(kernel.loops) < 2 or kernel.loops[-1].extent % 2 == 0 or kernel.loops[-2].extent % 2:
+        return kernel
+    *others, outer, inner = kernel.loops
+    steps = {(target.offset.terms.get(outer), target.offset.terms.get(inner)) for target, _ in kernel.stores}
+    if steps != {(inner.extent, 1)}:
+        return kernel
+    both = Index.of(joined := variable(inner.name, outer.extent * inner.extent))
+    stores = tuple(
+        each.substituted({outer: both // inner.extent, inner: both % inner.extent}) for each in kernel.stores
+    )
+    return replace(kernel, loops=(*others, joined), stores=stores)
 
 
 def read_along(kernel: Kernel) -> Atom | None:

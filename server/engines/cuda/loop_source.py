@@ -2,7 +2,6 @@
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import lru_cache
 
 from convserve.core.expressions import Expr, in_order
@@ -15,13 +14,15 @@ from convserve.server.engines.loops.leaves import Access, Guard
 
 NAME = "generated"
 
+_UNROLLED_STEPS = 8
 # Below this, no sum of an index's terms overflows 32 bits.
 _MAX_NARROW_INDEX = 2**31 - 2**10
 
 
 @lru_cache(maxsize=256)
-def source_of(kernel: Kernel, schedule: Schedule) -> str:
+def source_of(schedule: Schedule) -> str:
     """The kernel's one argument has the addresses of its buffers, and then of its tables."""
+    kernel = schedule.kernel
     reaches = [abs(i.constant) + sum(abs(f) * a.high for a, f in i.terms.items()) for i in kernel.indexes]
     largest = max([schedule.rows * schedule.parts, kernel.row_length, *reaches])
     integer = "int" if largest < _MAX_NARROW_INDEX else "long long"
@@ -64,7 +65,7 @@ class _Writer:
         self._store_all(stores, kernel)
 
     def _find_row(self, kernel: Kernel) -> None:
-        lanes, lanes_are_rows, rows, parts, block = self._schedule
+        _, lanes, lanes_are_rows, rows, parts, block = self._schedule
         width = block // parts
         part, row = (f"/ {width}", f"% {width}") if lanes_are_rows else (f"% {parts}", f"/ {parts}")
         self._write(f"const UNSIGNED wanted = (UNSIGNED)blockIdx.x * {width} + threadIdx.x {row};")
@@ -77,7 +78,7 @@ class _Writer:
         self._write(f"__shared__ Int64 scratch[{nbytes // 8}];")
 
     def _reduce(self, expr: Expr) -> None:
-        lanes, lanes_are_rows, _, parts, block = self._schedule
+        _, lanes, lanes_are_rows, _, parts, block = self._schedule
         function, dtype, name = f"op_{expr.detail.function}", WORKING_TYPES[expr.dtype], f"total{len(self.lines)}"
         loops, given = self._vectorised(expr.detail.variables, not lanes_are_rows)
         term = leaves.substituted(expr.operands[0], given)
@@ -85,7 +86,7 @@ class _Writer:
         count, total = (lanes, f"{name}[lane]") if lanes_are_rows else (1, f"{name}[0]")
         start = pointwise_text(leaves.identity(expr.detail.function, expr.dtype), ())
         self._write(f"{dtype} {name}[{count}];", f"LANES {total} = {start};")
-        with self._shared_loop(loops):
+        for _ in self._shared_loop(loops):
             self._compute([term])
             self._write(f"LANES {total} = {function}({total}, {self._known[term]});")
         bits = f"{block // parts}, {block}" if lanes_are_rows else f"1, {parts}"
@@ -104,7 +105,7 @@ class _Writer:
         loops, given = self._vectorised(kernel.inner_loops, not self._schedule.lanes_are_rows)
         stores = [store.substituted(given) for store in stores]
         self._compute([store.value for store in stores], outside=loops)
-        with self._shared_loop(loops):
+        for _ in self._shared_loop(loops):
             self._compute([store.value for store in stores])
             for store in stores:
                 self._store(store)
@@ -116,18 +117,25 @@ class _Writer:
         vectors = variable(f"{loops[-1].name}_vector", loops[-1].extent // self._schedule.lanes)
         return [*loops[:-1], vectors], {loops[-1]: Index.of(vectors) * self._schedule.lanes + Index.of(self._lane)}
 
-    @contextmanager
     def _shared_loop(self, loops: Sequence[Atom]) -> Iterator[None]:
+        """Yields wherever the body is to be written.
+
+        The remainder gets a copy of its own, since a test inside the loop would make each load wait for the last.
+        """
         count, parts = count_of(loops), self._schedule.parts
-        self._write("#pragma unroll 4", f"for (UNSIGNED first = 0; first < {count}; first += {parts}) {{")
-        self._known, self._depth = self._known.new_child(), self._depth + 1
-        self._write("const UNSIGNED step = first + part;")
-        if count % parts:
-            self._write(f"if (step >= {count}) break;")
-        self._unflatten("step", loops)
-        yield
-        self._known, self._depth = self._known.parents, self._depth - 1
-        self._write("}")
+        whole, openings = count // parts * parts, []
+        if whole:
+            loop = f"for (UNSIGNED first = 0; first < {whole}; first += {parts}) {{"
+            openings.append((f"#pragma unroll {_UNROLLED_STEPS}", loop, "    const UNSIGNED step = first + part;"))
+        if whole < count:
+            openings.append(("", f"if (part < {count - whole}) {{", f"    const UNSIGNED step = {whole} + part;"))
+        for opening in openings:
+            self._write(*opening)
+            self._known, self._depth = self._known.new_child(), self._depth + 1
+            self._unflatten("step", loops)
+            yield
+            self._known, self._depth = self._known.parents, self._depth - 1
+            self._write("}")
 
     def _unflatten(self, number: str, loops: Sequence[Atom]) -> None:
         for at, loop in enumerate(loops):

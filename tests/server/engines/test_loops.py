@@ -85,13 +85,13 @@ def test_cuda_source_compiles(architecture):
     for name, dtype in (("integers", "float32"), ("group_norm_short", "bfloat16"), ("roots", "float64")):
         graph, x, _ = case(name, dtype)
         kernel = lowered_for(graph, [x]).kernels[-1]
-        assert kernels.compile_source(source_of(kernel, schedule_of(kernel)), architecture).startswith(b"\x7fELF")
+        assert kernels.compile_source(source_of(schedule_of(kernel)), architecture).startswith(b"\x7fELF")
 
 
 def test_kernel_past_two_billion_elements_has_wide_indexes():
     graph, x, _ = case("silu", "float16")
     (kernel,) = lowered_for(graph, [np.broadcast_to(x[:1, :, :1, :1], (2, 16, 2**13, 2**13))]).kernels
-    assert source_of(kernel, schedule_of(kernel)).startswith("typedef long long INDEX")
+    assert source_of(schedule_of(kernel)).startswith("typedef long long INDEX")
 
 
 @needs_compiler
