@@ -19,7 +19,7 @@ SUFFIXES = (".npy", ".npz", ".safetensors")
 # A smaller file is quicker to read than to map, and a mapping holds a descriptor.
 _MIN_MAPPED_BYTES = 4 * 2**20
 _MAX_HEADER_BYTES = 100 * 2**20
-_SAFETENSORS_DTYPES = ("F16", "F32", "F64", "C64", "I8", "I32", "BF16")
+_SAFETENSORS_DTYPES = ("F16", "F32", "F64", "C64", "I8", "I32", "BF16", "U8", "I16", "U16", "I64", "BOOL")
 
 # For each array in a file, its key and a function that reads it. The key in a .npy file is None.
 _Index = dict[str | None, Callable[[], Array]]

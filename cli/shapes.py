@@ -11,7 +11,7 @@ from convserve.cli.cells import parse_cell
 from convserve.cli.common import CommandError, report_faults
 from convserve.cli.rows import read_rows
 from convserve.core import geometry
-from convserve.core.dtypes import parse_dtype
+from convserve.core.dtypes import parse_operand_dtype
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import (
     SETTINGS_KEYWORDS,
@@ -56,7 +56,7 @@ def parse_shapes(where: str, cells: Mapping[str, Any]) -> list[Shape]:
         if op == "all" and direction is not Direction.FORWARD:
             # A layer's bias and activation are no part of its gradients.
             keywords = {name: value for name, value in keywords.items() if name not in ("bias", "activation")}
-        dtype = parse_dtype("dtype", keywords.get("dtype", "float32"))
+        dtype = parse_operand_dtype("dtype", keywords.get("dtype", "float32"))
         bias = parse_bool("bias", keywords.get("bias", False))
         problem = geometry.describe(direction, dtype, x, w, parse_settings(keywords), bias)
         if problem.is_empty:

@@ -1,6 +1,7 @@
 """Element types, and the dtype and shape of a tensor."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache, cached_property
@@ -24,7 +25,6 @@ class DType(StrEnum):
     COMPLEX128 = "complex128"
     INT8 = "int8"
     INT32 = "int32"
-    # These are only for programs.
     UINT8 = "uint8"
     INT16 = "int16"
     UINT16 = "uint16"
@@ -69,6 +69,7 @@ class DType(StrEnum):
         return DType.INT64 if self.is_integer else self.accumulator
 
 
+_ONLY_FOR_PROGRAMS = (DType.UINT8, DType.INT16, DType.UINT16, DType.INT64, DType.BOOL)
 _NUMPY = {dtype: np.dtype(dtype.value) for dtype in DType if dtype is not DType.BFLOAT16}
 _BY_SCALAR_TYPE = {numpy.type: dtype for dtype, numpy in _NUMPY.items()}
 
@@ -86,11 +87,24 @@ def parse_dtype(name: str, given: Any) -> DType:
     """Reads a dtype given by name, or as NumPy or PyTorch holds it."""
     if isinstance(given, np.dtype) and given.type in _BY_SCALAR_TYPE:
         return _BY_SCALAR_TYPE[given.type]
-    label = np.dtype(given).name if isinstance(given, type | np.dtype) else str(given)
+    label = _label(given)
     try:
         return DType(label.lower().removeprefix("torch."))
     except ValueError:
         raise InvalidArgumentError(f"{name} is {label}; use one of {', '.join(DType)}") from None
+
+
+def parse_operand_dtype(name: str, given: Any) -> DType:
+    """As `parse_dtype`, for an operand of a single operation, which takes fewer than a program."""
+    with suppress(InvalidArgumentError):
+        if (dtype := parse_dtype(name, given)) not in _ONLY_FOR_PROGRAMS:
+            return dtype
+    known = ", ".join(each for each in DType if each not in _ONLY_FOR_PROGRAMS)
+    raise InvalidArgumentError(f"{name} is {_label(given)}; use one of {known}")
+
+
+def _label(dtype: Any) -> str:
+    return np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype)
 
 
 @dataclass(frozen=True)

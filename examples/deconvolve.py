@@ -1,8 +1,8 @@
-"""Sharpens a 3-D volume by projected Landweber iteration: x = max(x + A'(y - A x), 0), where A blurs.
+"""Sharpens a 3-D volume by Richardson-Lucy deconvolution: x = x A'(y / A x), where A blurs.
 
     python examples/deconvolve.py blurred.npy psf.npy sharp.npy
 
-One iteration is a program, and x stays on the server between them. It needs a running server.
+One iteration is a program, and x and y stay on the server throughout. It needs a running server.
 """
 
 import argparse
@@ -14,18 +14,16 @@ import numpy as np
 from convserve.client import Graph, connect
 
 
-def one_iteration(psf: np.ndarray) -> Graph:
-    # A measured PSF is in counts: unsigned integers would wrap when negated, and its sum would scale the result.
+def one_iteration(psf: np.ndarray, floor: float) -> Graph:
+    """`floor` is the least value to divide by."""
+    # A measured PSF is in counts, whose sum would overflow their type and scale the result.
     psf = psf.astype(np.float64)
     if not psf.sum() > 0:
         raise SystemExit(f"the point spread function sums to {psf.sum()}; it must have a positive sum")
-    psf /= psf.sum()
-    # A step of this size converges for any point spread function.
-    w, step = psf[None, None], 1 / np.abs(psf).sum() ** 2
-    graph = Graph("float32")
+    w, graph = psf[None, None] / psf.sum(), Graph("float32")
     x, y = graph.input("x", channels=1, spatial_axes=3), graph.input("y", channels=1, spatial_axes=3)
-    misfit = graph.add(y, graph.conv(x, -w, padding="same", flip=True))
-    graph.output("next", graph.relu(graph.add(x, graph.conv_transpose(misfit, step * w, padding="same", flip=True))))
+    ratio = graph.divide(y, graph.maximum(graph.conv(x, w, padding="same", flip=True), floor))
+    graph.output("next", graph.multiply(x, graph.relu(graph.conv_transpose(ratio, w, padding="same", flip=True))))
     return graph
 
 
@@ -36,12 +34,15 @@ def main() -> None:
     parser.add_argument("sharp", type=Path)
     parser.add_argument("--iterations", type=int, default=50)
     given = parser.parse_args()
+    blurred = np.load(given.blurred).astype(np.float32)[None, None]
+    # Below this, the blur of a dark region may be nothing but an FFT's rounding.
+    graph = one_iteration(np.load(given.psf), floor=1e-6 * float(blurred.max()) or 1.0)
 
     with connect() as c:
         # Under a fixed name, another run would replace this one's program.
-        iterate = c.load_program(one_iteration(np.load(given.psf)), name=f"landweber-{uuid.uuid4()}")
+        iterate = c.load_program(graph, name=f"richardson-lucy-{uuid.uuid4()}")
         try:
-            x = y = c.put(np.load(given.blurred).astype(np.float32)[None, None])
+            x, y = c.put(np.full_like(blurred, blurred.mean())), c.put(blurred)
             for _ in range(given.iterations):
                 x = iterate(x, y, keep=True)
             np.save(given.sharp, x.numpy()[0, 0])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from convserve.client.common.keywords import parse_timeout
 from convserve.core import geometry
-from convserve.core.dtypes import DType, TensorSpec, parse_dtype
+from convserve.core.dtypes import DType, TensorSpec, parse_dtype, parse_operand_dtype
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import Graph
 from convserve.core.graph_rules import resolve_call
@@ -64,9 +64,9 @@ def prepare(
         for (name, given), wanted in zip(operands.items(), argument.graph.inputs, strict=True):
             if given.dtype.name != (dtype := wanted.dtype or argument.graph.dtype):
                 raise InvalidArgumentError(f"{name} is {given.dtype}, but the program takes {dtype}")
+    parse = parse_dtype if op in ("run_program", "put", "fetch") else parse_operand_dtype
     specs = {
-        name: TensorSpec(parse_dtype(f"the dtype of {name}", given.dtype), given.shape)
-        for name, given in operands.items()
+        name: TensorSpec(parse(f"the dtype of {name}", given.dtype), given.shape) for name, given in operands.items()
     }
     request, results, shape_only, max_bias = _DESCRIBERS[op](specs, argument, keywords)
     keep, uploads = parse_bool("keep", keywords.get("keep") or False), {}

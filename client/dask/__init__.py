@@ -24,7 +24,7 @@ from convserve.client.common.config import ConnectKeywords, parse_addresses
 from convserve.client.common.keywords import DaskKeywords, check_keywords, parse_timeout
 from convserve.client.dask.tasks import Convolve, Gather, ServerSpec, copy_slice, with_digest
 from convserve.core import geometry
-from convserve.core.dtypes import Shape, TensorSpec, parse_dtype
+from convserve.core.dtypes import Shape, TensorSpec, parse_operand_dtype
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.halos import ConvAxis
 from convserve.core.options import Layout, parse_ints, parse_policy, parse_settings
@@ -197,7 +197,9 @@ def _operands(op: str, keywords: Mapping[str, Any], **given: Any) -> dict[str, d
 
 def _specs(given: Mapping[str, da.Array], *names: str) -> Any:
     def spec(name: str) -> TensorSpec:
-        return TensorSpec(parse_dtype(f"the dtype of {name}", given[name].dtype), tuple(map(int, given[name].shape)))
+        return TensorSpec(
+            parse_operand_dtype(f"the dtype of {name}", given[name].dtype), tuple(map(int, given[name].shape))
+        )
 
     return [spec(name) if name in given else None for name in names]
 

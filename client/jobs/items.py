@@ -12,7 +12,7 @@ import numpy as np
 from convserve.client.calls.arrays import as_array, chunks_of
 from convserve.client.calls.remote_tensor import RemoteTensor
 from convserve.core import geometry
-from convserve.core.dtypes import Array, parse_dtype
+from convserve.core.dtypes import Array, parse_dtype, parse_operand_dtype
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.messages import DTYPES, JOB_TENSORS
 from convserve.core.options import parse_ints
@@ -81,7 +81,8 @@ def pack_items(op: str, items: Any) -> Iterator[PackedItem]:
     return (_pack_item(op, str(name), item, must_copy) for name, item in pairs)
 
 
-def pack(name: str, arguments: Mapping[str, Any], must_copy: bool = False) -> PackedItem:
+def pack(name: str, arguments: Mapping[str, Any], must_copy: bool = False, op: str = "") -> PackedItem:
+    parse = parse_dtype if op == PROGRAM else parse_operand_dtype
     header, arrays = pb.JobItem(name=_truncate(name, _MAX_NAME_BYTES)), []
     for shape in ("x_shape", "w_shape"):
         if arguments.get(shape) is not None:
@@ -91,7 +92,7 @@ def pack(name: str, arguments: Mapping[str, Any], must_copy: bool = False) -> Pa
         if arguments.get(operand) is not None:
             given = arguments[operand]
             array = given.numpy() if isinstance(given, RemoteTensor) else as_array(operand, given)
-            dtype, checksum = parse_dtype(f"the dtype of {operand}", array.dtype), 0
+            dtype, checksum = parse(f"the dtype of {operand}", array.dtype), 0
             geometry.check_shape(operand, array.shape)
             arrays.append(np.array(array, order="C") if must_copy else array)
             for chunk in chunks_of(arrays[-1]):
@@ -108,11 +109,11 @@ def _pack_item(op: str, name: str, item: Any, must_copy: bool) -> PackedItem:
             name = item.name
             if item.failure:
                 raise InvalidArgumentError(item.failure)
-            return pack(name, item.arguments)
+            return pack(name, item.arguments, op=op)
         given = item if isinstance(item, tuple) else (item,)
         if not 0 < len(given) <= len(names):
             raise InvalidArgumentError(f"the item is a tuple of {len(given)}, and {op} takes {', '.join(names)}")
-        return pack(name, dict(zip(names, given, strict=False)), must_copy)
+        return pack(name, dict(zip(names, given, strict=False)), must_copy, op)
     except InvalidArgumentError as error:
         failure = _truncate(str(error), _MAX_FAILURE_BYTES)
         return PackedItem(pb.JobItem(name=_truncate(name, _MAX_NAME_BYTES), failure=failure), [])

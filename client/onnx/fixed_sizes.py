@@ -67,7 +67,7 @@ class _SizeAnalysis:
             return "AveragePool" not in self._users[output]
         needs = self._importer.sizes.needs(self._importer.tensor(node.input(0)))
         users = self._importer.users[output]
-        if not all(user.operator in _POOLS | {"Conv"} for user in users):
+        if not (users and all(user.operator in _POOLS | {"Conv"} for user in users)):
             return any(
                 need is Need.SIZE and before != after for need, (before, after) in zip(needs, pairs, strict=True)
             )

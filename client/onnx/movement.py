@@ -68,6 +68,8 @@ def reshape(importer: Importer, node: OnnxNode) -> GraphTensor | None:
     target = target.tolist()
     if node.attributes.get("allowzero") and 0 in target:
         raise InvalidArgumentError(f"its shape is {target}, which would make an empty tensor")
+    # Only an exporter writes a 0, and so means that axis whatever its size.
+    holds_at_any_size = target in ([-1], [0, 0, -1], [0, *x.shape[1:2], -1])
     if target and declared and not any(Need.BATCH in need for need in needs[1:]):
         # A shape that starts with the declared batch is taken to start with any batch.
         target[0] = 0 if target[0] == declared[0] and Need.BATCH in needs[0] else target[0]
@@ -75,9 +77,7 @@ def reshape(importer: Importer, node: OnnxNode) -> GraphTensor | None:
         sample = None if UNKNOWN in declared[1:] else math.prod(declared[1:])
         if len(target) == 2 and ((target[0] == 0 and target[1]) or target == [-1, sample]):
             return graph.flatten(x, features=max(target[1], 0))
-        if target[0] == 0 and target[1:] in ([*x.shape[1:2], -1], [0, -1]):
-            unexplained = Need.NONE
-    importer.require(node, "shape", unexplained if target != [-1] else Need.NONE)
+    importer.require(node, "shape", Need.NONE if holds_at_any_size else unexplained)
     return graph.reshape(x, target)
 
 

@@ -62,7 +62,7 @@ _FAMILIES = {
 class UnsupportedError(InvalidArgumentError):
     def __init__(self, missing: dict[str, OnnxNode]) -> None:
         listed = "; ".join(f"{what}, first at node {node.printable_name!r}" for what, node in missing.items())
-        super().__init__(f"the model needs what a program cannot run: {listed}. docs/programs.md lists the operators")
+        super().__init__(f"the model needs what a program cannot run: {listed}. docs/operators.md lists what it can")
 
 
 def refuse_unsupported(nodes: Iterable[OnnxNode], data: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.signal
 from PIL import Image
+from skimage.restoration import richardson_lucy
 
 from tests.support.docs import ROOT
 from tests.support.oracle import assert_close
@@ -23,15 +24,12 @@ def test_deconvolve_takes_a_psf_in_counts(server, tmp_path):
     np.save(tmp_path / "psf", counts)
     command = [sys.executable, ROOT / "examples/deconvolve.py", "blurred.npy", "psf.npy", "sharp.npy", "--iterations=9"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"CONVSERVE_ADDRESS": server.address}, check=True)
-    x = blurred.astype(np.float64)
-    for _ in range(9):
-        x = np.maximum(x + scipy.signal.correlate(blurred - scipy.signal.convolve(x, psf, "same"), psf, "same"), 0)
-    assert_close(np.load(tmp_path / "sharp.npy"), x, "float32")
+    assert_close(np.load(tmp_path / "sharp.npy"), richardson_lucy(blurred.astype("f8"), psf, 9, clip=False), "float32")
 
 
 def test_deconvolve_refuses_an_empty_psf():
     with pytest.raises(SystemExit, match="must have a positive sum"):
-        runpy.run_path(ROOT / "examples/deconvolve.py")["one_iteration"](np.zeros((3, 3, 3), np.uint16))
+        runpy.run_path(ROOT / "examples/deconvolve.py")["one_iteration"](np.zeros((3, 3, 3), np.uint16), 1)
 
 
 def test_classify_scales_16_bit_pixels(tmp_path):

@@ -12,6 +12,7 @@ import scipy.signal
 import skimage.data
 import torch
 from PIL import Image
+from skimage.restoration import richardson_lucy
 
 from benchmarks.resnet import export
 from tests.support.docs import ROOT
@@ -37,16 +38,23 @@ def test_classify(run, tmp_path):
     assert [int(number) in PHOTOGRAPHS[name] for name, number in found] == [True, True]
 
 
+def test_segment_finds_a_cat_on_the_left_and_a_cup_on_the_right(run, tmp_path):
+    Image.fromarray(np.hstack([skimage.data.chelsea(), skimage.data.coffee()[50:350]])).save(tmp_path / "both.jpg")
+    printed = run("segment.py", "both.jpg", "regions.png")
+    columns = {int(number): int(column) for number, column in re.findall(r"class (\d+):.* column (\d+)", printed)}
+    cats, cups = ([columns[each] for each in PHOTOGRAPHS[name] & columns.keys()] for name in ("chelsea", "coffee"))
+    assert max(cats) < 451 < min(cups)
+    assert Image.open(tmp_path / "regions.png").size == (1051, 300)
+
+
 def test_deconvolve(run, tmp_path):
     rng = np.random.default_rng(0)
     beads, psf = (rng.random((12, 20, 18)) < 0.01) * 1.0, rng.random((3, 5, 5)) ** 4
-    x = blurred = scipy.signal.convolve(beads, psf := psf / psf.sum(), "same")
+    blurred = scipy.signal.convolve(beads, psf := psf / psf.sum(), "same", "direct")
     np.save(tmp_path / "blurred", blurred)
     np.save(tmp_path / "psf", psf)
     run("deconvolve.py", "blurred.npy", "psf.npy", "sharp.npy")
-    for _ in range(50):
-        x = np.maximum(x + scipy.signal.correlate(blurred - scipy.signal.convolve(x, psf, "same"), psf, "same"), 0)
-    assert_close(sharp := np.load(tmp_path / "sharp.npy"), x, "float32")
+    assert_close(sharp := np.load(tmp_path / "sharp.npy"), richardson_lucy(blurred, psf, 50, clip=False), "float32")
     assert relative_error(sharp, beads) < relative_error(blurred, beads) / 2
 
 

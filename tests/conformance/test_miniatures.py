@@ -56,7 +56,7 @@ def test_miniature(server, load, name, dynamo, free):
     program = load(server.client, model, tuning="off")
     axes = [0] if name in BAKED and not free else axes
     assert program.info.inputs["x"] == tuple(-1 if axis in axes else size for axis, size in enumerate(x.shape))
-    other = [size + (2, 16, 8, 24, 8)[axis] * (axis in axes) for axis, size in enumerate(x.shape)]
+    other = [size + (2, 16, 16, 32, 16)[axis] * (axis in axes) for axis, size in enumerate(x.shape)]
     for shape in (x.shape, other):
         assert_like_pytorch(program(sample(x, shape)), net, sample(x, shape), 1e-4)
     if free and not dynamo:

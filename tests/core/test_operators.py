@@ -11,7 +11,7 @@ def test_every_operator_is_defined_with_fields_that_a_node_has():
     assert set(DEFINITIONS) == set(Operator)
     for definition in DEFINITIONS.values():
         assert set(definition.fields) <= {field.name for field in fields(Node)}
-        assert (definition.function is not None) == (definition.kind is Kind.ACTIVATION)
+        assert definition.kind is Kind.POINTWISE or not (definition.formula or definition.activation)
 
 
 def test_operator_with_no_definition_is_refused(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from convserve.core.dtypes import DType
 from convserve.core.options import Precision
-from convserve.core.problem import ActivationFunction, Convolution, Direction, Softmax, StorageOrder
+from convserve.core.problem import ActivationFunction, Convolution, Direction, Gate, Softmax, StorageOrder
 from convserve.server import signature as signatures
 from convserve.server.algo_cache import Trial
 from convserve.server.common.engine_info import EngineInfo
@@ -65,9 +65,10 @@ def test_algorithm_id_of_every_rewrite():
 def test_no_field_is_left_out_of_a_writer():
     """Two problems that differ only in such a field would share an algorithm. Write it where it is not the default."""
     trial = Trial("id", "name", {"kernel": {}}, ("fft",), 1, 2.0, 3.0, "why", 4.0, True)
+    gated = replace(EVERYTHING, activation=ActivationFunction(gate=Gate.GELU))
     written = [
         (EVERYTHING, problem_to_json(EVERYTHING)),
-        (EVERYTHING.activation, problem_to_json(EVERYTHING)["activation"]),
+        (gated.activation, problem_to_json(gated)["activation"]),
         (SOFTMAX, problem_to_json(SOFTMAX)),
         (trial, trial.to_json()),
         *recipes._REWRITES.values(),
@@ -75,4 +76,5 @@ def test_no_field_is_left_out_of_a_writer():
     for value, names in written:
         assert len(fields(value)) == len(names), value
     assert problem_from_json(problem_to_json(EVERYTHING)) == EVERYTHING
+    assert problem_from_json(problem_to_json(gated)) == gated
     assert Trial.from_json(trial.to_json()) == trial

@@ -1,20 +1,22 @@
 """Models as PyTorch exports them, and what is refused."""
 
 import json
+import re
 
 import numpy as np
 import onnx
 import onnx.parser
 import pytest
 import torch
-from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 from benchmarks.resnet import export, randomised
-from convserve.client import InvalidArgumentError
+from convserve.client import Graph, InvalidArgumentError
 from convserve.client.onnx import read_graph
+from convserve.client.onnx.operators import CONVERTERS
 from tests.support.oracle import relative_error
-from tests.support.servers import run_command
+from tests.support.random_onnx import run_onnxruntime
+from tests.support.servers import ROOT, run_command
 
 
 class Odd(nn.Module):
@@ -72,40 +74,48 @@ def reshape(*target):
         " reversed = Slice(two, a, b, z, a) y = Conv(x, w, reversed)",
         reshape(0, -1),
         reshape(-1, 32),
+        reshape(-1, 16),
+        reshape(1, -1),
+        "m = GlobalMaxPool(x) y = Add(x, m)",
+        "c = Conv(x, w) t = Transpose<perm = [0, 2, 3, 1]>(c) d = Div(t, two) y = Sub(d, two)",
+        "y = Relu(a) a = Mul(x, b) b = Cosh(column)",
     ],
 )
-def test_small_models_agree_with_onnxs_reference(server, load, body):
+def test_small_models_agree_with_onnx_runtime(server, load, body):
     model, x = model_of(body), np.random.default_rng(0).standard_normal((3, 2, 4, 4), "f4")
-    (expected,) = ReferenceEvaluator(model).run(None, {"x": x})
+    (expected,) = run_onnxruntime(model, x)
     np.testing.assert_allclose(load(server.client, model.SerializeToString())(x), expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (model_of("[gate] a = Tanh(x) [up] b = Resize(a) y = Relu(b)"), r"'gate' \(Tanh\) is not .*'up' \(Resize\)"),
-        (model_of("y = vendor.Relu(x)"), r"node 'y' \(vendor.Relu\) is not among"),
-        (model_of("[scale] y = Mul(x, column)"), r"node 'scale' \(Mul\) is not among"),
+        (
+            model_of("[first] a = Acos(x) b = Resize(a) c = Mul(b, b) d, e = LSTM(c) f = Cosh(two) y = Acos(d)"),
+            r"cannot run: Acos, first at node 'first'; LSTM \(a recurrent layer\), first at node 'd'\. docs",
+        ),
+        (model_of("y = vendor.Relu(x)"), "cannot run: vendor.Relu, first at node 'y'"),
+        (model_of("q = QuantizeLinear(x, two) y = DequantizeLinear(q, two)"), r"QuantizeLinear \(quantisation\)"),
+        (model_of("y = NonMaxSuppression(x, x)"), r"NonMaxSuppression \(non-maximum suppression\)"),
+        (model_of("y = Loop<body = b () => () {}>(x)"), r"Loop \(control flow\)"),
+        (model_of("r = RandomNormal<shape = [1]>() y = Add(x, r)"), "cannot run: RandomNormal"),
+        (model_of("a = Relu(y) y = Relu(a)"), "depends on itself"),
         (model_of("[c] y = Conv(x, x)"), r"node 'c' \(Conv\): 'x' must be a constant"),
-        (model_of("y = Add(x, two)"), "only along the channels"),
-        (model_of("m = GlobalMaxPool(x) y = Add(x, m)"), "it broadcasts"),
-        (model_of("y = ReduceMean<axes = [1]>(x)", 13), "all the spatial ones"),
-        (model_of("y = Softmax(x)", 11), "before opset 13"),
-        (model_of("y = Pad<pads = [0, 0, 1, 1, 0, 0, 1, 1]>(x)", 10), r"\(Pad\) is not among"),
-        (model_of("y = Cast<to = 6>(x)"), r"\(Cast\) is not among"),
+        (model_of("y = Add(x, two)"), "sizes must be equal, or 1"),
+        (model_of("s = Cast<to = 7>(x) y = Reshape(x, s)"), "'s' must be a constant, or computed from shapes"),
+        (model_of("y = Squeeze(x)"), "would depend on the call"),
+        (model_of("y = Cast<to = 13>(x)"), "its result is UINT64"),
         (model_of("y = MaxPool(x)"), r"\(MaxPool\): it is malformed"),
         (model_of("y, a, b, c, d = BatchNormalization(x, two, two, two, two)", 13), "training mode"),
         (model_of('y = MaxPool<kernel_shape = [3, 3], auto_pad = "VALID", ceil_mode = 1>(x)'), "runtimes disagree"),
         (with_weights_of_no_known_type(), "the model is malformed"),
         (model_of("y = Relu(z)"), "'z' is not defined"),
-        (model_of(reshape(-1, 16)), "only flatten each sample"),
-        (model_of(reshape(1, -1)), "only flatten each sample"),
-        (model_of("y = Relu(x)", shape="N,C,4,4"), "fixed channels"),
+        (model_of(reshape(0, 7)), "each sample must have 7 elements"),
         (model_of("y = Relu(x)", 6), "opset 6"),
         (b"PK\3\4 a checkpoint", "not an ONNX model"),
         (model_of("y = Relu(x)").SerializeToString()[:-40], "not an ONNX model, or is cut short"),
         ("absent.onnx", "absent.onnx cannot be read: No such file"),
-        (nn.ReLU(), "the model is ReLU"),
+        (nn.ReLU(), "the model is ReLU; convserve.client.torch.load takes a module"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -141,3 +151,11 @@ def test_commands(start_server, tmp_path):
     for command in (("program", "remove", "edges"), ("job", "submit", "program:edges", tmp_path / "x.npy")):
         failed = run_command(*command, *address)
         assert (failed.returncode, failed.stderr) == (1, "convserve: the server has no program named 'edges'\n")
+
+
+def test_manual_lists_every_operator_and_method_and_no_other():
+    page = (ROOT / "docs/operators.md").read_text()
+    onnx_rows, graph_rows = (re.findall(r"^\|.*", part, re.MULTILINE)[2:] for part in page.split("\n## ")[1:3])
+    assert {name for row in onnx_rows for name in row.split(" | ")[1].split(", ")} == set(CONVERTERS)
+    listed = {name for row in graph_rows for name in re.findall(r"`(\w+)[(`]", row.split(" | ")[0])}
+    assert listed == {name for name in dir(Graph) if not name.startswith("_")}

@@ -11,8 +11,8 @@ from convserve.core.options import Precision
 from convserve.core.problem import RELU, ActivationFunction, Convolution, StorageOrder
 from convserve.server.compiler.lowering import lower
 from convserve.server.compiler.memory_plan import plan_memory
+from convserve.server.engines.loops.kernel import Kernel
 from convserve.server.engines.rewrites import recipes
-from convserve.server.engines.strided_copy import Copy
 from convserve.server.memory.pool import MemoryPool
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature
@@ -30,7 +30,7 @@ def test_only_the_input_is_transposed_and_the_rest_is_fused():
     works = [
         instruction.work for instruction in lowered(block(), (2, 3, 8, 8), StorageOrder.CHANNELS_LAST).instructions
     ]
-    assert [type(work).__name__ for work in works] == ["Copy", "Convolution", "Convolution", "Pooling", "Convolution"]
+    assert [type(work).__name__ for work in works] == ["Kernel", "Convolution", "Convolution", "Kernel", "Convolution"]
     epilogues = [(work.bias, work.residual, work.activation) for work in works if isinstance(work, Convolution)]
     assert epilogues == [(True, False, RELU), (True, True, RELU), (True, False, None)]
 
@@ -38,7 +38,7 @@ def test_only_the_input_is_transposed_and_the_rest_is_fused():
 def test_clip_that_would_blind_the_check_is_a_step_of_its_own():
     twin = Twin()
     twin.output(twin.op("clip", twin.layer("conv", twin.input(3), (4, 3, 1, 1)), 100, 101))
-    assert [type(instruction.work) for instruction in lowered(twin, (1, 3, 4, 4)).instructions] == [Convolution, Copy]
+    assert [type(instruction.work) for instruction in lowered(twin, (1, 3, 4, 4)).instructions] == [Convolution, Kernel]
 
 
 def test_long_chain_takes_two_buffers():
@@ -63,9 +63,10 @@ def test_no_buffer_is_overwritten_before_its_last_use(storage):
             return holders[offsets[buffer] : offsets[buffer] + sizes[buffer]]
 
         bytes_of(*program.inputs)[:] = program.inputs[0]
-        for instruction in program.instructions:
-            bytes_of(instruction.output)[:] = instruction.output
-            assert all((bytes_of(each) == each).all() for each in instruction.inputs if each >= program.weight_count)
+        for work, buffers in program.instructions:
+            for at in work.targets if isinstance(work, Kernel) else [-1]:
+                bytes_of(buffers[at])[:] = buffers[at]
+            assert all((bytes_of(each) == each).all() for each in buffers if each >= program.weight_count)
         assert all((bytes_of(each) == each).all() for each, _ in program.outputs)
 
 

@@ -5,6 +5,7 @@ import json
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from convserve.core.dtypes import DType
@@ -14,7 +15,7 @@ from convserve.core.options import PaddingMode, Policy, Precision, Tuning
 from convserve.server.programs.header import read_header
 from convserve.server.programs.store import ProgramStore, ProgramUpload
 
-# Every operator, and every field at a value other than its default. The store does not check shapes.
+# Every operator of that release, and every field at a value other than its default. The store does not check shapes.
 NODES = (
     Node("a", Operator.CONV, ("x",), (2, 1, 1), True, (2,), (1, 0), (3,), 2, True),
     Node("b", Operator.CONV_TRANSPOSE, ("a",), (2, 1, 1), padding=PaddingMode.FULL, output_padding=(1,)),
@@ -101,10 +102,16 @@ def test_new_field_changes_no_digest_until_it_is_written(store):
 
 def test_every_field_is_stored(store):
     """A field that the writer lacked would let two different programs share a digest."""
-    inputs = (Input("x", 2, 1, (8,), "the window of node 'c'"),)
-    header = put(store, dataclasses.replace(GRAPH, inputs=inputs)).header
-    assert header.graph.inputs == inputs
-    assert all(inputs[0]), "give every field of Input a value here"
+    inputs = (Input("x", 2, 1, (8,), "the window of node 'c'"), Input("z", 0, 0, (), "it", DType.UINT8, (-1, 3)))
+    nodes = (
+        *NODES,
+        Node("p", Operator.CONSTANT, (), dtype=DType.INT64, shape=(1,), integers=(2**63 - 1,)),
+        Node("q", Operator.RESIZE, ("x", "p"), axes=(2,), numbers=(-np.inf,), mode="cubic", coordinates="half_pixel"),
+        Node("r", Operator.RESIZE, ("x", "p"), antialias=True, exclude_outside=True),
+    )
+    header = put(store, dataclasses.replace(GRAPH, inputs=inputs, nodes=nodes)).header
+    assert (header.graph.inputs, header.graph.nodes) == (inputs, nodes)
+    assert all(map(any, zip(*inputs, strict=True))), "give every field of Input a value here"
     assert header.digest != json.loads(HEADER)["digest"]
     for kind, samples in ((Node, header.graph.nodes), (Policy, [header.policy])):
         for field in dataclasses.fields(kind):

@@ -134,7 +134,7 @@ def test_damaged_file_is_an_error_until_it_is_loaded_again(start_server):
     FIRST.check(client.load_program(FIRST.graph, name="net"), SHAPE)
 
     length, _, weights_checksum = struct.unpack("<III", whole[-12:])
-    header = whole[-12 - length : -12].replace(b'"relu"', b'"tanh"')
+    header = whole[-12 - length : -12].replace(b'"relu"', b'"gain"')
     unknown_operator = (
         whole[: -12 - length] + header + struct.pack("<III", length, zlib.crc32(header), weights_checksum)
     )
