@@ -20,9 +20,11 @@ from convserve.core.extras import install_command
 class RemoteModule:
     """Call it as the module. It has no gradients."""
 
-    def __init__(self, program: Program, results: _pytree.TreeSpec) -> None:
+    def __init__(self, program: Program, exported: torch.export.ExportedProgram) -> None:
         self.program = program
-        self._results = results
+        self._results = exported.call_spec.out_spec
+        # A result that is None is no output of the program.
+        self._is_none = [each is None for each in exported.graph_signature.user_outputs]
 
     def __call__(self, *inputs: Tensor, timeout: float | None = None) -> Any:
         """Floating-point inputs are cast to the program's dtype. The results are on the first input's device."""
@@ -37,8 +39,8 @@ class RemoteModule:
             for x, dtype in zip(inputs, dtypes, strict=True)
         )
         arrays = self.program(*sent, timeout=timeout)
-        tensors = [to_tensor(each, inputs[0]) for each in (arrays if isinstance(arrays, tuple) else [arrays])]
-        return _pytree.tree_unflatten(tensors, self._results)
+        tensors = (to_tensor(each, inputs[0]) for each in (arrays if isinstance(arrays, tuple) else [arrays]))
+        return _pytree.tree_unflatten([None if is_none else next(tensors) for is_none in self._is_none], self._results)
 
 
 def load(
@@ -57,8 +59,8 @@ def load(
     check_keywords("load", keywords, LoadKeywords)
     if not (isinstance(module, torch.nn.Module) and examples and all(isinstance(each, Tensor) for each in examples)):
         raise InvalidArgumentError("load() takes a torch.nn.Module, and then an example tensor for each of its inputs")
-    if module.training:
-        raise InvalidArgumentError("the module is in training mode; call eval() on it first")
+    if any(part.training for part in module.modules()):
+        raise InvalidArgumentError("the module, or a part of it, is in training mode; call eval() on it first")
     try:
         exported = torch.onnx.export(module, examples, dynamo=True, dynamic_shapes=dynamic_shapes, verbose=False)
     except ModuleNotFoundError as error:
@@ -69,7 +71,7 @@ def load(
         digest = hashlib.sha256(model.SerializeToString() + str(dtype).encode()).hexdigest()[:12]
         name = f"{re.sub('[^A-Za-z0-9]', '', type(module).__name__)[:64] or 'module'}-{digest}"
     program = (client or default_client()).load_onnx(model, name=name, dtype=dtype, **keywords)
-    return RemoteModule(program, exported.exported_program.call_spec.out_spec)
+    return RemoteModule(program, exported.exported_program)
 
 
 def to_tensor(array: Array, like: Tensor) -> Tensor:

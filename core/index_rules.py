@@ -21,6 +21,9 @@ from convserve.core.shape_rules import (
     unify,
 )
 
+# Resizing and all but constant padding take a table on the host with an entry for each position along an axis.
+_MAX_TABLE_AXIS = 2**24
+
 
 def flatten(node: Node, default: DType, inputs: Inputs) -> Resolved:
     x = inputs[0].shape
@@ -84,7 +87,8 @@ def slicing(node: Node, default: DType, inputs: Inputs) -> Resolved:
     for axis, start, end, step in zip(axes, *bounds, strict=True):
         if step == 0:
             raise InvalidArgumentError("a step is 0")
-        kept[axis] = kept[axis][start:end:step]
+        # ONNX keeps the first element where a reversed slice starts ahead of it.
+        kept[axis] = kept[axis][start and max(start, -x[axis]) : end : step]
         shape[axis] = UNKNOWN if x[axis] == UNKNOWN or None in (start, end, step) else len(kept[axis])
     return Resolved(tuple(shape), inputs[0].dtype, index_maps.Slice(tuple(kept)))
 
@@ -131,6 +135,7 @@ def pad(node: Node, default: DType, inputs: Inputs) -> Resolved:
             raise InvalidArgumentError(
                 f"a padding of {(before, after)} leaves nothing of axis {axis} of {shape_text(x)}"
             )
+    _require_short_axes(x, shape, () if node.mode == "constant" else axes)
     return Resolved(tuple(shape), inputs[0].dtype, index_maps.Pad(tuple(amounts)))
 
 
@@ -154,7 +159,13 @@ def resize(node: Node, default: DType, inputs: Inputs) -> Resolved:
         else:
             # In the scale's own type, as in ONNX Runtime: 10 times the float32 nearest to 0.7 must be 7.
             shape[axis], scales[axis] = int(inputs[1].dtype.working.numpy.type(given) * x[axis]), given
+    _require_short_axes(x, shape, axes)
     return Resolved(tuple(shape), dtype, index_maps.Resize(tuple(scales)))
+
+
+def _require_short_axes(x: Shape, result: list[int], axes: Shape) -> None:
+    if (longest := max((max(x[axis], result[axis]) for axis in axes), default=0)) > _MAX_TABLE_AXIS:
+        raise InvalidArgumentError(f"it works on an axis of {longest} elements; at most {_MAX_TABLE_AXIS} are allowed")
 
 
 def _integers(name: str, given: Resolved, count: int | None = None) -> list[Any]:

@@ -31,7 +31,9 @@ def with_static_value(node: Node, result: Resolved, inputs: Sequence[Resolved]) 
         return result
     unknown = [np.zeros(each.shape, bool) if each.unknown is None else each.unknown for each in inputs]
     if definition_of(node).kind is Kind.POINTWISE:
-        formula = formula_of(node, result.dtype, [argument(at, each.dtype) for at, each in enumerate(inputs)])
+        # Like a constant, a static float is not rounded to 16 bits, in which a count of pixels may be infinite.
+        dtype = result.dtype.working if result.dtype.is_real_float else result.dtype
+        formula = formula_of(node, dtype, [argument(at, each.dtype) for at, each in enumerate(inputs)])
         value, mask = evaluate(formula, values), reduce(np.logical_or, unknown)
     elif node.operator is Operator.RANGE:
         start, _, step = (each.reshape(()) for each in values)

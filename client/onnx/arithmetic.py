@@ -17,8 +17,8 @@ from convserve.core.dtypes import DType
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import Operator
 
-# A larger factor could take a layer's weights out of float16's range.
-_MAX_FOLDED_SCALE = 256
+# A factor beyond these could take a layer's weights out of float16's range.
+_MIN_FOLDED_SCALE, _MAX_FOLDED_SCALE = 2**-8, 2**8
 
 # ONNX's names for the operators that a graph has just as they are.
 SAME = {
@@ -83,10 +83,24 @@ def composed(importer: Importer, node: OnnxNode) -> GraphTensor:
 
 def arithmetic(importer: Importer, node: OnnxNode) -> Result:
     operator, graph = _ARITHMETIC[node.operator], importer.graph
-    if result := spellings.as_gate(importer, node) or _folded(importer, node):
-        return result
+    if gate := spellings.as_gate(importer, node):
+        return gate
+    if node.operator in ("Mul", "Div"):
+        _require_counted_sizes(importer, node)
+    if layer := _folded(importer, node):
+        return layer
     total = reduce(lambda a, b: graph._add(operator, [a, b], None), broadcast_operands(importer, node))
     return graph.divide(total, len(node.inputs)) if node.operator == "Mean" else total
+
+
+def _require_counted_sizes(importer: Importer, node: OnnxNode) -> None:
+    """A factor may be the number of elements that an earlier reduction had at the declared size, as in a variance."""
+    for factor in (importer.constants[name] for name in node.inputs if name in importer.constants):
+        tolerance = 2e-3 if factor.itemsize == 2 else 1e-6
+        for n, need in importer.counts.items() if factor.size == 1 and factor != 1 else ():
+            counted = np.array([n, n - 1, n / (n - 1), math.sqrt(n)])
+            if np.isclose(factor.astype(float).item(), [counted, 1 / counted], tolerance, 0).any():
+                importer.require(node, "factor", need)
 
 
 def _folded(importer: Importer, node: OnnxNode) -> FoldableLayer | None:
@@ -107,7 +121,8 @@ def _folded(importer: Importer, node: OnnxNode) -> FoldableLayer | None:
         if not layer or (values := layer.per_channel(1 / given if node.operator == "Div" else given)) is None:
             return None
     if node.operator in ("Mul", "Div"):
-        return layer.scaled(values, np.zeros_like(values)) if np.abs(values).max() <= _MAX_FOLDED_SCALE else None
+        is_moderate = _MIN_FOLDED_SCALE <= np.abs(values).max() <= _MAX_FOLDED_SCALE
+        return layer.scaled(values, np.zeros_like(values)) if is_moderate else None
     return layer.scaled(np.ones_like(values), -values if node.operator == "Sub" else values)
 
 

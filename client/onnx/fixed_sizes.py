@@ -29,6 +29,10 @@ def find_derived_windows(model: onnx.ModelProto, importer: Importer) -> None:
     for node in nodes:
         if part := analysis.size_dependent_part(node):
             importer.require(node, part, Need.SIZE)
+        # An image without a batch axis has its height where every rule here expects the batch.
+        is_spatial = node.operator in _WINDOWED | {"Resize", "Upsample"} and node.input(0) in importer.data
+        if is_spatial and any(Need.BATCH in need for need in importer.sizes.needs(importer.operand(node))[2:]):
+            importer.require(node, "input", Need.BATCH | Need.SIZE)
 
 
 class _SizeAnalysis:

@@ -44,6 +44,8 @@ class Importer:
         self.converted: list[OnnxNode] = []
         # For each Pad by constants, its amounts before and after every axis.
         self.constant_paddings: dict[str, list[list[int]]] = {}
+        # How many elements each reduction combines at the declared sizes, and which of those that follows from.
+        self.counts: dict[int, Need] = {}
         # For each input, the declared sizes that calls must keep, and the first reason.
         self._required: dict[str, tuple[Need, str]] = {}
 
@@ -128,10 +130,10 @@ class Importer:
     def constant_as_float64(self, name: str) -> Array:
         return self.constant(name).astype(np.float64)
 
-    def require(self, node: OnnxNode, part: str, needs: Need | Iterable[Need]) -> None:
+    def require(self, node: OnnxNode, part: str, needs: Need | Iterable[Need], of_any_input: bool = False) -> None:
         """Notes that a part of the node may hold only at some of the sizes that the file declares."""
         for need in [needs] if isinstance(needs, Need) else needs:
-            for name in self._sources_of(node) if need else ():
+            for name in (self._declared if of_any_input else self._sources_of(node)) if need else ():
                 earlier, cause = self._required.get(name, (need, f"the {part} of node {node.printable_name[-50:]!r}"))
                 self._required[name] = earlier | need, cause
 

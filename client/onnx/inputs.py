@@ -12,7 +12,9 @@ from convserve.core.graph import UNKNOWN
 
 _LAYERS = frozenset(("Conv", "ConvTranspose", "Gemm", "MatMul"))
 # Operators that preprocessing is made of, which leave the axes where they are.
-_KEEPING_AXES = frozenset(("Cast", "Identity", "Add", "Sub", "Mul", "Div", "Clip", "Pad", "Gather", "Slice"))
+_KEEPING_AXES = frozenset(
+    ("Cast", "Identity", "Add", "Sub", "Mul", "Div", "Clip", "Pad", "Gather", "Slice", "Split", "Concat")
+)
 
 
 def own_dtype(nodes: Sequence[OnnxNode], constants: ConstantFolder, inputs: Sequence[DType]) -> DType:

@@ -33,11 +33,14 @@ def gemm(importer: Importer, node: OnnxNode) -> Result:
     graph, attributes = importer.graph, node.attributes
     sides: list[Any] = [_side(importer, node, position) for position in (0, 1)]
     for at, flag in enumerate(("transA", "transB")):
-        if attributes.get(flag):
-            sides[at] = graph.transpose(sides[at], (1, 0)) if isinstance(sides[at], GraphTensor) else sides[at].T
+        if attributes.get(flag) and (rank := len(sides[at].shape)) > 1:
+            transpose = graph.transpose if isinstance(sides[at], GraphTensor) else np.transpose
+            sides[at] = transpose(sides[at], (*range(rank - 2), rank - 1, rank - 2))
     alpha, beta = attributes.get("alpha", 1.0), attributes.get("beta", 1.0)
     product = _product(importer, node, *(each if isinstance(each, GraphTensor) else each * alpha for each in sides))
-    if not node.input(2):
+    if alpha != 1 and all(isinstance(each, GraphTensor) for each in sides):
+        product = graph.multiply(product, alpha)
+    if not (node.input(2) and beta):
         return product
     if node.input(2) not in importer.constants:
         return graph.add(_added(importer, product), graph.multiply(importer.operand(node, 2), beta))

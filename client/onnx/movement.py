@@ -14,7 +14,7 @@ from convserve.client.onnx.declared_sizes import Need
 from convserve.client.onnx.importer import Importer, Result
 from convserve.client.onnx.model import OnnxNode
 from convserve.client.programs.graph import GraphTensor
-from convserve.core.dtypes import DType, parse_dtype
+from convserve.core.dtypes import DType, Shape, parse_dtype
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import UNKNOWN, Operator, shape_text
 from convserve.core.shape_rules import static_elements
@@ -72,7 +72,7 @@ def reshape(importer: Importer, node: OnnxNode) -> GraphTensor | None:
     holds_at_any_size = target in ([-1], [0, 0, -1], [0, *x.shape[1:2], -1])
     if target and declared and not any(Need.BATCH in need for need in needs[1:]):
         # A shape that starts with the declared batch is taken to start with any batch.
-        target[0] = 0 if target[0] == declared[0] and Need.BATCH in needs[0] else target[0]
+        target[0] = 0 if target[0] == declared[0] and needs[0] is Need.BATCH else target[0]
         unexplained &= ~Need.BATCH if target[0] <= 0 else ~Need.NONE
         sample = None if UNKNOWN in declared[1:] else math.prod(declared[1:])
         if len(target) == 2 and ((target[0] == 0 and target[1]) or target == [-1, sample]):
@@ -109,6 +109,8 @@ def transpose(importer: Importer, node: OnnxNode) -> Result:
 
 def expand(importer: Importer, node: OnnxNode) -> GraphTensor:
     x, target = importer.operand(node), importer.static(node, 1)
+    if not isinstance(target, GraphTensor) and _is_broadcast_anyway(importer, node, tuple(target)):
+        return x
     if isinstance(target, GraphTensor):
         sizes = [size or 1 for size in static_elements("its shape", importer.graph._resolved[target.name])]
     else:
@@ -123,14 +125,29 @@ def expand(importer: Importer, node: OnnxNode) -> GraphTensor:
         if any(size > 1 for size in target[: max(len(target) - len(needs), 1)]):
             importer.require(node, "shape", Need.BATCH)
     if any(size > 1 for size in sizes[2:]):
-        importer.require(node, "shape", Need.SIZE)
+        importer.require(node, "shape", Need.SIZE, of_any_input=True)
     return importer.graph.expand(x, target)
+
+
+def _is_broadcast_anyway(importer: Importer, node: OnnxNode, target: Shape) -> bool:
+    """As in x * y.expand_as(x), which holds at any size."""
+    name = node.proto.output[0]
+    return not importer.is_output(name) and all(
+        user.operator in ("Add", "Sub", "Mul", "Div")
+        and any(
+            other in importer.data
+            and importer.sizes.declared(importer.tensor(other)).shape == target
+            and importer.producers.get(other, user).operator != "Expand"
+            for other in user.inputs
+        )
+        for user in importer.users[name]
+    )
 
 
 def tile(importer: Importer, node: OnnxNode) -> GraphTensor:
     graph, x, repeats = importer.graph, importer.operand(node), importer.static(node, 1)
     if not isinstance(repeats, GraphTensor) and (repeats[2:] > 1).any():
-        importer.require(node, "repeats", Need.SIZE)
+        importer.require(node, "repeats", Need.SIZE, of_any_input=True)
     repeats = graph._static(repeats)
     for axis in range(len(x.shape)):
         times = graph._folded(graph.gather(repeats, [axis], 0))
@@ -143,19 +160,20 @@ def tile(importer: Importer, node: OnnxNode) -> GraphTensor:
 def slicing(importer: Importer, node: OnnxNode) -> GraphTensor:
     x, needs = importer.operand(node), importer.sizes.needs(importer.operand(node))
     starts, ends, steps = importer.static(node, 1, "starts"), importer.static(node, 2, "ends"), importer.static(node, 4)
-    axes, steps = importer.axes(node, 3) or range(starts.shape[0]), 1 if steps is None else steps
+    axes, steps = importer.axes(node, 3) or range(starts.shape[0]), [1] * starts.shape[0] if steps is None else steps
     if not any(isinstance(each, GraphTensor) for each in (starts, ends, steps)):
         for axis, start, end, step in zip(axes, *np.broadcast_arrays(starts, ends, steps), strict=True):
             # Such bounds as in x[1::2], x[:-2] and x[::-1] are not computed from a size.
-            is_forward = 0 <= start < max(step, 2) and (end < 0 or end >= _OPEN_END)
+            is_forward = (start == 0 and end < 0) or (0 <= start < max(step, 2) and end >= _OPEN_END)
             if not (is_forward or (start == -1 and abs(int(end)) >= _OPEN_END)):
                 importer.require(node, "bounds", needs[axis])
-    return importer.graph.slice(x, axes, starts, ends, steps)
+    bounds = map(importer.graph._static, (starts, ends, steps))
+    return importer.graph.slice(x, axes, *bounds)
 
 
 def split(importer: Importer, node: OnnxNode) -> list[GraphTensor]:
     x, axis, sizes = importer.operand(node), node.attributes.get("axis", 0), importer.static(node, 1, "split")
-    if isinstance(sizes, np.ndarray):
+    if not isinstance(sizes, GraphTensor):
         importer.require(node, "sizes", importer.sizes.needs(x)[axis])
     return importer.graph.split(x, len(node.proto.output) if sizes is None else sizes, axis)
 
@@ -215,9 +233,9 @@ def resize(importer: Importer, node: OnnxNode) -> GraphTensor:
         needs, declared = importer.sizes.needs(x), importer.sizes.declared(x).shape
         kept = [at for at, axis in enumerate(axes) if needs[axis] is not Need.BATCH or target[at] != declared[axis]]
         axes, target = [axes[at] for at in kept], target[kept]
-        importer.require(node, "size", [Need.SIZE, *(needs[axis] for axis in axes)])
+        importer.require(node, "size", [Need.SIZE, *(needs[axis] for axis in axes)], of_any_input=True)
     elif Need.SIZE not in importer.sizes.needs_of_elements(target):
-        importer.require(node, "size", Need.SIZE)
+        importer.require(node, "size", Need.SIZE, of_any_input=True)
     if mode == "nearest":
         mode = "floor" if is_old else node.text("nearest_mode", "round_prefer_floor")
         scales = graph._resolved[target.name].value if is_old else None

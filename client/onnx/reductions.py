@@ -1,9 +1,10 @@
 """Converters for reductions, softmax and normalisations."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from convserve.client.onnx.declared_sizes import Need
 from convserve.client.onnx.importer import Importer
 from convserve.client.onnx.model import OnnxNode
 from convserve.client.programs.graph import Graph, GraphTensor
@@ -40,6 +41,7 @@ def reduction(importer: Importer, node: OnnxNode) -> GraphTensor:
     graph, x = importer.graph, importer.operand(node)
     rank, keeps = len(x.shape), node.attributes.get("keepdims", 1)
     axes = tuple(importer.axes(node, 1) or (() if node.attributes.get("noop_with_empty_axes") else range(rank)))
+    _note_count(importer, x, axes)
     is_spatial = rank > 2 and sorted(axis % rank for axis in axes) == list(range(2, rank))
     if is_spatial and node.operator in _GLOBAL_POOLS:
         pooled = graph._add(_GLOBAL_POOLS[node.operator], [_as_numbers(graph, x)], None)
@@ -53,7 +55,9 @@ def reduction(importer: Importer, node: OnnxNode) -> GraphTensor:
 
 def global_pooling(importer: Importer, node: OnnxNode) -> GraphTensor:
     pool = importer.graph.global_max_pool if node.operator == "GlobalMaxPool" else importer.graph.global_average_pool
-    return pool(importer.operand(node))
+    x = importer.operand(node)
+    _note_count(importer, x, range(2, len(x.shape)))
+    return pool(x)
 
 
 def position(importer: Importer, node: OnnxNode) -> Any:
@@ -107,6 +111,13 @@ def local_response(importer: Importer, node: OnnxNode) -> GraphTensor:
     given = node.attributes
     numbers = given["size"], given.get("alpha", 1e-4), given.get("beta", 0.75), given.get("bias", 1.0)
     return importer.graph.local_response_norm(importer.operand(node), *numbers)
+
+
+def _note_count(importer: Importer, x: GraphTensor, axes: Sequence[int]) -> None:
+    shape, needs = importer.sizes.declared(x).shape, importer.sizes.needs(x)
+    if (count := math.prod(max(shape[axis], 0) for axis in axes)) > 2:
+        for axis in axes:
+            importer.counts[count] = importer.counts.get(count, Need.NONE) | needs[axis]
 
 
 def _parameter(importer: Importer, node: OnnxNode, position: int) -> Any:

@@ -119,7 +119,7 @@ class Graph(MovementMethods):
         self, x: GraphTensor, groups: int, scale: Any = None, bias: Any = None, *, epsilon: float = 1e-5
     ) -> GraphTensor:
         """`scale` and `bias` have one value per channel."""
-        if parse_int("groups", groups) < 1 or len(self._shape_of(x)) < 2 or max(x.shape[1], 0) % groups:
+        if len(self._shape_of(x)) < 2 or parse_int("groups", groups) < 1 or max(x.shape[1], 0) % groups:
             raise InvalidArgumentError(f"groups is {groups}; it must divide the channels of x, of shape {x.shape}")
         grouped = self.layer_norm(self._split_axis(x, 1, [groups, -1]), range(2, len(x.shape) + 1), epsilon=epsilon)
         return self._scaled_per_channel(self._merge_axes(grouped, 1, 2), scale, bias)
@@ -128,7 +128,7 @@ class Graph(MovementMethods):
         self, x: GraphTensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
     ) -> GraphTensor:
         """x / (k + alpha * mean of the squares of `size` channels) ** beta. An odd one out is after, as in ONNX."""
-        if not 1 <= parse_int("size", size) <= 256 or len(self._shape_of(x)) < 2:
+        if len(self._shape_of(x)) < 2 or not 1 <= parse_int("size", size) <= 256:
             raise InvalidArgumentError(f"size is {size} and x has shape {x.shape}; use 1 to 256, and N,C,spatial")
         # The squares would overflow float16.
         wide = self.cast(x, DType(x.dtype).working)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from convserve.client.calls.arrays import as_array
 from convserve.client.common.keywords import Ints
 from convserve.client.programs.elementwise import ElementwiseMethods, parse_number
 from convserve.client.programs.nodes import GraphTensor, parse_sizes
@@ -13,6 +14,7 @@ from convserve.core.dtypes import DType, Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import Operator, shape_text
 from convserve.core.options import parse_bool, parse_int, parse_ints
+from convserve.core.static_values import MAX_STATIC_ELEMENTS
 
 _END = 2**63 - 1
 # PyTorch's modes: the node's mode, and its coordinates.
@@ -73,8 +75,8 @@ class MovementMethods(ElementwiseMethods):
         """`parts` is a list of sizes, or a count of equal parts, of which the last may be smaller."""
         size = self.gather(self.shape(x), [axis], 0)
         if isinstance(parts, int | np.integer):
-            if parts < 1:
-                raise InvalidArgumentError(f"parts is {parts}; use 1 or more")
+            if not 1 <= parts <= MAX_STATIC_ELEMENTS:
+                raise InvalidArgumentError(f"parts is {parts}; use 1 to {MAX_STATIC_ELEMENTS}")
             each = self.divide(self.add(size, parts - 1), parts, truncate=True)
             ends = [self.multiply(each, number) for number in range(parts + 1)]
         else:
@@ -96,11 +98,12 @@ class MovementMethods(ElementwiseMethods):
     ) -> GraphTensor:
         """`padding` is one amount for all spatial axes, or a (before, after) pair for each of the last axes."""
         rank = len(self._shape_of(x))
-        pairs = np.full((max(rank - 2, 0), 2), padding) if np.ndim(padding) == 0 else np.asarray(padding)
+        pairs, mode = as_array("padding", padding), str(mode)
+        pairs = pairs if pairs.ndim else np.full((max(rank - 2, 0), 2), pairs)
         if pairs.ndim != 2 or pairs.shape[1] != 2 or not 1 <= len(pairs) <= rank:
             raise InvalidArgumentError(f"padding is {padding!r}; give a (before, after) pair for each of the last axes")
         numbers = (parse_number("value", value),) if mode == "constant" else ()
-        fields = {"axes": tuple(range(-len(pairs), 0)), "mode": str(mode), "numbers": numbers}
+        fields = {"axes": tuple(range(-len(pairs), 0)), "mode": mode, "numbers": numbers}
         return self._add(Operator.PAD, [x, self._static(pairs.T.ravel())], name, **fields)
 
     def resize(
@@ -118,7 +121,7 @@ class MovementMethods(ElementwiseMethods):
         axes = tuple(range(2, len(self._shape_of(x))))
         if (size is None) == (scale is None) or not axes:
             raise InvalidArgumentError("resize needs either size or scale, and an x with spatial axes")
-        if mode not in _RESIZINGS:
+        if str(mode) not in _RESIZINGS:
             raise InvalidArgumentError(f"mode is {mode!r}; use one of {', '.join(_RESIZINGS)}")
         node_mode, coordinates = _RESIZINGS[mode]
         is_smooth, is_aligned = parse_bool("antialias", antialias), parse_bool("align_corners", align_corners)
@@ -183,7 +186,7 @@ class MovementMethods(ElementwiseMethods):
         return self._static(sizes * count if count is not None and len(sizes) == 1 else sizes)
 
     def _spatial_axes(self, x: GraphTensor, mode: str = "CRD") -> int:
-        if mode not in ("CRD", "DCR"):
+        if str(mode) not in ("CRD", "DCR"):
             raise InvalidArgumentError(f"mode is {mode!r}; use CRD or DCR")
         if len(self._shape_of(x)) < 3:
             raise InvalidArgumentError(f"x is {shape_text(x.shape)}, which has no spatial axis")

@@ -1,10 +1,10 @@
 """Checks a generated kernel against its meaning in NumPy, at sampled points of test data between guard bands."""
 
-from collections import OrderedDict
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from convserve.server.faults.guard import FaultGuard
 from convserve.server.memory.pool import MemoryPool
 from convserve.server.tuning.harness import GUARD_BYTES, repeat_pattern
 
-_MAX_REMEMBERED = 4096
 _COMPILER_POLL_SECONDS = 0.002
 # An odd prime, so that a wrong offset finds another value.
 _PERIOD = 8191
@@ -39,7 +38,8 @@ class KernelChecker:
     def __init__(self, device: Device, memory: MemoryPool) -> None:
         self._device = device
         self._memory = memory
-        self._passed: OrderedDict[Kernel, None] = OrderedDict()
+        # A kernel's tables may be large, so it is remembered only while a program holds it.
+        self._passed: WeakSet[Kernel] = WeakSet()
 
     def start(self, kernels: Iterable[Kernel]) -> dict[Kernel, Future[None]]:
         """Starts to compile, side by side, the kernels that need a check."""
@@ -54,9 +54,7 @@ class KernelChecker:
         guard.begin()
         if fault := find_fault(self._device, self._memory, kernel):
             raise EngineError(f"a generated kernel {fault}, so the program is not run")
-        self._passed[kernel] = None
-        if len(self._passed) > _MAX_REMEMBERED:
-            self._passed.popitem(last=False)
+        self._passed.add(kernel)
 
 
 def find_fault(device: Device, memory: MemoryPool, kernel: Kernel) -> str | None:

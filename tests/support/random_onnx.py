@@ -114,9 +114,7 @@ class RandomGraph:
         axes = self.axes(x)[:2]
         bounds = [self.pick((0, 2**40, 2), (1, -1, 1), (-1, -(2**40), -1), (2, 6, 1), (-3, 0, -2)) for _ in axes]
         starts, ends, steps = zip(*bounds, strict=True)
-        # ONNX clamps a reversed slice's start to the first element, where Python leaves the slice empty.
-        if all(self.shapes[x][axis] >= 3 for axis in axes):
-            self.node("Slice", x, starts, ends, axes, steps)
+        self.node("Slice", x, starts, ends, axes, steps)
 
     def add_split(self, x):
         if (size := self.shapes[x][axis := self.axis(x)]) > 1:

@@ -19,7 +19,7 @@ _UNROLLED_STEPS = 8
 _MAX_NARROW_INDEX = 2**31 - 2**10
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=16)
 def source_of(schedule: Schedule) -> str:
     """The kernel's one argument has the addresses of its buffers, and then of its tables."""
     kernel = schedule.kernel

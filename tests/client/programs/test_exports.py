@@ -47,6 +47,10 @@ def model_of(body, shape="N,3,8,8", outputs="float[] y", opset=13):
         (model_of('y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], auto_pad = "SAME_LOWER">(x)'), (1, 3, 10, 7)),
         (model_of("y = Conv(x, w)", outputs="float[] y, float[] y"), (1, 3, 8, 8)),
         (model_of("c = Conv(x, w) m = Mul(c, column) y = Add(m, column)"), (1, 3, 8, 8)),
+        (
+            model_of("b = Constant<value_ints = [-9]>() a = Constant<value_ints = [-1]>() y = Slice(x, b, b, a, a)"),
+            (1, 3, 8, 8),
+        ),
         (model_of("y = Softmax(x)", opset=11), (2, 3, 4, 5)),
         (model_of('y = Upsample<mode = "linear">(x, doubling)', opset=9), (2, 3, 4, 5)),
         (model_of("y = Resize(x, doubling)", opset=10), (2, 3, 4, 5)),
@@ -92,6 +96,13 @@ FIXED_EXPORTS = {
     "spread": (Fn(lambda m, x: x.mean((2, 3), True).expand(-1, -1, int(x.shape[2]), int(x.shape[3]))), (-1, 4, 8, 8)),
     "windows": (Fn(lambda m, x: x.reshape(int(x.shape[0]), int(x.shape[2]) // 2, -1)), (-1, 4, 8, 8)),
     "samples as channels": (Fn(lambda m, x: x.reshape(int(x.shape[0]) * 4, 1, 8, 8)), (1, 4, 8, 8)),
+    "two views": (Fn(lambda m, x: torch.cat([x, -x]).amax((2, 3)).view(2, -1, 4).amax(0)), (1, 4, 8, 8)),
+    "variance": (Fn(lambda m, x: x.var((2, 3))), None),
+    "sum by pixels": (Fn(lambda m, x: x.sum((2, 3)) / int(x.shape[2] * x.shape[3])), (-1, 4, 8, 8)),
+    "bands": (Fn(lambda m, x: x.split(4, 2)[0]), (-1, 4, 8, 8)),
+    "border": (Fn(lambda m, x: x[..., 1:-1]), (-1, 4, 8, 8)),
+    "BGR": (Fn(lambda m, x: x.flip(1)), (-1, 4, -1, -1)),
+    "expanded gate": (Fn(lambda m, x: x * x.mean((2, 3), True).expand_as(x)), (-1, 4, -1, -1)),
     "first sample": (Fn(lambda m, x: x[0]), (1, 4, -1, -1)),
 }
 
@@ -110,6 +121,25 @@ def test_fixed_export_is_right_at_every_shape_that_it_takes(server, load, name, 
         else:
             with pytest.raises(InvalidArgumentError, match="was exported for that size"):
                 program(x)
+
+
+def test_size_that_may_come_from_another_input_fixes_both():
+    model = model_of("s = Constant<value_ints = [1, 3, 16, 16]>() r = Resize(x, , , s) y = Add(r, z)", "1,3,8,8")
+    model.graph.input.append(onnx.helper.make_tensor_value_info("z", onnx.TensorProto.FLOAT, (1, 3, 16, 16)))
+    assert [each.shape for each in read_graph(model, None)._finished()[0].inputs] == [(-1, 3, 8, 8), (-1, 3, 16, 16)]
+
+
+def test_image_without_a_batch_axis_keeps_its_height():
+    net = Fn(lambda m, x: F.adaptive_avg_pool2d(x.permute(2, 0, 1)[None], 2)).eval()
+    assert read_graph(export(net, torch.zeros(8, 6, 3), False), None)._finished()[0].inputs[0].shape == (8, 6, 3)
+
+
+@pytest.mark.parametrize("function", [lambda m, x: x.var((2, 3)), lambda m, x: m.conv(x * 3e3) / 65535])
+def test_float16_holds_a_count_of_pixels_and_a_small_factor(server, load, function):
+    net, x = Fn(function, conv=nn.Conv2d(3, 4, 1)).eval().requires_grad_(False), sample(1, 3, 300, 300).astype("f2")
+    model = export(net, torch.zeros(1, 3, 8, 8), False, free=[2, 3])
+    y = load(server.client, model, dtype="float16", tuning="off")(x)
+    assert relative_error(y, net.double()(torch.from_numpy(x).double()).numpy()) < 2e-3
 
 
 def test_branch_on_a_size_is_taken_when_it_is_loaded(server, load):
@@ -155,7 +185,7 @@ def test_open_file(server, load, tmp_path):
 def test_module_in_one_line_returns_its_own_structure_of_tensors(server, load):
     def run(m, x):
         y = m.conv(x)
-        return {"scores": y.softmax(1), "labels": [y.argmax(1)]}
+        return {"scores": y.softmax(1), "nothing": None, "labels": [y.argmax(1)]}
 
     net, x = Fn(run, conv=nn.Conv2d(3, 4, 3)).eval(), torch.from_numpy(sample(2, 3, 6, 7))
     served, other = (remote.load(net, x[:1], client=server.client, dtype=dtype) for dtype in (None, torch.bfloat16))
@@ -166,5 +196,6 @@ def test_module_in_one_line_returns_its_own_structure_of_tensors(server, load):
     assert all(server.client.remove_program(each.program.name) for each in (served, other))
     scores, _ = load(server.client, torch.onnx.export(net, (x,), verbose=False))(x)
     torch.testing.assert_close(torch.from_numpy(scores), net(x)["scores"])
+    net.conv.train()
     with pytest.raises(InvalidArgumentError, match=r"call eval\(\)"):
-        remote.load(net.train(), x, client=server.client)
+        remote.load(net, x, client=server.client)

@@ -55,6 +55,8 @@ W = np.ones((4, 3, 3, 3))
         (lambda g, x: g.pad(x, 1, "mirror"), "mode is 'mirror'; use one of constant, reflect"),
         (lambda g, x: g.pad(x, (1, 2, 3, 4)), r"give a \(before, after\) pair"),
         (lambda g, x: g.resize(x, 4, 2), "either size or scale"),
+        (lambda g, x: g.resize(x, 2**25), "at most 16777216 are allowed"),
+        (lambda g, x: g.split(x, 2**40), "use 1 to 1024"),
         (lambda g, x: g.group_norm(x, 2), "must divide the channels"),
         (lambda g, x: g.prelu(x, [1, 2]), "a value for each channel"),
         (lambda g, x: Graph("int8"), "not int8"),

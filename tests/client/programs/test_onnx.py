@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,7 +17,7 @@ from convserve.client.onnx import read_graph
 from convserve.client.onnx.operators import CONVERTERS
 from tests.support.oracle import relative_error
 from tests.support.random_onnx import run_onnxruntime
-from tests.support.servers import ROOT, run_command
+from tests.support.servers import run_command
 
 
 class Odd(nn.Module):
@@ -154,7 +155,7 @@ def test_commands(start_server, tmp_path):
 
 
 def test_manual_lists_every_operator_and_method_and_no_other():
-    page = (ROOT / "docs/operators.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/operators.md").read_text()
     onnx_rows, graph_rows = (re.findall(r"^\|.*", part, re.MULTILINE)[2:] for part in page.split("\n## ")[1:3])
     assert {name for row in onnx_rows for name in row.split(" | ")[1].split(", ")} == set(CONVERTERS)
     listed = {name for row in graph_rows for name in re.findall(r"`(\w+)[(`]", row.split(" | ")[0])}
