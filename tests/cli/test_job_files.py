@@ -138,10 +138,10 @@ def test_unreadable_files_fail_alone_and_nothing_is_unpickled(folder):
     (bad / "empty.npz").touch()
     (bad / "cut.npy").write_bytes((folder / "in/w.npy").read_bytes()[:-1])
     (bad / "cut.safetensors").write_bytes(safetensors.torch.save({"a": torch.ones(9)})[:-1])
-    (bad / "bytes.safetensors").write_bytes(safetensors.torch.save({"a": torch.ones(9, dtype=torch.uint8)}))
+    (bad / "bytes.safetensors").write_bytes(safetensors.torch.save({"a": torch.ones(9).to(torch.float8_e4m3fn)}))
     (bad / "link.npy").symlink_to("absent")
     causes = (
-        "is U8",
+        "is F8_E4M3",
         "cut short",
         "cut short",
         "is not a .npy file",

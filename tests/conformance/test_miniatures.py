@@ -13,7 +13,7 @@ from tests.support.oracle import relative_error
 pytestmark = [pytest.mark.conformance, pytest.mark.filterwarnings("ignore")]
 
 WITH_ATTENTION = "vae_decoder"
-QUICK = ("yolov8", "convnext", "resnet_uint8", "deeplabv3_labels", "nnunet3d", "vae_decoder_block")
+QUICK = ("yolov8", "resnet_uint8", "deeplabv3_labels")
 # Fixed exports with a number in them that follows from the spatial size. All others take any size.
 BAKED = ("deeplabv3", "deeplabv3_labels", "fpn", "shufflenet_v2", "yolov8", "wav2vec2_encoder")
 CASES = [
