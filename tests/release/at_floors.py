@@ -134,7 +134,8 @@ def test_nvidias_libraries_load_and_work_as_far_as_they_do_with_no_gpu():
         "cudnn/log_softmax.cu",
         "cuda/stream_pause.cu",
     ):
-        assert kernels.compile_variant(kernels.Variant(source, DType.FLOAT32, DType.FLOAT32), 90).startswith(b"\x7fELF")
+        variant = kernels.Variant(source, DType.FLOAT32, DType.FLOAT32)
+        assert kernels.compile_source(kernels.source_of(variant), 90).startswith(b"\x7fELF")
     assert load.LoadReader(uuid.UUID(int=0)).read() == (None, None)
 
 

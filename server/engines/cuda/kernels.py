@@ -67,10 +67,6 @@ def source_of(variant: Variant) -> str:
     return "\n".join([prelude(), types, *constants, packaged("cuda/elements.cu", variant.file)])
 
 
-def compile_variant(variant: Variant, architecture: int) -> bytes:
-    return compile_source(source_of(variant), architecture)
-
-
 def compile_source(source: str, architecture: int, options: Sequence[str] = ()) -> bytes:
     """Compiles to a cubin, which needs no GPU."""
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])

@@ -20,7 +20,7 @@ import nvidia.cudnn
 from convserve.core import geometry
 from convserve.core.dtypes import DType
 from convserve.core.options import Activation, ConvSettings, Layout
-from convserve.core.problem import Direction
+from convserve.core.problem import Direction, Gate
 from convserve.server.engines.base import EngineError
 from convserve.server.engines.cuda import copies, kernels
 from convserve.server.engines.cudnn import constants, errata, graph, library
@@ -135,6 +135,7 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
         kernels.Variant("cuda/copy.cu", DType.BFLOAT16, DType.FLOAT32),
         kernels.Variant("cuda/copy.cu", DType.INT32, DType.FLOAT64, wide_index=True),
         kernels.Variant("cuda/copy.cu", DType.INT8, DType.INT8),
+        kernels.Variant("cuda/copy.cu", DType.FLOAT16, DType.FLOAT16, vector_width=8, gate=Gate.GELU),
         kernels.Variant("cuda/copy.cu", DType.FLOAT16, DType.FLOAT16, vector_width=8),
         kernels.Variant("cuda/copy.cu", DType.FLOAT32, DType.FLOAT32, vector_width=4, moves_bits=True),
         kernels.Variant("cuda/copy.cu", DType.FLOAT16, DType.FLOAT16, moves_bits=True),
@@ -149,4 +150,4 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
     ],
 )
 def test_helper_kernel_compiles(variant, architecture):
-    assert kernels.compile_variant(variant, architecture).startswith(b"\x7fELF")
+    assert kernels.compile_source(kernels.source_of(variant), architecture).startswith(b"\x7fELF")
