@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.special
 
+from convserve.client import Graph
 from tests.support.oracle import Case, assert_close, random_array, wide
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -67,3 +68,15 @@ def test_softmax_past_two_to_the_31_elements(client):
     x = repeating((2**21 + 3, 1024), "float16")
     y, rows = client.softmax(x), positions(len(x), 200)
     assert_close(y[rows], scipy.special.softmax(wide(x[rows]), -1), "float16")
+
+
+def test_generated_kernels_past_two_billion_elements(server, load):
+    graph, rows = Graph("float16"), 2**14 + 8
+    x, ramp = np.random.default_rng(0).standard_normal((1, 8, 1, 2**14)).astype("f2"), np.arange(rows)[:, None] % 7
+    # The pooling makes the sum a stored tensor.
+    large = graph.max_pool(graph.add(graph.input("x", 8), ramp), 1)
+    graph.output("corner", graph.slice(large, (2, 3), -5))
+    graph.output("mean", graph.mean(large, (2, 3)))
+    corner, mean = load(server.client, graph)(x)
+    np.testing.assert_allclose(corner, x[..., -5:] + ramp[-5:], 1e-3)
+    np.testing.assert_allclose(mean, x.mean((2, 3), "f8") + ramp.mean(), 1e-3)

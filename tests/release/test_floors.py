@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from tests.support.docs import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-EXTRAS = sorted(PROJECT["optional-dependencies"].keys() - {"dev", "pinned"})
+EXTRAS = sorted(PROJECT["optional-dependencies"].keys() - {"dev", "networks", "pinned"})
 
 
 def floors():
