@@ -76,6 +76,9 @@ def serve(
     health_listen: Annotated[
         str, _option("HEALTH_LISTEN", "HOST:PORT for gRPC health alone, with no TLS, or off.")
     ] = Config.health_listen,
+    lane_port: Annotated[
+        str, _option("LANE_PORT", "The port of the SDK's TCP lanes, on the host of --listen. 0 picks one; or off.")
+    ] = Config.lane_port,
     state_dir: StateDir = None,
     engine: Annotated[
         str, _option("ENGINE", f"{', '.join(ENGINE_CHOICES)}.", callback=_one_of(ENGINE_CHOICES))

@@ -269,7 +269,8 @@ def connect(address: str | Sequence[str] | None = None, **keywords: Unpack[Conne
 
     It connects on its first call. `timeout` is for every call that gives none of its own. A call that meets a
     restart or an overload is repeated for up to `retry_seconds`. With a server on this host, tensors go through
-    shared memory unless `shared_memory` is False.
+    shared memory unless `shared_memory` is False. Otherwise they go over TCP lanes, where the server's port for those
+    can be reached and `tcp_lanes` is not False, and else over gRPC.
     """
     return Client(parse_config(address, keywords))
 

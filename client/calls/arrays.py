@@ -2,19 +2,20 @@
 
 import ctypes
 import inspect
-import os
+import itertools
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from convserve.client.common.helper_threads import CORES, running
 from convserve.core.chunks import CHUNK_BYTES, encode_chunk
 from convserve.core.dtypes import Array, DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError
 
 # A large copy, or one into fresh pages, needs several threads to reach the memory's bandwidth.
-_BYTES_PER_THREAD, _MAX_COPY_THREADS = 8 * 2**20, 8
+_BYTES_PER_THREAD, _MAX_COPY_THREADS = 2 * 2**20, 8
 _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
 _DLPACK_UNSIGNED, _DLPACK_BFLOAT = 1, 4
 # In a DLTensor, the type code follows the data pointer, the device and the number of axes.
@@ -59,21 +60,26 @@ def bytes_of(dense: Array) -> memoryview:
     return dense.reshape(-1).view(np.uint8).data
 
 
+def dense_bytes(array: Array) -> memoryview:
+    """The array's bytes, row-major and little-endian. They are a copy only if the array has another order."""
+    if not (array.flags.c_contiguous and array.dtype.isnative):
+        array, source = np.empty(array.shape, array.dtype.newbyteorder("<")), array
+        copy_into(array, source)
+    return bytes_of(array)
+
+
 def copy_into(target: Array, source: Array) -> None:
     threads = source.nbytes // _BYTES_PER_THREAD
     if threads < 2:
         target[...] = source
         return
-    threads = min(threads, _MAX_COPY_THREADS, os.cpu_count() or 1)
+    threads = min(threads, _MAX_COPY_THREADS, CORES)
     axis = next((axis for axis, size in enumerate(source.shape) if size >= threads), 0)
-    with ThreadPoolExecutor(threads, "convserve-copy") as pool:
-        try:
-            copies = pool.map(np.copyto, *(np.array_split(each, threads, axis) for each in (target, source)))
-        except RuntimeError:
-            # Python starts no thread while it exits.
-            target[...] = source
-        else:
-            list(copies)
+    cuts = [source.shape[axis] * part // threads for part in range(threads + 1)]
+    parts = [(slice(None),) * axis + (slice(*bounds),) for bounds in itertools.pairwise(cuts)]
+    own, *others = (partial(np.copyto, target[part], source[part]) for part in parts)
+    with running(others):
+        own()
 
 
 def check_out(out: Any, spec: TensorSpec) -> None:

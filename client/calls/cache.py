@@ -3,7 +3,6 @@
 from typing import Any
 
 from convserve.client.calls.prepare import Keywords, PreparedCall, ProgramRef, prepare
-from convserve.client.calls.remote_tensor import Lease
 
 _MAX_ENTRIES = 1024
 # Two equal values of one of these types mean the same. A call with a value of any other type is not cached.
@@ -13,18 +12,21 @@ _UNCACHEABLE = object()
 _cache: dict[Any, PreparedCall] = {}
 
 
-def get_prepared(
-    op: str, operands: dict[str, Any], leases: dict[str, Lease], argument: Any, keywords: Keywords
-) -> PreparedCall:
-    parts = [op, _key_of(argument)]
+def get_prepared(op: str, operands: dict[str, Any], argument: Any, keywords: Keywords) -> PreparedCall:
+    parts = [op, argument if argument is None else _key_of(argument)]
     for name, given in operands.items():
-        parts.append(leases[name].id if name in leases else (given.dtype, given.shape))
+        parts += (name, type(given), given.dtype, given.shape)
     for name, value in keywords.items():
-        parts.append((name, value is None) if name in ("out", "on_stats") else (name, _key_of(value)))
+        if name == "out" or name == "on_stats":
+            parts += (name, value is None)
+        elif type(value) in _CACHEABLE_TYPES:
+            parts += (name, type(value), value)
+        else:
+            parts += (name, _key_of(value))
     key = tuple(parts)
     prepared = _cache.get(key)
     if prepared is None:
-        prepared = prepare(op, operands, {name: lease.id for name, lease in leases.items()}, argument, keywords)
+        prepared = prepare(op, operands, argument, keywords)
         if not _is_uncacheable(key):
             if len(_cache) >= _MAX_ENTRIES:
                 _cache.clear()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from convserve.client.common.results import Stats, from_message
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import DTYPES
+from convserve.core.records import unpack_ids
 from convserve.protos.v1 import convserve_pb2 as pb
 
 
@@ -46,10 +47,14 @@ class TensorCall:
         self._on_stats = keywords.get("on_stats")
         if not (self._on_stats is None or callable(self._on_stats)):
             raise InvalidArgumentError(f"on_stats is {self._on_stats!r}; give a function that takes a Stats")
-        self._prepared = prepared = get_prepared(op, operands, self.leases, argument, keywords)
+        self.prepared = prepared = get_prepared(op, operands, argument, keywords)
+        self.ids = [self.leases[name].id for name in prepared.resident]
+        self.timeout, self.keep, self.wants_stats = prepared.timeout, prepared.keep, self._on_stats is not None
+        # The connection sets these. The device is where a kept result should go.
+        self.transport, self.home_device = "", cast(int | None, None)
         self._replies: dict[str, pb.TensorReply] = {}
-        self.timeout, self.keep = prepared.timeout, prepared.keep
-        self.upload_specs = prepared.uploads.values()
+        # The results that stayed on the server.
+        self.kept: list[pb.Tensor] = []
         self.arrays: list[Array] = [operands[name] for name in prepared.uploads]
         if prepared.max_bias is not None and "bias" in prepared.uploads:
             _check_bias(operands["bias"], prepared.max_bias)
@@ -60,15 +65,15 @@ class TensorCall:
 
     def with_operands(self, replacements: dict[str, Array]) -> "TensorCall":
         """This call with arrays in place of some resident tensors, and with the new id of any restored tensor."""
-        if not replacements and all(self.leases[name] is tensor._lease for name, tensor in self.resident.items()):
+        if not replacements and list(self.leases.values()) == [tensor._lease for tensor in self.resident.values()]:
             return self
         operands, argument, keywords = self._arguments
         return TensorCall(self._op, operands | replacements, argument, keywords)
 
-    def header(self, timeout: float | None, home_device: int | None) -> bytes:
+    def header(self, timeout: float | None) -> bytes:
         """A serialised Request. Protobuf merges concatenated messages, so fields can be appended to the cached ones."""
-        device = home_device if self.keep else None
-        return self._prepared.header + _attempt_fields(timeout, not self.overwrites_operand, device)
+        device = self.home_device if self.keep else None
+        return self.prepared.header(self.ids) + _attempt_fields(timeout, not self.overwrites_operand, device)
 
     def chunks(self) -> Iterator[memoryview]:
         return (chunk for array in self.arrays for chunk in chunks_of(array))
@@ -84,7 +89,7 @@ class TensorCall:
 
     def receive(self, header: bytes) -> None:
         """Takes a serialised Reply, and checks that its results have the expected dtypes and shapes."""
-        prepared = self._prepared
+        prepared = self.prepared
         if header == prepared.checked_reply:
             return
         reply, results = pb.Reply.FromString(header), prepared.results
@@ -96,29 +101,38 @@ class TensorCall:
             tensor = self._replies[name].result if name in self._replies else pb.Tensor()
             if (tensor.dtype, tuple(tensor.shape)) != (DTYPES.encode(spec.dtype), spec.shape):
                 raise ConvError(f"the server's result is not {spec.dtype} of shape {spec.shape}")
-        if not (self.keep or self._on_stats):
+        if self.keep:
+            self.kept = [reply.result for reply in self._replies.values()]
+        elif not self.wants_stats:
             prepared.checked_reply = header
+
+    def receive_ids(self, body: bytes, earlier: pb.Tensor) -> None:
+        """Takes a direct call's answer. `earlier` was kept by the call that got the handle."""
+        lease_seconds, device = earlier.lease_seconds, earlier.device
+        self.kept = [pb.Tensor(id=each, lease_seconds=lease_seconds, device=device) for each in unpack_ids(body)]
 
     def finish(self, wrap_kept: Callable[[pb.Tensor, TensorSpec], Any]) -> dict[str, Any]:
         """The results by name. `wrap_kept` makes the value of a result that stayed on the server."""
-        results, values = self._prepared.results, dict[str, Any]()
+        results, values = self.prepared.results, dict[str, Any]()
         if self.keep:
-            values = {name: wrap_kept(self._replies[name].result, spec) for name, spec in results.items()}
+            values = {
+                name: wrap_kept(kept, spec) for (name, spec), kept in zip(results.items(), self.kept, strict=True)
+            }
         for name, download in zip(results, self.downloads, strict=False):
             out, buffer = download.out, download.buffer
-            if out is not None and buffer is not None and not np.may_share_memory(buffer, out):
+            if buffer is not out and out is not None and buffer is not None and not np.may_share_memory(buffer, out):
                 out[...] = buffer
             values[name] = buffer if out is None else out
-        if self._on_stats:
+        if self._on_stats is not None:
             replies = self._replies
             if self._op == "run_program":
                 replies = {"program": next(iter(replies.values()))}
             for name, reply in replies.items():
-                self._on_stats(from_message(Stats, reply.stats, op=name))
+                self._on_stats(from_message(Stats, reply.stats, op=name, transport=self.transport))
         return values
 
     def _check_outs(self, out: Any) -> dict[str, Array]:
-        results, outs = self._prepared.results, {self._op: out}
+        results, outs = self.prepared.results, {self._op: out}
         if self._op == "backward":
             given = per_gradient("out", out, [WRT[name] for name in results])
             outs = {name: given[WRT[name]] for name in results if given.get(WRT[name]) is not None}

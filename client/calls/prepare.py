@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from convserve.client.calls.remote_tensor import RemoteTensor
 from convserve.client.common.keywords import parse_timeout
 from convserve.core import geometry
 from convserve.core.dtypes import DType, TensorSpec, parse_dtype, parse_operand_dtype
@@ -41,13 +42,17 @@ class _Description(NamedTuple):
     max_bias: int | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class PreparedCall:
-    """Everything that calls with equal shapes and keywords have in common."""
+    """Everything that calls with equal shapes and keywords have in common. That leaves out resident tensors' ids."""
 
-    header: bytes
+    op: str
+    # A serialised Request.
+    template: bytes
     # The operands to send, in the order of their chunks.
     uploads: dict[str, TensorSpec]
+    # The operands that are sent as ids, in the same order, each with its position among all.
+    resident: dict[str, int]
     results: dict[str, TensorSpec]
     keep: bool
     timeout: float | None
@@ -55,11 +60,25 @@ class PreparedCall:
     # A reply header that has passed the checks. Without stats or a tensor id, every reply has the same one.
     checked_reply: bytes | None = None
 
+    def __post_init__(self) -> None:
+        self.upload_bytes = sum(spec.nbytes for spec in self.uploads.values())
+        self.downloads = [] if self.keep else list(self.results.values())
+        self.tensor_bytes = self.upload_bytes + sum(spec.nbytes for spec in self.downloads)
 
-def prepare(
-    op: str, operands: Mapping[str, Any], ids: Mapping[str, str], argument: Any, keywords: Keywords
-) -> PreparedCall:
-    """`ids` has the id of each operand that is resident."""
+    def header(self, ids: Sequence[str]) -> bytes:
+        if not ids:
+            return self.template
+        whole = pb.Request.FromString(self.template)
+        request = getattr(whole, self.op)
+        for (name, position), tensor_id in zip(self.resident.items(), ids, strict=True):
+            if self.op == "fetch":
+                request.id = tensor_id
+            else:
+                (request.inputs[position] if self.op == "run_program" else getattr(request, name)).id = tensor_id
+        return whole.SerializeToString()
+
+
+def prepare(op: str, operands: Mapping[str, Any], argument: Any, keywords: Keywords) -> PreparedCall:
     if isinstance(argument, ProgramRef):
         for (name, given), wanted in zip(operands.items(), argument.graph.inputs, strict=True):
             if given.dtype.name != (dtype := wanted.dtype or argument.graph.dtype):
@@ -69,22 +88,21 @@ def prepare(
         name: TensorSpec(parse(f"the dtype of {name}", given.dtype), given.shape) for name, given in operands.items()
     }
     request, results, shape_only, max_bias = _DESCRIBERS[op](specs, argument, keywords)
-    keep, uploads = parse_bool("keep", keywords.get("keep") or False), {}
-    for name in OPERANDS.get(op, specs):
-        if name in specs and op != "fetch":
+    keep, uploads, resident = parse_bool("keep", keywords.get("keep") or False), {}, {}
+    for position, name in enumerate(name for name in OPERANDS.get(op, specs) if name in specs):
+        if name not in shape_only and isinstance(operands[name], RemoteTensor):
+            resident[name] = position
+        elif name not in shape_only:
+            uploads[name] = specs[name]
+        if op != "fetch":
             tensor = request.inputs.add() if op == "run_program" else getattr(request, name)
-            tensor.dtype = DTYPES.encode(specs[name].dtype)
+            tensor.dtype, tensor.chunked = DTYPES.encode(specs[name].dtype), name in uploads
             tensor.shape.extend(specs[name].shape)
-            if name in ids and name not in shape_only:
-                tensor.id = ids[name]
-            elif name not in shape_only:
-                tensor.chunked, uploads[name] = True, specs[name]
-    if op == "fetch":
-        request.id = ids["tensor"]
-    elif keep and op != "put":
+    if keep and op != "put":
         request.delivery.keep = True
-    header = pb.Request(omit_stats=keywords.get("on_stats") is None, **{op: request}).SerializeToString()
-    return PreparedCall(header, uploads, results, keep, parse_timeout(keywords.get("timeout")), max_bias)
+    template = pb.Request(omit_stats=keywords.get("on_stats") is None, **{op: request}).SerializeToString()
+    timeout = parse_timeout(keywords.get("timeout"))
+    return PreparedCall(op, template, uploads, resident, results, keep, timeout, max_bias)
 
 
 def per_gradient(name: str, given: Any, wanted: Sequence[str]) -> Mapping[str, Any]:

@@ -21,6 +21,7 @@ class ConnectKeywords(TypedDict, total=False):
     timeout: float | None
     retry_seconds: float | None
     shared_memory: bool | None
+    tcp_lanes: bool | None
     token: str | None
     tls: bool | None
     ca_file: _File
@@ -37,6 +38,7 @@ class ClientConfig:
     credentials: Credentials = field(default_factory=Credentials)
     # If set, the first server that is up takes every call; otherwise the least busy one does.
     in_order: bool = False
+    tcp_lanes: bool = True
 
 
 def parse_config(address: Any, keywords: ConnectKeywords) -> ClientConfig:
@@ -52,6 +54,7 @@ def parse_config(address: Any, keywords: ConnectKeywords) -> ClientConfig:
         float(retry_seconds),
         shared_memory is None or parse_bool("shared_memory", shared_memory),
         parse_credentials(*map(keywords.get, ("token", "tls", "ca_file", "cert_file", "key_file"))),
+        tcp_lanes=(tcp_lanes := keywords.get("tcp_lanes")) is None or parse_bool("tcp_lanes", tcp_lanes),
     )
 
 

@@ -22,6 +22,8 @@ class Credentials:
     authorities: bytes | None = None
     chain: bytes | None = None
     key: bytes | None = field(default=None, repr=False)
+    # Where the chain and the key were read. Python's ssl takes them only from files.
+    paths: tuple[str, str] | None = None
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...] | None:
@@ -33,6 +35,19 @@ class Credentials:
         return grpc.secure_channel(
             address, grpc.ssl_channel_credentials(self.authorities, self.key, self.chain), options
         )
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        """For TCP lanes."""
+        if not self.tls:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if self.authorities:
+            context.load_verify_locations(cadata=self.authorities.decode("ascii", "ignore"))
+        else:
+            context.load_default_certs()
+        if self.paths:
+            context.load_cert_chain(*self.paths, password=b"")
+        return context
 
 
 def parse_credentials(token: Any, tls: Any, ca_file: Any, cert_file: Any, key_file: Any) -> Credentials:
@@ -53,7 +68,8 @@ def parse_credentials(token: Any, tls: Any, ca_file: Any, cert_file: Any, key_fi
         return Credentials(token.strip() if token else None)
     contents = _read("ca_file", ca_file), _read("cert_file", cert_file), _read("key_file", key_file)
     _check_pem_files(ca_file, cert_file, key_file)
-    return Credentials(token.strip() if token else None, bool(tls or ca_file or cert_file), *contents)
+    paths = (os.path.abspath(cert_file), os.path.abspath(key_file)) if cert_file else None
+    return Credentials(token.strip() if token else None, bool(tls or ca_file or cert_file), *contents, paths)
 
 
 def _read(name: str, path: Any) -> bytes | None:

@@ -1,14 +1,21 @@
-"""Keeps the main thread out of gRPC, where a KeyboardInterrupt can leave the channel's lock held for good."""
+"""Threads that move large tensors side by side, and that keep the main thread out of gRPC.
+
+A KeyboardInterrupt inside gRPC can leave the channel's lock held for good.
+"""
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar, cast
 
 _Result = TypeVar("_Result")
-_Outbox = SimpleQueue[tuple[Any, Exception | None]]
-_Inbox = SimpleQueue[tuple[Callable[[], Any], _Outbox]]
+_Inbox = SimpleQueue[tuple[Callable[[], Any], "BackgroundTask[Any]"]]
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Whether a thread may poll for an answer, and still leave cores for the rest.
+CORES_TO_SPARE = CORES >= 8
 
 # The inboxes of the helper threads that are waiting for work.
 _idle: list[_Inbox] = []
@@ -23,11 +30,30 @@ def off_main_thread(work: Callable[[], _Result]) -> _Result:
     return BackgroundTask(work).result()
 
 
+@contextmanager
+def running(works: Iterable[Callable[[], object]], on_failure: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Runs `works` beside the block, and waits for them even if it fails, since they use the caller's arrays."""
+    tasks: list[BackgroundTask[object]] = []
+    try:
+        for work in works:
+            tasks.append(BackgroundTask(work))
+        yield
+        for task in tasks:
+            task.result()
+    except BaseException:
+        on_failure()
+        for task in tasks:
+            task.wait()
+        raise
+
+
 class BackgroundTask(Generic[_Result]):
     """Runs `work` on a helper thread. Its result can be taken once."""
 
     def __init__(self, work: Callable[[], _Result]) -> None:
-        self._outbox: _Outbox = SimpleQueue()
+        self._outcome: list[tuple[Any, Exception | None]] = []
+        self._ended: SimpleQueue[None] = SimpleQueue()
+        self._has_ended = False
         try:
             inbox = _idle.pop()
         except IndexError:
@@ -36,15 +62,26 @@ class BackgroundTask(Generic[_Result]):
                 threading.Thread(target=_serve, args=(inbox,), name="convserve-calls", daemon=True).start()
             except RuntimeError:
                 # Python starts no thread while it exits.
-                self._outbox.put((work(), None))
+                self._end(work(), None)
                 return
-        inbox.put((work, self._outbox))
+        inbox.put((work, self))
+
+    def wait(self) -> None:
+        """May be repeated after an interrupt."""
+        while not self._has_ended:
+            self._ended.get()
 
     def result(self) -> _Result:
-        result, failure = self._outbox.get()
+        self.wait()
+        result, failure = self._outcome.pop()
         if failure is not None:
             raise failure
         return cast(_Result, result)
+
+    def _end(self, result: Any, failure: Exception | None) -> None:
+        self._outcome.append((result, failure))
+        self._has_ended = True
+        self._ended.put(None)
 
 
 def _serve(inbox: _Inbox) -> None:
@@ -52,11 +89,11 @@ def _serve(inbox: _Inbox) -> None:
         _run_one(inbox, *inbox.get())
 
 
-def _run_one(inbox: _Inbox, work: Callable[[], Any], outbox: _Outbox) -> None:
+def _run_one(inbox: _Inbox, work: Callable[[], Any], task: BackgroundTask[Any]) -> None:
     """A function of its own, so that an idle thread holds no reference to its last work or result."""
     try:
         result, failure = work(), None
     except Exception as error:
         result, failure = None, error
     _idle.append(inbox)
-    outbox.put((result, failure))
+    task._end(result, failure)

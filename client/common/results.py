@@ -25,6 +25,8 @@ class Stats:
     request_id: str
     # The number of the server's device that ran the call.
     device: int
+    # How the call travelled: "shared_memory", "tcp" or "grpc".
+    transport: str = "grpc"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,11 +18,14 @@ class NotRetryableError(UnavailableError):
 class Transport(ForkAware, Protocol):
     """One way to move calls to one server, shared by all threads. A timeout is raised as TimeoutError."""
 
+    # As `Stats.transport` gives it.
+    name: str
+
     def __init__(self, channel: GrpcChannel, config: ClientConfig) -> None:
         """Must not do any I/O. A transport negotiates over `channel` on its first call."""
 
-    def run(self, call: TensorCall, header: bytes, deadline: Deadline) -> bool:
-        """Makes one attempt. Returns False, before the call has begun, to leave it to the next transport."""
+    def run(self, call: TensorCall, deadline: Deadline) -> bool:
+        """Makes one attempt. Returns False to leave the call to the next transport."""
 
     def close(self) -> None:
         """Ends the calls in progress. It must not block, since forks wait for it."""

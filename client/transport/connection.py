@@ -8,11 +8,12 @@ from convserve.client.transport.channel import GrpcChannel
 from convserve.client.transport.forks import fork_guard
 from convserve.client.transport.grpc_stream import GrpcStreamTransport
 from convserve.client.transport.shared_memory import SharedMemoryTransport
+from convserve.client.transport.tcp import TcpTransport
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import ConvError
 
 # Fastest first. The gRPC stream comes last, because it takes every call.
-_TRANSPORTS: tuple[type[Transport], ...] = (SharedMemoryTransport, GrpcStreamTransport)
+_TRANSPORTS: tuple[type[Transport], ...] = (SharedMemoryTransport, TcpTransport, GrpcStreamTransport)
 
 
 class Connection:
@@ -27,10 +28,11 @@ class Connection:
 
     def run(self, call: TensorCall, deadline: Deadline) -> None:
         """Makes one attempt, on the first transport that takes the call."""
-        header = call.header(deadline.timeout, self.home_device)
+        call.home_device = self.home_device
         try:
             for transport in self._transports:
-                if transport.run(call, header, deadline):
+                if transport.run(call, deadline):
+                    call.transport = transport.name
                     break
         except ConvError as error:
             self.channel.has_answered |= error.request_id is not None

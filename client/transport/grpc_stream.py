@@ -27,6 +27,8 @@ _MAX_IDLE_STREAMS = 16
 
 
 class GrpcStreamTransport(Transport):
+    name = "grpc"
+
     def __init__(self, channel: GrpcChannel, config: ClientConfig) -> None:
         self._channel = channel
         self._streams: set[_Stream] = set()
@@ -34,7 +36,8 @@ class GrpcStreamTransport(Transport):
         # An open stream has threads, which would outlive a client that is dropped without being closed.
         weakref.finalize(self, _close_all, self._streams).atexit = False
 
-    def run(self, call: TensorCall, header: bytes, deadline: Deadline) -> bool:
+    def run(self, call: TensorCall, deadline: Deadline) -> bool:
+        header = call.header(deadline.timeout)
         with self._channel.use(deadline) as channel:
             while True:
                 stream, was_idle = self._acquire()

@@ -1,11 +1,12 @@
 """The shared-memory transport, for a server on this host. Tensors lie in shared regions, and headers cross a lane."""
 
 import errno
+import itertools
 import os
 import sys
 from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import TypeVar
+from functools import partial
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -16,30 +17,31 @@ from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
 from convserve.client.transport.base import NotRetryableError, Transport
 from convserve.client.transport.channel import GrpcChannel
-from convserve.client.transport.lane_pool import MAX_BOUNCE_BYTES, LanePool, PooledLane, Span
+from convserve.client.transport.shm_lane import Spans
+from convserve.client.transport.shm_pool import MAX_BOUNCE_BYTES, LanePool, Placement, PooledLane, Region, Span
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import CancelledError, ConvError, DeadlineExceededError, UnavailableError
 from convserve.core.messages import LANE_SOCKET_PREFIX, SPAN_ALIGNMENT
+from convserve.core.records import MAX_HANDLES, pack_spans
 from convserve.protos.v1 import convserve_pb2 as pb
 
 _Result = TypeVar("_Result")
 
-# In a span, this stands for the lane's bounce buffer, which is not known yet. No region has this number.
-_BOUNCE = 0
-
 
 class SharedMemoryTransport(Transport):
+    name = "shared_memory"
+
     def __init__(self, channel: GrpcChannel, config: ClientConfig) -> None:
         self._channel = channel
         self._enabled = config.shared_memory and sys.platform == "linux"
         # By process id. If several threads attach at once, the first to finish wins.
         self._pools: dict[int, LanePool] = {}
 
-    def run(self, call: TensorCall, header: bytes, deadline: Deadline) -> bool:
-        return self._enabled and bool(self._with_pool(partial(_run, call, header), deadline))
+    def run(self, call: TensorCall, deadline: Deadline) -> bool:
+        return self._enabled and bool(self._with_pool(partial(_run, call), deadline))
 
     def allocate(self, spec: TensorSpec, deadline: Deadline) -> Array | None:
-        return self._with_pool(lambda pool, expires_at: pool.allocate(spec, expires_at), deadline)
+        return self._with_pool(lambda pool, deadline: pool.allocate(spec, deadline.expires_at), deadline)
 
     def close(self) -> None:
         if pool := self._pools.pop(os.getpid(), None):
@@ -49,7 +51,7 @@ class SharedMemoryTransport(Transport):
         while self._pools:
             self._pools.popitem()[1].close(PooledLane.close_in_child)
 
-    def _with_pool(self, work: Callable[[LanePool, float | None], _Result], deadline: Deadline) -> _Result | None:
+    def _with_pool(self, work: Callable[[LanePool, Deadline], _Result], deadline: Deadline) -> _Result | None:
         """Runs `work`, attaching first if needed. Returns None if this process cannot share memory with the server."""
         while self._enabled:
             existing = self._pools.get(os.getpid())
@@ -57,7 +59,7 @@ class SharedMemoryTransport(Transport):
             if pool is None:
                 break
             try:
-                return work(pool, deadline.expires_at)
+                return work(pool, deadline)
             except NotRetryableError:
                 self._discard(pool)
                 raise
@@ -97,57 +99,71 @@ class SharedMemoryTransport(Transport):
         return None
 
 
-def _run(call: TensorCall, header: bytes, pool: LanePool, expires_at: float | None) -> bool:
-    """Gives each operand and result a span. Returns False if those that need a bounce buffer do not fit in one."""
-    specs = [*call.upload_specs, *[download.spec for download in call.downloads]]
-    outs = [None if call.overwrites_operand else download.out for download in call.downloads]
-    spans, bounce_bytes = [], 0
-    for spec, array in zip(specs, [*call.arrays, *outs], strict=True):
-        span = pool.span_of(array) if pool.array_regions else None
-        spans.append(span or (_BOUNCE, bounce_bytes))
-        if span is None:
-            bounce_bytes += -(-max(spec.nbytes, 1) // SPAN_ALIGNMENT) * SPAN_ALIGNMENT
-    if bounce_bytes > MAX_BOUNCE_BYTES:
-        return False
-    lane = pool.acquire(expires_at)
+def _run(call: TensorCall, pool: LanePool, deadline: Deadline) -> bool:
+    """Returns False if the tensors that need a bounce buffer do not fit in one."""
+    shared: tuple[Span | None, ...] = ()
+    if pool.array_regions:
+        outs = [None if call.overwrites_operand else download.out for download in call.downloads]
+        shared = tuple([pool.span_of(array) for array in (*call.arrays, *outs)])
+    lane = pool.acquire(deadline.expires_at)
     try:
-        if bounce_bytes and not pool.reserve_bounce_buffer(lane, bounce_bytes, expires_at):
+        placement = lane.placements.get((call.prepared, shared)) or _place(call, shared, pool, lane, deadline)
+        if placement is None:
             return False
         on_cancel(lane.abort)
-        _exchange(lane, call, spans, header, expires_at)
+        _exchange(lane, call, placement, deadline)
         return True
     finally:
         on_cancel(None)
         pool.release(lane)
 
 
-def _exchange(lane: PooledLane, call: TensorCall, spans: list[Span], header: bytes, expires_at: float | None) -> None:
-    bounce, operands = lane.bounce_buffer, len(call.arrays)
-    for array, spec, (region, offset) in zip(call.arrays, call.upload_specs, spans, strict=False):
-        if region == _BOUNCE and bounce is not None:
-            copy_into(bounce.view(offset, spec), array)
-    header += _encode_spans(tuple(spans), operands, _BOUNCE if bounce is None else bounce.number)
+def _place(
+    call: TensorCall, shared: tuple[Span | None, ...], pool: LanePool, lane: PooledLane, deadline: Deadline
+) -> Placement | None:
+    """Gives each operand and result that is not in shared memory a span in the lane's bounce buffer."""
+    specs, count = [*call.prepared.uploads.values(), *call.prepared.downloads], len(call.arrays)
+    given = shared or (None,) * len(specs)
+    sizes = [
+        0 if span else -(-max(spec.nbytes, 1) // SPAN_ALIGNMENT) * SPAN_ALIGNMENT
+        for spec, span in zip(specs, given, strict=True)
+    ]
+    *offsets, nbytes = itertools.accumulate(sizes, initial=0)
+    if nbytes > MAX_BOUNCE_BYTES or (nbytes and not pool.reserve_bounce_buffer(lane, nbytes, deadline.expires_at)):
+        return None
+    spans, views = list[Span](), list[Array | None]()
+    for spec, span, offset in zip(specs, given, offsets, strict=True):
+        bounce = cast(Region, lane.bounce_buffer)
+        spans.append(span or (bounce.number, offset))
+        views.append(None if span else bounce.view(offset, spec))
+    messages = [pb.Span(region=region, offset=offset) for region, offset in spans]
+    serialised = pb.Request(operands=messages[:count], results=messages[count:]).SerializeToString()
+    if len(lane.placements) >= MAX_HANDLES:
+        lane.placements.clear()
+    placement = Placement(Spans(pack_spans(spans), serialised), views[:count], views[count:])
+    lane.placements[call.prepared, shared] = placement
+    return placement
+
+
+def _exchange(lane: PooledLane, call: TensorCall, placement: Placement, deadline: Deadline) -> None:
+    for view, array in zip(placement.operands, call.arrays, strict=True):
+        if view is not None:
+            copy_into(view, array)
     try:
-        call.receive(lane.exchange(header, expires_at))
+        lane.run(call, placement.spans, deadline)
     except DeadlineExceededError:
         # The worker may still be running this call, and would write to the bounce buffer during a later one.
         lane.abort()
         raise
     except ConnectionResetError as error:
-        if any(region != _BOUNCE for region, _ in spans[operands:]):
+        if any(view is None for view in placement.results):
             raise NotRetryableError(
                 "the connection ended during the call, which is not repeated: its worker may still write to the "
                 "shared `out`. Use another array from now on"
             ) from error
         raise
-    for download, (region, offset) in zip(call.downloads, spans[operands:], strict=True):
-        if region == _BOUNCE and bounce is not None:
+    for view, download in zip(placement.results, call.downloads, strict=True):
+        if view is not None:
             if download.buffer is None:
-                download.buffer = np.empty(download.spec.shape, download.spec.dtype.numpy)
-            copy_into(download.buffer, bounce.view(offset, download.spec))
-
-
-@lru_cache(maxsize=1024)
-def _encode_spans(spans: tuple[Span, ...], operands: int, bounce: int) -> bytes:
-    messages = [pb.Span(region=bounce if region == _BOUNCE else region, offset=offset) for region, offset in spans]
-    return pb.Request(operands=messages[:operands], results=messages[operands:]).SerializeToString()
+                download.buffer = np.empty(view.shape, view.dtype)
+            copy_into(download.buffer, view)

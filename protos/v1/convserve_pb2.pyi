@@ -619,7 +619,7 @@ class InfoReply(_message.Message):
     def __init__(self, engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., device: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Mapping[str, float]] = ..., device_memory_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., restarts: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., serving_devices: _Optional[_Iterable[int]] = ..., identity: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("timeout_seconds", "forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch", "run_program", "omit_stats", "early_chunks", "operands", "results", "preferred_device")
+    __slots__ = ("timeout_seconds", "forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch", "run_program", "omit_stats", "early_chunks", "operands", "results", "preferred_device", "wants_handle", "wants_direct_socket")
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     DGRAD_FIELD_NUMBER: _ClassVar[int]
@@ -635,6 +635,8 @@ class Request(_message.Message):
     OPERANDS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     PREFERRED_DEVICE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_DIRECT_SOCKET_FIELD_NUMBER: _ClassVar[int]
     timeout_seconds: float
     forward: ForwardRequest
     dgrad: DgradRequest
@@ -650,7 +652,9 @@ class Request(_message.Message):
     operands: _containers.RepeatedCompositeFieldContainer[Span]
     results: _containers.RepeatedCompositeFieldContainer[Span]
     preferred_device: int
-    def __init__(self, timeout_seconds: _Optional[float] = ..., forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., dgrad: _Optional[_Union[DgradRequest, _Mapping]] = ..., wgrad: _Optional[_Union[WgradRequest, _Mapping]] = ..., backward: _Optional[_Union[BackwardRequest, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeRequest, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxRequest, _Mapping]] = ..., put: _Optional[_Union[PutRequest, _Mapping]] = ..., fetch: _Optional[_Union[FetchRequest, _Mapping]] = ..., run_program: _Optional[_Union[RunProgramRequest, _Mapping]] = ..., omit_stats: _Optional[bool] = ..., early_chunks: _Optional[bool] = ..., operands: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., preferred_device: _Optional[int] = ...) -> None: ...
+    wants_handle: bool
+    wants_direct_socket: bool
+    def __init__(self, timeout_seconds: _Optional[float] = ..., forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., dgrad: _Optional[_Union[DgradRequest, _Mapping]] = ..., wgrad: _Optional[_Union[WgradRequest, _Mapping]] = ..., backward: _Optional[_Union[BackwardRequest, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeRequest, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxRequest, _Mapping]] = ..., put: _Optional[_Union[PutRequest, _Mapping]] = ..., fetch: _Optional[_Union[FetchRequest, _Mapping]] = ..., run_program: _Optional[_Union[RunProgramRequest, _Mapping]] = ..., omit_stats: _Optional[bool] = ..., early_chunks: _Optional[bool] = ..., operands: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., preferred_device: _Optional[int] = ..., wants_handle: _Optional[bool] = ..., wants_direct_socket: _Optional[bool] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("region", "offset")
@@ -665,14 +669,30 @@ class AttachRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class AttachReply(_message.Message):
-    __slots__ = ("socket", "ticket", "proof")
+    __slots__ = ("socket", "ticket", "proof", "tcp")
     SOCKET_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
+    TCP_FIELD_NUMBER: _ClassVar[int]
     socket: str
     ticket: bytes
     proof: bytes
-    def __init__(self, socket: _Optional[str] = ..., ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+    tcp: TcpOffer
+    def __init__(self, socket: _Optional[str] = ..., ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., tcp: _Optional[_Union[TcpOffer, _Mapping]] = ...) -> None: ...
+
+class TcpOffer(_message.Message):
+    __slots__ = ("port", "tls", "greeting", "proof", "max_stripes")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    TLS_FIELD_NUMBER: _ClassVar[int]
+    GREETING_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    MAX_STRIPES_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    tls: bool
+    greeting: bytes
+    proof: bytes
+    max_stripes: int
+    def __init__(self, port: _Optional[int] = ..., tls: _Optional[bool] = ..., greeting: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., max_stripes: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("tensor", "backward", "program")
@@ -719,20 +739,24 @@ class ClientFrame(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., chunk: _Optional[bytes] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., map_bytes: _Optional[int] = ..., unmap: _Optional[int] = ..., first_chunk: _Optional[bytes] = ...) -> None: ...
 
 class ServerFrame(_message.Message):
-    __slots__ = ("request_id", "reply", "chunk", "error", "mapped", "first_chunk")
+    __slots__ = ("request_id", "reply", "chunk", "error", "mapped", "first_chunk", "handle", "has_direct_socket")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     MAPPED_FIELD_NUMBER: _ClassVar[int]
     FIRST_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    HAS_DIRECT_SOCKET_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     reply: Reply
     chunk: bytes
     error: Error
     mapped: int
     first_chunk: bytes
-    def __init__(self, request_id: _Optional[int] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., chunk: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., mapped: _Optional[int] = ..., first_chunk: _Optional[bytes] = ...) -> None: ...
+    handle: int
+    has_direct_socket: bool
+    def __init__(self, request_id: _Optional[int] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., chunk: _Optional[bytes] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., mapped: _Optional[int] = ..., first_chunk: _Optional[bytes] = ..., handle: _Optional[int] = ..., has_direct_socket: _Optional[bool] = ...) -> None: ...
 
 class JobTensor(_message.Message):
     __slots__ = ("dtype", "shape", "checksum")

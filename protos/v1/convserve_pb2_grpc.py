@@ -204,7 +204,7 @@ class ConvServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Attach(self, request, context):
-        """Tells a client on the server's host where to open lanes: Exchange streams whose tensors lie in shared memory.
+        """Tells a client where to open lanes: sockets that bypass gRPC, through shared memory or over TCP.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -21,6 +21,7 @@ class Config:
     listen: str = "127.0.0.1:50051"
     metrics_listen: str = "127.0.0.1:9464"
     health_listen: str = "off"
+    lane_port: str = "0"
     state_dir: Path = field(default_factory=default_state_dir)
     engine: str = "auto"
     # Empty for all devices.

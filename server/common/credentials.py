@@ -23,6 +23,8 @@ class Certificates(NamedTuple):
     key: bytes
     chain: bytes
     client_ca: bytes | None
+    # The same, for TCP lanes.
+    context: ssl.SSLContext
 
 
 class CredentialFiles:
@@ -122,14 +124,16 @@ def read_tokens(path: Path) -> dict[str, str]:
 def read_certificates(config: Config) -> Certificates:
     """gRPC would only say that it cannot listen, so Python's ssl looks at them first."""
     cert, key, client_ca = config.tls_cert or Path(), config.tls_key or Path(), config.tls_client_ca
-    found = Certificates(
-        _read("--tls-key", key), _read("--tls-cert", cert), _read("--tls-client-ca", client_ca) if client_ca else None
-    )
+    contents = _read("--tls-key", key), _read("--tls-cert", cert)
+    authorities = _read("--tls-client-ca", client_ca) if client_ca else None
 
     def refuse_password() -> NoReturn:
         raise StartupError(f"--tls-key {key} is encrypted; decrypt it with `openssl pkey`")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    # A resumed session would skip the check of the client's certificate.
+    context.options |= ssl.OP_NO_TICKET
+    context.num_tickets = 0
     try:
         context.load_cert_chain(cert, key, refuse_password)
     except OSError:
@@ -137,9 +141,10 @@ def read_certificates(config: Config) -> Certificates:
     try:
         if client_ca:
             context.load_verify_locations(client_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
     except OSError:
         raise StartupError(f"--tls-client-ca {client_ca} holds no certificate in PEM") from None
-    return found
+    return Certificates(*contents, authorities, context)
 
 
 def _read(flag: str, path: Path) -> bytes:

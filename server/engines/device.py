@@ -81,6 +81,8 @@ class Device(Protocol):
     def seconds_between(self, start: Any, end: Any) -> float:
         """Waits for the event `end`, and returns the time since `start`."""
 
+    def wait_for(self, event: Any) -> None: ...
+
     def synchronize(self) -> None: ...
 
     def load(self) -> Load:

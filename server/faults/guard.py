@@ -55,12 +55,14 @@ class FaultGuards:
         self.max_operations = max_operations
         self.heartbeat = heartbeat
         self.quarantines: dict[str, Quarantine] = {}
+        self.updates = 0
         # Called with the key of a suspected problem that has succeeded.
         self.on_cleared: Callable[[str], None] = lambda key: None
         self.of = lru_cache(maxsize=1024)(lambda problem: FaultGuard(self, problem))
 
     def update(self, quarantine: Quarantine) -> None:
         self.quarantines[quarantine.key] = quarantine
+        self.updates += 1
 
 
 class FaultGuard:

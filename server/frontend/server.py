@@ -18,7 +18,7 @@ from convserve.server.frontend.services.conv import ConvService
 from convserve.server.frontend.services.health import HEALTH_SERVICE, HealthService
 from convserve.server.frontend.services.jobs import JobService
 from convserve.server.frontend.services.programs import ProgramService
-from convserve.server.frontend.transports.lanes import LaneListener
+from convserve.server.frontend.transports.lanes import Lanes
 from convserve.server.requests.app import AppContext, InheritedState
 from convserve.server.requests.supervisor_client import SupervisorClient
 
@@ -57,7 +57,7 @@ async def _serve(inherited: InheritedState, process_index: int, control: socket.
     supervisor = SupervisorClient(control, app.workers, inherited.arena, inherited.metrics)
     await supervisor.can_start.wait()
     try:
-        server = await _listen(app)
+        server = await _listen(app, Lanes(app, inherited.lane_port))
     except StartupError as error:
         supervisor.fail(str(error))
     # The objects made so far are permanent, and a collection that went through them would stall requests.
@@ -69,11 +69,11 @@ async def _serve(inherited: InheritedState, process_index: int, control: socket.
         await server.stop(grace=_LAST_REPLIES_SECONDS)
 
 
-async def _listen(app: AppContext) -> grpc.aio.Server:
+async def _listen(app: AppContext, lanes: Lanes) -> grpc.aio.Server:
     # Imported here, so that a program can import both the command line and tritonclient.
     from convserve.server.frontend.services.inference import InferenceService
 
-    services = (ConvService(app, LaneListener(app)), JobService(app), ProgramService(app), InferenceService(app))
+    services = (ConvService(app, lanes), JobService(app), ProgramService(app), InferenceService(app))
     address, credentials = app.config.listen, app.auth.server_credentials()
     server = grpc.aio.server(
         handlers=[service.handler() for service in services],

@@ -18,7 +18,7 @@ class WorkerConfig:
 
     config: Config
     device: int
-    # Inherited descriptors of the device's metrics and the arena. With none, the worker exits after `WorkerInfo`.
+    # Inherited: the device's metrics, the arena and the server's metrics. With none, it exits after `WorkerInfo`.
     descriptors: tuple[int, ...] = ()
     # Why an earlier worker chose the engine, which this one must use too.
     engine_reason: str = ""

@@ -30,6 +30,8 @@ class MemoryPool:
         self._idle_bytes = 0
         self._workspace = Block(0, 0)
         self._allocated_bytes = 0
+        # How many blocks have gone back to the driver.
+        self.frees = 0
         # Since the last `release_unneeded`: the fewest idle blocks of each size, and the largest workspace used.
         self._unneeded: dict[int, int] = {}
         self._needed_workspace = 0
@@ -87,6 +89,7 @@ class MemoryPool:
         if block.nbytes:
             self._device.synchronize()
             self._device.free(block.address)
+            self.frees += 1
             self._allocated_bytes -= block.nbytes
             self._metrics.allocated_bytes.set(self._allocated_bytes)
 

@@ -19,7 +19,7 @@ _MAX_TRANSFORMS_PER_FILTER = 8
 _TRANSFORMED_SHARE = 0.25
 
 
-@dataclass
+@dataclass(eq=False)
 class ResidentTensor:
     spec: TensorSpec
     block: Block
@@ -29,6 +29,8 @@ class ResidentTensor:
     transposition: Transposition | None = None
     # A filter's transformed copies, by the plan that made each.
     transformed: dict[Hashable, Block] = field(default_factory=dict)
+    # Raised when one of its blocks is given up.
+    revision: int = 0
 
 
 class ResidentTensors:
@@ -87,6 +89,7 @@ class ResidentTensors:
 
     def drop_transformed(self, tensor: ResidentTensor, plan: Hashable) -> None:
         block = tensor.transformed.pop(plan)
+        tensor.revision += 1
         self._transformed_bytes -= block.nbytes
         self._memory.release(block)
 

@@ -1,6 +1,8 @@
 """One task's device buffers: uploads, transposes and downloads its operands."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, cast
 
 from convserve.core.dtypes import TensorSpec
@@ -25,6 +27,20 @@ Operand = HostOperand | ResidentOperand
 Part = tuple[int, int]
 
 
+@dataclass
+class Recording:
+    """What one run enqueued, and what must stay as it is for that to be enqueued again."""
+
+    actions: list[Callable[[], None]] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
+    # The id, the tensor and its revision.
+    tensors: set[tuple[str, ResidentTensor, int]] = field(default_factory=set)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self.blocks)
+
+
 class TaskBuffers:
     """A context that waits for the device when it ends, since no buffer may be reused while the device uses it."""
 
@@ -36,7 +52,10 @@ class TaskBuffers:
         transposer: Callable[[Transposition], Copier],
         operands: Sequence[Operand],
         owner: str,
+        recording: Recording | None = None,
     ) -> None:
+        """If the task succeeds, the `recording` gets its blocks, which its holder must release."""
+        self._recording = recording
         self._owner = owner
         self._device = device
         self._memory = memory
@@ -52,6 +71,9 @@ class TaskBuffers:
 
     def __exit__(self, failure: object, *details: object) -> None:
         self._device.synchronize()
+        if self._recording and not failure:
+            self._recording.blocks = self._acquired
+            return
         # In reverse, so that the next such task gets the same addresses, for which its plan is set up.
         for block in reversed(self._acquired):
             self._memory.release(block)
@@ -61,7 +83,18 @@ class TaskBuffers:
 
     def resident(self, index: int) -> ResidentTensor | None:
         operand = self._operands[index]
-        return self._tensors.use(operand.tensor_id, self._owner) if isinstance(operand, ResidentOperand) else None
+        if not isinstance(operand, ResidentOperand):
+            return None
+        tensor = self._tensors.use(operand.tensor_id, self._owner)
+        if self._recording:
+            self._recording.tensors.add((operand.tensor_id, tensor, tensor.revision))
+        return tensor
+
+    def enqueue(self, action: Callable[..., None], *arguments: object) -> None:
+        """For work that each run of the task needs."""
+        action(*arguments)
+        if self._recording:
+            self._recording.actions.append(partial(action, *arguments))
 
     def input(self, index: int, nbytes: int, transposition: Transposition | None = None) -> int:
         """The device address of an input, in the wanted layout. A resident tensor then keeps that layout."""
@@ -77,7 +110,7 @@ class TaskBuffers:
     def upload(self, index: int, address: int, part: Part) -> None:
         (start, end), host = part, self._host(index)
         if address != host:
-            self._device.upload(address + start, host + start, end - start)
+            self.enqueue(self._device.upload, address + start, host + start, end - start)
 
     def partial_input(self, index: int, nbytes: int, part: Part) -> int:
         """Uploads a part and zeroes the rest, since the host's memory there may hold another client's bytes."""
@@ -104,7 +137,7 @@ class TaskBuffers:
     def download(self, index: int, address: int, part: Part) -> None:
         (start, end), host = part, self._host(index)
         if address != host:
-            self._device.download(host + start, address + start, end - start)
+            self.enqueue(self._device.download, host + start, address + start, end - start)
 
     def _host(self, index: int) -> int:
         return cast(HostOperand, self._operands[index]).address
@@ -113,7 +146,7 @@ class TaskBuffers:
         if transposition is None:
             return address
         target = self.scratch(nbytes)
-        self._transposer(transposition)(target, address, 0)
+        self.enqueue(self._transposer(transposition), target, address, 0)
         return target
 
     def _rearrange(self, tensor: ResidentTensor, transposition: Transposition | None) -> None:
@@ -123,3 +156,4 @@ class TaskBuffers:
         # The old block lasts until the task ends, since the same tensor may be another operand in the old layout.
         self._acquired[-1], tensor.block = tensor.block, self._acquired[-1]
         tensor.transposition = transposition
+        tensor.revision += 1

@@ -18,6 +18,7 @@ OPS = (
     *("put_program", "get_program", "list_programs", "remove_program", "run_program", "model_infer", "model_metadata"),
 )
 _CODES = sorted({"OK", *(kind.code for kind in ERRORS)})
+ROUTES = ("grpc", "shared_memory", "shared_memory_direct", "tcp", "tcp_direct")
 EXIT_KINDS = ("device_fault", "crash", "hang", "killed", "failed_start")
 
 
@@ -72,6 +73,7 @@ class DeviceMetrics(_Registry):
         self.cache_misses = counter("algo_cache_misses", "Problems that waited for an algorithm to be chosen")
         self.tunings = counter("tunings", "Finished searches for the fastest algorithm")
         self.plans_built = counter("plans_built", "Plans built for serving")
+        self.replays = counter("replays", "Calls that were replayed from a recording, with no planning")
         self.program_builds = counter("program_builds", "Times that a program was made ready for a set of input shapes")
         self.operations = counter("flops", "Arithmetic operations served, counted as sums of products")
         self.allocations = counter("device_allocations", "Blocks of memory taken from the driver")
@@ -109,13 +111,13 @@ class DeviceMetrics(_Registry):
         self.used_bytes.set(math.nan)
 
 
-class ServerMetrics(_Registry):
-    """The metrics of the whole server. Each front end has a row, and the job scheduler the last."""
+class RequestMetrics(_Registry):
+    """The metrics of requests. Each front end has a row, then the job scheduler, and then each worker."""
 
-    def __init__(self, rows: int, devices: Sequence[int]) -> None:
-        super().__init__(CounterBlock(rows))
-        block, counter, gauge, by_label = self.block, self._counter, self._gauge, self._by_label
-        self.devices = {device: DeviceMetrics() for device in devices}
+    def __init__(self, frontends: int, devices: Sequence[int], descriptor: int | None = None) -> None:
+        super().__init__(CounterBlock(frontends + 1 + len(devices), descriptor))
+        block, by_label = self.block, self._by_label
+        self.row_of_worker = {device: row for row, device in enumerate(devices, frontends + 1)}.__getitem__
         # `prometheus.py` shows only the statuses that have occurred.
         self.requests = {op: {code: SharedCounter(block) for code in _CODES} for op in OPS}
         reasons = dict.fromkeys(kind.reason for kind in ERRORS)
@@ -127,6 +129,26 @@ class ServerMetrics(_Registry):
             "counter", "tensor_bytes", "Operands and results of successful requests", "direction", ("received", "sent")
         ).values()
         self.queued = by_label("gauge", "queue_depth", "Tasks that wait for the device, or run", "device", devices)
+        self.routes = by_label(
+            "counter", "tensor_requests", "Successful requests with tensors, by how they came", "route", ROUTES
+        )
+
+    def count_tensors(self, route: str | None, received_bytes: int, sent_bytes: int) -> None:
+        """For a request that has succeeded. A job's item has no route."""
+        self.received_bytes.add(received_bytes)
+        self.sent_bytes.add(sent_bytes)
+        if route:
+            self.routes[route].add(1)
+
+
+class ServerMetrics(RequestMetrics):
+    """The metrics of the whole server."""
+
+    def __init__(self, frontends: int, devices: Sequence[int]) -> None:
+        super().__init__(frontends, devices)
+        block, counter, gauge, by_label = self.block, self._counter, self._gauge, self._by_label
+        rows = frontends + 1
+        self.devices = {device: DeviceMetrics() for device in devices}
         self.job_tasks_queued = {device: SharedCounter(block) for device in devices}
         self.inflight_bytes = gauge("inflight_bytes", "Host memory held by requests in progress")
         self.shared_bytes = gauge("shared_bytes", "Host memory shared with clients")
@@ -146,7 +168,7 @@ class ServerMetrics(_Registry):
         self.serving = gauge("serving", "Whether health says SERVING")
         self.frontend_restarts = counter("frontend_restarts", "Front ends that ended")
         self.dropped_log_lines = counter("log_dropped_lines", "Log lines that standard error did not take")
-        # The process of each row, then each worker, then the monitor.
+        # The process of each row, and then the monitor.
         self.pids = block.numbers(rows + len(devices) + 1)
 
     @property
@@ -158,6 +180,11 @@ class ServerMetrics(_Registry):
         self.block.row = row
         for gauge in (self.inflight_bytes, self.shared_bytes, *self.queued.values(), *self.job_tasks_queued.values()):
             gauge.set(0)
+
+    def reset_worker(self, device: int) -> None:
+        """Called while the device has no worker."""
+        self.devices[device].reset_gauges()
+        self.queued[device].clear_row(self.row_of_worker(device))
 
     def resident_bytes(self) -> int:
         return int(sum(device.resident_bytes.total() for device in self.devices.values()))

@@ -56,10 +56,14 @@ class SharedCounter:
         """Sets this process's share of the total."""
         self._rows[self._block.row] = amount
 
+    def clear_row(self, row: int) -> None:
+        """Drops the share of a process that has ended."""
+        self._rows[row] = 0
+
     def try_add(self, amount: float, limit: float) -> bool:
         """Adds before it checks, so that of two processes that race for the last room, at most one gets it."""
-        self.add(amount)
-        if self.total() <= limit:
+        self._rows[self._block.row] += amount
+        if sum(self._rows) <= limit:
             return True
         self.add(-amount)
         return False
@@ -80,10 +84,12 @@ class SharedText:
 
     def __init__(self, block: CounterBlock, nbytes: int) -> None:
         self._bytes = block.take(nbytes)
+        self._written: str | None = None
 
     def read(self) -> str:
         return bytes(self._bytes).rstrip(b"\0").decode(errors="replace")
 
     def write(self, text: str) -> None:
-        size = len(self._bytes)
-        self._bytes[:] = text.encode()[:size].ljust(size, b"\0")
+        if text != self._written:
+            size, self._written = len(self._bytes), text
+            self._bytes[:] = text.encode()[:size].ljust(size, b"\0")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from convserve.server.common.config import Config
 from convserve.server.common.credentials import CredentialFiles
 from convserve.server.ipc.arena import Arena
+from convserve.server.ipc.lane_port import LanePort
 from convserve.server.ipc.supervisor_protocol import WorkerInfo
 from convserve.server.metrics.registry import ServerMetrics
 from convserve.server.programs.store import ProgramStore
@@ -24,6 +25,7 @@ class InheritedState(NamedTuple):
     credentials: CredentialFiles
     # By device, its latest worker.
     workers: Mapping[int, WorkerInfo]
+    lane_port: LanePort | None = None
 
 
 class AppContext:

@@ -2,6 +2,7 @@
 
 import hmac
 import secrets
+import ssl
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -42,6 +43,11 @@ class Authenticator:
             return grpc.dynamic_ssl_server_credentials(first, self._new_certificates, bool(self._config.tls_client_ca))
         return None
 
+    def tls_context(self) -> ssl.SSLContext | None:
+        """For a TCP lane's handshake."""
+        certificates = self._credentials.certificates
+        return certificates.context if certificates else None
+
     def refresh(self) -> bool:
         """Reloads the credential files, and returns whether the tokens have changed."""
         self._credentials.refresh(should_log=False)
@@ -80,8 +86,11 @@ class Authenticator:
 
     def confirm(self, caller: Caller) -> None:
         """Checks that the caller's token is still valid, since a stream or a lane may outlast it."""
-        if caller.digest and self._identities.get(caller.digest) != caller.identity:
+        if not self.knows(caller):
             raise UnauthenticatedError("the token has been withdrawn, or the certificate has no name")
+
+    def knows(self, caller: Caller) -> bool:
+        return not caller.digest or self._identities.get(caller.digest) == caller.identity
 
     def _digest(self, token: str) -> bytes:
         return hmac.digest(self._key, token.encode(errors="replace"), "sha256")

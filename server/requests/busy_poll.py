@@ -11,17 +11,22 @@ class BusyPoller:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
-        self._until: float | None = None
+        self._until = 0.0
+        self._is_polling = False
 
     def extend(self) -> None:
         if self._seconds:
-            if self._until is None:
-                self._loop.call_soon(self._spin)
             self._until = time.monotonic() + self._seconds
+            if not self._is_polling:
+                self._is_polling = True
+                self._loop.call_soon(self._spin)
+
+    def stop(self) -> None:
+        """Any thread may call this."""
+        self._until = 0.0
 
     def _spin(self) -> None:
-        if self._until is not None and time.monotonic() < self._until:
+        self._is_polling = time.monotonic() < self._until
+        if self._is_polling:
             os.sched_yield()
             self._loop.call_soon(self._spin)
-        else:
-            self._until = None

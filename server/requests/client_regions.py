@@ -4,20 +4,23 @@ The server makes and seals each region, so it opens nothing that a client names.
 the client's own regions, and a region stays mapped while a request uses it.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from convserve.core.errors import InvalidArgumentError, OverloadedError, TooLargeError
-from convserve.core.messages import SPAN_ALIGNMENT
 from convserve.core.units import format_bytes
 from convserve.server.common.shared_memory import create_memory
-from convserve.server.ipc.worker_protocol import Span
+from convserve.server.ipc.spans import check_spans
+from convserve.server.ipc.worker_protocol import FRONTEND, Span
 from convserve.server.metrics.shared_counters import SharedCounter
 from convserve.server.requests.worker_pool import WorkerPool
 
 # A minimum charge makes the limit bound the number of regions too.
 _MIN_CHARGE = 2**20
+
+_client_numbers = itertools.count(FRONTEND + 1)
 
 
 @dataclass
@@ -37,6 +40,7 @@ class ClientRegions:
         self._mapped: dict[int, _Shared] = {}
         self._usable: set[int] = set()
         self.lanes = 0
+        self.client = next(_client_numbers)
 
     def map(self, nbytes: int) -> tuple[int, int]:
         """Makes a region. Returns its number, and a descriptor that stays open as long as the region lasts."""
@@ -52,7 +56,7 @@ class ClientRegions:
         except OSError as error:
             self._held.add(-charge)
             raise OverloadedError(f"the server cannot make shared memory: {error}") from error
-        region = self._workers.add_region(descriptor, nbytes, pin=True)
+        region = self._workers.add_region(descriptor, nbytes, self.client)
         self._mapped[region] = _Shared(nbytes)
         self._usable.add(region)
         return region, descriptor
@@ -64,21 +68,7 @@ class ClientRegions:
 
     def acquire(self, spans: Sequence[Span], sizes: Sequence[int], operands: int) -> None:
         """Checks a request's spans and holds their regions. The first `operands` spans are inputs, the rest results."""
-        for index, (region, offset) in enumerate(spans):
-            if region not in self._usable:
-                raise InvalidArgumentError(f"a span names region {region}, which this client has not mapped")
-            end = offset + sizes[index]
-            if offset % SPAN_ALIGNMENT or end > self._mapped[region].nbytes:
-                raise InvalidArgumentError(
-                    f"a span of {sizes[index]} bytes starts at {offset}; it must start at a multiple of "
-                    f"{SPAN_ALIGNMENT}, and end within its region's {self._mapped[region].nbytes} bytes"
-                )
-            if index < operands:
-                continue
-            for earlier in range(index):
-                other, start = spans[earlier]
-                if other == region and max(start, offset) < min(start + sizes[earlier], end):
-                    raise InvalidArgumentError("the span of a result overlaps another span")
+        check_spans(spans, sizes, operands, self._usable_bytes)
         for region, _ in spans:
             self._mapped[region].references += 1
 
@@ -89,6 +79,9 @@ class ClientRegions:
     def close(self) -> None:
         for region in list(self._usable):
             self.unmap(region)
+
+    def _usable_bytes(self, region: int) -> int | None:
+        return self._mapped[region].nbytes if region in self._usable else None
 
     def _decref(self, region: int) -> None:
         shared = self._mapped[region]

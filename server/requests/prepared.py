@@ -43,6 +43,8 @@ class PreparedRequest:
     options: TransferOptions
     is_transfer: bool = False
     is_program: bool = False
+    # The state of the program's file.
+    program_stamp: tuple[int, ...] = ()
     operations: float = 0.0
     # The largest of a program's intermediate tensors.
     largest_inner_bytes: int = 0

@@ -66,7 +66,7 @@ class TensorRequest:
         self._operands: list[OperandRef] = [
             sources[each].tensor_id if isinstance(each, str) else buffers[each] for each in prepared.operands
         ]
-        # What the chunks must fill, in order, and where the results will be. A request on a lane has neither.
+        # What the chunks must fill, in order, and where the results will be. With spans, there are neither.
         self.incoming = views[len(prepared.inline) : prepared.input_buffer_count]
         self.outgoing = views[prepared.input_buffer_count :]
         self._assembler = Assembler(self.incoming)
@@ -86,6 +86,11 @@ class TensorRequest:
     def missing_bytes(self) -> int:
         return self._assembler.missing
 
+    @property
+    def discards_parts(self) -> bool:
+        """Whether the memory of a part of the result is given up as soon as `send_early` has returned."""
+        return bool(self._staged) and self._staged[0].overflows
+
     def has_stalled(self) -> bool:
         """Whether the upload has made too little progress since the last call."""
         before, self._missing_at_last_check = self._missing_at_last_check, self._assembler.missing
@@ -99,9 +104,10 @@ class TensorRequest:
                 self._failure = error
             self._wake()
 
-    def mark_received(self) -> None:
-        """For a caller that has filled `incoming` itself."""
-        self._assembler = Assembler(())
+    def mark_received(self, nbytes: int | None = None) -> None:
+        """For a caller that fills `incoming` itself: the next `nbytes` are there, or by default all."""
+        self._assembler.missing -= self._assembler.missing if nbytes is None else nbytes
+        self._wake()
 
     def fail(self, error: ConvError) -> None:
         self._failure = self._failure or error
@@ -117,8 +123,8 @@ class TensorRequest:
             if self._assembler.missing or self._failure:
                 await self._until(lambda: not self._assembler.missing)
             results = await self._run_task()
-        self.app.metrics.received_bytes.add(self.prepared.received_bytes)
-        self.app.metrics.sent_bytes.add(self.prepared.sent_bytes)
+        route = None if self.info.is_job else self.info.transport
+        self.app.metrics.count_tensors(route, self.prepared.received_bytes, self.prepared.sent_bytes)
         return results
 
     def close(self) -> None:
@@ -198,7 +204,7 @@ class TensorRequest:
     def _plan_parts(self, may_send_early: bool) -> tuple[int, int] | None:
         """Returns the number of samples and the fewest in a part, or None. A transfer's samples are its bytes."""
         prepared = self.prepared
-        if prepared.is_transfer and self._staged and self._staged[0].overflows and not prepared.options.as_values:
+        if prepared.is_transfer and self.discards_parts and not prepared.options.as_values:
             # Memory outside the arena is given up part by part, so that the tensor is never on this host twice.
             can_split = may_send_early if self.outgoing else self.incoming
             return (prepared.buffer_sizes[0], _TRANSFER_PART_BYTES) if can_split else None

@@ -12,7 +12,7 @@ from convserve.core.units import format_bytes
 from convserve.server.common.alignment import aligned
 from convserve.server.common.shared_memory import SharedRegion, create_memory
 from convserve.server.ipc.arena import Arena
-from convserve.server.ipc.worker_protocol import ARENA, Span
+from convserve.server.ipc.worker_protocol import ARENA, FRONTEND, Span
 from convserve.server.metrics.shared_counters import SharedCounter
 from convserve.server.requests.worker_pool import WorkerPool
 
@@ -41,7 +41,7 @@ class StagedBuffers(NamedTuple):
 class Staging:
     def __init__(self, arena: Arena, workers: WorkerPool, held: SharedCounter, limit: int) -> None:
         self.limit = limit
-        self._arena = arena
+        self.arena = arena
         self._workers = workers
         self._held = held
 
@@ -53,17 +53,17 @@ class Staging:
                 f"the request's operands and results take {format_bytes(charge)}, "
                 f"and the server's inflight_bytes limit is {format_bytes(self.limit)}"
             )
-        if not self._held.try_add(charge, self.limit):
+        if not self.try_charge(charge):
             raise OverloadedError(
                 f"other requests hold {format_bytes(int(self._held.total()))} of the server's inflight_bytes limit "
                 f"of {format_bytes(self.limit)}; try again"
             )
-        number, region, offset = ARENA, self._arena.region, self._arena.allocate(aligned_bytes)
+        number, region, offset = ARENA, self.arena.region, self.arena.allocate(aligned_bytes)
         if offset is None:
             try:
                 number, region, offset = *self._map(aligned_bytes), 0
             except OSError as error:
-                self._held.add(-charge)
+                self.discharge(charge)
                 raise OverloadedError(f"the server cannot map host memory for the request: {error}") from error
         spans, views = [], []
         for nbytes in sizes:
@@ -74,13 +74,19 @@ class Staging:
 
     def release(self, staged: StagedBuffers) -> None:
         number, offset = staged.spans[0]
-        self._held.add(-staged.charge)
+        self.discharge(staged.charge)
         if staged.overflows:
             self._workers.drop_region(number)
             # A traceback may hold the mapping a while longer, but need not hold its pages.
             staged.discard(0, staged.aligned_bytes)
         else:
-            self._arena.free(offset, staged.aligned_bytes)
+            self.arena.free(offset, staged.aligned_bytes)
+
+    def try_charge(self, nbytes: int) -> bool:
+        return self._held.try_add(nbytes, self.limit)
+
+    def discharge(self, nbytes: int) -> None:
+        self._held.add(-nbytes)
 
     def _map(self, nbytes: int) -> tuple[int, SharedRegion]:
         descriptor = create_memory("overflow", nbytes)
@@ -89,4 +95,4 @@ class Staging:
         except OSError:
             os.close(descriptor)
             raise
-        return self._workers.add_region(descriptor, nbytes, pin=False), region
+        return self._workers.add_region(descriptor, nbytes, FRONTEND), region

@@ -156,6 +156,7 @@ def _validate_program(
         {each.name: resolved[each.source].spec for each in graph.outputs},
         options,
         is_program=True,
+        program_stamp=stored.stamp,
         operations=operations,
         largest_inner_bytes=max(each.spec.nbytes for each in resolved.values()),
     )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from convserve.core.errors import ConvError, OverloadedError, UnavailableError
 from convserve.server.ipc.async_socket import AsyncMessageSocket
 from convserve.server.ipc.supervisor_protocol import WorkerInfo
-from convserve.server.ipc.worker_protocol import ARENA, OperandRef, WorkerOp
+from convserve.server.ipc.worker_protocol import ARENA, DirectCaller, OperandRef, WorkerOp
 from convserve.server.metrics.shared_counters import SharedCounter
 from convserve.server.tasks import TaskContext
 
@@ -24,7 +24,7 @@ class WorkerStuckError(UnavailableError):
 class RegionFile(NamedTuple):
     descriptor: int
     nbytes: int
-    pin: bool
+    client: int
 
 
 class WorkerClient:
@@ -40,6 +40,7 @@ class WorkerClient:
     ) -> None:
         self.info = info
         self.queued = queued
+        self.direct_sockets = 0
         self._socket = AsyncMessageSocket(connection, self._receive, on_closed=lambda: None)
         self._queue_length = queue_length
         self._regions = regions
@@ -62,20 +63,31 @@ class WorkerClient:
         for operand in operands:
             if not isinstance(operand, str) and operand[0] not in self._mapped:
                 self._map(operand[0])
-        if not self.queued.try_add(1, self._queue_length):
+        if not self.try_enqueue():
             raise OverloadedError(f"the server's queue_length of {self._queue_length} is reached; try again")
         call_id = self._send(WorkerOp.RUN, on_done, task, operands, *context)
         self._running.add(call_id)
         return call_id
 
+    def try_enqueue(self) -> bool:
+        """Takes a place in the device's queue, which the caller must subtract from `queued` again."""
+        return self.queued.try_add(1, self._queue_length)
+
+    def open_direct(self, caller: DirectCaller, descriptor: int, on_done: OnDone) -> int:
+        return self._send(WorkerOp.OPEN, on_done, caller, descriptor=descriptor)
+
+    def notify(self, op: WorkerOp, call_id: int, *arguments: object) -> None:
+        """Sends an `op` that has no outcome."""
+        self._socket.send(pickle.dumps((int(op), call_id, *arguments)))
+
     def cancel(self, call_id: int) -> None:
         if call_id in self._running:
-            self._socket.send(pickle.dumps((int(WorkerOp.CANCEL), call_id)))
+            self.notify(WorkerOp.CANCEL, call_id)
 
     def unmap(self, region: int) -> None:
         if region in self._mapped:
             self._mapped.remove(region)
-            self._socket.send(pickle.dumps((int(WorkerOp.UNMAP), 0, region)))
+            self.notify(WorkerOp.UNMAP, 0, region)
 
     def free(self, tensor_ids: list[str], owner: str) -> None:
         if self.is_up:
@@ -106,9 +118,9 @@ class WorkerClient:
             if isinstance(outcome, ConvError):
                 self._mapped.discard(region)
 
-        descriptor, nbytes, pin = self._regions[region]
+        descriptor, nbytes, client = self._regions[region]
         try:
-            self._send(WorkerOp.MAP, forget_a_failure, region, nbytes, pin, descriptor=descriptor)
+            self._send(WorkerOp.MAP, forget_a_failure, region, nbytes, client, descriptor=descriptor)
         except OSError as error:
             raise OverloadedError(f"the server cannot pass host memory to its worker: {error}") from error
         self._mapped.add(region)

@@ -118,10 +118,10 @@ class WorkerPool:
         ]
         return list(itertools.chain(*await asyncio.gather(*asked), *groups.values()))
 
-    def add_region(self, descriptor: int, nbytes: int, pin: bool) -> int:
+    def add_region(self, descriptor: int, nbytes: int, client: int) -> int:
         """Takes the descriptor over, and returns the region's number."""
         region = next(self._region_numbers)
-        self._regions[region] = RegionFile(descriptor, nbytes, pin)
+        self._regions[region] = RegionFile(descriptor, nbytes, client)
         return region
 
     def drop_region(self, region: int) -> None:

@@ -125,7 +125,7 @@ class OpRunner:
             launch = self._bind(choice, inputs, output, buffers.resident(step.inputs[1]) if len(inputs) > 1 else None)
             with device.paused_stream() if context.wants_stats else _NO_PAUSE:
                 uploaded = device.record_event()
-                launch()
+                buffers.enqueue(launch)
                 computed = device.record_event()
         except EngineError as error:
             if not isinstance(error, OutOfMemoryError):

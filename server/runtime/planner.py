@@ -65,6 +65,8 @@ class Planner:
         self._plans: OrderedDict[tuple[Problem, str], Plan] = OrderedDict()
         self._signature_and_guard = lru_cache(maxsize=_MAX_PLANS)(self._make_signature_and_guard)
         self.searches = SearchQueue()
+        # Raised when a plan is closed, or a cached choice changes.
+        self.revision = 0
 
     def choose(self, problem: Problem, policy: Policy, resident: bool = False) -> Generator[Search, None, Choice]:
         signature, guard = self._signature_and_guard(problem, policy)
@@ -127,6 +129,7 @@ class Planner:
             plan = self._plans[key] = self.build(problem, trial)
             if len(self._plans) > _MAX_PLANS:
                 self._plans.popitem(last=False)[1].close()
+                self.revision += 1
         self._plans.move_to_end(key)
         return plan
 
@@ -139,12 +142,19 @@ class Planner:
 
     def forget(self, choice: Choice) -> None:
         """Drops the cached choice, so that the next request for its signature tunes again."""
-        self._cache.discard(choice.signature)
+        self._store(choice.signature, None)
 
     def close(self) -> None:
         self.searches.close()
         while self._plans:
             self._plans.popitem()[1].close()
+
+    def _store(self, signature: Signature, entry: TuningResult | None) -> None:
+        self.revision += 1
+        if entry is None:
+            self._cache.discard(signature)
+        else:
+            self._cache.put(signature, entry)
 
     def _make_signature_and_guard(self, problem: Problem, policy: Policy) -> tuple[Signature, FaultGuard]:
         limit = self._workspace_limit
@@ -167,7 +177,7 @@ class Planner:
         try:
             choice = _choice(signature, entry, guard, resident)
             if guard.bars(choice.trial.algorithm_id):
-                self._cache.discard(signature)
+                self._store(signature, None)
                 return None
             guard.begin(choice.trial.algorithm_id)
             self.plan(choice.problem, choice.trial)
@@ -177,7 +187,7 @@ class Planner:
             raise DeviceFullError(f"the device has too little free memory to build a plan: {error}") from error
         except Exception as error:
             log.warning("the cached algorithm for %s cannot be rebuilt: %r", signature.problem, error)
-            self._cache.discard(signature)
+            self._store(signature, None)
             return None
         return choice
 
@@ -213,7 +223,7 @@ class Planner:
         # Built now, while their compiled kernels are still in memory.
         for choice in (_choice(signature, entry, guard, resident) for resident in (False, True)):
             self.plan(choice.problem, choice.trial)
-        self._cache.put(signature, entry)
+        self._store(signature, entry)
         if signature.timed:
             self._metrics.tunings.add(1)
         self._metrics.tuning.observe(time.perf_counter() - started)
@@ -222,7 +232,7 @@ class Planner:
 
     def _audit(self, signature: Signature, entry: TuningResult) -> Generator[None, None, TuningResult]:
         entry = yield from self._tuner.audit(signature, entry)
-        self._cache.put(signature, entry)
+        self._store(signature, entry)
         return entry
 
     def _found_earlier(self, signature: Signature) -> list[Candidate]:

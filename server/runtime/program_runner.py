@@ -129,13 +129,13 @@ class ProgramRunner:
             start = device.record_event()
             for index, (spec, address) in enumerate(zip(task.inputs, executable.inputs, strict=True)):
                 if buffers.resident(index):
-                    device.copy_bytes(address, buffers.input(index, spec.nbytes), spec.nbytes)
+                    buffers.enqueue(device.copy_bytes, address, buffers.input(index, spec.nbytes), spec.nbytes)
                 else:
                     buffers.upload(index, address, (0, spec.nbytes))
             # The first run waits for the device after each instruction, so its stream must not be paused.
             with device.paused_stream() if wants_stats and executable.has_run else nullcontext():
                 uploaded = device.record_event()
-                executable.run()
+                buffers.enqueue(executable.run)
                 computed = device.record_event()
             for index, (address, spec) in enumerate(executable.outputs, len(task.inputs)):
                 tensor_id = None

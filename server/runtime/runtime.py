@@ -19,7 +19,7 @@ from convserve.server.faults.guard import FaultGuards
 from convserve.server.limits import DeviceLimits
 from convserve.server.memory.pool import MemoryPool
 from convserve.server.memory.resident import ResidentTensors
-from convserve.server.memory.task_buffers import Operand, ResidentOperand, TaskBuffers
+from convserve.server.memory.task_buffers import Operand, Recording, ResidentOperand, TaskBuffers
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.handle import BuildOutOfMemoryError, Handle
 from convserve.server.runtime.op_runner import OpRunner
@@ -27,6 +27,7 @@ from convserve.server.runtime.planner import Planner
 from convserve.server.runtime.preload import preload
 from convserve.server.runtime.program_cache import ProgramCache
 from convserve.server.runtime.program_runner import ProgramRunner
+from convserve.server.runtime.replay import Replays, ReplaySlot
 from convserve.server.runtime.timing import EventTimer
 from convserve.server.tasks import Compute, Ranking, Result, RunProgram, Task, TaskContext, Transfer, Tune
 from convserve.server.tuning.queue import Search
@@ -62,6 +63,9 @@ class Runtime:
         self._program_cache = ProgramCache(device, memory, metrics, config.program_shapes, limits.resident_bytes // 2)
         self._ops = OpRunner(device, memory, planner, self.tensors, guards, timer, metrics)
         self._programs = ProgramRunner(engine, memory, planner, self._program_cache, guards, timer, metrics)
+        self.replays = Replays(
+            device, memory, self.tensors, metrics, lambda: memory.frees + planner.revision + guards.updates
+        )
         self._transposer = lru_cache(maxsize=1024)(lambda transposition: device.copier(transposition.copy))
         self._release_seconds = config.release_seconds
         self._last_release = self._last_program_check = 0.0
@@ -81,9 +85,12 @@ class Runtime:
             return (yield from self._programs.prepare(task))
         return Handle(task)
 
-    def run(self, handle: Handle, operands: Sequence[Operand], context: TaskContext) -> list[Result]:
+    def run(
+        self, handle: Handle, operands: Sequence[Operand], context: TaskContext, recording: Recording | None = None
+    ) -> list[Result]:
         """Moves the operands, runs the kernels, and waits for the device."""
-        buffers = TaskBuffers(self.engine.device, self._memory, self.tensors, self._transposer, operands, context.owner)
+        device, owner = self.engine.device, context.owner
+        buffers = TaskBuffers(device, self._memory, self.tensors, self._transposer, operands, owner, recording)
         if isinstance(handle.task, Compute):
             return self._ops.compute(handle.task, handle.choices, buffers, context)
         if isinstance(handle.task, RunProgram):
@@ -91,9 +98,9 @@ class Runtime:
         return self._ops.transfer(handle.task, buffers, context)
 
     def execute(
-        self, task: Task, operands: Sequence[Operand], context: TaskContext
+        self, task: Task, operands: Sequence[Operand], context: TaskContext, slot: ReplaySlot | None = None
     ) -> Generator[Search, None, list[Result] | Ranking]:
-        """Prepares and runs a task.
+        """Prepares and runs a task. If that keeps being done with one `slot`, it gets a replay.
 
         If memory is short, it empties the caches and tries again, and then again with ever less workspace.
         """
@@ -104,7 +111,11 @@ class Runtime:
                 if isinstance(task, Tune):
                     return (yield from self._planner.rank(task))
                 handle = yield from self.prepare(task, operands, context.owner)
-                return self.run(handle, operands, context)
+                if slot is None or attempt or not (started := self.replays.start_run(slot, handle)):
+                    return self.run(handle, operands, context)
+                results = self.run(handle, operands, context._replace(wants_stats=True), started[0])
+                self.replays.keep(slot, handle, results[0], *started)
+                return results
             except BuildOutOfMemoryError as error:
                 shortage, handle = str(error), error.handle
             except (DeviceFullError, OutOfMemoryError) as error:
@@ -136,9 +147,11 @@ class Runtime:
             self._program_cache.drop_removed()
         if now - self._last_release >= self._release_seconds:
             self._last_release = now
+            self.replays.drop_all()
             self._memory.release_unneeded()
 
     def close(self) -> None:
+        self.replays.drop_all()
         self._planner.close()
         self._program_cache.drop_all()
         self.tensors.expire(math.inf)
@@ -146,6 +159,7 @@ class Runtime:
         self.engine.close()
 
     def _empty_caches(self) -> None:
+        self.replays.drop_all()
         self.searches.reset_background()
         self.tensors.drop_all_transformed()
         self._program_cache.drop_all()

@@ -2,12 +2,15 @@
 
 import errno
 import ipaddress
+import os
 import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from convserve.server.common.config import Config
 from convserve.server.common.errors import StartupError, cannot_listen
+from convserve.server.ipc.lane_port import LanePort
 
 
 def reserve_for_grpc(flag: str, address: str, resources: ExitStack) -> str:
@@ -52,6 +55,31 @@ def listen_for_metrics(address: str, resources: ExitStack) -> tuple[socket.socke
             "If another server is running, choose another --listen and --metrics-listen, or 'off'"
         ) from error
     return listener, f"{host}:{listener.getsockname()[1]}"
+
+
+def listen_for_lanes(config: Config, resources: ExitStack) -> LanePort | None:
+    """Listens on the host of --listen, and so no wider than gRPC."""
+    if config.lane_port == "off" or config.listen.startswith("unix:"):
+        return None
+    if not (config.lane_port.isdecimal() and int(config.lane_port) < 2**16):
+        raise StartupError(f"--lane-port is {config.lane_port!r}; write a port, 0 for any free one, or off")
+    host, port = _split("--listen", config.listen)[0].strip("[]"), int(config.lane_port)
+    listeners: list[socket.socket] = []
+    for family, *_, where in dict.fromkeys(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)):
+        both = where[0] == "::" and socket.has_dualstack_ipv6()
+        try:
+            listener = socket.create_server((where[0], port, *where[2:]), family=family, dualstack_ipv6=both)
+        except OSError as error:
+            # A name may resolve to a family that this machine lacks.
+            if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT) or (listeners and config.lane_port == "0"):
+                continue
+            raise StartupError(
+                f"cannot listen for TCP lanes on port {port}: {os.strerror(error.errno or 0)}. "
+                "Choose another --lane-port, 0 for any free one, or 'off'"
+            ) from error
+        listeners.append(resources.enter_context(listener))
+        port = listener.getsockname()[1]
+    return LanePort(listeners, config.frontends or 1) if listeners else None
 
 
 def is_private(address: str) -> bool:

@@ -19,6 +19,7 @@ from convserve.server.common.errors import StartupError
 from convserve.server.faults.history import CrashHistory, Quarantine
 from convserve.server.frontend import server as frontend
 from convserve.server.ipc.arena import Arena
+from convserve.server.ipc.lane_port import LanePort
 from convserve.server.ipc.supervisor_protocol import (
     Cleared,
     Connect,
@@ -71,8 +72,9 @@ def supervise(
     with relay.running(), ExitStack() as resources:
         config = startup.reserve(config.fitted_to_host(), resources)
         metrics_socket, metrics_listen = ports.listen_for_metrics(config.metrics_listen, resources)
+        lane_port = ports.listen_for_lanes(config, resources)
         config, engine_reason = startup.detect_devices(replace(config, metrics_listen=metrics_listen))
-        supervisor = _Supervisor(config, engine_reason, warm, metrics_socket, relay, on_event)
+        supervisor = _Supervisor(config, engine_reason, warm, metrics_socket, lane_port, relay, on_event)
         resources.callback(supervisor.stop_all)
         while not should_stop():
             supervisor.start_children()
@@ -94,16 +96,18 @@ class _Supervisor:
         engine_reason: str,
         warm: Shapes,
         metrics_socket: socket.socket | None,
+        lane_port: LanePort | None,
         relay: LogRelay,
         on_event: Callable[[Listening | Warmed], None],
     ) -> None:
         self._config = config
         self._engine_reason = engine_reason
         self._metrics_socket = metrics_socket
+        self._lane_port = lane_port
         self._relay = relay
         self._on_event = on_event
         rows = (config.frontends or 1) + 1
-        self._metrics = ServerMetrics(rows, config.devices)
+        self._metrics = ServerMetrics(rows - 1, config.devices)
         self._arena = Arena(config.staging_bytes)
         self._credentials = CredentialFiles(config)
         self._crashes = CrashHistory(config.state_dir)
@@ -188,9 +192,9 @@ class _Supervisor:
         config, metrics = self._config, self._metrics
         if isinstance(slot, _WorkerSlot):
             device_metrics = metrics.devices[slot.device]
-            device_metrics.reset_gauges()
+            metrics.reset_worker(slot.device)
             device_metrics.heartbeat.idle(startup.DEVICE_OPEN_SECONDS)
-            descriptors = (device_metrics.block.descriptor, self._arena.descriptor)
+            descriptors = (device_metrics.block.descriptor, self._arena.descriptor, metrics.block.descriptor)
             child = slot.start(partial(exec_worker, descriptors))
             rest = (self._engine_reason, slot.warm, self._crashes.quarantines(), slot.preload_seconds)
             child.send(WorkerConfig(config, slot.device, descriptors, *rest))
@@ -198,7 +202,9 @@ class _Supervisor:
             child = slot.start(partial(monitor.run, config, metrics, self._metrics_socket))
         else:
             run = job_scheduler.run if slot is self._job_scheduler else frontend.run
-            inherited = InheritedState(config, metrics, self._arena, self._credentials, self._worker_infos)
+            inherited = InheritedState(
+                config, metrics, self._arena, self._credentials, self._worker_infos, self._lane_port
+            )
             child = slot.start(partial(run, inherited, slot.index))
             for worker in self._workers:
                 self._connect(slot, worker)
@@ -250,7 +256,8 @@ class _Supervisor:
         self._started, config = True, self._config
         self._update_health()
         metrics = "off" if config.metrics_listen == "off" else f"on {config.metrics_listen}"
-        log.info("serving on %s, with metrics %s", config.listen, metrics)
+        lanes = f"on port {self._lane_port.number}" if self._lane_port else "off"
+        log.info("serving on %s, with metrics %s and TCP lanes %s", config.listen, metrics, lanes)
         addresses = (config.listen, config.metrics_listen, config.health_listen)
         self._on_event(Listening(*addresses, config.engine, self._engine_reason))
 
@@ -287,7 +294,7 @@ class _Supervisor:
             if status is None:
                 return
             details["device"] = slot.device
-            self._metrics.devices[slot.device].reset_gauges()
+            self._metrics.reset_worker(slot.device)
             for sender in self._senders:
                 sender.send(WorkerExited(slot.device, exit.reason.cause))
         elif status is None:

@@ -19,10 +19,12 @@ from convserve.server.engines.device import Device
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.registry import open_engine
 from convserve.server.ipc.supervisor_protocol import Cleared, Failed, Ready, Warmed, WorkerConfig, WorkerInfo
-from convserve.server.metrics.registry import DeviceMetrics
+from convserve.server.metrics.registry import DeviceMetrics, RequestMetrics
+from convserve.server.metrics.request_log import RequestLog
 from convserve.server.runtime.runtime import Runtime
 from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.tasks import Tune
+from convserve.server.worker.direct import DirectSettings
 from convserve.server.worker.loop import SupervisorChannel, WorkerLoop
 
 _LOAD_REPORT_SECONDS = 1.0
@@ -47,7 +49,10 @@ def serve(startup: WorkerConfig, supervisor: SupervisorChannel) -> None:
     for quarantine in startup.quarantines:
         runtime.guards.update(quarantine)
     scheduler, arena = Scheduler(runtime), startup.descriptors[1]
-    loop = WorkerLoop(scheduler, SharedRegion(arena, os.fstat(arena).st_size), supervisor)
+    requests = RequestMetrics(config.frontends or 1, config.devices, startup.descriptors[2])
+    requests.block.row = requests.row_of_worker(startup.device)
+    settings = DirectSettings(scheduler, RequestLog(requests), startup.device, config.queue_length)
+    loop = WorkerLoop(settings, SharedRegion(arena, os.fstat(arena).st_size), supervisor)
     _warm(scheduler, startup, supervisor)
     gc.freeze()
     supervisor.send(Ready())

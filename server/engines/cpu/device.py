@@ -87,6 +87,9 @@ class CpuDevice:
     def seconds_between(self, start: float, end: float) -> float:
         return end - start
 
+    def wait_for(self, event: float) -> None:
+        pass
+
     def synchronize(self) -> None:
         pass
 

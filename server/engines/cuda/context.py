@@ -88,8 +88,11 @@ class CudaContext:
         return event
 
     def seconds_between(self, start: Any, end: Any) -> float:
-        check(driver.cuEventSynchronize(end))
+        self.wait_for(end)
         return float(check(driver.cuEventElapsedTime(start, end))) / 1000
+
+    def wait_for(self, event: Any) -> None:
+        check(driver.cuEventSynchronize(event))
 
     def synchronize(self) -> None:
         check(driver.cuStreamSynchronize(self.stream))

@@ -98,8 +98,11 @@ class HipContext:
         return event
 
     def seconds_between(self, start: Any, end: Any) -> float:
-        check(hip.hipEventSynchronize(end))
+        self.wait_for(end)
         return float(check(hip.hipEventElapsedTime(start, end))) / 1000
+
+    def wait_for(self, event: Any) -> None:
+        check(hip.hipEventSynchronize(event))
 
     def synchronize(self) -> None:
         check(hip.hipStreamSynchronize(self.stream))

@@ -24,7 +24,7 @@ from convserve.core.messages import (
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.handlers import Context, Handler, set_failure, unary
 from convserve.server.frontend.transports.exchange import Exchange
-from convserve.server.frontend.transports.lanes import LaneListener
+from convserve.server.frontend.transports.lanes import Lanes
 from convserve.server.ipc.worker_protocol import WorkerOp
 from convserve.server.limits import min_operations
 from convserve.server.requests.app import AppContext
@@ -37,7 +37,7 @@ from convserve.server.tasks import Ranking, TaskContext, Tune
 
 
 class ConvService:
-    def __init__(self, app: AppContext, lanes: LaneListener) -> None:
+    def __init__(self, app: AppContext, lanes: Lanes) -> None:
         self._app = app
         self._lanes = lanes
         self._version = metadata.version("convserve")

@@ -1,1 +1,1 @@
-"""The streams that carry many requests: Exchange over gRPC, and lanes through shared memory."""
+"""What carries many requests: Exchange streams over gRPC, and lanes through shared memory or over TCP."""

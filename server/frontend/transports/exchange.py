@@ -1,11 +1,8 @@
-"""One Exchange stream or lane: many requests, each with its own deadline, cancellation and error."""
+"""One Exchange stream or shared-memory lane: many requests, each with its own deadline, cancellation and error."""
 
 import asyncio
-import math
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import lru_cache, partial
-from typing import NamedTuple
+from functools import partial
 
 import grpc
 
@@ -17,44 +14,25 @@ from convserve.core.errors import (
     InvalidArgumentError,
     OverloadedError,
 )
-from convserve.core.messages import encode_error
 from convserve.protos.v1 import convserve_pb2 as pb
-from convserve.server.ipc.worker_protocol import Span
+from convserve.server.frontend.transports.header import Header, error_frame, parse_header
 from convserve.server.requests.app import AppContext
 from convserve.server.requests.auth import Caller
-from convserve.server.requests.client_regions import ClientRegions, ClientSpans
-from convserve.server.requests.operands import Sources
-from convserve.server.requests.prepared import PreparedRequest
+from convserve.server.requests.client_regions import ClientRegions
 from convserve.server.requests.reply import serialised_reply
 from convserve.server.requests.request import TensorRequest
 from convserve.server.requests.tracker import RequestInfo
-from convserve.server.requests.validation import MAX_CACHED_HEADER_BYTES, ProgramCall, parse, prepare
+from convserve.server.requests.validation import parse
 
 MAX_OPEN_REQUESTS = 1024
 _CANCELLATION_SECONDS = 0.02
 
 
-class _Header(NamedTuple):
-    """A parsed pb.Request."""
-
-    op: str
-    # What is asked for, or why it is refused.
-    call: tuple[PreparedRequest, Sources] | ProgramCall | Exception
-    timeout_seconds: float
-    wants_stats: bool
-    early_chunks: bool
-    operand_spans: list[Span]
-    result_spans: list[Span]
-    preferred_device: int | None
-
-
-class _RefusedError(Exception):
-    """Carries a refusal past the cache of headers, which must not keep it."""
-
-
 class Exchange:
-    # Only a lane has regions of shared memory.
+    _transport = "grpc"
+    # Only a lane has regions of shared memory, and direct calls.
     _regions: ClientRegions | None = None
+    has_direct_call = False
 
     def __init__(
         self, app: AppContext, write: Callable[[bytes], Awaitable[None]], stream_id: str, caller: Caller
@@ -98,6 +76,9 @@ class Exchange:
             self._app.auth.confirm(self._caller)
         except ConvError as error:
             self.end(error)
+
+    def stop_direct_calls(self) -> None:
+        pass
 
     def check_stalls(self) -> None:
         limit = f"the server's stall_seconds limit of {self._app.config.stall_seconds:g} s"
@@ -151,20 +132,21 @@ class Exchange:
             self._app.tracker.record_failure(RequestInfo("unknown", self._caller, self._log_id(request_id)), refusal)
             await self._send_error(request_id, refusal)
             return
-        self._handlers[request_id] = asyncio.create_task(self._handle(request_id, _parse_header(head), first_chunk))
+        self._handlers[request_id] = asyncio.create_task(self._handle(request_id, parse_header(head), first_chunk))
         # The task's first step registers the request, which its chunks must find.
         await asyncio.sleep(0)
 
-    async def _handle(self, request_id: int, header: _Header, first_chunk: memoryview) -> None:
-        deadline = time.monotonic() + (header.timeout_seconds or math.inf)
-        info = RequestInfo(header.op, self._caller, self._log_id(request_id), deadline)
+    async def _handle(self, request_id: int, header: Header, first_chunk: memoryview) -> None:
+        info = header.info(self._caller, self._log_id(request_id), self._transport)
         try:
             try:
                 with self._app.tracker.track(info):
                     self._app.tracker.admit(info)
-                    request = self._requests[request_id] = self._open(info, header)
+                    request = self._requests[request_id] = header.open(self._app, info, self._regions)
                     try:
-                        await self._run_and_reply(request_id, request, header, first_chunk)
+                        if first_chunk:
+                            request.receive(first_chunk)
+                        await self._run_and_reply(request_id, request, header)
                     finally:
                         del self._requests[request_id]
                         request.close()
@@ -175,38 +157,8 @@ class Exchange:
         finally:
             del self._handlers[request_id]
 
-    def _open(self, info: RequestInfo, header: _Header) -> TensorRequest:
-        if isinstance(header.call, Exception):
-            raise header.call
-        call = header.call.prepare(self._app.programs) if isinstance(header.call, ProgramCall) else header.call
-        spans = None
-        if self._regions:
-            spans = ClientSpans(self._regions, header.operand_spans, header.result_spans)
-        elif header.operand_spans or header.result_spans:
-            raise InvalidArgumentError("the request has spans, which only a lane allows")
-        return TensorRequest(
-            self._app,
-            info,
-            *call,
-            wants_stats=header.wants_stats,
-            spans=spans,
-            preferred_device=header.preferred_device,
-        )
-
-    async def _run_and_reply(
-        self, request_id: int, request: TensorRequest, header: _Header, first_chunk: memoryview
-    ) -> None:
-        if first_chunk:
-            request.receive(first_chunk)
-        seconds = header.timeout_seconds
-        timer = (
-            asyncio.get_running_loop().call_later(seconds, _time_out, request, seconds) if 0 < seconds < 1e9 else None
-        )
-        try:
-            results = await request.run(partial(self._send_chunks, request_id) if header.early_chunks else None)
-        finally:
-            if timer:
-                timer.cancel()
+    async def _run_and_reply(self, request_id: int, request: TensorRequest, header: Header) -> None:
+        results = await header.run(request, partial(self._send_chunks, request_id))
         reply = serialised_reply(request, results, header.wants_stats)
         has_chunks = request.outgoing and not request.prepared.options.as_values
         first, *others = request.outgoing if has_chunks else [NO_BYTES]
@@ -219,9 +171,7 @@ class Exchange:
             await self._send(encode_chunk(request_id, payload[start : start + CHUNK_BYTES]))
 
     async def _send_error(self, request_id: int, error: ConvError) -> None:
-        failure = encode_error(error)
-        failure.request_id = self._log_id(request_id)
-        await self._send(pb.ServerFrame(request_id=request_id, error=failure).SerializeToString())
+        await self._send(error_frame(request_id, error, self._log_id(request_id)))
 
     def _log_id(self, request_id: int) -> str:
         """The id that logs and errors show. The client's own `request_id` is unique only on its stream."""
@@ -235,43 +185,3 @@ class Exchange:
             except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError) as error:
                 # The client has gone.
                 raise asyncio.CancelledError from error
-
-
-def _time_out(request: TensorRequest, seconds: float) -> None:
-    request.fail(DeadlineExceededError(f"the request outlasted its timeout of {seconds:g} s"))
-
-
-def _parse_header(head: bytes) -> _Header:
-    """Raises only for bytes that are no Request."""
-    try:
-        return _read_header_cached(head) if len(head) <= MAX_CACHED_HEADER_BYTES else _read_header(head)
-    except _RefusedError as refused:
-        op, error = refused.args
-        return _Header(op, error, 0, False, False, [], [], None)
-
-
-def _read_header(head: bytes) -> _Header:
-    request = parse(pb.Request, head)
-    op = request.WhichOneof("call")
-    try:
-        if op is None:
-            raise InvalidArgumentError("the request names no call that this server knows")
-        if not request.timeout_seconds >= 0:
-            raise InvalidArgumentError(f"timeout_seconds is {request.timeout_seconds}; use 0 or more")
-        message = getattr(request, op)
-        call = ProgramCall(message, streaming=True) if op == "run_program" else prepare(op, message, streaming=True)
-    except Exception as error:
-        raise _RefusedError(op or "unknown", error) from None
-    return _Header(
-        op,
-        call,
-        request.timeout_seconds,
-        not request.omit_stats,
-        request.early_chunks,
-        [(span.region, span.offset) for span in request.operands],
-        [(span.region, span.offset) for span in request.results],
-        request.preferred_device if request.HasField("preferred_device") else None,
-    )
-
-
-_read_header_cached = lru_cache(maxsize=4096)(_read_header)

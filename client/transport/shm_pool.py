@@ -3,12 +3,13 @@
 import mmap
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
-from convserve.client.transport.lane import Lane
+from convserve.client.transport.shm_lane import ShmLane, Spans
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import OverloadedError, TooLargeError
 from convserve.core.messages import SPAN_ALIGNMENT
@@ -36,9 +37,25 @@ class Region(mmap.mmap):
         return np.frombuffer(self, spec.dtype.numpy, spec.size, offset).reshape(spec.shape)
 
 
-class PooledLane(Lane):
-    bounce_buffer: Region | None = None
-    bounce_bytes = 0
+class Placement(NamedTuple):
+    """Where one kind of call has its tensors."""
+
+    spans: Spans
+    # For each, its place in the bounce buffer, or None if it is in shared memory itself.
+    operands: list[Array | None]
+    results: list[Array | None]
+
+
+class PooledLane(ShmLane):
+    def __init__(self, offer: pb.AttachReply, expires_at: float | None) -> None:
+        super().__init__(offer, expires_at)
+        self.bounce_buffer: Region | None = None
+        self.bounce_bytes = 0
+        self.placements: dict[Hashable, Placement] = {}
+
+    def drop_bounce_buffer(self, next_bytes: int = 0) -> None:
+        self.bounce_buffer, self.bounce_bytes = None, next_bytes
+        self.placements.clear()
 
 
 class LanePool:
@@ -47,11 +64,11 @@ class LanePool:
     def __init__(self, offer: pb.AttachReply, expires_at: float | None) -> None:
         self._offer = offer
         # Regions last while any lane is open. This one carries no call, so it is never aborted along with one.
-        self._control_lane = Lane(offer, expires_at)
+        self._control_lane = ShmLane(offer, expires_at)
         self._control_lane.set_nonblocking()
         self._lanes: dict[int, weakref.ref[PooledLane]] = {}
         self._idle: list[PooledLane] = []
-        self._awaiting_regions: list[Lane] = []
+        self._awaiting_regions: list[ShmLane] = []
         self.array_regions: dict[int, weakref.ref[Region]] = {}
 
     def allocate(self, spec: TensorSpec, expires_at: float | None) -> Array | None:
@@ -69,7 +86,7 @@ class LanePool:
         regions[number] = weakref.ref(region, lambda _: regions.pop(number, None))
         return region.view(0, spec)
 
-    def close(self, close_lane: Callable[[Lane], None]) -> None:
+    def close(self, close_lane: Callable[[ShmLane], None]) -> None:
         self._idle.clear()
         self._awaiting_regions.clear()
         for lane in (self._control_lane, *self._live_lanes()):
@@ -90,7 +107,7 @@ class LanePool:
         if lane.bounce_buffer is None or len(lane.bounce_buffer) < nbytes:
             size = max(1 << (nbytes - 1).bit_length(), _MIN_BOUNCE_BYTES)
             # The size is counted before the buffer is mapped, so that other threads see it.
-            lane.bounce_buffer, lane.bounce_bytes = None, size
+            lane.drop_bounce_buffer(size)
             try:
                 if self._evict_idle_lanes():
                     lane.bounce_buffer = self._map(lane, size, expires_at)
@@ -106,7 +123,7 @@ class LanePool:
                 return False
         return True
 
-    def _map(self, lane: Lane, nbytes: int, expires_at: float | None) -> Region | None:
+    def _map(self, lane: ShmLane, nbytes: int, expires_at: float | None) -> Region | None:
         with suppress(IndexError):
             for _ in range(len(self._awaiting_regions)):
                 if not (late := self._awaiting_regions.pop(0)).discard_late_region():
@@ -127,8 +144,10 @@ class LanePool:
         return region
 
     def acquire(self, expires_at: float | None) -> PooledLane:
-        with suppress(IndexError):
+        try:
             return self._idle.pop()
+        except IndexError:
+            pass
         lanes, lane = self._lanes, PooledLane(self._offer, expires_at)
         key = id(lane)
         lanes[key] = weakref.ref(lane, lambda _: lanes.pop(key, None))
@@ -141,7 +160,7 @@ class LanePool:
         if lane.bounce_buffer is not None:
             # Unmapped now, because a traceback may keep the mapping from being collected for long.
             self._control_lane.unmap(lane.bounce_buffer.number)
-        lane.bounce_buffer, lane.bounce_bytes = None, 0
+        lane.drop_bounce_buffer()
         if lane.awaits_region:
             # The lane stays open until `_map` can give the region back, or that would last as long as this client.
             self._awaiting_regions.append(lane)

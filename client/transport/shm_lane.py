@@ -1,4 +1,4 @@
-"""A lane: a Unix socket to a server on this host, which carries one call at a time, and no tensor's elements."""
+"""A shared-memory lane: Unix sockets to a server on this host, which carry one call at a time, and no elements."""
 
 import hmac
 import itertools
@@ -8,19 +8,37 @@ import time
 import weakref
 from collections import deque
 from contextlib import suppress
+from typing import NamedTuple
 
-from convserve.core.chunks import decode_frame, encode_head
-from convserve.core.errors import OverloadedError, error_for
+from convserve.client.calls.call import TensorCall
+from convserve.client.common.deadline import Deadline
+from convserve.client.common.helper_threads import CORES_TO_SPARE
+from convserve.client.transport.handles import WANTS_DIRECT_SOCKET, WANTS_HANDLE, Handles, parse_frame
+from convserve.core.chunks import encode_head
+from convserve.core.direct_socket import DirectSocket
+from convserve.core.errors import OverloadedError
 from convserve.core.framing import Inbox, framed
+from convserve.core.records import call_record, pack_ids
 from convserve.protos.v1 import convserve_pb2 as pb
 
 
-class Lane:
+class Spans(NamedTuple):
+    """Where a call's operands and results lie, as a record has it and as a Request does."""
+
+    packed: bytes
+    serialised: bytes
+
+
+class ShmLane:
     """Its methods raise TimeoutError at `expires_at`, and any other OSError when the lane is broken."""
 
     def __init__(self, offer: pb.AttachReply, expires_at: float | None) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
-        weakref.finalize(self, self._socket.close).atexit = False
+        # That one leads to the front end, and the direct one to a worker.
+        self._direct: DirectSocket | None = None
+        self._handles = Handles()
+        self._sockets = [self._socket]
+        weakref.finalize(self, _close_all, self._sockets).atexit = False
         self._owner_pid = os.getpid()
         self._inbox = Inbox(self._socket, wants_descriptors=True)
         self._unread: deque[bytes] = deque()
@@ -41,11 +59,35 @@ class Lane:
     def reusable(self) -> bool:
         return self._is_idle and not self._aborted
 
-    def exchange(self, header: bytes, expires_at: float | None) -> bytes:
-        """Sends a serialised Request, and returns the serialised Reply."""
-        answer = self._request(encode_head(next(self._ids), header), expires_at)
-        decoded = decode_frame(answer)
-        return (decoded and decoded[1]) or _parse(answer).reply.SerializeToString()
+    def exchange(self, header: bytes, expires_at: float | None) -> pb.ServerFrame:
+        """Sends a serialised Request."""
+        frame = parse_frame(self._request(encode_head(next(self._ids), header), expires_at))
+        if frame.has_direct_socket:
+            self._drop_direct()
+            with suppress(OSError):
+                self._direct = DirectSocket(socket.socket(fileno=self._inbox.take_descriptor()), self)
+                self._sockets.append(self._direct.connection)
+        return frame
+
+    def run(self, call: TensorCall, spans: Spans, deadline: Deadline) -> None:
+        """Calls the worker itself if this kind of call has a handle, and else its front end."""
+        if self._direct and (known := self._handles.get(call.prepared)):
+            record = call_record(known[0], deadline.timeout, spans.packed + pack_ids(call.ids))
+            self._is_idle = False
+            body = self._direct.call(record, deadline.expires_at, CORES_TO_SPARE)
+            self._is_idle = True
+            if self._direct.is_closed:
+                self._drop_direct()
+            if body is not None:
+                if body:
+                    call.receive_ids(body, known[1])
+                return
+        header = call.header(deadline.timeout) + spans.serialised
+        if not call.wants_stats:
+            header += WANTS_HANDLE if self._direct else WANTS_HANDLE + WANTS_DIRECT_SOCKET
+        frame = self.exchange(header, deadline.expires_at)
+        call.receive(frame.reply.SerializeToString())
+        self._handles.add(call, frame.handle)
 
     def map(self, nbytes: int, expires_at: float | None) -> tuple[int, int]:
         """Asks for a new region. Returns its number, and its descriptor, which the caller must close."""
@@ -53,7 +95,7 @@ class Lane:
         self.awaits_region = True
         answer = self._request(frame.SerializeToString(), expires_at)
         self.awaits_region = False
-        number = _parse(answer).mapped
+        number = parse_frame(answer).mapped
         try:
             return number, self._inbox.take_descriptor()
         except OSError as error:
@@ -86,13 +128,20 @@ class Lane:
     def abort(self) -> None:
         """Ends a call in progress. Any thread may call this."""
         self._aborted = True
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        for each in self._sockets.copy():
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
 
     def close_in_child(self) -> None:
         """For a forked child: closes the socket without a shutdown, which would end the parent's lane too."""
         self._aborted = True
-        self._socket.close()
+        _close_all(self._sockets)
+
+    def _drop_direct(self) -> None:
+        self._direct = None
+        self._handles.clear()
+        while len(self._sockets) > 1:
+            self._sockets.pop().close()
 
     def _request(self, message: bytes, expires_at: float | None) -> bytes:
         self._is_idle = False
@@ -113,8 +162,6 @@ class Lane:
             self._socket.settimeout(timeout)
 
 
-def _parse(answer: bytes) -> pb.ServerFrame:
-    frame = pb.ServerFrame.FromString(answer)
-    if frame.HasField("error"):
-        raise error_for(frame.error.reason, frame.error.message, frame.error.request_id)
-    return frame
+def _close_all(sockets: list[socket.socket]) -> None:
+    for each in sockets:
+        each.close()
