@@ -38,6 +38,7 @@ soak: $(VENV)/.dev
 fuzz: $(VENV)/.dev
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz.exchange -max_total_time=300 -artifact_prefix=build/ $(ARGS)
+	$(BIN)/python -m tests.fuzz.records -max_total_time=300 -artifact_prefix=build/ $(ARGS)
 
 # Needs root, on Debian with buildah and debootstrap.
 test-image: $(VENV)/.dev

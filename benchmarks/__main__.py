@@ -4,7 +4,7 @@ import subprocess
 import sys
 from importlib import import_module
 
-NAMES = ("wire", "scaling", "device", "cold", "cpu", "network", "served", "untuned", "filters", "jobs")
+NAMES = ("wire", "overhead", "scaling", "device", "cold", "cpu", "network", "served", "untuned", "filters", "jobs")
 _NEED_A_GPU = ("device", "cold", "network", "untuned", "filters")
 
 

@@ -5,20 +5,24 @@ Load generators import this, so it must not import PyTorch.
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 import grpc
 import numpy as np
 from google.protobuf.wrappers_pb2 import BytesValue
 
-from convserve.client import connect
+from convserve.client import Client, Stats, connect
 from convserve.core.dtypes import Array
 
-TCP, SHARED, IN_PLACE = "TCP", "shared memory", "shared arrays"
+# For the peers, which have only gRPC over TCP, the first two are the same.
+TCP, GRPC, SHARED, IN_PLACE = "TCP", "gRPC", "shared memory", "shared arrays"
+_LANE_SECONDS = 20
 PLAIN_METHOD = "/plain.Conv/Forward"
 NO_LIMITS = (("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0))
 
@@ -32,15 +36,20 @@ class Caller(Protocol):
 @dataclass(frozen=True)
 class Convserve:
     address: str
+    ca_file: Path | None = None
+
+    def connect(self, transport: str) -> Client:
+        is_local, has_lanes = transport in (SHARED, IN_PLACE), transport != GRPC
+        return connect(self.address, shared_memory=is_local, tcp_lanes=has_lanes, ca_file=self.ca_file)
 
     @contextmanager
     def open(self, x: Array, w: Array, transport: str) -> Iterator[Call]:
-        with connect(self.address, shared_memory=transport != TCP) as client:
+        with self.connect(transport) as client:
             weights, out = client.put(w), None
             if transport == IN_PLACE:
                 given, (x, out) = x, (client.empty(x.shape, x.dtype) for _ in range(2))
                 x[...] = given
-            yield lambda: client.forward(x, weights, padding=1, precision="fast", out=out)
+            yield _once_on(transport, partial(client.forward, x, weights, padding=1, precision="fast", out=out))
 
 
 @dataclass(frozen=True)
@@ -50,8 +59,20 @@ class ConvserveProgram:
 
     @contextmanager
     def open(self, x: Array, w: Array, transport: str) -> Iterator[Call]:
-        with connect(self.address, shared_memory=transport != TCP) as client:
-            yield partial(client.program(self.name), x)
+        with Convserve(self.address).connect(transport) as client:
+            yield _once_on(transport, partial(client.program(self.name), x))
+
+
+def _once_on(transport: str, call: Callable[..., Array]) -> Call:
+    """Repeats the call until it takes the transport, since a TCP lane opens in the background."""
+    wanted, stats = {TCP: "tcp", GRPC: "grpc"}.get(transport, "shared_memory"), list[Stats]()
+    call(on_stats=stats.append)
+    deadline = time.monotonic() + _LANE_SECONDS
+    while stats[-1].transport != wanted:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"calls take {stats[-1].transport}, not {wanted}")
+        call(on_stats=stats.append)
+    return call
 
 
 @dataclass(frozen=True)
@@ -83,7 +104,7 @@ class Triton:
         source = triton.InferInput("x", list(x.shape), np_to_triton_dtype(x.dtype))
         target = triton.InferRequestedOutput("y")
         with triton.InferenceServerClient(self.address) as client:
-            if transport == TCP:
+            if transport in (TCP, GRPC):
                 yield lambda: client.infer(self.model, [source.set_data_from_numpy(x)], outputs=[target]).as_numpy("y")
                 return
             name = f"convserve-benchmark-{os.getpid()}-{self.model}-{id(source)}"

@@ -60,5 +60,7 @@ def _new_file(text: str) -> Path:
 
 def _cell(value: object) -> str:
     if isinstance(value, float):
+        if value < 0.5:
+            return f"{value:.3f}"
         return f"{value:.2f}" if value < 100 else f"{value:.0f}"
     return "" if value is None else str(value)

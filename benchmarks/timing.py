@@ -1,12 +1,13 @@
 """Latency in one process, and throughput from many. It must not import PyTorch."""
 
+import itertools
 import multiprocessing
 import statistics
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,22 +36,36 @@ def check_afresh(label: object, call: Call, expected: Array, tolerance: float = 
     check(label, call(), expected, tolerance)
 
 
-def median_milliseconds(
-    calls: Mapping[_Key, Call], expected: Array, seconds: float, tolerance: float = _TOLERANCE
-) -> dict[_Key, float]:
-    """In turns, so that a drifting machine favours none. The first turn is the warm-up."""
+def latencies(
+    calls: Mapping[_Key, Call], expected: Array, seconds: float, tolerance: float = _TOLERANCE, pause: float = 0.0
+) -> dict[_Key, list[float]]:
+    """Milliseconds, taken in turns, so that a drifting machine favours none. The first turn is the warm-up."""
     times: dict[_Key, list[float]] = {key: [] for key in calls}
     for turn in range(1 + _ROUNDS):
         for key, call in calls.items():
             call()
-            spent = [0.0]
-            while len(spent) <= 3 or spent[-1] - spent[1] < seconds / _ROUNDS:
+            spent, until = list[float](), time.perf_counter() + seconds / _ROUNDS
+            while len(spent) < 3 or time.perf_counter() < until:
+                if pause:
+                    time.sleep(pause)
+                started = time.perf_counter()
                 call()
-                spent.append(time.perf_counter())
-            times[key] += np.diff(spent[1:]).tolist() if turn else []
+                spent.append(1e3 * (time.perf_counter() - started))
+            times[key] += spent if turn else []
     for key, call in calls.items():
         check_afresh(key, call, expected, tolerance)
-    return {key: 1e3 * statistics.median(each) for key, each in times.items()}
+    return times
+
+
+def median_milliseconds(
+    calls: Mapping[_Key, Call], expected: Array, seconds: float, tolerance: float = _TOLERANCE
+) -> dict[_Key, float]:
+    return {key: statistics.median(each) for key, each in latencies(calls, expected, seconds, tolerance).items()}
+
+
+class Throughput(NamedTuple):
+    requests_per_second: float
+    milliseconds: list[float]
 
 
 class Load:
@@ -60,13 +75,13 @@ class Load:
         self._pool = pool
         self._clients = clients
 
-    def requests_per_second(
-        self, caller: Caller, transport: str, operands: tuple[Array, Array, Array], seconds: float
-    ) -> float:
+    def run(self, caller: Caller, transport: str, operands: tuple[Array, Array, Array], seconds: float) -> Throughput:
         """The operands are x, w and the expected y."""
         runs = [self._pool.submit(_keep_calling, caller, transport, operands, seconds) for _ in range(self._clients)]
-        counts, starts, ends = zip(*(run.result() for run in runs), strict=True)
-        return float(sum(counts) / (max(ends) - min(starts)))
+        moments = [run.result() for run in runs]
+        milliseconds = [1e3 * (end - start) for each in moments for start, end in itertools.pairwise(each)]
+        elapsed = max(each[-1] for each in moments) - min(each[0] for each in moments)
+        return Throughput(len(milliseconds) / elapsed, milliseconds)
 
 
 @contextmanager
@@ -81,18 +96,17 @@ def _join(barrier: Any) -> None:
     _barrier = barrier
 
 
-def _keep_calling(
-    caller: Caller, transport: str, operands: tuple[Array, Array, Array], seconds: float
-) -> tuple[int, float, float]:
+def _keep_calling(caller: Caller, transport: str, operands: tuple[Array, Array, Array], seconds: float) -> list[float]:
+    """Returns the moment of the start, and of each answer."""
     x, w, expected = operands
     with caller.open(x, w, transport) as call:
         for _ in range(20):
             call()
         _barrier.wait(_PATIENCE_SECONDS)
-        count, start = 0, time.monotonic()
-        while (end := time.monotonic()) < start + seconds:
+        moments = [time.monotonic()]
+        while moments[-1] < moments[0] + seconds:
             call()
-            count += 1
+            moments.append(time.monotonic())
         _barrier.wait(_PATIENCE_SECONDS)
         check_afresh(caller, call, expected)
-    return count, start, end
+    return moments

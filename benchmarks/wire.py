@@ -1,7 +1,10 @@
 """One 3x3 convolution with 64 filters, array in to array out, against Triton and a plain grpcio server."""
 
 import os
+import statistics
+import subprocess
 import tempfile
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,13 +13,22 @@ import numpy as np
 import torch
 
 from benchmarks import plain_server, report, servers, timing, triton_server
-from benchmarks.callers import IN_PLACE, SHARED, TCP, Caller, Convserve, Plain, Triton
+from benchmarks.callers import GRPC, IN_PLACE, SHARED, TCP, Caller, Convserve, Plain, Triton
 from convserve.client import connect
 from convserve.core.dtypes import Array
 
 _SHAPES = ((1, 64, 8, 8), (1, 64, 56, 56), (32, 64, 56, 56))
 _LOAD_SHAPE = (1, 64, 56, 56)
-_HEADINGS = ("case", "transport", "convserve", "Triton", "its best", "plain", "against Triton", "against plain")
+_PAUSE_SECONDS = 0.01
+_HEADINGS = (
+    *("case", "transport", "convserve", "p99", "Triton", "its p99", "its best", "plain"),
+    *("against Triton", "against plain"),
+)
+
+# By the name of its row: a server of ours, and the transport to it.
+Ways = dict[str, tuple[Caller, str]]
+# By the name of a way or a peer: its figure, and each call's milliseconds.
+Figures = dict[str, tuple[float, list[float]]]
 
 
 def main(arguments: list[str]) -> None:
@@ -33,14 +45,17 @@ def main(arguments: list[str]) -> None:
     dtype = "float16" if gpu else "float32"
     w = filter_of(dtype)
     with ExitStack() as running:
-        weights = Path(running.enter_context(tempfile.TemporaryDirectory()), "w.npy")
-        np.save(weights, w)
-        address = running.enter_context(servers.convserve(engine="cudnn" if gpu else "cpu")).address
-        info = running.enter_context(connect(address)).info()
-        always: dict[str, Caller] = {
-            "convserve": Convserve(address),
-            "plain": Plain(running.enter_context(plain_server.running(weights))),
-        }
+        folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
+        np.save(weights := folder / "w.npy", w)
+        # The two servers share their tuning.
+        flags: dict[str, object] = {"engine": "cudnn" if gpu else "cpu", "state_dir": folder / "state"}
+        plain = Convserve(running.enter_context(servers.convserve(**flags)).address)
+        tls = _certificate(folder)
+        secure = Convserve(running.enter_context(servers.convserve(**flags, **tls)).address, tls["tls_cert"])
+        ours: Ways = {transport: (plain, transport) for transport in (TCP, GRPC, SHARED, IN_PLACE)}
+        ours |= {f"{transport}, TLS": (secure, transport) for transport in (TCP, GRPC)}
+        info = running.enter_context(connect(plain.address)).info()
+        always: dict[str, Caller] = {"plain": Plain(running.enter_context(plain_server.running(weights)))}
         versions, for_latency, for_throughput = dict(info.versions), dict(always), dict(always)
         if given.triton:
             models = triton_server.FOR_LATENCY | triton_server.FOR_THROUGHPUT
@@ -50,10 +65,12 @@ def main(arguments: list[str]) -> None:
             for name in models:
                 (for_latency if name in triton_server.FOR_LATENCY else for_throughput)[name] = Triton(peer, name)
         machine = f"{dtype}. {report.machine(info.device, versions.items())}"
-        latencies = [row for shape in _SHAPES for row in _latencies(for_latency, shape, w, given.seconds)]
+        latencies = [row for shape in _SHAPES for row in _latencies(ours, for_latency, shape, w, given.seconds)]
+        paused = {name: ours[name] for name in (TCP, GRPC, SHARED)}
+        latencies += _latencies(paused, for_latency, _SHAPES[0], w, 2 * given.seconds, _PAUSE_SECONDS)
         report.print_table(f"Median milliseconds, {machine}", _HEADINGS, latencies)
-        rates = _throughputs(for_throughput, w, given.clients, 2 * given.seconds)
-        report.print_table("Requests a second", _HEADINGS, rates)
+        rates = _throughputs(ours, for_throughput, w, given.clients, 2 * given.seconds)
+        report.print_table("Requests a second, with the 99th percentiles in milliseconds", _HEADINGS, rates)
     rows = [dict(zip(_HEADINGS, row, strict=True)) for row in (*latencies, *rates)]
     report.save(given.json, {"machine": machine, "rows": rows})
 
@@ -71,34 +88,59 @@ def operands_of(shape: tuple[int, ...], w: Array) -> tuple[Array, Array, Array]:
     return x, w, y.float().cpu().numpy()
 
 
-def _latencies(callers: dict[str, Caller], shape: tuple[int, ...], w: Array, seconds: float) -> list[list[Any]]:
+def _certificate(folder: Path) -> dict[str, Path]:
+    cert, key = folder / "server.pem", folder / "server.key"
+    subject = ("-subj", "/CN=benchmark", "-addext", "subjectAltName=IP:127.0.0.1")
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, "-out", cert, "-keyout", key]
+    subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    return {"tls_cert": cert, "tls_key": key}
+
+
+def _latencies(
+    ours: Ways, peers: dict[str, Caller], shape: tuple[int, ...], w: Array, seconds: float, pause: float = 0.0
+) -> list[list[Any]]:
+    """The ways that face the same calls of the peers take turns with them."""
     x, w, expected = operands_of(shape, w)
-    rows = []
+    case, rows = "x".join(map(str, shape)) + (f", {1e3 * pause:g} ms apart" if pause else ""), []
     for transport in (TCP, SHARED, IN_PLACE):
+        ways = {name: way for name, way in ours.items() if {GRPC: TCP}.get(way[1], way[1]) == transport}
+        if not ways:
+            continue
         with ExitStack() as opened:
-            calls = {name: opened.enter_context(each.open(x, w, transport)) for name, each in _able(callers, transport)}
-            times = timing.median_milliseconds(calls, expected, seconds)
-        rows.append(_row("x".join(map(str, shape)), transport, times, more_is_better=False))
+            callers = ways | {name: (each, transport) for name, each in _able(peers, transport)}
+            calls = {name: opened.enter_context(each.open(x, w, way)) for name, (each, way) in callers.items()}
+            times = timing.latencies(calls, expected, seconds, pause=pause)
+        figures = {name: (statistics.median(each), each) for name, each in times.items()}
+        rows += _rows(case, ways, figures, more_is_better=False)
     return rows
 
 
-def _throughputs(callers: dict[str, Caller], w: Array, clients: int, seconds: float) -> list[list[Any]]:
+def _throughputs(ours: Ways, peers: dict[str, Caller], w: Array, clients: int, seconds: float) -> list[list[Any]]:
     operands, rows = operands_of(_LOAD_SHAPE, w), []
     with timing.load(clients) as load:
-        for transport in (TCP, SHARED):
-            able = _able(callers, transport)
-            rates = {name: load.requests_per_second(each, transport, operands, seconds) for name, each in able}
-            rows.append(_row(f"{clients} clients, {'x'.join(map(str, _LOAD_SHAPE))}", transport, rates, True))
+        for transport, names in ((TCP, (TCP, GRPC)), (SHARED, (SHARED,))):
+            callers = {name: ours[name] for name in names}
+            callers |= {name: (each, transport) for name, each in _able(peers, transport)}
+            figures: Figures = {name: load.run(*way, operands, seconds) for name, way in callers.items()}
+            rows += _rows(f"{clients} clients, {'x'.join(map(str, _LOAD_SHAPE))}", names, figures, more_is_better=True)
     return rows
 
 
-def _able(callers: dict[str, Caller], transport: str) -> list[tuple[str, Caller]]:
-    return [(name, caller) for name, caller in callers.items() if transport == TCP or name != "plain"]
+def _able(peers: dict[str, Caller], transport: str) -> list[tuple[str, Caller]]:
+    return [(name, caller) for name, caller in peers.items() if transport == TCP or name != "plain"]
 
 
-def _row(case: str, transport: str, figures: dict[str, float], more_is_better: bool) -> list[Any]:
-    ours, plain = figures.pop("convserve"), figures.pop("plain", None)
-    best = (max if more_is_better else min)(figures, key=figures.__getitem__, default="")
-    triton = figures.get(best)
-    gains = [theirs and (ours / theirs if more_is_better else theirs / ours) for theirs in (triton, plain)]
-    return [case, transport, ours, triton, best, plain, *gains]
+def _rows(case: str, ways: Collection[str], figures: Figures, more_is_better: bool) -> list[list[Any]]:
+    models = [name for name in figures if name not in (*ways, "plain")]
+    best = (max if more_is_better else min)(models, key=lambda name: figures[name][0], default="")
+    plain, rows = figures["plain"][0] if "plain" in figures else None, []
+    triton, its_tail = (figures[best][0], _tail(figures[best][1])) if best else (None, None)
+    for way in ways:
+        own, milliseconds = figures[way]
+        gains = [theirs and (own / theirs if more_is_better else theirs / own) for theirs in (triton, plain)]
+        rows.append([case, way, own, _tail(milliseconds), triton, its_tail, best, plain, *gains])
+    return rows
+
+
+def _tail(milliseconds: list[float]) -> float:
+    return float(np.percentile(milliseconds, 99))

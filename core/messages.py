@@ -30,7 +30,6 @@ REASON_KEY = "convserve-reason"
 REQUEST_ID_KEY = "x-request-id"
 MAX_MESSAGE_BYTES = 256 * 2**20
 LANE_SOCKET_PREFIX = "convserve-lanes-"
-SPAN_ALIGNMENT = 256
 
 # The calls that carry tensors: their field in `Request`, and their unary method.
 TENSOR_METHODS = {

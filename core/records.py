@@ -3,8 +3,9 @@
 import struct
 from collections.abc import Iterable, Sequence
 
-# The sizes of the body and of the tensors that follow it, the handle, and the timeout in seconds.
-CALL = struct.Struct("<IIId")
+# The timeout in seconds, the handle, and the sizes of the body and of the tensors that follow it.
+# On a lane with stripes no tensors follow, and the last is the size of their chunks.
+CALL = struct.Struct("<dIII")
 # On a direct socket this comes first: the sender's time.monotonic().
 SENT_AT = struct.Struct("<d")
 # A region's number, and an offset in it.
@@ -23,16 +24,18 @@ CLOSED = 2
 # The body is a ServerFrame.
 FRAME = 3
 
+SPAN_ALIGNMENT = 256
 MAX_RECORD_BYTES = 2**14
 MAX_REQUEST_BYTES = 2**16
 # The handles that one lane may use. A new one replaces the oldest.
 MAX_HANDLES = 256
 # What one call's operands and results may take on a TCP lane that has no stripes.
 MAX_UNSTRIPED_BYTES = 4 * 2**20
+MIN_STRIPE_CHUNK_BYTES, MAX_STRIPE_CHUNK_BYTES = 2**16, MAX_UNSTRIPED_BYTES
 
 
 def call_record(handle: int, timeout: float | None, body: bytes, tensor_bytes: int = 0) -> bytes:
-    return CALL.pack(len(body), tensor_bytes, handle, timeout or 0) + body
+    return CALL.pack(timeout or 0, handle, len(body), tensor_bytes) + body
 
 
 def answer_record(status: int, body: bytes = b"") -> bytes:

@@ -9,8 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-# A large tensor is cut into chunks of this size, which go over a lane's stripes in turn.
-STRIPE_CHUNK_BYTES = 2**19
 # A transfer has stalled if it gains less than this in the time allowed.
 MIN_PROGRESS_BYTES = 2**16
 
@@ -18,7 +16,7 @@ MIN_PROGRESS_BYTES = 2**16
 _TICK_SECONDS = 0.05
 _TLS_RECORD_BYTES = 2**14
 # A peer that has vanished is noticed within a minute.
-_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 50_000}
 
 
 class TcpSocket:
@@ -97,11 +95,13 @@ class TcpSocket:
                 raise TimeoutError
 
 
-def stripe_chunks(buffers: Sequence[memoryview], stripe: int, stripes: int) -> Iterator[tuple[int, memoryview]]:
-    """The chunks that one stripe carries, each with its offset in the buffers taken end to end."""
+def stripe_chunks(
+    buffers: Sequence[memoryview], size: int, stripe: int, stripes: int
+) -> Iterator[tuple[int, memoryview]]:
+    """Cuts each buffer into chunks, which go to the stripes in turn. Gives one stripe's, with offsets in the whole."""
     chunks = (
-        (offset + start, buffer[start : start + STRIPE_CHUNK_BYTES])
+        (offset + start, buffer[start : start + size])
         for buffer, offset in zip(buffers, itertools.accumulate(map(len, buffers), initial=0), strict=False)
-        for start in range(0, len(buffer), STRIPE_CHUNK_BYTES)
+        for start in range(0, len(buffer), size)
     )
     return itertools.islice(chunks, stripe, None, stripes)

@@ -7,12 +7,11 @@ import grpc
 import pytest
 from hypothesis import HealthCheck, settings
 
-from convserve.client import Graph, connect
+from convserve.client import Graph
 from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
 from tests.support.faults import Saboteur
 from tests.support.servers import Server
-
-TRANSPORTS = ("tcp", "shared")
+from tests.support.transports import TRANSPORTS, connect_by
 
 settings.register_profile(
     "seeded",
@@ -68,8 +67,8 @@ def server(engine, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def clients(server):
-    with connect(server.address, timeout=280, shared_memory=False) as over_tcp:
-        yield {"tcp": over_tcp, "shared": server.client}
+    with ExitStack() as opened:
+        yield {each: opened.enter_context(connect_by(each, server.address, timeout=280)) for each in TRANSPORTS}
 
 
 @pytest.fixture
@@ -98,7 +97,7 @@ def load():
 
 @pytest.fixture
 def connect_to(transport):
-    return lambda server, **more: connect(server.address, shared_memory=transport == "shared", **more)
+    return lambda server, **more: connect_by(transport, server.address, **more)
 
 
 @pytest.fixture

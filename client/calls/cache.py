@@ -4,10 +4,12 @@ from typing import Any
 
 from convserve.client.calls.prepare import Keywords, PreparedCall, ProgramRef, prepare
 
-_MAX_ENTRIES = 1024
+_MAX_ENTRIES = 2048
 # Two equal values of one of these types mean the same. A call with a value of any other type is not cached.
 _CACHEABLE_TYPES = frozenset((int, float, str, bool, type(None), ProgramRef))
 _UNCACHEABLE = object()
+# Only whether these are given makes another kind of call.
+_PER_CALL = frozenset(("out", "on_stats", "timeout"))
 
 _cache: dict[Any, PreparedCall] = {}
 
@@ -17,7 +19,7 @@ def get_prepared(op: str, operands: dict[str, Any], argument: Any, keywords: Key
     for name, given in operands.items():
         parts += (name, type(given), given.dtype, given.shape)
     for name, value in keywords.items():
-        if name == "out" or name == "on_stats":
+        if name in _PER_CALL:
             parts += (name, value is None)
         elif type(value) in _CACHEABLE_TYPES:
             parts += (name, type(value), value)
@@ -26,10 +28,12 @@ def get_prepared(op: str, operands: dict[str, Any], argument: Any, keywords: Key
     key = tuple(parts)
     prepared = _cache.get(key)
     if prepared is None:
+        if len(_cache) >= _MAX_ENTRIES:
+            _cache.clear()
         prepared = prepare(op, operands, argument, keywords)
+        # A lane knows its handles by this object, so all the ways to write one kind of call share one.
+        prepared = _cache.setdefault((prepared.template, *prepared.results.items()), prepared)
         if not _is_uncacheable(key):
-            if len(_cache) >= _MAX_ENTRIES:
-                _cache.clear()
             _cache[key] = prepared
     return prepared
 

@@ -10,6 +10,7 @@ from convserve.client.calls.arrays import as_array, bytes_of, check_out, chunks_
 from convserve.client.calls.cache import get_prepared
 from convserve.client.calls.prepare import WRT, Keywords, per_gradient
 from convserve.client.calls.remote_tensor import Lease, RemoteTensor
+from convserve.client.common.keywords import parse_timeout
 from convserve.client.common.results import Stats, from_message
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import ConvError, InvalidArgumentError
@@ -49,7 +50,8 @@ class TensorCall:
             raise InvalidArgumentError(f"on_stats is {self._on_stats!r}; give a function that takes a Stats")
         self.prepared = prepared = get_prepared(op, operands, argument, keywords)
         self.ids = [self.leases[name].id for name in prepared.resident]
-        self.timeout, self.keep, self.wants_stats = prepared.timeout, prepared.keep, self._on_stats is not None
+        self.timeout = parse_timeout(keywords["timeout"]) if "timeout" in keywords else None
+        self.keep, self.wants_stats = prepared.keep, self._on_stats is not None
         # The connection sets these. The device is where a kept result should go.
         self.transport, self.home_device = "", cast(int | None, None)
         self._replies: dict[str, pb.TensorReply] = {}

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from convserve.client.calls.remote_tensor import RemoteTensor
-from convserve.client.common.keywords import parse_timeout
 from convserve.core import geometry
 from convserve.core.dtypes import DType, TensorSpec, parse_dtype, parse_operand_dtype
 from convserve.core.errors import InvalidArgumentError
@@ -44,7 +43,7 @@ class _Description(NamedTuple):
 
 @dataclass(eq=False)
 class PreparedCall:
-    """Everything that calls with equal shapes and keywords have in common. That leaves out resident tensors' ids."""
+    """Everything that calls with equal shapes and keywords have in common. Tensor ids and the timeout may differ."""
 
     op: str
     # A serialised Request.
@@ -55,7 +54,6 @@ class PreparedCall:
     resident: dict[str, int]
     results: dict[str, TensorSpec]
     keep: bool
-    timeout: float | None
     max_bias: int | None
     # A reply header that has passed the checks. Without stats or a tensor id, every reply has the same one.
     checked_reply: bytes | None = None
@@ -101,8 +99,7 @@ def prepare(op: str, operands: Mapping[str, Any], argument: Any, keywords: Keywo
     if keep and op != "put":
         request.delivery.keep = True
     template = pb.Request(omit_stats=keywords.get("on_stats") is None, **{op: request}).SerializeToString()
-    timeout = parse_timeout(keywords.get("timeout"))
-    return PreparedCall(op, template, uploads, resident, results, keep, timeout, max_bias)
+    return PreparedCall(op, template, uploads, resident, results, keep, max_bias)
 
 
 def per_gradient(name: str, given: Any, wanted: Sequence[str]) -> Mapping[str, Any]:

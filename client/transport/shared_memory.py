@@ -21,8 +21,8 @@ from convserve.client.transport.shm_lane import Spans
 from convserve.client.transport.shm_pool import MAX_BOUNCE_BYTES, LanePool, Placement, PooledLane, Region, Span
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import CancelledError, ConvError, DeadlineExceededError, UnavailableError
-from convserve.core.messages import LANE_SOCKET_PREFIX, SPAN_ALIGNMENT
-from convserve.core.records import MAX_HANDLES, pack_spans
+from convserve.core.messages import LANE_SOCKET_PREFIX
+from convserve.core.records import MAX_HANDLES, SPAN_ALIGNMENT, pack_spans
 from convserve.protos.v1 import convserve_pb2 as pb
 
 _Result = TypeVar("_Result")

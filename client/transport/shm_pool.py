@@ -12,7 +12,7 @@ import numpy as np
 from convserve.client.transport.shm_lane import ShmLane, Spans
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import OverloadedError, TooLargeError
-from convserve.core.messages import SPAN_ALIGNMENT
+from convserve.core.records import SPAN_ALIGNMENT
 from convserve.protos.v1 import convserve_pb2 as pb
 
 # Ordinary arrays are copied through a shared bounce buffer, one per lane. This limits their total size.

@@ -57,9 +57,10 @@ class TcpTransport(Transport):
             on_cancel(lane.abort)
             lane.run(call, deadline)
             return True
-        except (ConvError, TimeoutError):
-            raise
-        except OSError:
+        except (CancelledError, OSError) as error:
+            # The server reports a stripe that broke as a cancellation.
+            if isinstance(error, ConvError | TimeoutError) and not isinstance(error, CancelledError):
+                raise
             if self._channel.is_closed or ((scope := current_scope()) and scope.cancelled):
                 raise CancelledError("the call was cancelled, or its client closed") from None
             # The server may have restarted since the lane's last call. gRPC finds out.
@@ -145,7 +146,9 @@ class TcpTransport(Transport):
         except (ConvError, OSError, ValueError) as error:
             log.debug("calls to %s use gRPC, since no TCP lane opens: %s", self._channel.address, error)
             self._next_attempt = time.monotonic() + self._retry_seconds
-            self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
+            # A server that is down says nothing about its port.
+            if not isinstance(error, ConvError):
+                self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
         finally:
             self._opening.release()
 

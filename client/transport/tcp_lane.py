@@ -6,7 +6,7 @@ import socket
 import ssl
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,12 +15,23 @@ from convserve.client.calls.call import TensorCall
 from convserve.client.common.deadline import Deadline
 from convserve.client.common.helper_threads import CORES_TO_SPARE, running
 from convserve.client.transport.handles import WANTS_HANDLE, Handles, parse_frame
-from convserve.core.records import ANSWER, FRAME, JOIN, OK, call_record, pack_ids
+from convserve.core.records import (
+    ANSWER,
+    FRAME,
+    JOIN,
+    MAX_STRIPE_CHUNK_BYTES,
+    MIN_STRIPE_CHUNK_BYTES,
+    OK,
+    call_record,
+    pack_ids,
+)
 from convserve.core.tcp_socket import TcpSocket, stripe_chunks
 from convserve.core.waiting import SocketWaiter
 from convserve.protos.v1 import convserve_pb2 as pb
 
 _CONNECT_SECONDS = 5.0
+# Each chunk costs both ends some Python, so a stripe has few: enough for results to go back while operands arrive.
+_ROUNDS = 2
 
 
 class Endpoint(NamedTuple):
@@ -112,27 +123,22 @@ class TcpLane:
         return True
 
     def _run_striped(self, call: TensorCall, operands: list[memoryview], deadline: Deadline) -> None:
-        self._socket.send(call_record(0, None, call.header(deadline.timeout)))
+        prepared = call.prepared
+        nbytes = max(prepared.upload_bytes, prepared.tensor_bytes - prepared.upload_bytes)
+        size = min(max(-(-nbytes // (_ROUNDS * self.stripes)), MIN_STRIPE_CHUNK_BYTES), MAX_STRIPE_CHUNK_BYTES)
+        self._socket.send(call_record(0, None, call.header(deadline.timeout), size))
+        directions = (
+            (self._sockets[1::2], TcpSocket.send, operands),
+            (self._sockets[2::2], TcpSocket.receive_into, call.result_buffers()),
+        )
         transfers = [
-            partial(self._move_stripe, sockets, stripe, buffers, is_upload)
-            for sockets, buffers, is_upload in (
-                (self._sockets[1::2], operands, True),
-                (self._sockets[2::2], call.result_buffers(), False),
-            )
-            for stripe in range(self.stripes if any(buffers) else 0)
+            partial(_move_chunks, each, move, chunks)
+            for sockets, move, buffers in directions
+            for stripe, each in enumerate(sockets)
+            if (chunks := [chunk for _, chunk in stripe_chunks(buffers, size, stripe, self.stripes)])
         ]
         with running(transfers, on_failure=self.abort):
             self._receive_reply(call, deadline)
-
-    def _move_stripe(self, sockets: list[TcpSocket], stripe: int, buffers: list[memoryview], is_upload: bool) -> None:
-        move = sockets[stripe].send if is_upload else sockets[stripe].receive_into
-        try:
-            for _, chunk in stripe_chunks(buffers, stripe, len(sockets)):
-                move(chunk)
-        except OSError:
-            # The server then ends the call, with its own error if it has one.
-            sockets[stripe].abort()
-            raise
 
     def _receive_answer(self, deadline: Deadline) -> tuple[int, bytes]:
         self._waiter.wait(deadline.expires_at, CORES_TO_SPARE)
@@ -153,6 +159,16 @@ class TcpLane:
     def _receive_results(self, call: TensorCall) -> None:
         for view in call.result_buffers():
             self._socket.receive_into(view)
+
+
+def _move_chunks(stripe: TcpSocket, move: Callable[..., None], chunks: list[memoryview]) -> None:
+    try:
+        for chunk in chunks:
+            move(stripe, chunk)
+    except OSError:
+        # The server then ends the call, with its own error if it has one.
+        stripe.abort()
+        raise
 
 
 def _close_all(sockets: Sequence[TcpSocket]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from convserve.core.errors import InvalidArgumentError
-from convserve.core.messages import SPAN_ALIGNMENT
+from convserve.core.records import SPAN_ALIGNMENT
 from convserve.server.ipc.worker_protocol import Span
 
 

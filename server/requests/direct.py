@@ -30,6 +30,9 @@ def prepared_task(request: TensorRequest) -> PreparedTask | None:
     # Only a front end can choose between devices.
     if len(request.app.workers.infos) > 1 and not prepared.resident_by_size:
         return None
+    # Unlike tasks, handles have no queue_length to bound what waits for a busy worker.
+    if request.worker.is_backlogged:
+        return None
     buffers = len(prepared.buffer_sizes)
     return PreparedTask(
         request.info.op,

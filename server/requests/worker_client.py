@@ -53,6 +53,10 @@ class WorkerClient:
     def is_up(self) -> bool:
         return not self._socket.closed
 
+    @property
+    def is_backlogged(self) -> bool:
+        return bool(self._socket.backlog)
+
     def run(self, task: bytes, operands: Sequence[OperandRef], context: TaskContext, on_done: OnDone) -> int:
         """Returns a call id. The worker may use the operands until `on_done` is called, cancelled or not.
 

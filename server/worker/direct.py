@@ -8,6 +8,7 @@ import math
 import os
 import pickle
 import socket
+import struct
 import time
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -39,6 +40,8 @@ from convserve.server.tasks import RunProgram, Task, TaskContext, spec_of_id
 _MAX_BOUND_CALLS = 256
 # A record that has waited this long may be one whose client has given up since.
 _LONG_WAIT_SECONDS = 0.002
+# How a record starts: when it was sent, and its timeout. The rest is the same each time that a call repeats.
+_TIMES = struct.Struct("<dd")
 _OK, _DECLINED = answer_record(OK), answer_record(DECLINED)
 
 # Only a front end's own bytes are ever unpickled.
@@ -66,7 +69,6 @@ class _BoundCall(NamedTuple):
     task: Task
     operands: list[Operand]
     regions: set[int]
-    timeout: float
     name: RequestName
     slot: ReplaySlot | None
 
@@ -114,15 +116,15 @@ class DirectChannel:
         if self._running or len(record) < SENT_AT.size + CALL.size:
             self.close()
             return
-        key, now = record[SENT_AT.size :], time.monotonic()
-        call = self._bound.get(key) or self._bind(key)
-        if call is None or (call.prepared.program_stamp and not _is_stored(call)) or not self._admit():
+        (sent_at, timeout), now = _TIMES.unpack_from(record), time.monotonic()
+        call = self._bound.get(record[_TIMES.size :]) or self._bind(record)
+        if not (call and timeout >= 0 and (not call.prepared.program_stamp or _is_stored(call)) and self._admit()):
             self._send(_DECLINED)
             return
-        (sent_at,) = SENT_AT.unpack_from(record)
         if not earliest <= sent_at <= now:
             sent_at = now
-        context = TaskContext(sent_at, False, None, call.name.identity, call.name.request_id, sent_at + call.timeout)
+        name = call.name
+        context = TaskContext(sent_at, False, None, name.identity, name.request_id, sent_at + (timeout or math.inf))
         self._running = call, self._scheduler.submit(call.task, call.operands, context, self._done, call.slot)
         if now - sent_at > _LONG_WAIT_SECONDS:
             self.read(now)
@@ -152,10 +154,10 @@ class DirectChannel:
     def _admit(self) -> bool:
         return not self._counts or self._queue_depth.try_add(1, self._queue_length)
 
-    def _bind(self, key: bytes) -> _BoundCall | None:
-        body_bytes, _, handle, timeout = CALL.unpack_from(key)
-        prepared, body = self._prepared.get(handle), key[CALL.size :]
-        if prepared is None or body_bytes != len(body) or not timeout >= 0:
+    def _bind(self, record: bytes) -> _BoundCall | None:
+        _, handle, body_bytes, _ = CALL.unpack_from(record, SENT_AT.size)
+        prepared, body = self._prepared.get(handle), record[SENT_AT.size + CALL.size :]
+        if prepared is None or body_bytes != len(body):
             return None
         span_bytes = SPAN.size * len(prepared.buffer_sizes)
         if len(body) < span_bytes:
@@ -174,14 +176,13 @@ class DirectChannel:
             unpickle_task(prepared.task),
             [given[index] for index in prepared.operands],
             {region for region, _ in spans},
-            timeout or math.inf,
             RequestName(prepared.op, self._caller.identity, f"{self._caller.lane_id}.h{handle}"),
             None if prepared.keeps else ReplaySlot(),
         )
         if call.slot:
             if len(self._bound) >= _MAX_BOUND_CALLS:
                 self._forget(next(iter(self._bound)))
-            self._bound[key] = call
+            self._bound[record[_TIMES.size :]] = call
         return call
 
     def _region_bytes(self, number: int) -> int | None:

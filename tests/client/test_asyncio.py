@@ -12,6 +12,7 @@ import pytest
 from convserve.client import AsyncClient, Client, DeadlineExceededError, InvalidArgumentError, connect_async
 from tests.support.oracle import Case, assert_close
 from tests.support.servers import eventually
+from tests.support.transports import keywords_for
 
 CASE = Case((2, 3, 9, 8), (4, 3, 3, 3))
 
@@ -19,7 +20,7 @@ CASE = Case((2, 3, 9, 8), (4, 3, 3, 3))
 @pytest.fixture
 def run(server, transport):
     async def with_client(work):
-        async with connect_async(server.address, shared_memory=transport == "shared") as client:
+        async with connect_async(server.address, **keywords_for(transport)) as client:
             await work(client)
 
     return lambda work: asyncio.run(with_client(work))

@@ -12,6 +12,7 @@ from convserve.client import InvalidArgumentError, TensorLostError, UnavailableE
 from tests.support.faults import health_of
 from tests.support.oracle import Case, assert_close
 from tests.support.servers import eventually, run_command
+from tests.support.transports import keywords_for
 
 CASE = Case((2, 4, 40, 40), (4, 4, 3, 3), padding=1, policy={"tuning": "off"})
 X, W, DY = CASE.operands()
@@ -76,7 +77,7 @@ def test_client_of_several_servers(start_on_cpu, transport):
     addresses = [server.address for server in servers]
     for server in servers:
         device_of(server.client)
-    with connect(addresses, shared_memory=transport == "shared", retry_seconds=1) as client:
+    with connect(addresses, retry_seconds=1, **keywords_for(transport)) as client:
         for _ in range(10):
             device_of(client)
         eventually(lambda: list(map(served, servers)) == [6, 6])

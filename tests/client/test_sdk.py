@@ -27,6 +27,7 @@ from convserve.client import (
 )
 from tests.support.oracle import Case, assert_close, wide
 from tests.support.servers import eventually, is_running
+from tests.support.transports import keywords_for
 
 # Over TCP the first travels in one frame, and the second in chunks.
 SMALL, LARGE = Case((2, 3, 9, 8), (4, 3, 3, 3)), Case((2, 3, 400, 300), (4, 3, 3, 3))
@@ -208,7 +209,7 @@ def test_absent_server_is_named(transport):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-        client = connect(address, shared_memory=transport == "shared")
+        client = connect(address, **keywords_for(transport))
         with client, pytest.raises(UnavailableError, match=address):
             client.forward(*SMALL.operands()[:2])
 
@@ -309,7 +310,7 @@ def run_against(server, transport, program):
 import os, random, signal, threading
 import numpy as np
 from convserve.client import connect
-c, w = connect({server.address!r}, timeout=20, shared_memory={transport == "shared"}), np.ones((4, 4, 1, 1), "f4")
+c, w = connect({server.address!r}, timeout=20, **{keywords_for(transport)}), np.ones((4, 4, 1, 1), "f4")
 def call(size):
     assert abs(c.forward(np.ones((1, 4, size, size), "f4"), w) - 4).max() < 1e-3
 call(8), call(200)

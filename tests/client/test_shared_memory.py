@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from convserve.client import CancelledError, InvalidArgumentError, TooLargeError, connect
-from convserve.client.transport import lane_pool, shared_memory
+from convserve.client.transport import shared_memory, shm_pool
 from convserve.client.transport.channel import GrpcChannel
-from convserve.client.transport.lane import Lane
+from convserve.client.transport.shm_lane import ShmLane
 from convserve.core.chunks import encode_head
 from convserve.core.framing import framed
 from convserve.protos.v1 import convserve_pb2 as pb
@@ -141,7 +141,7 @@ def mapped(lane):
 
 
 def test_lane_refuses_spans_that_are_not_wholly_its_own(stub):
-    lane, stranger = (Lane(stub.Attach(pb.AttachRequest()), None) for _ in range(2))
+    lane, stranger = (ShmLane(stub.Attach(pb.AttachRequest()), None) for _ in range(2))
     (own, memory), (other, _), (given_up, _) = mapped(lane), mapped(stranger), mapped(lane)
     lane.unmap(given_up)
     refusals = [
@@ -166,22 +166,22 @@ def test_lane_refuses_spans_that_are_not_wholly_its_own(stub):
 def test_lane_that_closes_during_its_greeting_holds_no_memory(start_server, stub_for):
     server = start_server(frontends=1)
     offer, (frontend,) = stub_for(server).Attach(pb.AttachRequest()), server.frontend_pids
-    lane = Lane(offer, None)
+    lane = ShmLane(offer, None)
     mapped(lane)
     os.kill(frontend, signal.SIGSTOP)
     try:
         with pytest.raises(TimeoutError):
-            Lane(offer, time.monotonic() + 0.05)
+            ShmLane(offer, time.monotonic() + 0.05)
         gc.collect()
     finally:
         os.kill(frontend, signal.SIGCONT)
-    Lane(offer, None).abort()
+    ShmLane(offer, None).abort()
     lane.abort()
     eventually(lambda: shared_bytes(server) == 0)
 
 
 def test_aborted_lane_is_not_reused_even_if_its_answer_had_come(stub, monkeypatch):
-    lane = Lane(stub.Attach(pb.AttachRequest()), None)
+    lane = ShmLane(stub.Attach(pb.AttachRequest()), None)
     ask = lane._round_trip
     monkeypatch.setattr(lane, "_round_trip", lambda *given: (ask(*given), lane.abort())[0])
     mapped(lane)
@@ -197,7 +197,7 @@ def test_client_that_closes_while_it_attaches_stays_closed(server, monkeypatch):
 
 
 def test_bounce_buffers_of_many_threads_keep_to_their_limit(start_server, monkeypatch):
-    for module in (lane_pool, shared_memory):
+    for module in (shm_pool, shared_memory):
         monkeypatch.setattr(module, "MAX_BOUNCE_BYTES", 3 * MIB)
     server = start_server()
     with ThreadPoolExecutor(8) as pool:
@@ -209,13 +209,13 @@ def test_lane_needs_a_ticket(stub):
     offer = stub.Attach(pb.AttachRequest())
     for ticket in (b"", offer.ticket[:-1], bytes(16) + offer.ticket[16:]):
         with pytest.raises(ConnectionResetError):
-            Lane(pb.AttachReply(socket=offer.socket, ticket=ticket), None)
+            ShmLane(pb.AttachReply(socket=offer.socket, ticket=ticket), None)
 
 
 @pytest.mark.parametrize("farewell", ["unmap", "close"])
 def test_region_stays_mapped_while_the_worker_may_use_it(start_server, stub_for, farewell):
     server = start_server()
-    lane = Lane(stub_for(server).Attach(pb.AttachRequest()), None)
+    lane = ShmLane(stub_for(server).Attach(pb.AttachRequest()), None)
     (region, memory), worker = mapped(lane), server.worker_pid
     head = softmax_request((region, 0), (region, 512)).SerializeToString()
     os.kill(worker, signal.SIGSTOP)

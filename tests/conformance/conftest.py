@@ -1,11 +1,21 @@
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import pytest
 
 from convserve.client import NoAlgorithmError
 from tests.support.docs import table
+from tests.support.transports import TRANSPORTS, connect_by, replaying
 
 ENGINES, *SUPPORT = table("docs/engines.md", "Feature")
+
+
+@pytest.fixture(scope="package")
+def clients(server, pytestconfig):
+    """On lanes, what a test sees is a replay. To keep the quick tests short, they do that only for small calls."""
+    max_bytes = 2**26 if pytestconfig.getoption("every_transport") else 2**14
+    with ExitStack() as opened:
+        made = {each: opened.enter_context(connect_by(each, server.address, timeout=280)) for each in TRANSPORTS}
+        yield {name: each if name == "grpc" else replaying(each, max_bytes) for name, each in made.items()}
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 
 from convserve.client import connect_async
 from tests.support.oracle import FLOATS, OPS, Case, assert_close, random_case
+from tests.support.transports import keywords_for
 
 pytestmark = pytest.mark.conformance
 
@@ -90,7 +91,7 @@ def test_asyncio_client(server, served_or_refused, transport, seed):
     operands = case.operands()
 
     async def all_at_once():
-        async with connect_async(server.address, shared_memory=transport == "shared") as client:
+        async with connect_async(server.address, **keywords_for(transport)) as client:
             return await asyncio.gather(*(case.call(client, op, *operands, case.bias_for(op)) for op in OPS))
 
     with served_or_refused(case.dtype):

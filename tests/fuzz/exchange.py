@@ -23,6 +23,7 @@ with atheris.instrument_imports(include=["convserve"], exclude=["convserve.proto
     from convserve.server.frontend.transports import exchange
     from convserve.server.requests.app import AppContext, InheritedState
     from convserve.server.requests.auth import Caller
+    from convserve.server.worker.direct import DirectSettings
 
 from convserve.core.options import Policy
 from convserve.server.common.config import Config
@@ -32,6 +33,7 @@ from convserve.server.engines.registry import open_engine
 from convserve.server.ipc.arena import Arena
 from convserve.server.ipc.supervisor_protocol import Connect, WorkerInfo
 from convserve.server.metrics.registry import ServerMetrics
+from convserve.server.metrics.request_log import RequestLog
 from convserve.server.programs.store import ProgramUpload
 from convserve.server.runtime.runtime import Runtime
 from convserve.server.runtime.scheduler import Scheduler
@@ -39,14 +41,16 @@ from convserve.server.worker.loop import SupervisorChannel, WorkerLoop
 from tests.fuzz.conversations import SMALL_LIMITS, check_answers, conversations, small_graph
 
 
-async def open_app(folder):
-    config = Config(state_dir=folder, cache_entries=100, lease_seconds=1, **SMALL_LIMITS).fitted_to_host()
-    metrics, arena, (engine, reason) = ServerMetrics(1, [0]), Arena(2**22), open_engine("cpu", 0)
+async def open_app(folder, lease_seconds=1):
+    config = Config(state_dir=folder, cache_entries=100, lease_seconds=lease_seconds, **SMALL_LIMITS).fitted_to_host()
+    metrics, arena, (engine, reason) = ServerMetrics(0, [0]), Arena(2**22), open_engine("cpu", 0)
     runtime = Runtime(engine, KernelCache(), config, metrics.devices[0])
     info = WorkerInfo(0, engine.info, reason, runtime.limits, runtime.tensors.worker_id)
     (control, theirs), (front, back) = socket.socketpair(), socket.socketpair()
     socket.send_fds(control, [framed(pickle.dumps(Connect(0, info)))], [back.fileno()])
-    loop = WorkerLoop(Scheduler(runtime), arena.region, SupervisorChannel(theirs))
+    loop = WorkerLoop(
+        DirectSettings(Scheduler(runtime), RequestLog(metrics), 0, 9), arena.region, SupervisorChannel(theirs)
+    )
     threading.Thread(target=lambda: (loop.serve(0), control), daemon=True).start()
     app = AppContext(InheritedState(config, metrics, arena, CredentialFiles(config), {}), 0)
     app.workers.add(info, front)

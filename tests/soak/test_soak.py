@@ -16,17 +16,18 @@ import grpc
 import numpy as np
 import pytest
 
-from convserve.client import DeadlineExceededError, InvalidArgumentError, TooLargeError, connect, connect_async
+from convserve.client import DeadlineExceededError, InvalidArgumentError, TooLargeError, connect_async
 from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
 from tests.support.frames import chunked, inline, start
 from tests.support.graphs import block
 from tests.support.oracle import OPS, Case, assert_close
 from tests.support.servers import eventually
+from tests.support.transports import TRANSPORTS, connect_by, keywords_for
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
 MIB, STAGES, CLIENTS = 2**20, 20, 4
-LARGE = Case((2, 3, 300, 200), (4, 3, 3, 3))
+LARGE = Case((3, 3, 300, 200), (4, 3, 3, 3))
 ROLES = ("supervisor", "frontend", "worker", "clerk", "monitor")
 
 
@@ -45,7 +46,7 @@ class Load:
         self._numbers = itertools.count(40)
         self._usual = [self._prepared(nth_case(number), OPS[number % 3]) for number in range(40)]
         self._large = self._prepared(LARGE, "forward")
-        self.clients = [connect(server.address, shared_memory=turn % 2 == 0) for turn in range(CLIENTS)]
+        self.clients = [connect_by(each, server.address) for each in (*TRANSPORTS, "shared")]
         self._network = block()
         self._programs = [each.load_program(self._network.graph, name="soak", tuning="off") for each in self.clients]
         self.counts, self._lock = Counter(), threading.Lock()
@@ -101,7 +102,7 @@ class Load:
 
     def cancelled(self, client, rng):
         async def call_and_cancel():
-            async with connect_async(self._server.address, shared_memory=rng.random() < 0.5) as other:
+            async with connect_async(self._server.address, **keywords_for(rng.choice(TRANSPORTS))) as other:
                 call = asyncio.create_task(other.forward(*self._large[2][:2], keep=rng.random() < 0.5))
                 await asyncio.sleep(rng.uniform(0, 0.02))
                 call.cancel()
@@ -120,7 +121,7 @@ class Load:
         outbox.put(None)
 
     def brief_client(self, client, rng):
-        with connect(self._server.address) as other:
+        with connect_by(rng.choice(("shared", "tcp")), self._server.address) as other:
             other.empty(1000)
             self.usual(other, rng)
 

@@ -4,7 +4,7 @@ A block's operands are staged in the workspace only where the algorithm cannot u
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from convserve.server.engines.tiles import Tile, count_tiles, largest_tile, tile
 
 # Up to this many blocks of wgrad can be summed without drifting. More are summed in float64.
 _MAX_BLOCKS_IN_WORKING_DTYPE = 32
+_MAX_KEPT_TILES = 8
 _BLOCK_COST = 20 * CALL_COST
 
 
@@ -54,6 +55,11 @@ class BlockedPlan:
         self._filter_buffers = _filter_buffers(algorithm, problem)
         self._thread_bytes = workspace_bytes(algorithm, largest_tile(problem, tile))
         self.workspace_bytes = self._threads * self._thread_bytes
+        # Working these out would take much of a small problem's run. A problem with many tiles is not small.
+        self._tiles = list(tiles(problem, tile)) if count_tiles(problem, tile) <= _MAX_KEPT_TILES else None
+        self._block_buffers = cache(partial(_block_buffers, algorithm))
+        self._filter_bytes = total_bytes(self._filter_buffers)
+        self._dtype = algorithm.dtype(problem)
 
     @np.errstate(all="ignore")
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
@@ -63,13 +69,13 @@ class BlockedPlan:
         addresses = zip((*problem.input_roles, problem.output_role), (*inputs, output), strict=True)
         given = {role: in_block_order(problem, role, address) for role, address in addresses}
         w = given[Role.W]
-        if w.dtype != self._algorithm.dtype(problem) or not w.flags.c_contiguous:
+        if w.dtype != self._dtype or not w.flags.c_contiguous:
             w = allocate_arrays(workspace, self._filter_buffers)["w"]
             if problem.direction is not Direction.WGRAD:
                 assign(w, given[Role.W])
         if problem.direction is Direction.DGRAD:
             self._zero_outside_tiles(given[Role.X])
-        blocks = list(tiles(problem, self._tile))
+        blocks = self._tiles or list(tiles(problem, self._tile))
         threads = self._threads
         shares = [(blocks[n::threads], workspace + n * self._thread_bytes) for n in range(threads)]
         if problem.direction is not Direction.WGRAD:
@@ -114,7 +120,7 @@ class BlockedPlan:
 
     def _solve(self, tile: Tile, given: dict[Role, Array], w: Array, workspace: int) -> None:
         block = tile.problem
-        scratch = allocate_arrays(workspace + total_bytes(self._filter_buffers), _block_buffers(self._algorithm, block))
+        scratch = allocate_arrays(workspace + self._filter_bytes, self._block_buffers(block))
         x_part, y_part = given[Role.X][:, :, *tile.x_window], given[Role.Y][:, :, *tile.y_window]
         x, y = scratch["x"], scratch["y"]
         # Staging channels-last windows transposes them once, and not once per tap.

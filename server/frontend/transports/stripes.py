@@ -10,7 +10,8 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
-from convserve.core.errors import CancelledError, ConvError, DeadlineExceededError
+from convserve.core.errors import CancelledError, ConvError, DeadlineExceededError, InvalidArgumentError
+from convserve.core.records import MIN_STRIPE_CHUNK_BYTES
 from convserve.core.tcp_socket import TcpSocket, stripe_chunks
 from convserve.server.metrics.request_log import abandonment
 from convserve.server.requests.request import TensorRequest
@@ -31,15 +32,11 @@ class Stripes:
         self._sockets.append(opened)
 
     @asynccontextmanager
-    async def moving(self, request: TensorRequest) -> AsyncIterator["StripedTransfer | None"]:
-        """Receives the request's operands, and sends its results if the block succeeds. None if there are no stripes.
-
-        When the block ends, no thread uses the request's buffers.
-        """
-        if not self._sockets:
-            yield None
-            return
-        transfer = StripedTransfer(request, self._sockets[::2], self._sockets[1::2])
+    async def moving(self, request: TensorRequest, chunk_bytes: int) -> AsyncIterator["StripedTransfer"]:
+        """Receives the request's operands, and sends its results. Once the block ends, no thread uses its buffers."""
+        if len(self._sockets) % 2 or chunk_bytes < MIN_STRIPE_CHUNK_BYTES:
+            raise InvalidArgumentError(f"stripes come in pairs, with chunks of {MIN_STRIPE_CHUNK_BYTES} bytes or more")
+        transfer = StripedTransfer(request, chunk_bytes, self._sockets[::2], self._sockets[1::2])
         try:
             transfer.start(self._threads)
             yield transfer
@@ -60,8 +57,11 @@ class Stripes:
 
 
 class StripedTransfer:
-    def __init__(self, request: TensorRequest, uploads: list[TcpSocket], downloads: list[TcpSocket]) -> None:
+    def __init__(
+        self, request: TensorRequest, chunk_bytes: int, uploads: list[TcpSocket], downloads: list[TcpSocket]
+    ) -> None:
         self._request = request
+        self._chunk_bytes = chunk_bytes
         self._uploads, self._downloads = uploads, downloads
         self._loop = asyncio.get_running_loop()
         self._incoming, self._outgoing = request.incoming, request.outgoing
@@ -130,7 +130,7 @@ class StripedTransfer:
             self._loop.call_soon_threadsafe(self._fail, abandonment(self._request.info.deadline - time.monotonic()))
 
     def _receive(self, stripe: int) -> None:
-        for offset, chunk in stripe_chunks(self._incoming, stripe, len(self._uploads)):
+        for offset, chunk in stripe_chunks(self._incoming, self._chunk_bytes, stripe, len(self._uploads)):
             self._note_received(stripe, offset)
             self._uploads[stripe].receive_into(chunk)
         self._note_received(stripe, self._operand_bytes)
@@ -142,7 +142,7 @@ class StripedTransfer:
                 self._loop.call_soon_threadsafe(self._request.mark_received, count)
 
     def _send(self, stripe: int) -> None:
-        for offset, chunk in stripe_chunks(self._outgoing, stripe, len(self._downloads)):
+        for offset, chunk in stripe_chunks(self._outgoing, self._chunk_bytes, stripe, len(self._downloads)):
             while chunk:
                 self._note_sent(stripe, offset)
                 with self._changed:

@@ -26,7 +26,7 @@ from convserve.server.metrics.request_log import abandonment
 from convserve.server.requests.app import AppContext
 from convserve.server.requests.auth import Caller
 from convserve.server.requests.reply import serialised_reply
-from convserve.server.requests.request import TensorRequest
+from convserve.server.requests.request import SendEarly, TensorRequest
 from convserve.server.requests.tracker import RequestInfo
 
 # In each direction.
@@ -105,13 +105,13 @@ class TcpLane:
         except TimeoutError:
             direct.release_memory()
             return
-        body_bytes, tensor_bytes, handle, timeout = CALL.unpack(opened.receive(CALL.size))
+        timeout, handle, body_bytes, tensor_bytes = CALL.unpack(opened.receive(CALL.size))
         if body_bytes > MAX_REQUEST_BYTES or tensor_bytes > MAX_UNSTRIPED_BYTES:
             raise ConnectionAbortedError("the record is too long")
         body = opened.receive(body_bytes)
         self._app.tracker.stop_spinning()
         if not handle:
-            self._relay(body, opened.receive(tensor_bytes))
+            self._relay(body, tensor_bytes)
             return
         self.has_direct_call = True
         try:
@@ -120,8 +120,10 @@ class TcpLane:
         finally:
             self.has_direct_call = False
 
-    def _relay(self, head: bytes, operands: bytes) -> None:
-        running = asyncio.run_coroutine_threadsafe(self._run(head, operands), self._loop)
+    def _relay(self, head: bytes, tensor_bytes: int) -> None:
+        self._has_begun = True
+        tensors = tensor_bytes if self._stripes else self._socket.receive(tensor_bytes)
+        running = asyncio.run_coroutine_threadsafe(self._run(head, tensors), self._loop)
         try:
             for buffers in iter(self._outgoing.get, None):
                 self._socket.send(*buffers)
@@ -133,9 +135,9 @@ class TcpLane:
         if not is_usable:
             raise ConnectionAbortedError("the stripes may hold a part of the failed call")
 
-    async def _run(self, head: bytes, operands: bytes) -> bool:
-        """Returns whether the lane can take another call."""
-        app, request_id, self._has_begun = self._app, f"{self._id}.{next(self._numbers)}", True
+    async def _run(self, head: bytes, tensors: bytes | int) -> bool:
+        """`tensors` are the operands, or the size of the stripes' chunks. Returns whether the lane can go on."""
+        app, request_id = self._app, f"{self._id}.{next(self._numbers)}"
         try:
             header = parse_header(head)
         except InvalidArgumentError as error:
@@ -145,7 +147,7 @@ class TcpLane:
             with app.tracker.track(info):
                 app.tracker.admit(info)
                 with closing(header.open(app, info)) as self._request:
-                    await self._run_and_reply(self._request, header, operands)
+                    await self._run_and_reply(self._request, header, tensors)
             return True
         except ConvError as error:
             self._outgoing.put([answer_record(FRAME, error_frame(0, error, request_id))])
@@ -154,31 +156,33 @@ class TcpLane:
             self._request = None
             self._outgoing.put(None)
 
-    async def _run_and_reply(self, request: TensorRequest, header: Header, operands: bytes) -> None:
-        self._check(request, operands)
-        handle = self._direct.prepare(request) if header.wants_handle and not self._stripes else 0
-        async with self._stripes.moving(request) as transfer:
-            if not transfer:
-                request.receive(memoryview(operands))
-            # A client sends nothing here while it waits, so anything to read means that it has gone.
-            descriptor = self._socket.connection.fileno()
-            self._loop.add_reader(descriptor, self._abandon, request.info)
-            try:
-                results = await header.run(request, transfer.send_early if transfer else None)
-            finally:
-                self._loop.remove_reader(descriptor)
-            frame = encode_head(0, serialised_reply(request, results, header.wants_stats))
-            frame += pb.ServerFrame(handle=handle).SerializeToString()
-            self._outgoing.put([answer_record(FRAME, frame), *(() if transfer else map(bytes, request.outgoing))])
-
-    def _check(self, request: TensorRequest, operands: bytes) -> None:
-        prepared = request.prepared
-        if prepared.options.as_values or len(self._stripes) % 2:
-            raise InvalidArgumentError("a TCP lane sends results only as bytes, and has its stripes in pairs")
-        if len(operands) != (0 if self._stripes else request.missing_bytes):
-            raise InvalidArgumentError(f"{len(operands)} bytes follow the request, which does not match its tensors")
-        if not self._stripes and sum(prepared.buffer_sizes) > MAX_UNSTRIPED_BYTES:
+    async def _run_and_reply(self, request: TensorRequest, header: Header, tensors: bytes | int) -> None:
+        if request.prepared.options.as_values:
+            raise InvalidArgumentError("a TCP lane sends results only as bytes")
+        if isinstance(tensors, int):
+            async with self._stripes.moving(request, tensors) as transfer:
+                self._outgoing.put([await self._answer(request, header, transfer.send_early)])
+            return
+        if sum(request.prepared.buffer_sizes) > MAX_UNSTRIPED_BYTES:
             raise InvalidArgumentError(f"operands and results of over {MAX_UNSTRIPED_BYTES} bytes need stripes")
+        if len(tensors) != request.missing_bytes:
+            raise InvalidArgumentError(f"{len(tensors)} bytes follow the request, not {request.missing_bytes}")
+        request.receive(memoryview(tensors))
+        handle = self._direct.prepare(request) if header.wants_handle else 0
+        self._outgoing.put([await self._answer(request, header, None, handle), *map(bytes, request.outgoing)])
+
+    async def _answer(
+        self, request: TensorRequest, header: Header, send_early: SendEarly | None, handle: int = 0
+    ) -> bytes:
+        # A client sends nothing here while it waits, so anything to read means that it has gone.
+        descriptor = self._socket.connection.fileno()
+        self._loop.add_reader(descriptor, self._abandon, request.info)
+        try:
+            results = await header.run(request, send_early)
+        finally:
+            self._loop.remove_reader(descriptor)
+        frame = encode_head(0, serialised_reply(request, results, header.wants_stats))
+        return answer_record(FRAME, frame + pb.ServerFrame(handle=handle).SerializeToString())
 
     def _abandon(self, info: RequestInfo) -> None:
         self._loop.remove_reader(self._socket.connection.fileno())

@@ -131,11 +131,12 @@ class TcpListener:
             self._app.auth.confirm(caller)
             if lane and not lane.takes_stripe:
                 raise ConnectionRefusedError
-            # The socket's buffer is empty, so this does not wait.
-            opened.send(answer_record(OK))
+            # The stripe is added first, since the client may make a call as soon as it has the answer.
             if lane:
                 lane.add_stripe(opened)
-            else:
+            # The socket's buffer is empty, so this does not wait.
+            opened.send(answer_record(OK))
+            if not lane:
                 self._lanes[key] = TcpLane(self._app, opened, caller, lambda: self._lanes.pop(key))
         except BaseException:
             opened.connection.close()

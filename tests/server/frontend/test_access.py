@@ -5,7 +5,10 @@ import os
 import pickle
 import shutil
 import signal
+import socket
+import ssl
 import stat
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import grpc
@@ -20,6 +23,9 @@ from convserve.client import (
     connect,
     local,
 )
+from convserve.client.common.credentials import parse_credentials
+from convserve.client.transport.tcp_lane import Endpoint
+from convserve.core.records import JOIN
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.common.config import Config
 from convserve.server.common.credentials import check, read_tokens
@@ -28,8 +34,10 @@ from tests.support.certificates import Authority
 from tests.support.faults import health_of
 from tests.support.oracle import Case
 from tests.support.servers import eventually, run_command
+from tests.support.transports import TRANSPORTS, connect_by
 
 CASE = Case((2, 3, 9, 8), (4, 3, 3, 3), policy={"tuning": "off"})
+LARGE = Case((4, 3, 300, 200), (4, 3, 1, 1), policy={"tuning": "off"})
 FIRST, SECOND, SPARE = "first-secret-0123456789", "second-secret-0123456789", "spare-secret-0123456789"
 
 
@@ -47,7 +55,7 @@ def authority(tmp_path):
 def succeeds(call):
     try:
         call()
-    except (UnauthenticatedError, UnavailableError):
+    except (UnauthenticatedError, UnavailableError, ssl.SSLError):
         return False
     return True
 
@@ -55,6 +63,9 @@ def succeeds(call):
 def assert_tensor_is_private(owner, twin, stranger, renew_as_stranger):
     x, w, _ = CASE.operands()
     resident = owner.put(w)
+    # The stranger gets handles for these kinds of call.
+    with stranger.put(w) as own:
+        stranger.fetch(own), stranger.forward(x, own)
     for use in (lambda: stranger.fetch(resident), lambda: stranger.forward(x, resident)):
         with pytest.raises(TensorNotFoundError, match="another identity"):
             use()
@@ -99,13 +110,16 @@ def test_tensors_belong_to_a_tokens_name_and_a_token_can_be_withdrawn(start_serv
         stub.Free(pb.FreeRequest(ids=[tensor_id]), metadata=as_second)
         return stub.Renew(pb.RenewRequest(ids=[tensor_id]), metadata=as_second).unknown_ids
 
-    over_tcp, shared = (connect(server.address, token=SECOND, shared_memory=each) for each in (False, True))
-    with connect_to(server, token=FIRST) as owner, connect_to(server, token=SPARE) as twin, over_tcp, shared:
-        for stranger in (over_tcp, shared):
+    with ExitStack() as opened:
+        owner, twin = (opened.enter_context(connect_to(server, token=token)) for token in (FIRST, SPARE))
+        strangers = [opened.enter_context(connect_by(each, server.address, token=SECOND)) for each in TRANSPORTS]
+        for stranger in strangers:
             assert_tensor_is_private(owner, twin, stranger, renew_and_free)
+            for _ in range(4):
+                CASE.check(stranger, "forward")
         tokens.write_text(f"first {FIRST}\nthird another-secret-0123456789\n")
-        # These have a stream and a lane open.
-        for stranger in (over_tcp, shared):
+        # These have a stream or a lane open, and handles.
+        for stranger in strangers:
             eventually(lambda stranger=stranger: not succeeds(lambda: CASE.check(stranger, "forward")))
         with connect(server.address, token="another-secret-0123456789") as third:
             assert third.info().identity == "token:third"
@@ -122,7 +136,7 @@ def test_tls_and_a_renewed_certificate(start_server, authority, tmp_path):
     assert health_of(server.health_address) == "SERVING"
 
     def call(**credentials):
-        with connect(server.address, shared_memory=False, **credentials) as client:
+        with connect_by("tcp", server.address, **credentials) as client:
             CASE.check(client, "forward")
 
     for credentials, hint in (({}, "If it uses TLS"), ({"tls": True}, "ca_file trusts it")):
@@ -134,21 +148,48 @@ def test_tls_and_a_renewed_certificate(start_server, authority, tmp_path):
     eventually(lambda: succeeds(lambda: call(ca_file=other.cert)))
 
 
+def assert_lanes_need_what_grpc_does(client, authority, other):
+    stats = []
+    for case in (CASE, LARGE):
+        for _ in range(3):
+            case.check(client, "forward")
+        case.check(client, "forward", on_stats=stats.append)
+    assert [each.transport for each in stats] == ["tcp", "tcp"]
+    offer = client._pool.unary("Attach", pb.AttachRequest(), pb.AttachReply, 9)
+    for trusted, issuer, host in (
+        (None, None, "127.0.0.1"),
+        (authority, None, "127.0.0.1"),
+        (authority, other, "127.0.0.1"),
+        (other, authority, "127.0.0.1"),
+        (authority, authority, "another.name"),
+    ):
+        files = issuer.issue("intruder") if issuer else (None, None)
+        context = parse_credentials(None, None, trusted and trusted.cert, *files).tls_context()
+        if context is None:
+            with socket.create_connection(("127.0.0.1", offer.tcp.port), 9) as plain, suppress(ConnectionError):
+                plain.sendall(offer.tcp.greeting + JOIN.pack(bytes(16), False, len(offer.ticket)) + offer.ticket)
+                assert offer.tcp.proof not in plain.recv(4096)
+            continue
+        with pytest.raises((ssl.SSLError, ConnectionError)):
+            Endpoint(host, socket.AF_INET, ("127.0.0.1", offer.tcp.port), offer, context).join(bytes(16), False)
+
+
 def test_mutual_tls_admits_and_names_clients(start_server, authority, tmp_path):
     cert, key = authority.issue("server")
     server = start_server(tls_cert=cert, tls_key=key, tls_client_ca=authority.cert)
 
-    def client_of(issuer, name, **more):
+    def client_of(issuer, name, transport="shared"):
         cert_file, key_file = issuer.issue(name)
-        return connect(server.address, ca_file=authority.cert, cert_file=cert_file, key_file=key_file, **more)
+        return connect_by(transport, server.address, ca_file=authority.cert, cert_file=cert_file, key_file=key_file)
 
     for refused in (connect(server.address, ca_file=authority.cert), client_of(Authority(tmp_path / "other"), "first")):
         with refused, pytest.raises(UnavailableError, match="cert_file"):
             refused.info()
-    with client_of(authority, "first") as owner, client_of(authority, "first", shared_memory=False) as twin:
+    with client_of(authority, "first") as owner, client_of(authority, "first", "tcp") as twin:
         assert owner.info().identity == "cert:first"
-        for shared_memory in (False, True):
-            with client_of(authority, "second", shared_memory=shared_memory) as stranger:
+        assert_lanes_need_what_grpc_does(twin, authority, Authority(tmp_path / "third"))
+        for transport in TRANSPORTS:
+            with client_of(authority, "second", transport) as stranger:
 
                 def renew(tensor_id, stranger=stranger):
                     request = pb.RenewRequest(ids=[tensor_id])

@@ -37,7 +37,7 @@ def client_through_nginx(server, block, folder):
     with subprocess.Popen(["nginx", "-c", folder / "nginx.conf"]) as nginx:
         try:
             eventually(is_listening)
-            with connect(f"127.0.0.1:{port}", shared_memory=False, timeout=120) as client:
+            with connect(f"127.0.0.1:{port}", shared_memory=False, tcp_lanes=False, timeout=120) as client:
                 yield client
         finally:
             nginx.terminate()

@@ -5,6 +5,7 @@ import queue
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
 import numpy as np
@@ -15,7 +16,8 @@ from convserve.client import DeadlineExceededError, InvalidArgumentError, TooLar
 from convserve.protos.v1 import convserve_pb2 as pb
 from tests.support.frames import F32, chunked, inline, outcomes, start
 from tests.support.oracle import Case, assert_close
-from tests.support.servers import eventually
+from tests.support.servers import eventually, frozen
+from tests.support.transports import TRANSPORTS, connect_by
 
 CASE = Case((7, 3, 9, 8), (4, 3, 3, 3))
 
@@ -73,13 +75,22 @@ def test_configured_limits_are_exact_and_an_fft_counts_as_what_it_takes(start_se
         client.put(np.zeros(2**16 + 1, "i1"))
 
 
-def test_overload_is_shed_and_the_sdk_rides_it_out(start_server, saboteur):
-    server = start_server(queue_length=2, environment=saboteur.environment)
-    CASE.check(server.client, "forward", tuning="off")
-    saboteur.order(fault="slow", batch=7, once=True)
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda _: CASE.check(server.client, "forward", tuning="off"), range(8)))
-    assert server.metric("convserve_request_failures_total", reason="OVERLOADED") >= 6
+def test_overload_is_shed_and_the_sdk_rides_it_out(start_server):
+    """Each client's first call is relayed, and its later ones are direct."""
+    server, refusals = start_server(queue_length=2), 0
+    with ExitStack() as opened, ThreadPoolExecutor(6) as pool:
+        for transport in TRANSPORTS:
+            clients = [opened.enter_context(connect_by(transport, server.address)) for _ in range(6)]
+            for _ in range(2):
+                with frozen(server.worker_pid):
+                    calls = [pool.submit(CASE.check, client, "forward", tuning="off") for client in clients]
+                    time.sleep(0.2)
+                    assert server.metric("convserve_queue_depth") <= 2
+                for call in calls:
+                    call.result()
+            earlier, refusals = refusals, server.metric("convserve_request_failures_total", reason="OVERLOADED")
+            assert refusals >= earlier + 4
+    assert server.metric("convserve_queue_depth") == 0
 
 
 def test_expired_and_cancelled_requests_never_run(start_server, saboteur, stub_for):
@@ -89,13 +100,13 @@ def test_expired_and_cancelled_requests_never_run(start_server, saboteur, stub_f
     saboteur.order(fault="none", batch=7)
     os.kill(worker := server.worker_pid, signal.SIGSTOP)
     try:
-        for shared_memory in (False, True):
-            with connect(server.address, shared_memory=shared_memory) as client, pytest.raises(DeadlineExceededError):
+        for transport in TRANSPORTS:
+            with connect_by(transport, server.address) as client, pytest.raises(DeadlineExceededError):
                 client.forward(x, w, timeout=0.2)
         cancelled, expiring = stub.Forward.future(request), stub.Forward.future(request, timeout=1)
-        eventually(lambda: server.metric("convserve_queue_depth") == 4)
+        eventually(lambda: server.metric("convserve_queue_depth") == 5)
         cancelled.cancel()
-        eventually(lambda: server.metric("convserve_requests_total", op="forward") >= 4)
+        eventually(lambda: server.metric("convserve_requests_total", op="forward") >= 5)
         # So the worker must see for itself that this one is late.
         os.kill(frontend := server.frontend_pids[0], signal.SIGSTOP)
         assert expiring.exception().code() is grpc.StatusCode.DEADLINE_EXCEEDED

@@ -27,6 +27,7 @@ from convserve.server.algo_cache import UNFINISHED, CacheFolder, Record, TuningR
 from tests.support.faults import health_of
 from tests.support.oracle import OPS, Case, assert_close
 from tests.support.servers import children_of, eventually, is_running, run_command
+from tests.support.transports import TRANSPORTS, connect_by
 
 CASE, STREAMED = Case((2, 8, 20, 20), (8, 8, 3, 3), padding=1), Case((2, 3, 400, 300), (4, 3, 3, 3))
 # Faults are planted by the size of the batch.
@@ -43,10 +44,10 @@ def eight_busy_clients(server):
     counts, stop = [0] * 8, threading.Event()
 
     def work(turn):
-        case, op = STREAMED if turn < 2 else CASE, OPS[turn % 3]
+        case, op = STREAMED if turn < 3 else CASE, OPS[(turn + turn // 3) % 3]
         x, w, dy = case.operands(turn)
         expected = case.expected(op, x, w, dy)
-        with connect(server.address, shared_memory=turn % 2 == 0) as client:
+        with connect_by(TRANSPORTS[turn % 3], server.address) as client:
             w = client.put(w, restore=True) if turn > 5 else w
             while not stop.is_set():
                 assert_close(case.call(client, op, x, w, dy), expected, "float32")
@@ -201,11 +202,12 @@ def test_lost_tensor_has_its_own_error_or_is_restored(start_server, connect_to):
 def test_call_with_a_shared_out_is_not_repeated_while_its_worker_may_write(start_server, saboteur, ending):
     server = start_server(environment=saboteur.environment, frontends=1, drain_seconds=0)
     x, w, dy = VICTIM.operands()
-    out = server.client.empty(dy.shape)
-    server.client.forward(x, w, padding=1, out=out, tuning="off")
+    # With statistics, a call goes through the front end.
+    keywords = {"padding": 1, "out": server.client.empty(dy.shape), "tuning": "off", "on_stats": print}
+    server.client.forward(x, w, **keywords)
     saboteur.order(fault="slow", batch=7, once=True)
     with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(server.client.forward, x, w, padding=1, out=out, tuning="off")
+        call = pool.submit(server.client.forward, x, w, **keywords)
         eventually(saboteur.victims)
         os.kill(*server.frontend_pids, signal.SIGKILL) if "dies" in ending else server.process.terminate()
         with pytest.raises(UnavailableError, match="may still write"):

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import grpc
@@ -22,19 +22,9 @@ from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
 from convserve.server.ipc.arena import Arena
 from tests.support.faults import health_of
 from tests.support.oracle import Case
-from tests.support.servers import eventually
+from tests.support.servers import eventually, frozen
 
 CASE = Case((7, 2, 9, 8), (4, 2, 3, 3), policy={"tuning": "off"})
-
-
-@contextmanager
-def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
 
 
 def doubling(value, length=4):

@@ -9,11 +9,11 @@ import grpc
 import numpy as np
 import pytest
 
-from convserve.client import connect
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
 from tests.support.oracle import Case, assert_close
 from tests.support.servers import COMMAND, children_of, eventually
+from tests.support.transports import TRANSPORTS, connect_by
 
 STREAMED = Case((2, 3, 400, 300), (4, 3, 3, 3))
 
@@ -24,7 +24,7 @@ def test_front_ends_share_tensors_tuning_limits_and_metrics(start_server):
     weights, expected = server.client.put(w), [STREAMED.expected("forward", x, w, dy) for x, _, dy in operands]
 
     def work(turn):
-        with connect(server.address, shared_memory=turn % 3 == 0) as client:
+        with connect_by(TRANSPORTS[turn % 3], server.address) as client:
             assert_close(client.forward(operands[turn % 4][0], weights), expected[turn % 4], "float32")
         with grpc.insecure_channel(server.address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
             return ConvServiceStub(channel).Attach(pb.AttachRequest()).socket
