@@ -1,4 +1,4 @@
-"""Draws the chart of docs/performance.md from the figures that `wire` and `device` saved."""
+"""Draws a chart of docs/performance.md from the figures that `wire` or `device` saved."""
 
 import argparse
 import json
@@ -20,19 +20,23 @@ _Line = tuple[str, float | None, list[float]]
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks chart", description=__doc__)
-    for name in ("wire", "device", "svg"):
+    for name in ("figures", "svg"):
         parser.add_argument(name, type=Path)
     given = parser.parse_args(arguments)
-    if missing := [path for path in (given.wire, given.device) if not path.is_file()]:
-        parser.error(f"there is no file {missing[0]}")
-    lines = list(_lines(json.loads(given.wire.read_text()), json.loads(given.device.read_text())))
+    if not given.figures.is_file():
+        parser.error(f"there is no file {given.figures}")
+    figures = json.loads(given.figures.read_text())
+    lines = list(_device_lines(figures) if "cases" in figures else _wire_lines(figures))
     given.svg.write_text("\n".join(_shapes(lines)) + "\n")
 
 
-def _lines(wire: dict[str, Any], device: dict[str, Any]) -> Iterator[_Line]:
+def _wire_lines(wire: dict[str, Any]) -> Iterator[_Line]:
     yield "Array in to array out, against Triton", None, []
     for row in wire["rows"]:
         yield f"{row['case']}, {row['transport']}", row["against Triton"], []
+
+
+def _device_lines(device: dict[str, Any]) -> Iterator[_Line]:
     yield "On the device, against PyTorch; a dot is one case", None, []
     plain, fused = (ratios([row for row in device["cases"] if row["suite"] == name]) for name in ("float16", "fused"))
     fusing = {"bias and ReLU, against channels-last": fused["resident against channels-last"]}

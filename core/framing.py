@@ -54,6 +54,10 @@ class Inbox:
             del unread[:end]
         return messages
 
+    @property
+    def has_descriptor(self) -> bool:
+        return bool(self._descriptors)
+
     def take_descriptor(self) -> int:
         """Returns the oldest descriptor received, which the caller must close."""
         descriptor = self._descriptors.popleft() if self._descriptors else None

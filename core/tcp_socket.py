@@ -47,7 +47,8 @@ class TcpSocket:
         if not self._is_tls:
             try:
                 sent = self.connection.sendmsg(buffers, (), self._send_flags)
-            except BlockingIOError:
+            except (BlockingIOError, TimeoutError):
+                # The second is from a keepalive that failed. The next attempt reports a broken socket.
                 sent = 0
         elif nbytes <= _TLS_RECORD_BYTES:
             buffers = (b"".join(buffers),)

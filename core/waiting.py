@@ -24,9 +24,6 @@ class SocketWaiter:
         self._poll = poller.poll
         self._was_quick = False
 
-    def is_ready(self) -> bool:
-        return bool(self._poll(0))
-
     def wait(self, expires_at: float | None, may_spin: bool) -> list[tuple[int, int]]:
         """Returns the descriptors that are ready, with their events. Raises TimeoutError at `expires_at`."""
         poll, spin_until = self._poll, time.monotonic() + _SPIN_SECONDS

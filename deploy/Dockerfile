@@ -33,12 +33,13 @@ USER 10001:10001
 ENV PATH=/opt/convserve/bin:$PATH \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     CONVSERVE_LISTEN=0.0.0.0:50051 \
+    CONVSERVE_LANE_PORT=50053 \
     CONVSERVE_HEALTH_LISTEN=127.0.0.1:50052 \
     CONVSERVE_METRICS_LISTEN=0.0.0.0:9464 \
     CONVSERVE_STATE_DIR=/var/lib/convserve \
     CONVSERVE_LOG_FORMAT=json
 VOLUME /var/lib/convserve
-EXPOSE 50051 9464
+EXPOSE 50051 9464 50053
 # The health port has no TLS, so this holds whatever the main port asks of its clients.
 HEALTHCHECK --interval=15s --timeout=10s --start-period=5m \
     CMD ["convserve", "health", "--plaintext", "--address", "127.0.0.1:50052"]

@@ -25,7 +25,8 @@ services:
       CONVSERVE_TOKEN_FILE: /run/secrets/tokens
     secrets: [tokens]
     group_add: ["${SECRETS_GID:?run ./make-secrets.sh first}"]
-    ports: ["127.0.0.1:50051:50051"]
+    # Clients are told the lanes' port, so it must be the same on both sides.
+    ports: ["127.0.0.1:50051:50051", "127.0.0.1:50053:50053"]
     read_only: true
     tmpfs: [/tmp]
     volumes: ["state:/var/lib/convserve"]

@@ -6,8 +6,8 @@ A KeyboardInterrupt inside gRPC can leave the channel's lock held for good.
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from queue import SimpleQueue
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar, cast
 
 _Result = TypeVar("_Result")
@@ -17,6 +17,7 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 # Whether a thread may poll for an answer, and still leave cores for the rest.
 CORES_TO_SPARE = CORES >= 8
 
+_IDLE_SECONDS = 1.0
 # The inboxes of the helper threads that are waiting for work.
 _idle: list[_Inbox] = []
 if hasattr(os, "register_at_fork"):
@@ -86,7 +87,13 @@ class BackgroundTask(Generic[_Result]):
 
 def _serve(inbox: _Inbox) -> None:
     while True:
-        _run_one(inbox, *inbox.get())
+        try:
+            _run_one(inbox, *inbox.get(timeout=_IDLE_SECONDS))
+        except Empty:
+            # If the inbox is not there, a caller has just taken it.
+            with suppress(ValueError):
+                _idle.remove(inbox)
+                return
 
 
 def _run_one(inbox: _Inbox, work: Callable[[], Any], task: BackgroundTask[Any]) -> None:

@@ -57,7 +57,8 @@ class ShmLane:
 
     @property
     def reusable(self) -> bool:
-        return self._is_idle and not self._aborted
+        # A descriptor that an interrupt has left behind would be taken for the next one.
+        return self._is_idle and not (self._aborted or self._inbox.has_descriptor)
 
     def exchange(self, header: bytes, expires_at: float | None) -> pb.ServerFrame:
         """Sends a serialised Request."""

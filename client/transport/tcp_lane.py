@@ -15,6 +15,7 @@ from convserve.client.calls.call import TensorCall
 from convserve.client.common.deadline import Deadline
 from convserve.client.common.helper_threads import CORES_TO_SPARE, running
 from convserve.client.transport.handles import WANTS_HANDLE, Handles, parse_frame
+from convserve.core.errors import ConvError
 from convserve.core.records import (
     ANSWER,
     FRAME,
@@ -149,10 +150,12 @@ class TcpLane:
         status, body = self._receive_answer(deadline)
         if status != FRAME:
             raise ConnectionAbortedError("the server's answer is no frame")
-        # An error leaves nothing unread, except on the stripes.
-        self.is_reusable = not (self.stripes or self._is_aborted)
-        frame = parse_frame(body)
-        self.is_reusable = False
+        try:
+            frame = parse_frame(body)
+        except ConvError:
+            # An error leaves nothing unread, except on the stripes.
+            self.is_reusable = not (self.stripes or self._is_aborted)
+            raise
         call.receive(frame.reply.SerializeToString())
         return frame
 

@@ -12,4 +12,5 @@ spec:
   selector: { app.kubernetes.io/name: convserve }
   ports:
     - { name: grpc, port: 50051, targetPort: grpc }
+    - { name: lanes, port: 50053, targetPort: lanes }
     - { name: metrics, port: 9464, targetPort: metrics }

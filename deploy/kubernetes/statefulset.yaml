@@ -43,6 +43,7 @@ spec:
             - { name: CONVSERVE_FRONTENDS, value: "2" }
           ports:
             - { name: grpc, containerPort: 50051 }
+            - { name: lanes, containerPort: 50053 }
             - { name: health, containerPort: 50052 }
             - { name: metrics, containerPort: 9464 }
           # Ten minutes, for loading libraries and for --warm.

@@ -27,8 +27,8 @@ def prepared_task(request: TensorRequest) -> PreparedTask | None:
     resident = [name for name, kind in prepared.options.sources if kind is SourceKind.RESIDENT]
     if prepared.inline or prepared.options.as_values or len(prepared.specs) + len(prepared.results) > _MAX_TENSORS:
         return None
-    # Only a front end can choose between devices.
-    if len(request.app.workers.infos) > 1 and not prepared.resident_by_size:
+    # Only a front end can choose between devices, or move an operand from one to another.
+    if len(request.app.workers.infos) > 1 and not (prepared.resident_by_size and request.is_on_one_device):
         return None
     # Unlike tasks, handles have no queue_length to bound what waits for a busy worker.
     if request.worker.is_backlogged:

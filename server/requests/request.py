@@ -11,6 +11,7 @@ import numpy as np
 
 from convserve.core.chunks import CHUNK_BYTES, NO_BYTES, Assembler
 from convserve.core.errors import ConvError, InvalidArgumentError
+from convserve.core.tcp_socket import MIN_PROGRESS_BYTES
 from convserve.server.ipc.worker_protocol import OperandRef, Span
 from convserve.server.limits import require_room
 from convserve.server.requests.app import AppContext
@@ -25,8 +26,6 @@ from convserve.server.tasks import Result, TaskContext, Transfer, spec_of_id
 # Every part of a batch costs a whole run of its algorithm. Together they may take this long per byte uploaded,
 # which is about an eighth of what a fast connection takes.
 _SPARE_SECONDS_PER_BYTE = 1e-10
-# An upload has stalled if it gains less than this between two checks.
-_MIN_PROGRESS_BYTES = 2**16
 _TRANSFER_PART_BYTES = 32 * 2**20
 _EXPECTED_SECONDS = Result._fields.index("expected_seconds")
 
@@ -87,6 +86,10 @@ class TensorRequest:
         return self._assembler.missing
 
     @property
+    def is_on_one_device(self) -> bool:
+        return not self._elsewhere
+
+    @property
     def discards_parts(self) -> bool:
         """Whether the memory of a part of the result is given up as soon as `send_early` has returned."""
         return bool(self._staged) and self._staged[0].overflows
@@ -94,7 +97,7 @@ class TensorRequest:
     def has_stalled(self) -> bool:
         """Whether the upload has made too little progress since the last call."""
         before, self._missing_at_last_check = self._missing_at_last_check, self._assembler.missing
-        return self._assembler.missing > max(before - _MIN_PROGRESS_BYTES, 0)
+        return self._assembler.missing > max(before - MIN_PROGRESS_BYTES, 0)
 
     def receive(self, chunk: memoryview) -> None:
         if self._failure is None:

@@ -44,7 +44,7 @@ class RequestInfo(NamedTuple):
 
 class Stream(Protocol):
     # Whether a call that the tracker does not see may be in progress.
-    has_direct_call: bool
+    has_untracked_call: bool
 
     def stop_direct_calls(self) -> None: ...
 
@@ -125,7 +125,7 @@ class RequestTracker:
         deadline = time.monotonic() + self._drain_seconds
         for stream in list(self.streams):
             stream.stop_direct_calls()
-        while (self._active or any(each.has_direct_call for each in self.streams)) and time.monotonic() < deadline:
+        while (self._active or any(each.has_untracked_call for each in self.streams)) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         for stream in list(self.streams):
             stream.end(UnavailableError(_STOPPING))

@@ -1,5 +1,6 @@
 """TCP lanes as the SDK finds, uses and does without them."""
 
+import errno
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -136,6 +137,25 @@ def test_call_on_a_lane_that_has_broken_unnoticed_goes_over_grpc(server, broken)
         time.sleep(0.02)
         assert transport_of(client, LARGE) == "grpc"
         eventually(lambda: transport_of(client, LARGE) == "tcp")
+
+
+def test_lane_that_a_failed_keepalive_has_ended_is_no_timeout(server, monkeypatch):
+    with connect_by("tcp", server.address, retry_seconds=0) as client:
+        tcp_transports(client)[0]._idle[False][0].abort()
+
+        def time_out(*arguments):
+            raise OSError(errno.ETIMEDOUT, "Connection timed out")
+
+        monkeypatch.setattr(socket.socket, "sendmsg", time_out)
+        assert transport_of(client) == "grpc"
+
+
+def test_backward_whose_own_tensors_just_fit_a_lane_without_stripes(clients):
+    case = Case((1, 1, 400, 400), (4, 1, 1, 1))
+    x, w, dy = case.operands()
+    dx, _, db = clients["tcp"].backward(dy, x, w, tuning="off")
+    assert_close(dx, case.expected("dgrad", x, w, dy), "float32")
+    assert_close(db, dy.astype("f8").sum((0, 2, 3)), "float32")
 
 
 def test_threads_get_lanes_of_their_own_and_closing_ends_them(server):

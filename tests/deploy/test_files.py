@@ -73,9 +73,8 @@ def test_the_image_agrees_with_the_server():
     settings = parse("serve", environment=IMAGE)
     assert not settings["insecure"]
     ports = [port(settings["listen"]), port(settings["metrics_listen"])]
-    assert (
-        list(map(int, instructions("EXPOSE")[0].split())) == ports == [port(Config.listen), port(Config.metrics_listen)]
-    )
+    assert ports == [port(Config.listen), port(Config.metrics_listen)]
+    assert list(map(int, instructions("EXPOSE")[0].split())) == [*ports, int(settings["lane_port"])]
     assert instructions("VOLUME") == [str(settings["state_dir"])]
     _, command, *arguments = json.loads(instructions("HEALTHCHECK")[0].partition(" CMD ")[2])
     check = parse(command, arguments)
@@ -99,7 +98,8 @@ def test_a_gpu_override_names_an_extra_and_an_engine(accelerator):
 
 def test_compose_agrees_with_the_server():
     service, settings = COMPOSE["services"]["convserve"], parse("serve", environment=ENVIRONMENTS["compose"])
-    assert list(map(port, service["ports"])) == [port(settings["listen"])]
+    assert list(map(port, service["ports"])) == [port(settings["listen"]), int(settings["lane_port"])]
+    assert service["ports"][1].endswith(":{lane_port}:{lane_port}".format(**settings))
     assert service["volumes"] == [f"state:{settings['state_dir']}"]
     assert [f"/run/secrets/{name}" for name in service["secrets"]] == [str(settings["token_file"])]
     assert int(service["stop_grace_period"].removesuffix("s")) >= settings["drain_seconds"] + EXIT_SECONDS
@@ -142,7 +142,7 @@ def test_secrets_are_made_once_and_for_the_containers_group(tmp_path):
 
 def test_the_manifests_agree_with_the_server():
     settings = parse("serve", environment=ENVIRONMENTS["kubernetes"])
-    listeners = {"grpc": "listen", "health": "health_listen", "metrics": "metrics_listen"}
+    listeners = {"grpc": "listen", "lanes": "lane_port", "health": "health_listen", "metrics": "metrics_listen"}
     ports = {name: port(settings[setting]) for name, setting in listeners.items()}
     assert {each["name"]: each["containerPort"] for each in CONTAINER["ports"]} == ports
     assert not is_private(settings["health_listen"])

@@ -36,6 +36,15 @@ def gpu():
     engine.close()
 
 
+def test_capture_that_fails_leaves_the_device_usable(gpu):
+    with pytest.raises(EngineError, match="CAPTURE"):
+        gpu.device.capture_graph(gpu.device.synchronize)
+    address, copy = on_device(gpu, np.arange(4, dtype="i4")), np.zeros(4, "i4")
+    gpu.device.download(copy.ctypes.data, address, copy.nbytes)
+    gpu.device.synchronize()
+    assert copy.tolist() == [0, 1, 2, 3]
+
+
 def on_device(gpu, array):
     address = gpu.device.allocate(array.nbytes)
     gpu.device.upload(address, array.ctypes.data, array.nbytes)

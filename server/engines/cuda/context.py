@@ -15,6 +15,7 @@ from convserve.server.engines.base import (
 
 _MIN_DRIVER_VERSION = 13000
 _EVENT_COUNT = 64
+_HEALTHY = (driver.CUresult.CUDA_SUCCESS, driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -24,8 +25,8 @@ def check(result: tuple[Any, ...]) -> Any:
         return result[1] if len(result) > 1 else None
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise OutOfMemoryError("the GPU is out of memory")
-    # A sticky error is one that every later call returns too.
-    if driver.cuCtxSynchronize()[0]:
+    # A sticky error is one that every later call returns too. While a graph is captured, waiting is refused anyway.
+    if driver.cuCtxSynchronize()[0] not in _HEALTHY:
         raise DeviceLostError(f"the GPU reported {status.name}")
     raise EngineError(f"the CUDA driver reported {status.name}")
 

@@ -32,7 +32,7 @@ class Exchange:
     _transport = "grpc"
     # Only a lane has regions of shared memory, and direct calls.
     _regions: ClientRegions | None = None
-    has_direct_call = False
+    has_untracked_call = False
 
     def __init__(
         self, app: AppContext, write: Callable[[bytes], Awaitable[None]], stream_id: str, caller: Caller

@@ -1,7 +1,6 @@
 """Shared-memory lanes: Exchange streams on a Unix socket, for clients on this host."""
 
 import asyncio
-import logging
 import secrets
 import socket
 from collections.abc import AsyncIterator
@@ -14,6 +13,7 @@ from convserve.core.records import MAX_REQUEST_BYTES
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.transports.exchange import MAX_OPEN_REQUESTS, Exchange
 from convserve.server.frontend.transports.header import Header
+from convserve.server.frontend.transports.sockets import accept_all
 from convserve.server.frontend.transports.tickets import Tickets
 from convserve.server.ipc.async_socket import AsyncMessageSocket
 from convserve.server.ipc.worker_protocol import DirectCaller
@@ -26,9 +26,6 @@ from convserve.server.requests.request import TensorRequest
 from convserve.server.requests.worker_client import WorkerStuckError
 
 _GREETING_SECONDS = 5.0
-_ACCEPT_RETRY_SECONDS = 0.1
-
-log = logging.getLogger(__name__)
 
 
 class ShmListener:
@@ -42,19 +39,12 @@ class ShmListener:
         if self.name:
             listener = socket.create_server(f"\0{self.name}", family=socket.AF_UNIX, backlog=1024)
             listener.setblocking(False)
-            self._accepting = asyncio.create_task(self._accept(listener))
+            self._accepting = asyncio.create_task(accept_all(listener, self._start))
 
-    async def _accept(self, listener: socket.socket) -> None:
-        while True:
-            try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError as error:
-                log.warning("a lane cannot be accepted: %s", error)
-                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
-                continue
-            task = asyncio.create_task(self._serve(connection))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+    def _start(self, connection: socket.socket) -> None:
+        task = asyncio.create_task(self._serve(connection))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def _serve(self, connection: socket.socket) -> None:
         lane = _Lane(self._app, connection)
@@ -113,8 +103,8 @@ class _Lane(Exchange):
 
     def stop_direct_calls(self) -> None:
         if link := self._link:
-            self.has_direct_call = True
-            link.when_ended(lambda: setattr(self, "has_direct_call", False))
+            self.has_untracked_call = True
+            link.when_ended(lambda: setattr(self, "has_untracked_call", False))
             link.close(after_its_call=True)
 
     async def _run_and_reply(self, request_id: int, request: TensorRequest, header: Header) -> None:

@@ -10,10 +10,10 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
-from convserve.core.errors import CancelledError, ConvError, DeadlineExceededError, InvalidArgumentError
+from convserve.core.errors import CancelledError, ConvError, InvalidArgumentError
 from convserve.core.records import MIN_STRIPE_CHUNK_BYTES
 from convserve.core.tcp_socket import TcpSocket, stripe_chunks
-from convserve.server.metrics.request_log import abandonment
+from convserve.server.frontend.transports.sockets import failure_of
 from convserve.server.requests.request import TensorRequest
 
 _MAX_THREADS = 64
@@ -123,11 +123,9 @@ class StripedTransfer:
     def _run(self, move: Callable[[int], None], stripe: int) -> None:
         try:
             move(stripe)
-        except TimeoutError:
-            stalled = DeadlineExceededError("the lane has all but stopped for the server's stall_seconds limit")
-            self._loop.call_soon_threadsafe(self._fail, stalled)
-        except OSError:
-            self._loop.call_soon_threadsafe(self._fail, abandonment(self._request.info.deadline - time.monotonic()))
+        except OSError as error:
+            failure = failure_of(error, self._request.info.deadline - time.monotonic())
+            self._loop.call_soon_threadsafe(self._fail, failure)
 
     def _receive(self, stripe: int) -> None:
         for offset, chunk in stripe_chunks(self._incoming, self._chunk_bytes, stripe, len(self._uploads)):

@@ -4,12 +4,12 @@ this host would.
 
 import asyncio
 import itertools
+import math
 import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from convserve.core.direct_socket import DirectSocket
-from convserve.core.errors import ConvError, DeadlineExceededError
 from convserve.core.records import (
     MAX_HANDLES,
     MAX_RECORD_BYTES,
@@ -21,8 +21,9 @@ from convserve.core.records import (
 )
 from convserve.core.tcp_socket import TcpSocket
 from convserve.server.common.alignment import aligned
+from convserve.server.frontend.transports.sockets import failure_of
 from convserve.server.ipc.worker_protocol import ARENA, FRONTEND, DirectCaller, PreparedTask
-from convserve.server.metrics.request_log import RequestName, abandonment
+from convserve.server.metrics.request_log import RequestName
 from convserve.server.requests.app import AppContext
 from convserve.server.requests.auth import Caller
 from convserve.server.requests.direct import DirectLink, prepared_task
@@ -100,7 +101,7 @@ class DirectCalls:
             self._reply(kept, places)
         except OSError as error:
             seconds = time.monotonic() - started
-            failure = self._failure(error, timeout - seconds if timeout else float("inf"))
+            failure = failure_of(error, (timeout or math.inf) - seconds)
             app.tracker.requests.failed(kind.name, failure, seconds)
             raise
         finally:
@@ -140,11 +141,6 @@ class DirectCalls:
             if kept and self._link:
                 self._loop.call_soon_threadsafe(self._link.worker.free, unpack_ids(kept), self._caller.identity)
             raise
-
-    def _failure(self, error: OSError, seconds_left: float) -> ConvError:
-        if isinstance(error, TimeoutError):
-            return DeadlineExceededError("the lane has all but stopped for the server's stall_seconds limit")
-        return abandonment(seconds_left)
 
     def _place(self, handle: int, kind: _Kind) -> _Places | None:
         arena, task = self._app.staging.arena, kind.task

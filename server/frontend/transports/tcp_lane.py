@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 class TcpLane:
     def __init__(self, app: AppContext, opened: TcpSocket, caller: Caller, on_ended: Callable[[], object]) -> None:
         self.caller = caller
-        self.has_direct_call = False
+        self.has_untracked_call = False
         self._app = app
         self._socket = opened
         self._on_ended = on_ended
@@ -110,15 +110,14 @@ class TcpLane:
             raise ConnectionAbortedError("the record is too long")
         body = opened.receive(body_bytes)
         self._app.tracker.stop_spinning()
-        if not handle:
-            self._relay(body, tensor_bytes)
-            return
-        self.has_direct_call = True
+        self.has_untracked_call = True
         try:
-            if not direct.call(handle, timeout, body, tensor_bytes):
+            if not handle:
+                self._relay(body, tensor_bytes)
+            elif not direct.call(handle, timeout, body, tensor_bytes):
                 opened.send(answer_record(DECLINED))
         finally:
-            self.has_direct_call = False
+            self.has_untracked_call = False
 
     def _relay(self, head: bytes, tensor_bytes: int) -> None:
         self._has_begun = True
@@ -163,7 +162,7 @@ class TcpLane:
             async with self._stripes.moving(request, tensors) as transfer:
                 self._outgoing.put([await self._answer(request, header, transfer.send_early)])
             return
-        if sum(request.prepared.buffer_sizes) > MAX_UNSTRIPED_BYTES:
+        if request.prepared.received_bytes + request.prepared.sent_bytes > MAX_UNSTRIPED_BYTES:
             raise InvalidArgumentError(f"operands and results of over {MAX_UNSTRIPED_BYTES} bytes need stripes")
         if len(tensors) != request.missing_bytes:
             raise InvalidArgumentError(f"{len(tensors)} bytes follow the request, not {request.missing_bytes}")

@@ -5,7 +5,6 @@ one, and whichever accepts the socket passes it on.
 """
 
 import asyncio
-import logging
 import secrets
 import socket
 import ssl
@@ -17,6 +16,7 @@ from convserve.core.errors import UnauthenticatedError
 from convserve.core.records import JOIN, OK, answer_record
 from convserve.core.tcp_socket import TcpSocket
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.server.frontend.transports.sockets import accept_all
 from convserve.server.frontend.transports.tcp_lane import MAX_STRIPES, TcpLane
 from convserve.server.frontend.transports.tickets import NONCE_BYTES, Tickets
 from convserve.server.ipc.lane_port import LanePort
@@ -26,11 +26,8 @@ _MAGIC = b"convlane"
 # The magic, the front end's row, and a nonce.
 _GREETING = struct.Struct(f"<{len(_MAGIC)}sH{NONCE_BYTES}s")
 _HANDSHAKE_SECONDS = 5.0
-_ACCEPT_RETRY_SECONDS = 0.1
 # Each socket takes a thread. Past these limits a socket is closed, and its client goes on with gRPC.
 _MAX_HANDSHAKES, _MAX_SOCKETS, _MAX_SOCKETS_PER_IDENTITY = 64, 1024, 256
-
-log = logging.getLogger(__name__)
 
 
 class TcpListener:
@@ -42,7 +39,7 @@ class TcpListener:
         self._handshakes: set[asyncio.Task[None]] = set()
         # By ticket and name.
         self._lanes: dict[tuple[bytes, bytes], TcpLane] = {}
-        self._accepting = [asyncio.create_task(self._accept(listener)) for listener in port.listeners]
+        self._accepting = [asyncio.create_task(accept_all(each, self._start)) for each in port.listeners]
         self._loop.add_reader(port.inbox(app.metrics.row), self._take_over)
 
     def offer(self) -> pb.TcpOffer:
@@ -55,23 +52,11 @@ class TcpListener:
             max_stripes=MAX_STRIPES,
         )
 
-    async def _accept(self, listener: socket.socket) -> None:
-        while True:
-            try:
-                connection, _ = await self._loop.sock_accept(listener)
-            except OSError as error:
-                log.warning("a TCP lane cannot be accepted: %s", error)
-                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
-            else:
-                self._start(connection, b"")
-                # A flood of connections must leave time for requests.
-                await asyncio.sleep(0)
-
     def _take_over(self) -> None:
         if passed := self._port.take(self._app.metrics.row, _GREETING.size):
             self._start(*passed)
 
-    def _start(self, connection: socket.socket, greeting: bytes) -> None:
+    def _start(self, connection: socket.socket, greeting: bytes = b"") -> None:
         if len(self._handshakes) >= _MAX_HANDSHAKES or self._app.tracker.is_draining:
             connection.close()
             return

@@ -175,6 +175,17 @@ def test_clients_that_stop_half_way_hold_up_nobody_and_lose_their_memory(start_s
         assert server.metric("convserve_request_failures_total", reason="DEADLINE_EXCEEDED") == 3
 
 
+def test_drain_waits_for_a_reply_that_is_being_read_slowly(start_server, stub_for):
+    server, array = start_server(), np.arange(2**20, dtype="i4")
+    resident = server.client.put(array)
+    with RawTcp(stub_for(server).Attach(pb.AttachRequest())) as lane:
+        lane.socket.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+        assert lane.ask(pb.Request(fetch={"id": resident.id})).HasField("reply")
+        server.process.terminate()
+        time.sleep(0.7)
+        assert lane.socket.receive(array.nbytes) == array.tobytes()
+
+
 @pytest.mark.parametrize(("seed", "rounds"), [(0, 150), pytest.param(1, 4000, marks=pytest.mark.slow)])
 def test_mangled_records_get_an_answer_or_a_closed_socket_and_harm_nothing(start_server, stub_for, seed, rounds):
     server, rng, outcomes = start_server(**SMALL_LIMITS, frontends=1), random.Random(seed), Counter()
