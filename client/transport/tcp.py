@@ -57,6 +57,9 @@ class TcpTransport(Transport):
             on_cancel(lane.abort)
             lane.run(call, deadline)
             return True
+        except MemoryError:
+            # gRPC allocates a result only once the server has accepted the call, and so gets its refusal.
+            return False
         except (CancelledError, OSError) as error:
             # The server reports a stripe that broke as a cancellation.
             if isinstance(error, ConvError | TimeoutError) and not isinstance(error, CancelledError):

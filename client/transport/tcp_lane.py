@@ -6,7 +6,7 @@ import socket
 import ssl
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -127,17 +127,16 @@ class TcpLane:
         prepared = call.prepared
         nbytes = max(prepared.upload_bytes, prepared.tensor_bytes - prepared.upload_bytes)
         size = min(max(-(-nbytes // (_ROUNDS * self.stripes)), MIN_STRIPE_CHUNK_BYTES), MAX_STRIPE_CHUNK_BYTES)
-        self._socket.send(call_record(0, None, call.header(deadline.timeout), size))
         directions = (
             (self._sockets[1::2], TcpSocket.send, operands),
             (self._sockets[2::2], TcpSocket.receive_into, call.result_buffers()),
         )
         transfers = [
-            partial(_move_chunks, each, move, chunks)
+            partial(_move_chunks, each, move, stripe_chunks(buffers, size, stripe, self.stripes))
             for sockets, move, buffers in directions
-            for stripe, each in enumerate(sockets)
-            if (chunks := [chunk for _, chunk in stripe_chunks(buffers, size, stripe, self.stripes)])
+            for stripe, each in enumerate(sockets if any(buffers) else ())
         ]
+        self._socket.send(call_record(0, None, call.header(deadline.timeout), size))
         with running(transfers, on_failure=self.abort):
             self._receive_reply(call, deadline)
 
@@ -164,9 +163,9 @@ class TcpLane:
             self._socket.receive_into(view)
 
 
-def _move_chunks(stripe: TcpSocket, move: Callable[..., None], chunks: list[memoryview]) -> None:
+def _move_chunks(stripe: TcpSocket, move: Callable[..., None], chunks: Iterable[tuple[int, memoryview]]) -> None:
     try:
-        for chunk in chunks:
+        for _, chunk in chunks:
             move(stripe, chunk)
     except OSError:
         # The server then ends the call, with its own error if it has one.

@@ -28,6 +28,7 @@ class MemoryPool:
         # By size, the least recently used size first.
         self._idle: OrderedDict[int, list[Block]] = OrderedDict()
         self._idle_bytes = 0
+        self.idle_addresses: set[int] = set()
         self._workspace = Block(0, 0)
         self._allocated_bytes = 0
         # How many blocks have gone back to the driver.
@@ -46,6 +47,7 @@ class MemoryPool:
         self._idle.setdefault(block.nbytes, []).append(block)
         self._idle.move_to_end(block.nbytes)
         self._idle_bytes += block.nbytes
+        self.idle_addresses.add(block.address)
         self._shrink_to(self._capacity // 4)
 
     def workspace(self, nbytes: int) -> int:
@@ -114,6 +116,7 @@ class MemoryPool:
         if not self._idle[size]:
             del self._idle[size]
         self._idle_bytes -= size
+        self.idle_addresses.remove(block.address)
         return block
 
     def _shrink_to(self, idle_bytes: int) -> None:

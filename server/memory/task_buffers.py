@@ -31,14 +31,13 @@ Part = tuple[int, int]
 class Recording:
     """What one run enqueued, and what must stay as it is for that to be enqueued again."""
 
+    # Of the runtime as a whole; see `Replays`.
+    revision: int
     actions: list[Callable[[], None]] = field(default_factory=list)
-    blocks: list[Block] = field(default_factory=list)
+    # The addresses of the blocks that it took from the pool, and gave back.
+    scratch: set[int] = field(default_factory=set)
     # The id, the tensor and its revision.
     tensors: set[tuple[str, ResidentTensor, int]] = field(default_factory=set)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(block.nbytes for block in self.blocks)
 
 
 class TaskBuffers:
@@ -54,7 +53,6 @@ class TaskBuffers:
         owner: str,
         recording: Recording | None = None,
     ) -> None:
-        """If the task succeeds, the `recording` gets its blocks, which its holder must release."""
         self._recording = recording
         self._owner = owner
         self._device = device
@@ -71,9 +69,8 @@ class TaskBuffers:
 
     def __exit__(self, failure: object, *details: object) -> None:
         self._device.synchronize()
-        if self._recording and not failure:
-            self._recording.blocks = self._acquired
-            return
+        if self._recording:
+            self._recording.scratch = {block.address for block in self._acquired}
         # In reverse, so that the next such task gets the same addresses, for which its plan is set up.
         for block in reversed(self._acquired):
             self._memory.release(block)

@@ -14,11 +14,11 @@ from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.handle import Handle
 from convserve.server.tasks import Result
 
-_RUNS_BEFORE_RECORDING = 2
 # The call is then planned, timed and recorded again, which also keeps its plan recent in the caches.
 _REPLAYS_PER_RECORDING = 1000
-# A replay holds its device buffers. Beside a call with larger ones, planning costs little.
-_MAX_BYTES_EACH, _MAX_BYTES, _MAX_REPLAYS = 16 * 2**20, 256 * 2**20, 1024
+# Recording costs several calls' time, so after a replay that had fewer uses than this, the next waits for as many runs.
+_REPLAYS_TO_PAY_OFF = 20
+_MAX_REPLAYS = 1024
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +30,18 @@ class Replay(NamedTuple):
     result: Result
     recording: Recording
     graph: CapturedGraph | None
-    revision: int
 
 
 class ReplaySlot:
     """Stands for one task, with one owner and one list of operands. Its holder must `drop` it before those go."""
 
-    __slots__ = ("replay", "runs")
+    __slots__ = ("replay", "replays", "runs_to_wait")
 
     def __init__(self) -> None:
         self.replay: Replay | None = None
-        # Since the slot was made, filled or emptied.
-        self.runs = 0
+        self.replays = 0
+        # A call is recorded once it has been seen to repeat.
+        self.runs_to_wait = 1
 
 
 class Replays:
@@ -60,13 +60,12 @@ class Replays:
         self._metrics = metrics
         self._revision = revision
         self._slots: set[ReplaySlot] = set()
-        self._nbytes = 0
 
     def find(self, slot: ReplaySlot) -> Replay | None:
         """The slot's replay, if all that it uses is unchanged. This renews the leases of its resident operands."""
         replay = slot.replay
-        if replay and slot.runs < _REPLAYS_PER_RECORDING and self._is_current(replay.recording, replay.revision):
-            slot.runs += 1
+        if replay and slot.replays < _REPLAYS_PER_RECORDING and self._is_current(replay.recording):
+            slot.replays += 1
             return replay
         return None
 
@@ -81,25 +80,21 @@ class Replays:
         metrics.transfer.observe(result.transfer_seconds)
         metrics.compute.observe(result.compute_seconds)
 
-    def start_run(self, slot: ReplaySlot, handle: Handle) -> tuple[Recording, int] | None:
+    def start_run(self, slot: ReplaySlot, handle: Handle) -> Recording | None:
         """Notes a run that is not a replay. If it should be recorded, returns what `keep` then takes."""
-        has_expired = slot.runs >= _REPLAYS_PER_RECORDING and slot.replay is not None
         if slot.replay:
+            was_worthwhile = slot.replays >= _REPLAYS_TO_PAY_OFF
             self.drop(slot)
-        slot.runs += 1
-        if (slot.runs != _RUNS_BEFORE_RECORDING and not has_expired) or handle.guard is None:
-            slot.runs %= _REPLAYS_PER_RECORDING
+            slot.runs_to_wait = 0 if was_worthwhile else _REPLAYS_TO_PAY_OFF
+        if slot.runs_to_wait:
+            slot.runs_to_wait -= 1
             return None
-        return Recording(), self._revision()
+        return Recording(self._revision()) if handle.guard and len(self._slots) < _MAX_REPLAYS else None
 
-    def keep(self, slot: ReplaySlot, handle: Handle, result: Result, recording: Recording, revision: int) -> None:
-        """Takes over the recording of a run that has succeeded."""
-        guard, nbytes = handle.guard, recording.nbytes
-        has_room = nbytes <= min(_MAX_BYTES_EACH, _MAX_BYTES - self._nbytes) and len(self._slots) < _MAX_REPLAYS
-        if not (guard and has_room and self._is_current(recording, revision)):
-            # A run that changed what it used, such as its filter's layout, will not do so again.
-            slot.runs = _RUNS_BEFORE_RECORDING if not has_room else 0
-            self._release(recording)
+    def keep(self, slot: ReplaySlot, handle: Handle, result: Result, recording: Recording) -> None:
+        """Takes the recording of a run that has succeeded, unless that run changed what it used, such as a layout."""
+        if not (handle.guard and self._is_current(recording)):
+            slot.runs_to_wait = _REPLAYS_TO_PAY_OFF
             return
         launch, graph = _one_after_another(recording.actions), None
         # A program is a graph already, and one graph cannot be captured into another.
@@ -108,35 +103,27 @@ class Replays:
                 graph = self._device.capture_graph(launch)
             except EngineError as error:
                 log.debug("a call is replayed step by step, since it cannot be captured: %s", error)
-        slot.replay = Replay(graph.replay if graph else launch, guard, result, recording, graph, revision)
-        slot.runs = 0
+        slot.replay, slot.replays = Replay(graph.replay if graph else launch, handle.guard, result, recording, graph), 0
         self._slots.add(slot)
-        self._nbytes += nbytes
 
     def drop(self, slot: ReplaySlot) -> None:
-        replay, slot.replay, slot.runs = slot.replay, None, 0
-        if replay:
-            self._slots.remove(slot)
-            self._nbytes -= replay.recording.nbytes
-            if replay.graph:
-                replay.graph.close()
-            self._release(replay.recording)
+        replay, slot.replay = slot.replay, None
+        self._slots.discard(slot)
+        if replay and replay.graph:
+            replay.graph.close()
 
     def drop_all(self) -> None:
         for slot in list(self._slots):
             self.drop(slot)
 
-    def _is_current(self, recording: Recording, revision: int) -> bool:
-        if revision != self._revision():
+    def _is_current(self, recording: Recording) -> bool:
+        # Between tasks, a block of the pool is idle unless it now holds a resident tensor or a transformed filter.
+        if recording.revision != self._revision() or not recording.scratch <= self._memory.idle_addresses:
             return False
         for tensor_id, tensor, its_revision in recording.tensors:
             if tensor.revision != its_revision or not self._tensors.renew(tensor_id, tensor.owner):
                 return False
         return True
-
-    def _release(self, recording: Recording) -> None:
-        for block in reversed(recording.blocks):
-            self._memory.release(block)
 
 
 def _one_after_another(actions: Sequence[Callable[[], None]]) -> Callable[[], None]:

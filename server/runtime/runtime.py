@@ -111,10 +111,10 @@ class Runtime:
                 if isinstance(task, Tune):
                     return (yield from self._planner.rank(task))
                 handle = yield from self.prepare(task, operands, context.owner)
-                if slot is None or attempt or not (started := self.replays.start_run(slot, handle)):
+                if slot is None or attempt or not (recording := self.replays.start_run(slot, handle)):
                     return self.run(handle, operands, context)
-                results = self.run(handle, operands, context._replace(wants_stats=True), started[0])
-                self.replays.keep(slot, handle, results[0], *started)
+                results = self.run(handle, operands, context._replace(wants_stats=True), recording)
+                self.replays.keep(slot, handle, results[0], recording)
                 return results
             except BuildOutOfMemoryError as error:
                 shortage, handle = str(error), error.handle
@@ -147,6 +147,7 @@ class Runtime:
             self._program_cache.drop_removed()
         if now - self._last_release >= self._release_seconds:
             self._last_release = now
+            # The pool does not see replays use its blocks. The runs that take their place show it what is needed.
             self.replays.drop_all()
             self._memory.release_unneeded()
 

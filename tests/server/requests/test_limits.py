@@ -56,6 +56,13 @@ def test_default_limits_refuse_from_the_header_alone(stub, client):
         client.tune("dgrad", (10**6, 1, 10**7), (1, 1, 1), stride=10**7)
 
 
+@pytest.mark.every_transport
+@pytest.mark.parametrize("padding", [10**6, 10**8])
+def test_result_that_the_client_could_not_hold_either_is_the_servers_to_refuse(server, connect_to, padding):
+    with connect_to(server) as client, pytest.raises(TooLargeError, match="tensor_bytes limit"):
+        client.forward(np.ones((1, 1, 1, 1)), np.ones((1, 1, 1, 1)), padding=padding)
+
+
 def test_configured_limits_are_exact_and_an_fft_counts_as_what_it_takes(start_server):
     server = start_server(request_operations=2 * 4097 * 4096 - 1, tensor_bytes=2**16)
     client, (x, w, _) = server.client, Case((1, 1, 8192), (1, 1, 4096)).operands()

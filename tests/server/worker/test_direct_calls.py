@@ -119,6 +119,19 @@ def test_replay_does_not_outlast_its_filter_or_its_program(server, connect_to):
             second.check(program, (1, 3, 6, 5))
 
 
+@pytest.mark.parametrize("transport", LANES)
+def test_replay_does_not_write_to_a_tensor_that_has_taken_its_device_buffers(server, connect_to):
+    """On a GPU, where x and y have buffers."""
+    with connect_to(server) as client:
+        w, resident = warm(client)
+        arrays = [CASE.operands(seed)[0] for seed in range(20, 24)]
+        tensors = list(map(client.put, arrays))
+        for seed in range(25):
+            check(client, w, resident, seed)
+        for tensor, array in zip(tensors, arrays, strict=True):
+            np.testing.assert_array_equal(tensor.numpy(), array)
+
+
 def test_random_calls_of_several_clients_while_memory_plans_and_layouts_change(start_server, lanes):
     server = start_server(release_seconds=0.3, program_shapes=1, tuning_seconds=0.05)
     half = Case((2, 8, 10, 10), (8, 8, 3, 3), "float16", padding=1, policy={"tuning": "background"})
