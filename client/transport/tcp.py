@@ -144,7 +144,9 @@ class TcpTransport(Transport):
         if not self._opening.acquire(blocking=False):
             return
         try:
-            self.open_lane(is_large)
+            # Another thread may have just opened one.
+            if not self._idle[is_large]:
+                self.open_lane(is_large)
             self._retry_seconds = _MIN_RETRY_SECONDS
         except (ConvError, OSError, ValueError) as error:
             log.debug("calls to %s use gRPC, since no TCP lane opens: %s", self._channel.address, error)

@@ -27,7 +27,8 @@ from tests.support.transports import TRANSPORTS, connect_by, keywords_for
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
 MIB, STAGES, CLIENTS = 2**20, 20, 4
-LARGE = Case((3, 3, 300, 200), (4, 3, 3, 3))
+LARGE = Case((2, 3, 300, 200), (4, 3, 3, 3))
+STRIPED = Case((2, 1, 800, 700), (2, 1, 2, 2), stride=100)
 ROLES = ("supervisor", "frontend", "worker", "clerk", "monitor")
 
 
@@ -45,7 +46,7 @@ class Load:
         self._server = server
         self._numbers = itertools.count(40)
         self._usual = [self._prepared(nth_case(number), OPS[number % 3]) for number in range(40)]
-        self._large = self._prepared(LARGE, "forward")
+        self._large, self._striped = (self._prepared(case, "forward") for case in (LARGE, STRIPED))
         self.clients = [connect_by(each, server.address) for each in (*TRANSPORTS, "shared")]
         self._network = block()
         self._programs = [each.load_program(self._network.graph, name="soak", tuning="off") for each in self.clients]
@@ -90,7 +91,7 @@ class Load:
             assert_close(case.call(client, op, x, weights, dy, keep=True).numpy(), expected, case.dtype)
 
     def large(self, client, rng):
-        self._check(client, *self._large)
+        self._check(client, *rng.choice((self._large, self._striped)))
 
     def refused(self, client, rng):
         with pytest.raises((InvalidArgumentError, TooLargeError)):
@@ -98,7 +99,7 @@ class Load:
 
     def timed_out(self, client, rng):
         with suppress(DeadlineExceededError):
-            self._check(client, *self._large, timeout=rng.uniform(1e-4, 5e-3))
+            self._check(client, *rng.choice((self._large, self._striped)), timeout=rng.uniform(1e-4, 5e-3))
 
     def cancelled(self, client, rng):
         async def call_and_cancel():

@@ -285,13 +285,15 @@ def fill_disk_for(server):
 
 @pytest.mark.parametrize("whole_group", [False, True])
 def test_sigterm_drains(start_server, saboteur, whole_group):
-    server = start_server(environment=saboteur.environment, health_listen=0)
+    # A front end with no request exits at once, and would end a health check that it had just accepted.
+    server = start_server(environment=saboteur.environment, health_listen=0, frontends=1)
     VICTIM.check(server.client, "forward", tuning="off")
     family = server.pids()
     saboteur.order(fault="slow", batch=7)
     with ThreadPoolExecutor(2) as pool, connect(server.address, retry_seconds=0) as hasty:
         hasty.info()
-        calls = [pool.submit(VICTIM.check, server.client, "forward", tuning="off") for _ in range(2)]
+        # With statistics they are relayed, and so in the queue even while the worker is busy.
+        calls = [pool.submit(VICTIM.check, server.client, "forward", tuning="off", on_stats=print) for _ in range(2)]
         eventually(lambda: server.metric("convserve_queue_depth") == 2)
         for pid in (server.process.pid, *family * whole_group):
             os.kill(pid, signal.SIGTERM)

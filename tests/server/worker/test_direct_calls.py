@@ -195,8 +195,11 @@ def test_direct_call_that_expires_while_it_waits_never_runs(server, lanes):
         w, resident = warm(client)
         late = {"op": "forward", "code": "DEADLINE_EXCEEDED"}
         with counting(server, 0, "flops_total"), counting(server, 1, "requests_total", **late):
-            with frozen(server.worker_pid), pytest.raises(DeadlineExceededError):
-                check(client, w, resident, 0, timeout=0.1)
+            with frozen(server.worker_pid):
+                with pytest.raises(DeadlineExceededError):
+                    check(client, w, resident, 0, timeout=0.1)
+                # The server's clock for the call starts a little later than the client's.
+                time.sleep(0.1)
             time.sleep(0.1)
         check(client, w, resident, 1)
     eventually(lambda: server.metric("convserve_queue_depth") + server.metric("convserve_inflight_bytes") == 0)
