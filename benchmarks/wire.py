@@ -19,6 +19,7 @@ from convserve.core.dtypes import Array
 
 _SHAPES = ((1, 64, 8, 8), (1, 64, 56, 56), (32, 64, 56, 56))
 _LOAD_SHAPE = (1, 64, 56, 56)
+_LOAD_ROUNDS = 3
 _PAUSE_SECONDS = 0.01
 _HEADINGS = (
     *("case", "transport", "convserve", "p99", "Triton", "its p99", "its best", "plain"),
@@ -121,7 +122,11 @@ def _throughputs(ours: Ways, peers: dict[str, Caller], w: Array, clients: int, s
         for transport, names in ((TCP, (TCP, GRPC)), (SHARED, (SHARED,))):
             callers = {name: ours[name] for name in names}
             callers |= {name: (each, transport) for name, each in _able(peers, transport)}
-            figures: Figures = {name: load.run(*way, operands, seconds) for name, way in callers.items()}
+            runs: dict[str, list[timing.Throughput]] = {name: [] for name in callers}
+            # In turns, as the latencies are. Each takes its median round.
+            for name in list(callers) * _LOAD_ROUNDS:
+                runs[name].append(load.run(*callers[name], operands, seconds / _LOAD_ROUNDS))
+            figures: Figures = {name: sorted(each)[_LOAD_ROUNDS // 2] for name, each in runs.items()}
             rows += _rows(f"{clients} clients, {'x'.join(map(str, _LOAD_SHAPE))}", names, figures, more_is_better=True)
     return rows
 
