@@ -27,7 +27,9 @@ test-slow: $(VENV)/.dev
 test-gpu: $(VENV)/.networks
 	$(PYTEST) --engine cudnn --every-transport -m "(gpu or conformance) and not soak" $(ARGS)
 	$(PYTEST) --engine cudnn -m "not slow" tests/client tests/server tests/cli/test_job_* $(ARGS)
-	$(PYTEST) --engine cudnn -m slow tests/client/programs tests/server/programs $(ARGS)
+	$(PYTEST) --engine cudnn -m slow tests/client/programs tests/client/test_sdk.py tests/client/test_routing.py \
+		tests/server/programs tests/server/worker tests/server/supervisor/test_faults.py \
+		tests/server/supervisor/test_processes.py $(ARGS)
 
 test-miopen: $(VENV)/.rocm
 	$(BIN)/python -m tests.miopen $(ARGS)

@@ -38,6 +38,7 @@ def test_classify(run, tmp_path):
     assert [int(number) in PHOTOGRAPHS[name] for name, number in found] == [True, True]
 
 
+@pytest.mark.slow
 def test_segment_finds_a_cat_on_the_left_and_a_cup_on_the_right(run, tmp_path):
     Image.fromarray(np.hstack([skimage.data.chelsea(), skimage.data.coffee()[50:350]])).save(tmp_path / "both.jpg")
     printed = run("segment.py", "both.jpg", "regions.png")

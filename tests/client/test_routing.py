@@ -72,6 +72,7 @@ def test_unusable_device_list_is_explained(given):
     assert "0,2,3" in run_command("serve", "--device", given).stderr
 
 
+@pytest.mark.slow
 def test_client_of_several_servers(start_on_cpu, transport):
     servers = [start_on_cpu() for _ in range(2)]
     addresses = [server.address for server in servers]

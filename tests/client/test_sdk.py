@@ -319,6 +319,7 @@ call(8), call(200)
 
 
 @every_transport
+@pytest.mark.slow
 def test_forks_right_after_a_call_never_hang(server, transport):
     program = """
 for _ in range(75):
@@ -348,6 +349,7 @@ assert readers and not [each for each in gc.get_objects() if isinstance(each, gr
 
 
 @every_transport
+@pytest.mark.slow
 def test_client_works_after_ctrl_c_at_any_moment(server, transport):
     program = """
 signal.signal(signal.SIGINT, signal.default_int_handler)

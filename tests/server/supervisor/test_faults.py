@@ -71,6 +71,7 @@ def wait_until_all_are_served_again(server, counts, number, since):
     print(f"every client was served {time.monotonic() - since:.1f} s after the fault")
 
 
+@pytest.mark.slow
 def test_eight_clients_notice_neither_kill_9_nor_a_device_fault(start_server, saboteur):
     server = start_server(frontends=2, environment=saboteur.environment)
     with eight_busy_clients(server) as counts:
@@ -85,6 +86,7 @@ def test_eight_clients_notice_neither_kill_9_nor_a_device_fault(start_server, sa
     eventually(lambda: server.metric("convserve_inflight_bytes") + server.metric("convserve_queue_depth") == 0)
 
 
+@pytest.mark.slow
 def test_dead_front_end_and_monitor_are_replaced_and_cost_no_tensor(start_server):
     server = start_server(frontends=2, staging_bytes="64MiB")
     resident, worker = server.client.put(np.arange(3.0)), server.worker_pid
@@ -99,6 +101,7 @@ def test_dead_front_end_and_monitor_are_replaced_and_cost_no_tensor(start_server
     eventually(lambda: server.metric("convserve_inflight_bytes") + server.metric("convserve_queue_depth") == 0)
 
 
+@pytest.mark.slow
 def test_hang_turns_health_and_names_the_request(start_server, saboteur, channel_for, tmp_path):
     flags = {"hang_seconds": 2, "health_listen": 0, "log_format": "json", "log": tmp_path / "log"}
     server = start_server(environment=saboteur.environment, **flags)
@@ -138,6 +141,7 @@ def test_pausing_the_whole_server_is_no_hang(start_server):
     assert server.client.info().restarts == 0
 
 
+@pytest.mark.slow
 def test_candidate_that_crashes_the_tuner_is_never_tried_again(start_server, saboteur, client):
     case = replace(VICTIM, policy={"deterministic": True})
     (first,) = (each for each in case.tune(client, "forward") if each.chosen)
@@ -154,6 +158,7 @@ def test_candidate_that_crashes_the_tuner_is_never_tried_again(start_server, sab
     assert "lifted the bars" in run_command("cache", "clear", "--state-dir", server.state_dir).stdout
 
 
+@pytest.mark.slow
 def test_request_that_keeps_crashing_workers_is_refused_alone(start_server, saboteur):
     server = start_server(environment=saboteur.environment)
     VICTIM.check(server.client, "forward")

@@ -87,6 +87,7 @@ def test_tensors_larger_than_the_staging_arena(start_server):
     eventually(lambda: server.metric("convserve_inflight_bytes") == 0)
 
 
+@pytest.mark.slow
 def test_large_tensor_is_put_and_fetched_without_being_held_twice(start_server, stub_for):
     server = start_server(staging_bytes="1MiB", shared_bytes=0)
     array = np.resize(np.arange(251).astype("i1"), 100 * 2**20 + 12345)

@@ -205,6 +205,7 @@ def test_direct_call_that_expires_while_it_waits_never_runs(server, lanes):
     eventually(lambda: server.metric("convserve_queue_depth") + server.metric("convserve_inflight_bytes") == 0)
 
 
+@pytest.mark.slow
 def test_worker_that_dies_under_direct_calls_and_a_front_end_that_does(start_server, lanes):
     server = start_server(frontends=1)
     clients, hasty, (x, w, dy) = lanes(server), lanes(server, retry_seconds=0), CASE.operands()
@@ -252,6 +253,7 @@ def test_drain_finishes_the_direct_calls_that_wait_and_takes_no_more(start_serve
     assert server.process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_crash_in_a_replay_is_blamed_on_its_problem(start_server, saboteur):
     """On the CPU engine, since a GPU's graph does not pass through the planted fault."""
     server = start_server(engine="cpu", environment=saboteur.environment)
