@@ -100,6 +100,16 @@ def serve(
     tuning_seconds: Annotated[
         float, _seconds("TUNING_SECONDS", "The time budget for tuning one problem.", 0)
     ] = Config.tuning_seconds,
+    tuning_share: Annotated[
+        float,
+        _option(
+            "TUNING_SHARE",
+            "The share of a busy device that background tuning may take.",
+            min=0,
+            max=1,
+            callback=_refuse_nan,
+        ),
+    ] = Config.tuning_share,
     workspace_limit: Annotated[
         int | None,
         _size("WORKSPACE_LIMIT", "Scratch memory for one algorithm.", "4GiB, less on a small device"),

@@ -1,7 +1,7 @@
 """Validates a graph, and works out its shapes: at registration as far as they are known, and for a call in full."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 
@@ -14,6 +14,7 @@ from convserve.core.shape_rules import unify
 from convserve.core.static_values import with_static_value
 
 MAX_INPUTS_OR_OUTPUTS = 64
+MAX_WARM_SHAPES = 32
 _MAX_NODES, _MAX_EDGES, _MAX_NAME_BYTES = 8192, 32768, 256
 _DEFAULTS = {field.name: field.default for field in fields(Node)[3:]}
 
@@ -120,9 +121,7 @@ def check_node(node: Node, dtype: DType, known: Mapping[str, Resolved]) -> Resol
 
 def resolve_call(graph: Graph, inputs: tuple[TensorSpec, ...]) -> Mapping[str, Resolved]:
     """Returns every shape for a call with these inputs. The graph must have been checked."""
-    if len(inputs) != len(graph.inputs):
-        names = ", ".join(each.name for each in graph.inputs)
-        raise InvalidArgumentError(f"the program takes {names}, but was given {len(inputs)} inputs")
+    _check_input_count(graph, len(inputs))
     known = {}
     for wanted, spec in zip(graph.inputs, inputs, strict=True):
         geometry.check_shape(wanted.name, spec.shape)
@@ -137,6 +136,28 @@ def resolve_call(graph: Graph, inputs: tuple[TensorSpec, ...]) -> Mapping[str, R
     for node in graph.nodes:
         known[node.name] = _resolve(node, graph.dtype, known)
     return known
+
+
+def input_specs(graph: Graph, shapes: Sequence[Shape]) -> tuple[TensorSpec, ...]:
+    """The inputs of a call with these shapes."""
+    _check_input_count(graph, len(shapes))
+    return tuple(TensorSpec(each.dtype or graph.dtype, shape) for each, shape in zip(graph.inputs, shapes, strict=True))
+
+
+def check_warm_shapes(graph: Graph, calls: Sequence[Sequence[Shape]]) -> None:
+    if len(calls) > MAX_WARM_SHAPES:
+        raise InvalidArgumentError(f"warm has {len(calls)} shapes; it may have {MAX_WARM_SHAPES}")
+    for shapes in calls:
+        try:
+            resolve_call(graph, input_specs(graph, shapes))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"a shape in warm does not fit the program: {error}") from None
+
+
+def _check_input_count(graph: Graph, count: int) -> None:
+    if count != len(graph.inputs):
+        names = ", ".join(each.name for each in graph.inputs)
+        raise InvalidArgumentError(f"the program takes {names}, but was given {count} inputs")
 
 
 def _explain_mismatch(wanted: Input, shape: Shape) -> str:

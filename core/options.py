@@ -73,6 +73,8 @@ class Policy:
     workspace_limit: int | None = None
 
 
+DEFAULT_MAX_BATCH, _LARGEST_MAX_BATCH = 32, 4096
+
 SETTINGS_KEYWORDS = frozenset(field.name for field in fields(ConvSettings))
 POLICY_KEYWORDS = frozenset(field.name for field in fields(Policy))
 
@@ -184,6 +186,13 @@ def flat_padding(settings: ConvSettings) -> PaddingMode | Shape:
     if isinstance(padding, PaddingMode) or not (padding and isinstance(padding[0], tuple)):
         return padding  # type: ignore[no-any-return]
     return tuple(pair[side] for side in (0, 1) for pair in padding)
+
+
+def parse_max_batch(given: Any) -> int:
+    count = DEFAULT_MAX_BATCH if given is None else parse_int("max_batch", given)
+    if not 1 <= count <= _LARGEST_MAX_BATCH:
+        raise InvalidArgumentError(f"max_batch is {count}; use 1 to {_LARGEST_MAX_BATCH}, where 1 turns batching off")
+    return count
 
 
 def parse_policy(keywords: Mapping[str, Any]) -> Policy:

@@ -6,8 +6,8 @@ a list of operands that holds the inputs and the results.
 
 import math
 import secrets
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from convserve.core.dtypes import DType, TensorSpec
@@ -58,13 +58,49 @@ class RunProgram:
     """The operands are the inputs, then the outputs unless they are kept. Gives a `Result` for each output."""
 
     path: str
+    name: str
     digest: str
     inputs: tuple[TensorSpec, ...]
     policy: Policy
+    max_batch: int
     keep: bool
 
+    @cached_property
+    def batch(self) -> int:
+        """The size of the first axis, if all inputs have the same. 0 if not, or if it must run at exactly its shape."""
+        sizes = {spec.shape[0] if spec.shape else 0 for spec in self.inputs}
+        return sizes.pop() if len(sizes) == 1 and not self.policy.deterministic else 0
 
-Task = Compute | Transfer | Tune | RunProgram
+    @cached_property
+    def key(self) -> str:
+        """Equal for the calls that run the same executable."""
+        return f"{self.digest} {[spec.shape for spec in self.inputs]} {self.policy}"
+
+    @cached_property
+    def sample_key(self) -> str:
+        """Equal for the calls that differ only in their batch."""
+        return f"any batch of {self.with_batch(1).key}" if self.batch else self.key
+
+    @cached_property
+    def input_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.inputs)
+
+    def with_batch(self, batch: int) -> "RunProgram":
+        return replace(self, inputs=tuple(TensorSpec(spec.dtype, (batch, *spec.shape[1:])) for spec in self.inputs))
+
+
+@dataclass(frozen=True)
+class WarmProgram:
+    """Prepares a call of a program that is about to be stored. It has no operands, and gives no `Result`."""
+
+    call: RunProgram
+    # Where its file will be moved to.
+    final_path: str
+    # Whether the batch sizes for dynamic batching are prepared too.
+    for_batching: bool
+
+
+Task = Compute | Transfer | Tune | RunProgram | WarmProgram
 
 
 class TaskContext(NamedTuple):
@@ -95,6 +131,7 @@ class Result(NamedTuple):
     tuning_seconds: float = 0.0
     transfer_seconds: float = 0.0
     compute_seconds: float = 0.0
+    batch_size: int = 0
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,9 @@ class TuneKeywords(GeometryKeywords, _TuningKeywords, total=False):
 
 class LoadKeywords(_TuningKeywords, total=False):
     tuning: str | None
+    max_batch: int | None
+    # For each call to prepare, its input's shape; with several inputs, their shapes in order or by name.
+    warm: Sequence[Any] | None
 
 
 class ProgramKeywords(TypedDict, total=False):

@@ -27,6 +27,8 @@ class Stats:
     device: int
     # How the call travelled: "shared_memory", "tcp" or "grpc".
     transport: str = "grpc"
+    # For a program, the samples that ran together, other callers' included. 0 if it is never batched.
+    batch_size: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +98,7 @@ class JobStatus:
 class ProgramInfo:
     name: str
     version: int
-    # Equal for programs with the same graph, weights and policy.
+    # Equal for programs with the same graph, weights and settings.
     digest: str
     # The identity that may replace or remove it.
     owner: str
@@ -114,6 +116,7 @@ class ProgramInfo:
     # By name. A tensor's dtype may differ from the program's, as for uint8 pixels or int64 labels.
     input_dtypes: Mapping[str, str] = field(default_factory=dict)
     output_dtypes: Mapping[str, str] = field(default_factory=dict)
+    max_batch: int = 1
 
 
 def from_message(kind: type[_Report], message: Any, **overrides: Any) -> _Report:

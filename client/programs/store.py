@@ -1,7 +1,9 @@
 """Loads, finds, lists and removes the programs that the servers store."""
 
 import itertools
+import logging
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,12 @@ from convserve.client.common.keywords import LoadKeywords, parse_timeout
 from convserve.client.common.results import ProgramInfo, from_message
 from convserve.client.programs.graph import Graph
 from convserve.client.programs.size_checks import encode_with_size_checks
+from convserve.client.programs.warm import parse_warm
 from convserve.client.routing.server_pool import Server, ServerPool
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import check_program_name
 from convserve.core.messages import DTYPES, PROGRAM_SERVICE, decode_policy, encode_policy
-from convserve.core.options import parse_policy
+from convserve.core.options import Tuning, parse_max_batch, parse_policy
 from convserve.protos.v1 import convserve_pb2 as pb
 
 
@@ -26,9 +29,15 @@ def load(pool: ServerPool, graph: Graph, name: str, keywords: LoadKeywords) -> p
     if not isinstance(graph, Graph):
         raise InvalidArgumentError(f"graph is {type(graph).__name__}; give a Graph, or use load_onnx for a file")
     finished, weights = graph._finished()
-    policy = encode_policy(parse_policy(keywords))
+    policy = parse_policy(keywords)
+    if keywords.get("tuning") is None:
+        policy = replace(policy, tuning=Tuning.BACKGROUND)
     request = pb.PutProgramRequest(
-        name=check_program_name(name), graph=encode_with_size_checks(finished), policy=policy
+        name=check_program_name(name),
+        graph=encode_with_size_checks(finished),
+        policy=encode_policy(policy),
+        max_batch=parse_max_batch(keywords.get("max_batch")),
+        warm=[{"inputs": [{"shape": each} for each in call]} for call in parse_warm(finished, keywords.get("warm"))],
     )
     first_frame = pb.ProgramFrame(number=1, request=request).SerializeToString()
 
@@ -43,7 +52,10 @@ def load(pool: ServerPool, graph: Graph, name: str, keywords: LoadKeywords) -> p
             raise InvalidArgumentError(
                 f"the program needs a later version of the server, which says: {error}"
             ) from None
-        return pb.Program.FromString(reply)
+        program = pb.Program.FromString(reply)
+        if not program.max_batch and (request.warm or (keywords.get("max_batch") or 1) > 1):
+            logging.getLogger("convserve").warning("%s: the server is too old for max_batch and warm", name)
+        return program
 
     return pool.on_each(send, parse_timeout(keywords.get("timeout")))[0]
 
@@ -104,4 +116,5 @@ def info_of(message: pb.Program) -> ProgramInfo:
         deterministic=policy.deterministic,
         tuning=str(policy.tuning),
         workspace_limit=policy.workspace_limit,
+        max_batch=message.max_batch or 1,
     )

@@ -447,7 +447,7 @@ class SoftmaxRequest(_message.Message):
     def __init__(self, x: _Optional[_Union[Tensor, _Mapping]] = ..., axis: _Optional[int] = ..., log: _Optional[bool] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., delivery: _Optional[_Union[Delivery, _Mapping]] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("algorithm_id", "algorithm", "cache_hit", "queue_seconds", "tuning_seconds", "transfer_seconds", "compute_seconds", "request_id", "device")
+    __slots__ = ("algorithm_id", "algorithm", "cache_hit", "queue_seconds", "tuning_seconds", "transfer_seconds", "compute_seconds", "request_id", "device", "batch_size")
     ALGORITHM_ID_FIELD_NUMBER: _ClassVar[int]
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     CACHE_HIT_FIELD_NUMBER: _ClassVar[int]
@@ -457,6 +457,7 @@ class Stats(_message.Message):
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     algorithm_id: str
     algorithm: str
     cache_hit: bool
@@ -466,7 +467,8 @@ class Stats(_message.Message):
     compute_seconds: float
     request_id: str
     device: int
-    def __init__(self, algorithm_id: _Optional[str] = ..., algorithm: _Optional[str] = ..., cache_hit: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., tuning_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., device: _Optional[int] = ...) -> None: ...
+    batch_size: int
+    def __init__(self, algorithm_id: _Optional[str] = ..., algorithm: _Optional[str] = ..., cache_hit: _Optional[bool] = ..., queue_seconds: _Optional[float] = ..., tuning_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., device: _Optional[int] = ..., batch_size: _Optional[int] = ...) -> None: ...
 
 class TensorReply(_message.Message):
     __slots__ = ("result", "stats")
@@ -1047,14 +1049,29 @@ class Graph(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., inputs: _Optional[_Iterable[_Union[GraphInput, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[GraphOutput, _Mapping]]] = ..., fallback_nodes: _Optional[int] = ...) -> None: ...
 
 class PutProgramRequest(_message.Message):
-    __slots__ = ("name", "graph", "policy")
+    __slots__ = ("name", "graph", "policy", "max_batch", "warm")
     NAME_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_FIELD_NUMBER: _ClassVar[int]
+    WARM_FIELD_NUMBER: _ClassVar[int]
     name: str
     graph: Graph
     policy: Policy
-    def __init__(self, name: _Optional[str] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ...) -> None: ...
+    max_batch: int
+    warm: _containers.RepeatedCompositeFieldContainer[CallShape]
+    def __init__(self, name: _Optional[str] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., max_batch: _Optional[int] = ..., warm: _Optional[_Iterable[_Union[CallShape, _Mapping]]] = ...) -> None: ...
+
+class CallShape(_message.Message):
+    __slots__ = ("inputs",)
+    class Input(_message.Message):
+        __slots__ = ("shape",)
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        shape: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[CallShape.Input]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[CallShape.Input, _Mapping]]] = ...) -> None: ...
 
 class ProgramFrame(_message.Message):
     __slots__ = ("number", "request", "chunk")
@@ -1077,7 +1094,7 @@ class ProgramTensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DType, str]] = ...) -> None: ...
 
 class Program(_message.Message):
-    __slots__ = ("name", "version", "digest", "owner", "created", "dtype", "inputs", "outputs", "weight_bytes", "policy", "graph")
+    __slots__ = ("name", "version", "digest", "owner", "created", "dtype", "inputs", "outputs", "weight_bytes", "policy", "graph", "max_batch")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -1089,6 +1106,7 @@ class Program(_message.Message):
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     digest: str
@@ -1100,7 +1118,8 @@ class Program(_message.Message):
     weight_bytes: int
     policy: Policy
     graph: Graph
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., digest: _Optional[str] = ..., owner: _Optional[str] = ..., created: _Optional[float] = ..., dtype: _Optional[_Union[DType, str]] = ..., inputs: _Optional[_Iterable[_Union[ProgramTensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ProgramTensor, _Mapping]]] = ..., weight_bytes: _Optional[int] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ...) -> None: ...
+    max_batch: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., digest: _Optional[str] = ..., owner: _Optional[str] = ..., created: _Optional[float] = ..., dtype: _Optional[_Union[DType, str]] = ..., inputs: _Optional[_Iterable[_Union[ProgramTensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ProgramTensor, _Mapping]]] = ..., weight_bytes: _Optional[int] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., max_batch: _Optional[int] = ...) -> None: ...
 
 class GetProgramRequest(_message.Message):
     __slots__ = ("name",)

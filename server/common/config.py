@@ -34,6 +34,7 @@ class Config:
     insecure: bool = False
 
     tuning_seconds: float = 3.0
+    tuning_share: float = 0.1
     cache_entries: int = 10_000
     preload_plans: int = 256
     lease_seconds: float = 120.0

@@ -5,7 +5,7 @@ pointwise operators, index maps and reductions becomes one kernel.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import cast
 
@@ -29,9 +29,14 @@ from convserve.server.compiler.values import Value, point_of, row_major
 from convserve.server.engines.loops import leaves
 
 
-def lower(graph: Graph, inputs: tuple[TensorSpec, ...], storage: StorageOrder) -> Lowered:
-    """Filters, and the operands of convolutions and poolings, all get the layout `storage`."""
-    return _Lowering(graph, inputs, storage).lowered
+def lower(graph: Graph, inputs: tuple[TensorSpec, ...], storage: StorageOrder) -> Generator[None, None, Lowered]:
+    """Filters, and the operands of convolutions and poolings, all get the layout `storage`.
+
+    It yields after each node, so that its thread can serve requests meanwhile.
+    """
+    lowering = _Lowering(graph, inputs, storage)
+    yield from lowering.run()
+    return lowering.lowered
 
 
 class _Lowering:
@@ -48,6 +53,10 @@ class _Lowering:
         for each, spec in zip(graph.inputs, inputs, strict=True):
             self._values[each.name] = builder.allocate(spec, row_major(len(spec.shape)))
             lowered.inputs.append(len(lowered.sizes) - 1)
+        self._outputs = graph.outputs
+
+    def run(self) -> Iterator[None]:
+        builder, lowered = self._builder, self.lowered
         rules: dict[Kind, Callable[[Node], Value | Layer]] = {
             Kind.SOURCE: self._source,
             Kind.CONVOLUTION: self._convolution,
@@ -60,7 +69,8 @@ class _Lowering:
             self._values[node.name] = result = rules[self._uses.kind(node)](node)
             if not (isinstance(result, Layer) and self._uses.only_reader(node.name)):
                 self._values[node.name] = self._finished(node.name)
-        for output in graph.outputs:
+            yield
+        for output in self._outputs:
             value = self._value(output.source)
             lowered.outputs.append((builder.buffer(value, row_major(len(value.shape))), value.spec))
 

@@ -1,4 +1,4 @@
-"""What the server needs of a device: memory, one stream of work, events, and the kernels that need no tuning.
+"""What the server needs of a device: memory, a stream of work, events, and the kernels that need no tuning.
 
 Memory is named by address. Only the thread that opened a device may use it or its plans. Work is enqueued in order,
 and is complete only after `synchronize`.
@@ -29,7 +29,23 @@ class CapturedGraph(Protocol):
     def close(self) -> None: ...
 
 
-class Device(Protocol):
+class Stream(Protocol):
+    """Work that runs in the order in which it is enqueued."""
+
+    def upload(self, device: int, host: int, nbytes: int) -> None: ...
+
+    def download(self, host: int, device: int, nbytes: int) -> None: ...
+
+    def record_event(self) -> Any:
+        """Notes the moment at which the work enqueued so far ends. A device's latest 64 events stay valid."""
+
+    def start_after(self, event: Any) -> None:
+        """Work that is enqueued from now on waits for an event of another stream."""
+
+    def synchronize(self) -> None: ...
+
+
+class Device(Stream, Protocol):
     name: str
     processors: int
     memory_bytes: int
@@ -49,9 +65,8 @@ class Device(Protocol):
 
     def unpin(self, host: int) -> None: ...
 
-    def upload(self, device: int, host: int, nbytes: int) -> None: ...
-
-    def download(self, host: int, device: int, nbytes: int) -> None: ...
+    def transfer_streams(self) -> tuple[Stream, Stream]:
+        """For uploads and for downloads that overlap the device's own stream. Without overlap, both are that one."""
 
     def copy_bytes(self, target: int, source: int, nbytes: int) -> None: ...
 
@@ -75,15 +90,13 @@ class Device(Protocol):
     def paused_stream(self) -> AbstractContextManager[None]:
         """Work enqueued inside starts when the block ends, so that its events leave out the time to enqueue it."""
 
-    def record_event(self) -> Any:
-        """Notes the moment at which the work enqueued so far ends. The latest 64 events stay valid."""
-
     def seconds_between(self, start: Any, end: Any) -> float:
         """Waits for the event `end`, and returns the time since `start`."""
 
     def wait_for(self, event: Any) -> None: ...
 
-    def synchronize(self) -> None: ...
+    def has_passed(self, event: Any) -> bool:
+        """A device whose transfers do not overlap may wait for the event."""
 
     def load(self) -> Load:
         """Measures the device's load. No other method may be called from another thread."""

@@ -81,6 +81,11 @@ class FaultGuard:
             + estimate.taps * guards.tap_seconds
         )
 
+    @property
+    def is_quarantined(self) -> bool:
+        quarantine = self._guards.quarantines.get(self._key)
+        return quarantine is not None and quarantine.refused_until > time.monotonic()
+
     def check_not_quarantined(self) -> None:
         quarantine = self._guards.quarantines.get(self._key)
         if quarantine and (seconds := quarantine.refused_until - time.monotonic()) > 0:

@@ -43,7 +43,8 @@ class PreparedTask(NamedTuple):
     keeps: bool
     # Received and sent.
     transferred_bytes: tuple[int, int]
-    # The state of a program's file when the call was validated.
+    # A program's name, and the state of its file when the call was validated.
+    program: str
     program_stamp: tuple[int, ...]
 
 

@@ -15,8 +15,9 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from convserve.server.common.config import Config
+from convserve.server.metrics.programs import OTHER
 from convserve.server.metrics.registry import Family, ServerMetrics
-from convserve.server.metrics.shared_counters import BUCKETS, SharedCounter
+from convserve.server.metrics.shared_counters import SharedCounter
 
 
 class PrometheusCollector(Collector):
@@ -30,7 +31,7 @@ class PrometheusCollector(Collector):
         build = Family(
             "gauge", "build_info", "The versions of convserve and Python", ("version", "python"), {self._build: 1}
         )
-        scraped = (self._requests(), build, *self._device_descriptions(), *self._processes())
+        scraped = (self._requests(), *self._programs(), build, *self._device_descriptions(), *self._processes())
         yield from map(_to_prometheus, (*scraped, *self._metrics.families, *self._device_families()))
 
     def _requests(self) -> Family:
@@ -42,6 +43,23 @@ class PrometheusCollector(Collector):
             if code == "OK" or counter.total()
         }
         return Family("counter", "requests", "Finished requests, by operation and gRPC status", ("op", "code"), counts)
+
+    def _programs(self) -> Iterator[Family]:
+        programs = dict(self._metrics.programs.labelled())
+        if any(each.total() for each in self._metrics.programs.other.requests.values()):
+            programs[OTHER] = self._metrics.programs.other
+        counts = {
+            (name, code): counter
+            for name, counters in programs.items()
+            for code, counter in counters.requests.items()
+            if code == "OK" or counter.total()
+        }
+        yield Family("counter", "program_requests", "Finished calls of programs", ("program", "code"), counts)
+        durations = {(name,): counters.duration for name, counters in programs.items()}
+        description = "From the arrival of a program's call until its reply is sent"
+        yield Family("histogram", "program_duration_seconds", description, ("program",), durations)
+        samples = {(name,): counters.samples for name, counters in programs.items()}
+        yield Family("counter", "program_samples", "Samples that programs have computed", ("program",), samples)
 
     def _device_families(self) -> Iterator[Family]:
         """Joins the same metric of every device into one, with a `device` label."""
@@ -107,8 +125,8 @@ def _to_prometheus(family: Family) -> Metric:
         histogram = HistogramMetricFamily(name, family.description, labels=family.labels)
         for labels, sample in family.samples.items():
             counts = itertools.accumulate(count.total() for count in sample.counts)
-            buckets = list(zip(map(floatToGoString, BUCKETS), counts, strict=True))
-            histogram.add_metric(list(map(str, labels)), buckets, sample.seconds.total())
+            buckets = list(zip(map(floatToGoString, sample.buckets), counts, strict=True))
+            histogram.add_metric(list(map(str, labels)), buckets, sample.sum.total())
         return histogram
     kind = CounterMetricFamily if family.kind == "counter" else GaugeMetricFamily
     metric = kind(name, family.description, labels=family.labels)

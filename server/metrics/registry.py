@@ -6,7 +6,15 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from convserve.core.errors import ERRORS
 from convserve.server.metrics.heartbeat import WorkerHeartbeat
-from convserve.server.metrics.shared_counters import CounterBlock, SharedCounter, SharedHistogram, SharedText
+from convserve.server.metrics.programs import ProgramMetrics
+from convserve.server.metrics.shared_counters import (
+    SECONDS_BUCKETS,
+    SIZE_BUCKETS,
+    CounterBlock,
+    SharedCounter,
+    SharedHistogram,
+    SharedText,
+)
 
 _Label = TypeVar("_Label", bound=Hashable)
 Kind = Literal["counter", "gauge", "histogram"]
@@ -49,8 +57,8 @@ class _Registry:
     def _gauge(self, name: str, description: str) -> SharedCounter:
         return self._counter(name, description, "gauge")
 
-    def _histogram(self, name: str, description: str) -> SharedHistogram:
-        histogram = SharedHistogram(self.block)
+    def _histogram(self, name: str, description: str, buckets: Sequence[float] = SECONDS_BUCKETS) -> SharedHistogram:
+        histogram = SharedHistogram(self.block, buckets)
         self.families.append(Family("histogram", name, description, (), {(): histogram}))
         return histogram
 
@@ -94,6 +102,13 @@ class DeviceMetrics(_Registry):
         self.transfer = histogram("transfer_duration_seconds", "Copying between the host and the device")
         self.compute = histogram("compute_duration_seconds", "Running an algorithm")
         self.tuning = histogram("tuning_duration_seconds", "Choosing an algorithm")
+        self.batch_size = histogram(
+            "program_batch_size", "Samples in each run of a program, without padding", SIZE_BUCKETS
+        )
+        self.untuned_programs = gauge("program_untuned_shapes", "Shapes of programs that are in use and await tuning")
+        self.background_seconds = counter(
+            "background_seconds", "Time spent on tuning and on preparing programs that no call waited for"
+        )
         # The supervisor writes the rest.
         self.up = gauge("worker_up", "Whether the device has a worker that takes tasks")
         self.exits = self._by_label("counter", "worker_restarts", "Workers that ended, by cause", "cause", EXIT_KINDS)
@@ -132,6 +147,7 @@ class RequestMetrics(_Registry):
         self.routes = by_label(
             "counter", "tensor_requests", "Successful requests with tensors, by how they came", "route", ROUTES
         )
+        self.programs = ProgramMetrics(block, _CODES)
 
     def count_tensors(self, route: str | None, received_bytes: int, sent_bytes: int) -> None:
         """For a request that has succeeded. A job's item has no route."""

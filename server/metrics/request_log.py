@@ -18,6 +18,7 @@ class RequestName(NamedTuple):
     op: str
     identity: str
     request_id: str
+    program: str = ""
 
 
 class RequestLog:
@@ -29,6 +30,8 @@ class RequestLog:
     def succeeded(self, name: RequestName, seconds: float) -> None:
         self.metrics.requests[name.op]["OK"].add(1)
         self.metrics.durations[name.op].observe(seconds)
+        if name.program:
+            self.metrics.programs.of(name.program).count_request("OK", seconds)
         if self._logs_successes:
             log.debug("request served", extra=_fields(name, seconds))
 
@@ -36,6 +39,8 @@ class RequestLog:
         self.metrics.requests[name.op][error.code].add(1)
         self.metrics.failures[error.reason].add(1)
         self.metrics.durations[name.op].observe(seconds)
+        if name.program:
+            self.metrics.programs.of(name.program).count_request(error.code, seconds)
         if (skipped := self._limiter.take()) is not None:
             more = {"reason": error.reason, "error": str(error)[:500], "skipped_lines": skipped or None}
             level = logging.ERROR if type(error) is ConvError else logging.INFO
@@ -50,5 +55,5 @@ def abandonment(seconds_left: float) -> ConvError:
 
 
 def _fields(name: RequestName, seconds: float, **more: object) -> dict[str, object]:
-    named = {"request_id": name.request_id, "op": name.op, "identity": name.identity}
+    named = {"request_id": name.request_id, "op": name.op, "identity": name.identity, "program": name.program or None}
     return logs.fields(**named, seconds=round(seconds, 6), **more)

@@ -4,16 +4,18 @@ import bisect
 import math
 import os
 import weakref
+from collections.abc import Sequence
 
 from convserve.server.common.shared_memory import SharedRegion, create_memory
 
 # Only the pages that are used take memory.
 _BYTES_PER_PROCESS = 2**20
 
-BUCKETS = (
+SECONDS_BUCKETS = (
     *(1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05),
     *(0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, math.inf),
 )
+SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, math.inf)
 
 
 class CounterBlock:
@@ -26,7 +28,7 @@ class CounterBlock:
         nbytes = _BYTES_PER_PROCESS * processes
         self.descriptor = create_memory("counters", nbytes) if descriptor is None else descriptor
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._unused = SharedRegion(self.descriptor, nbytes).view
+        self.unused = SharedRegion(self.descriptor, nbytes).view
         self.processes = processes
         # This process's row.
         self.row = 0
@@ -35,7 +37,7 @@ class CounterBlock:
         return self.take(8 * count).cast("d")
 
     def take(self, nbytes: int) -> memoryview:
-        taken, self._unused = self._unused[:nbytes], self._unused[nbytes:]
+        taken, self.unused = self.unused[:nbytes], self.unused[nbytes:]
         return taken
 
 
@@ -70,13 +72,14 @@ class SharedCounter:
 
 
 class SharedHistogram:
-    def __init__(self, block: CounterBlock) -> None:
-        self.counts = [SharedCounter(block) for _ in BUCKETS]
-        self.seconds = SharedCounter(block)
+    def __init__(self, block: CounterBlock, buckets: Sequence[float] = SECONDS_BUCKETS) -> None:
+        self.buckets = buckets
+        self.counts = [SharedCounter(block) for _ in buckets]
+        self.sum = SharedCounter(block)
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect.bisect_left(BUCKETS, seconds)].add(1)
-        self.seconds.add(seconds)
+    def observe(self, amount: float) -> None:
+        self.counts[bisect.bisect_left(self.buckets, amount)].add(1)
+        self.sum.add(amount)
 
 
 class SharedText:

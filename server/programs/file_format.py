@@ -52,14 +52,16 @@ class ProgramFile:
 
     def weights(self) -> Iterator[Array]:
         """Yields each weight. The checksum covers them all, so damage may be raised only after the last."""
-        self._file.seek(len(PREAMBLE))
         checksum = 0
-        for spec in self.header.graph.weights:
-            data = self._file.read(spec.nbytes)
-            if len(data) != spec.nbytes:
-                raise DamagedProgramError(_DAMAGED)
-            checksum = zlib.crc32(data, checksum)
-            yield np.frombuffer(data, spec.dtype.numpy).reshape(spec.shape)
+        # With a descriptor of its own, since it may outlast the task that opened the file.
+        with open(os.dup(self._file.fileno()), "rb") as file:
+            file.seek(len(PREAMBLE))
+            for spec in self.header.graph.weights:
+                data = file.read(spec.nbytes)
+                if len(data) != spec.nbytes:
+                    raise DamagedProgramError(_DAMAGED)
+                checksum = zlib.crc32(data, checksum)
+                yield np.frombuffer(data, spec.dtype.numpy).reshape(spec.shape)
         if checksum != self._checksum:
             raise DamagedProgramError(_DAMAGED)
 

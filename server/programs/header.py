@@ -50,6 +50,7 @@ _POLICY_DEFAULTS: _Json = {
     "tuning": "wait",
     "workspace_limit": None,
 }
+_DEFAULT_MAX_BATCH = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,11 +62,13 @@ class Header:
     digest: str
     graph: Graph
     policy: Policy
+    max_batch: int = _DEFAULT_MAX_BATCH
 
 
-def start_digest(graph: Graph, policy: Policy) -> "hashlib._Hash":
-    """Starts a program's digest with its graph and policy. The caller adds the weights."""
-    return hashlib.sha256(json.dumps([_write_graph(graph), _write_policy(policy)], sort_keys=True).encode())
+def start_digest(graph: Graph, policy: Policy, max_batch: int = _DEFAULT_MAX_BATCH) -> "hashlib._Hash":
+    """Starts a program's digest. The caller adds the weights."""
+    written = [_write_graph(graph), _write_policy(policy) | _write_max_batch(max_batch)]
+    return hashlib.sha256(json.dumps(written, sort_keys=True).encode())
 
 
 def write_header(header: Header) -> bytes:
@@ -77,6 +80,7 @@ def write_header(header: Header) -> bytes:
         "digest": header.digest,
         "graph": _write_graph(header.graph),
         "policy": _write_policy(header.policy),
+        **_write_max_batch(header.max_batch),
     }
     return json.dumps(written).encode()
 
@@ -92,6 +96,7 @@ def read_header(text: bytes) -> Header:
         digest=given.pop("digest"),
         graph=_read_graph(given.pop("graph")),
         policy=_read_policy(given.pop("policy")),
+        max_batch=given.pop("max_batch", _DEFAULT_MAX_BATCH),
     )
     _refuse_unread(given)
     return header
@@ -230,6 +235,10 @@ def _read_policy(written: _Json) -> Policy:
     )
     _refuse_unread(given)
     return policy
+
+
+def _write_max_batch(max_batch: int) -> _Json:
+    return {} if max_batch == _DEFAULT_MAX_BATCH else {"max_batch": max_batch}
 
 
 def _without_defaults(written: _Json, defaults: _Json) -> _Json:

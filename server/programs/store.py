@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import (
     CancelledError,
     InvalidArgumentError,
@@ -23,13 +24,15 @@ from convserve.core.errors import (
     TooLargeError,
 )
 from convserve.core.graph import Graph, check_program_name
-from convserve.core.options import Policy
+from convserve.core.options import DEFAULT_MAX_BATCH, Policy
 from convserve.core.units import format_bytes
 from convserve.server.common import files
 from convserve.server.common.config import Config
 from convserve.server.programs.file_format import PREAMBLE, DamagedProgramError, ProgramFile, file_ending, file_stamp
 from convserve.server.programs.header import Header, start_digest
 from convserve.server.programs.retired import RetiredVersions
+from convserve.server.programs.used_shapes import UsedShapes
+from convserve.server.tasks import RunProgram
 
 # Each program counts as at least this much, so that the quota bounds the number of programs too.
 _MIN_CHARGED_BYTES = 16 * 2**20
@@ -52,6 +55,10 @@ class StoredProgram:
         with ProgramFile(path) as file:
             return StoredProgram(path, file.stamp, file.header)
 
+    def task(self, inputs: tuple[TensorSpec, ...], keep: bool = False) -> RunProgram:
+        header = self.header
+        return RunProgram(str(self.path), header.name, header.digest, inputs, header.policy, header.max_batch, keep)
+
     def require_digest(self, digest: str) -> None:
         """Raises if a digest is given and is not this program's."""
         if digest and digest != self.header.digest:
@@ -64,6 +71,7 @@ class ProgramStore:
     def __init__(self, config: Config) -> None:
         self.folder = config.state_dir.absolute() / "programs"
         self.retired = RetiredVersions(self.folder)
+        self.shapes = UsedShapes(config.state_dir)
         self._quota = config.program_bytes
         self._known: dict[Path, StoredProgram] = {}
 
@@ -103,6 +111,7 @@ class ProgramStore:
                 self.retired.add(name, header.version)
             path.unlink(missing_ok=True)
             self._known.pop(path, None)
+            self.shapes.remove(name)
             files.sync_folder(self.folder)
         return True
 
@@ -162,14 +171,24 @@ class ProgramStore:
 class ProgramUpload:
     """An upload, which others cannot see until `commit`. Its methods block, and any thread may call them."""
 
-    def __init__(self, store: ProgramStore, owner: str, name: str, graph: Graph, policy: Policy) -> None:
+    def __init__(
+        self,
+        store: ProgramStore,
+        owner: str,
+        name: str,
+        graph: Graph,
+        policy: Policy,
+        max_batch: int = DEFAULT_MAX_BATCH,
+    ) -> None:
         self._store = store
         self._owner = owner
         self._name = name
         self._graph = graph
         self._policy = policy
+        self._max_batch = max_batch
         self._missing = graph.weight_bytes
-        self._digest = start_digest(graph, policy)
+        self._digest = start_digest(graph, policy, max_batch)
+        self._finished: Header | None = None
         self._checksum = 0
         self._lock = threading.Lock()
         with store.locked():
@@ -196,19 +215,26 @@ class ProgramUpload:
             self._missing -= chunk.nbytes
             self._checksum = zlib.crc32(chunk, self._checksum)
 
-    def commit(self) -> StoredProgram:
+    def finish(self) -> StoredProgram:
+        """Completes the file, so that workers can prepare the program while its name still has the earlier version."""
         with self._lock:
             if self._missing:
                 raise InvalidArgumentError(f"the stream ended {self._missing} bytes short of the weights")
+            header = self._write_ending(self._header())
+            return StoredProgram(Path(self._path), file_stamp(os.fstat(self._file.fileno())), header)
+
+    def commit(self) -> StoredProgram:
+        if self._finished is None:
+            self.finish()
+        with self._lock, self._store.locked():
             self._require_open()
-            os.fsync(self._file)
-            with self._store.locked():
-                self._append(file_ending(self._header(), self._checksum))
-                os.fsync(self._file)
-                os.replace(self._path, self._store.path_of(self._name))
-                files.sync_folder(self._store.folder)
-                files.sync_folder(self._store.folder.parent)
-                return self._store.get(self._name)
+            # Another load of this name may have ended since.
+            if self._finished and (header := self._header()).version != self._finished.version:
+                self._write_ending(header)
+            os.replace(self._path, self._store.path_of(self._name))
+            files.sync_folder(self._store.folder)
+            files.sync_folder(self._store.folder.parent)
+            return self._store.get(self._name)
 
     def close(self) -> None:
         with self._lock, suppress(OSError):
@@ -223,7 +249,15 @@ class ProgramUpload:
         # Identical content keeps its version, but is still written, which repairs damaged weights.
         if earlier and earlier.digest == digest:
             version, created = earlier.version, earlier.created
-        return Header(self._name, self._owner, version, created, digest, self._graph, self._policy)
+        return Header(self._name, self._owner, version, created, digest, self._graph, self._policy, self._max_batch)
+
+    def _write_ending(self, header: Header) -> Header:
+        self._require_open()
+        self._file.truncate(self._file.seek(len(PREAMBLE) + self._graph.weight_bytes))
+        self._append(file_ending(header, self._checksum))
+        os.fsync(self._file)
+        self._finished = header
+        return header
 
     def _require_open(self) -> None:
         if self._file.closed:

@@ -9,10 +9,10 @@ from convserve.server.ipc.arena import Arena
 from convserve.server.ipc.lane_port import LanePort
 from convserve.server.ipc.supervisor_protocol import WorkerInfo
 from convserve.server.metrics.registry import ServerMetrics
-from convserve.server.programs.store import ProgramStore
+from convserve.server.programs.store import ProgramStore, StoredProgram
 from convserve.server.requests.auth import Authenticator
 from convserve.server.requests.staging import Staging
-from convserve.server.requests.tracker import RequestTracker
+from convserve.server.requests.tracker import RequestInfo, RequestTracker
 from convserve.server.requests.worker_pool import WorkerPool
 
 
@@ -39,6 +39,11 @@ class AppContext:
         self.tracker = RequestTracker(config, metrics, self.auth)
         self.staging = Staging(inherited.arena, self.workers, metrics.inflight_bytes, config.inflight_bytes or 0)
         self.programs = ProgramStore(config)
+
+    def attribute(self, info: RequestInfo, stored: StoredProgram) -> None:
+        """Has the request counted as a call of that program."""
+        info.program = stored.header.name
+        self.metrics.programs.add(info.program)
 
     def is_serving(self) -> bool:
         return not self.tracker.is_draining and bool(self.workers.available())

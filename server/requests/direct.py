@@ -43,6 +43,7 @@ def prepared_task(request: TensorRequest) -> PreparedTask | None:
         [buffers + resident.index(each) if isinstance(each, str) else each for each in prepared.operands],
         prepared.options.keep,
         (prepared.received_bytes, prepared.sent_bytes),
+        request.info.program,
         prepared.program_stamp,
     )
 

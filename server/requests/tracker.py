@@ -9,7 +9,8 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from convserve.core.errors import ConvError, UnavailableError
 from convserve.core.messages import REQUEST_ID_KEY
@@ -26,7 +27,8 @@ _STOPPING = "the server is stopping"
 log = logging.getLogger(__name__)
 
 
-class RequestInfo(NamedTuple):
+@dataclass(slots=True)
+class RequestInfo:
     """Who asks for what, and by when. Every RPC has one."""
 
     op: str
@@ -36,10 +38,12 @@ class RequestInfo(NamedTuple):
     deadline: float = math.inf
     is_job: bool = False
     transport: str = "grpc"
+    # Set once the request has been found to call a stored program.
+    program: str = ""
 
     @property
     def name(self) -> RequestName:
-        return RequestName(self.op, self.caller.identity, self.request_id)
+        return RequestName(self.op, self.caller.identity, self.request_id, self.program)
 
 
 class Stream(Protocol):

@@ -20,10 +20,12 @@ from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.limits import min_operations
-from convserve.server.programs.store import ProgramStore, StoredProgram
+from convserve.server.programs.store import StoredProgram
+from convserve.server.requests.app import AppContext
 from convserve.server.requests.operands import SourceKind, Sources, check_inline, take_source, take_sources
 from convserve.server.requests.prepared import ONES, ONLY_RESULT, PreparedRequest, TransferOptions
-from convserve.server.tasks import Compute, ComputeStep, RunProgram, Transfer
+from convserve.server.requests.tracker import RequestInfo
+from convserve.server.tasks import Compute, ComputeStep, Transfer
 
 _Message = TypeVar("_Message", bound=Message)
 # By the result's field: its operation, that operation's policy, and the names of its inputs.
@@ -98,9 +100,11 @@ class ProgramCall:
         self._specs = tuple(spec_of(name, tensor) for name, tensor in named.items())
         self._delivery = _read_delivery(request.delivery)
 
-    def prepare(self, programs: ProgramStore) -> tuple[PreparedRequest, Sources]:
-        stored = programs.get(self._name)
+    def prepare(self, app: AppContext, info: RequestInfo) -> tuple[PreparedRequest, Sources]:
+        stored = app.programs.get(self._name)
+        # The SDK learns of a new version from this refusal, which is no failure of the program.
         stored.require_digest(self._digest)
+        app.attribute(info, stored)
         return prepare_program(stored, self._specs, self._sources, self._streaming, *self._delivery), self._sources
 
 
@@ -150,7 +154,7 @@ def _validate_program(
     operations = min_operations(layers.values(), header.policy)
     operations += sum(math.prod(each.shape) for name, each in resolved.items() if name not in layers)
     return PreparedRequest(
-        pickle.dumps(RunProgram(str(stored.path), header.digest, inputs, header.policy, options.keep)),
+        pickle.dumps(stored.task(inputs, options.keep)),
         specs,
         tuple(specs),
         {each.name: resolved[each.source].spec for each in graph.outputs},

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convserve.server.common.errors import DeviceFullError
 from convserve.server.faults.guard import FaultGuard
-from convserve.server.runtime.executable import Executable
+from convserve.server.runtime.batch_sizes import Piece, ReadyShape
 from convserve.server.runtime.planner import Choice
 from convserve.server.tasks import Compute, RunProgram, Transfer
 
@@ -16,20 +15,14 @@ class Handle(NamedTuple):
     task: Compute | Transfer | RunProgram
     # For `Compute`, one for each step, with None for an empty batch. For a program, those that were just looked up.
     choices: Sequence[Choice | None] = ()
-    # A program's. It may be evicted, so such a handle must be run before the runtime is used for anything else.
-    executable: Executable | None = None
+    # A program's. They may be evicted, so such a handle must be run before the runtime is used for anything else.
+    shape: ReadyShape | None = None
+    pieces: Sequence[Piece] = ()
+    tuning_seconds: float = 0.0
 
     @property
     def guard(self) -> FaultGuard | None:
         """What a fault is blamed on, if that is the same throughout the task."""
-        if self.executable:
-            return self.executable.guard
+        if self.pieces:
+            return self.pieces[0].executable.guard if len(self.pieces) == 1 else None
         return self.choices[0].guard if len(self.choices) == 1 and self.choices[0] else None
-
-
-class BuildOutOfMemoryError(DeviceFullError):
-    """A program's algorithms were chosen, but there is no memory to build them."""
-
-    def __init__(self, message: str, handle: Handle) -> None:
-        super().__init__(message)
-        self.handle = handle

@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -26,6 +26,7 @@ from convserve.server.tuning.queue import Search, SearchQueue
 from convserve.server.tuning.tuner import Tuner, needs_audit
 
 _MAX_PLANS = 1024
+_LAYERS_AHEAD = 16
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,9 @@ class Planner:
         # Raised when a plan is closed, or a cached choice changes.
         self.revision = 0
 
-    def choose(self, problem: Problem, policy: Policy, resident: bool = False) -> Generator[Search, None, Choice]:
+    def choose(
+        self, problem: Problem, policy: Policy, resident: bool = False, is_layer: bool = False
+    ) -> Generator[Search, None, Choice]:
         signature, guard = self._signature_and_guard(problem, policy)
         guard.check_not_quarantined()
         choice = self._cached(signature, guard, resident)
@@ -83,14 +86,41 @@ class Planner:
         else:
             self._metrics.cache_misses.add(1)
             started = time.perf_counter()
-            entry = yield from self._await_search(signature)
+            entry = yield from self._await_search(signature, is_layer)
             seconds = time.perf_counter() - started
             choice = _choice(signature, entry, guard, resident)._replace(cache_hit=False, tuning_seconds=seconds)
-        if not choice.entry.is_final and policy.tuning is not Tuning.OFF:
+        if not (choice.entry.is_final or policy.tuning is Tuning.OFF or is_layer):
             self.searches.add_background(
                 (signature, "last"), lambda: self._guarded(signature, self._search(signature, last=True))
             )
         return choice
+
+    def choose_layers(
+        self, problems: Sequence[Problem], policy: Policy, resident: bool, is_final: bool = False
+    ) -> Generator[Search | None, None, dict[Problem, Choice]]:
+        """For a program's layers, of which it leaves none to be tuned in the background. With `is_final`, it tunes all.
+
+        It also yields None, between steps of its own.
+        """
+        waits = is_final or policy.tuning is Tuning.WAIT
+        policy = replace(policy, tuning=Tuning.WAIT if waits else Tuning.OFF)
+        # A deterministic choice must be the one that a single call would get.
+        is_layer, missing, chosen = not policy.deterministic, {}, {}
+        for problem in problems if is_layer else ():
+            timed, _ = self._signature_and_guard(problem, policy)
+            if not (self._cache.get(timed) or self._cache.get(wanted := replace(timed, timed=waits))):
+                missing[problem] = wanted
+            yield None
+        for problem in problems:
+            if problem in missing:
+                yield from self._tuner.lookahead.start_compiling(list(missing.values())[:_LAYERS_AHEAD])
+                del missing[problem]
+            chosen[problem] = choice = yield from self.choose(problem, policy, resident, is_layer)
+            if is_final and not choice.entry.is_final:
+                entry = yield from self._await_search(choice.signature, last=True)
+                chosen[problem] = _choice(choice.signature, entry, choice.guard, resident)
+            yield None
+        return chosen
 
     def rank(self, task: Tune) -> Generator[Search, None, Ranking]:
         if task.problem.is_empty:
@@ -191,9 +221,13 @@ class Planner:
             return None
         return choice
 
-    def _await_search(self, signature: Signature) -> Generator[Search, None, TuningResult]:
-        quick = not signature.timed
-        search = self.searches.join(signature, lambda: self._guarded(signature, self._search(signature)), quick)
+    def _await_search(
+        self, signature: Signature, is_layer: bool = False, last: bool = False
+    ) -> Generator[Search, None, TuningResult]:
+        key, quick = (signature, "last") if last else signature, not signature.timed
+        search = self.searches.join(
+            key, lambda: self._guarded(signature, self._search(signature, last, is_layer)), quick
+        )
         yield search
         return search.result()
 
@@ -212,14 +246,16 @@ class Planner:
                     return cast(TuningResult, end.value)
                 yield
 
-    def _search(self, signature: Signature, last: bool = False) -> Generator[None, None, TuningResult]:
+    def _search(
+        self, signature: Signature, last: bool = False, is_layer: bool = False
+    ) -> Generator[None, None, TuningResult]:
         started, guard = time.perf_counter(), self._guards.of(signature.problem)
         # Another server may have stored it while this search was queued.
         choice = self._cached(signature, guard) and self._cached(signature, guard, resident=True)
         if choice and (choice.entry.is_final or not last):
             return choice.entry
         guard.begin()
-        entry = yield from self._tuner.search(signature, self._found_earlier(signature), last)
+        entry = yield from self._tuner.search(signature, self._found_earlier(signature), last, is_layer)
         # Built now, while their compiled kernels are still in memory.
         for choice in (_choice(signature, entry, guard, resident) for resident in (False, True)):
             self.plan(choice.problem, choice.trial)

@@ -12,6 +12,7 @@ from convserve.server.memory.resident import ResidentTensors
 from convserve.server.memory.task_buffers import Recording
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.handle import Handle
+from convserve.server.runtime.program_runner import ProgramRunner
 from convserve.server.tasks import Result
 
 # The call is then planned, timed and recorded again, which also keeps its plan recent in the caches.
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 class Replay(NamedTuple):
     launch: Callable[[], None]
+    handle: Handle
     guard: FaultGuard
     # The recorded run's, whose times stand for those of the replays.
     result: Result
@@ -52,6 +54,7 @@ class Replays:
         tensors: ResidentTensors,
         metrics: DeviceMetrics,
         revision: Callable[[], int],
+        programs: ProgramRunner,
     ) -> None:
         """`revision` changes whenever device memory is freed, a plan is closed, or a choice of algorithm may change."""
         self._device = device
@@ -59,6 +62,7 @@ class Replays:
         self._tensors = tensors
         self._metrics = metrics
         self._revision = revision
+        self._programs = programs
         self._slots: set[ReplaySlot] = set()
 
     def find(self, slot: ReplaySlot) -> Replay | None:
@@ -71,11 +75,13 @@ class Replays:
 
     def count(self, replay: Replay, queue_seconds: float) -> None:
         metrics, result = self._metrics, replay.result
-        replay.guard.succeeded()
         metrics.replays.add(1)
-        if result.algorithm_id:
-            metrics.cache_hits.add(1)
-        metrics.operations.add(replay.guard.operations)
+        if replay.handle.pieces:
+            self._programs.count_call(replay.handle, result, queue_seconds)
+        else:
+            replay.guard.succeeded()
+            metrics.cache_hits.add(bool(result.algorithm_id))
+            metrics.operations.add(replay.guard.operations)
         metrics.queue.observe(queue_seconds)
         metrics.transfer.observe(result.transfer_seconds)
         metrics.compute.observe(result.compute_seconds)
@@ -98,12 +104,15 @@ class Replays:
             return
         launch, graph = _one_after_another(recording.actions), None
         # A program is a graph already, and one graph cannot be captured into another.
-        if handle.executable is None:
+        if not handle.pieces:
             try:
                 graph = self._device.capture_graph(launch)
             except EngineError as error:
                 log.debug("a call is replayed step by step, since it cannot be captured: %s", error)
-        slot.replay, slot.replays = Replay(graph.replay if graph else launch, handle.guard, result, recording, graph), 0
+        slot.replay, slot.replays = (
+            Replay(graph.replay if graph else launch, handle, handle.guard, result, recording, graph),
+            0,
+        )
         self._slots.add(slot)
 
     def drop(self, slot: ReplaySlot) -> None:

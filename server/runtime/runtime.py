@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -20,17 +20,22 @@ from convserve.server.limits import DeviceLimits
 from convserve.server.memory.pool import MemoryPool
 from convserve.server.memory.resident import ResidentTensors
 from convserve.server.memory.task_buffers import Operand, Recording, ResidentOperand, TaskBuffers
-from convserve.server.metrics.registry import DeviceMetrics
-from convserve.server.runtime.handle import BuildOutOfMemoryError, Handle
+from convserve.server.metrics.programs import ProgramMetrics
+from convserve.server.metrics.registry import DeviceMetrics, RequestMetrics
+from convserve.server.programs.store import ProgramStore
+from convserve.server.runtime.batcher import Batcher
+from convserve.server.runtime.handle import Handle
 from convserve.server.runtime.op_runner import OpRunner
 from convserve.server.runtime.planner import Planner
 from convserve.server.runtime.preload import preload
+from convserve.server.runtime.program_builder import BuildOutOfMemoryError, ProgramBuilder
 from convserve.server.runtime.program_cache import ProgramCache
 from convserve.server.runtime.program_runner import ProgramRunner
+from convserve.server.runtime.program_upkeep import ProgramUpkeep
 from convserve.server.runtime.replay import Replays, ReplaySlot
+from convserve.server.runtime.shared_steps import Steps
 from convserve.server.runtime.timing import EventTimer
-from convserve.server.tasks import Compute, Ranking, Result, RunProgram, Task, TaskContext, Transfer, Tune
-from convserve.server.tuning.queue import Search
+from convserve.server.tasks import Compute, Ranking, Result, RunProgram, Task, TaskContext, Transfer, Tune, WarmProgram
 from convserve.server.tuning.tuner import Tuner
 
 _PROGRAM_CHECK_SECONDS = 1.0
@@ -46,13 +51,14 @@ class Runtime:
         config: Config,
         metrics: DeviceMetrics,
         clock: Callable[[], float] = time.perf_counter,
+        program_metrics: ProgramMetrics | None = None,
     ) -> None:
         device = engine.device
         self.engine = engine
         self.heartbeat = metrics.heartbeat
         self.limits = limits = DeviceLimits.of(config, device.memory_bytes, device.shares_host_memory)
         self.guards = guards = FaultGuards(engine, config.state_dir, limits.request_operations, metrics.heartbeat)
-        self._metrics = metrics
+        self.metrics = metrics
         self._memory = memory = MemoryPool(device, metrics)
         self.tensors = ResidentTensors(memory, limits.resident_bytes, config.lease_seconds, metrics)
         tuner = Tuner(engine, memory, guards, config.tuning_seconds, clock)
@@ -60,19 +66,33 @@ class Runtime:
         self._planner = planner = Planner(engine, kernels, tuner, cache, guards, metrics, limits.workspace_limit)
         self.searches = planner.searches
         self._timer = timer = EventTimer(device, metrics)
-        self._program_cache = ProgramCache(device, memory, metrics, config.program_shapes, limits.resident_bytes // 2)
-        self._ops = OpRunner(device, memory, planner, self.tensors, guards, timer, metrics)
-        self._programs = ProgramRunner(engine, memory, planner, self._program_cache, guards, timer, metrics)
-        self.replays = Replays(
-            device, memory, self.tensors, metrics, lambda: memory.frees + planner.revision + guards.updates
+        self._program_cache = ready = ProgramCache(
+            device, memory, metrics, config.program_shapes, limits.resident_bytes // 2
         )
+        self._ops = OpRunner(device, memory, planner, self.tensors, guards, timer, metrics)
+        self._builder = builder = ProgramBuilder(engine, memory, planner, ready, guards)
+        self.upkeep = ProgramUpkeep(
+            builder, ready, ProgramStore(config), metrics, limits.request_operations, device.shares_host_memory
+        )
+        program_metrics = program_metrics or RequestMetrics(0, ()).programs
+        self._programs = ProgramRunner(device, builder, ready, self.upkeep, timer, metrics, program_metrics)
+        self.batcher = Batcher(device, memory, self._programs, metrics)
+        self.replays = Replays(
+            device,
+            memory,
+            self.tensors,
+            metrics,
+            lambda: memory.frees + planner.revision + guards.updates + ready.revision,
+            self._programs,
+        )
+        self.tuning_share = config.tuning_share
         self._transposer = lru_cache(maxsize=1024)(lambda transposition: device.copier(transposition.copy))
         self._release_seconds = config.release_seconds
         self._last_release = self._last_program_check = 0.0
 
     def prepare(
         self, task: Compute | Transfer | RunProgram, operands: Sequence[Operand], owner: str = ""
-    ) -> Generator[Search, None, Handle]:
+    ) -> Steps[Handle]:
         """Chooses and builds the task's algorithms. It touches no operand, and asks only which are resident."""
         is_resident = [isinstance(operand, ResidentOperand) for operand in operands]
         # A missing tensor is refused before any tuning.
@@ -99,7 +119,7 @@ class Runtime:
 
     def execute(
         self, task: Task, operands: Sequence[Operand], context: TaskContext, slot: ReplaySlot | None = None
-    ) -> Generator[Search, None, list[Result] | Ranking]:
+    ) -> Steps[list[Result] | Ranking]:
         """Prepares and runs a task. If that keeps being done with one `slot`, it gets a replay.
 
         If memory is short, it empties the caches and tries again, and then again with ever less workspace.
@@ -110,6 +130,9 @@ class Runtime:
             try:
                 if isinstance(task, Tune):
                     return (yield from self._planner.rank(task))
+                if isinstance(task, WarmProgram):
+                    yield from self.upkeep.warm(task)
+                    return []
                 handle = yield from self.prepare(task, operands, context.owner)
                 if slot is None or attempt or not (recording := self.replays.start_run(slot, handle)):
                     return self.run(handle, operands, context)
@@ -117,7 +140,7 @@ class Runtime:
                 self.replays.keep(slot, handle, results[0], recording)
                 return results
             except BuildOutOfMemoryError as error:
-                shortage, handle = str(error), error.handle
+                shortage, handle = str(error), Handle(task, error.choices) if isinstance(task, RunProgram) else None
             except (DeviceFullError, OutOfMemoryError) as error:
                 shortage = str(error)
             except NoAlgorithmError:
@@ -125,7 +148,10 @@ class Runtime:
                 if attempt < 2:
                     raise
                 break
-            self._metrics.shortages.add(1)
+            self.metrics.shortages.add(1)
+            # The programs that are serving keep their memory.
+            if isinstance(task, WarmProgram):
+                break
             self._empty_caches()
             if attempt:
                 if not (handle and (leaner := _with_less_workspace(handle))):
@@ -145,6 +171,7 @@ class Runtime:
         if now - self._last_program_check >= _PROGRAM_CHECK_SECONDS:
             self._last_program_check = now
             self._program_cache.drop_removed()
+            self.upkeep.housekeeping(now)
         if now - self._last_release >= self._release_seconds:
             self._last_release = now
             # The pool does not see replays use its blocks. The runs that take their place show it what is needed.
@@ -152,7 +179,9 @@ class Runtime:
             self._memory.release_unneeded()
 
     def close(self) -> None:
+        self.batcher.finish_all()
         self.replays.drop_all()
+        self._builder.shared.reset_all()
         self._planner.close()
         self._program_cache.drop_all()
         self.tensors.expire(math.inf)
@@ -162,6 +191,7 @@ class Runtime:
     def _empty_caches(self) -> None:
         self.replays.drop_all()
         self.searches.reset_background()
+        self._builder.shared.reset_all()
         self.tensors.drop_all_transformed()
         self._program_cache.drop_all()
         self._memory.release_all()

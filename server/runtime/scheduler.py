@@ -1,91 +1,35 @@
-"""Decides what the device does next: a request's task, a batch job's task, or one step of tuning."""
+"""Decides what the device does next: a request's task, a batch of calls, a batch job's task, or background work."""
 
-import logging
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from convserve.core.errors import ConvError, DeadlineExceededError
-from convserve.server.common import logs
+from convserve.core.errors import ConvError
 from convserve.server.engines.base import DeviceLostError, EngineError
-from convserve.server.memory.task_buffers import Operand
+from convserve.server.memory.task_buffers import HostOperand, Operand
+from convserve.server.runtime.background import BackgroundWork
 from convserve.server.runtime.job_throttle import JobThrottle
+from convserve.server.runtime.queued_task import QueuedTask
 from convserve.server.runtime.replay import Replay, ReplaySlot
 from convserve.server.runtime.runtime import Runtime
-from convserve.server.tasks import Task, TaskContext
-from convserve.server.tuning.queue import Priority, Search, SearchQueue
+from convserve.server.tasks import RunProgram, Task, TaskContext, WarmProgram
+from convserve.server.tuning.queue import Priority
 
-# Background tuning waits for this long a pause in the requests.
+# After this long with no task, background work has the whole device.
 _IDLE_SECONDS = 0.05
 _HOUSEKEEPING_SECONDS = 0.25
 # Replays run back to back for up to this long, before the worker reads its sockets again.
 _REPLAY_TURN_SECONDS = 0.002
 
-log = logging.getLogger(__name__)
-
-
-class QueuedTask:
-    """`on_done` is called once: with the task's outcome, a ConvError, or None if the task was cancelled."""
-
-    def __init__(
-        self,
-        queue: deque["QueuedTask"],
-        searches: SearchQueue,
-        context: TaskContext,
-        execution: Generator[Search, None, Any],
-        on_done: Callable[[Any], None],
-        slot: ReplaySlot | None,
-    ) -> None:
-        self.context = context
-        self.slot = slot
-        self.owner = context.owner
-        self.is_job = context.is_job
-        self.is_cancelled = False
-        self._queue = queue
-        self._searches = searches
-        self._awaited: Search | None = None
-        self._execution = execution
-        self.on_done = on_done
-
-    def resume(self) -> None:
-        self._awaited = None
-        self._queue.append(self)
-
-    def cancel(self) -> None:
-        self.is_cancelled = True
-        if self._awaited:
-            self._searches.remove_waiter(self._awaited, self)
-            self._awaited = None
-        self.on_done(None)
-
-    def advance(self) -> None:
-        """Runs the task, or parks it with the search that it must wait for."""
-        try:
-            if time.monotonic() > self.context.deadline:
-                raise DeadlineExceededError("the request outlasted its timeout before the device was free for it")
-            # Once the task has begun, it is not replayed.
-            self.slot = None
-            self._awaited = next(self._execution)
-            self._searches.add_waiter(self._awaited, self)
-            return
-        except StopIteration as end:
-            outcome = end.value
-        except DeviceLostError:
-            raise
-        except ConvError as error:
-            outcome = error
-        except Exception as error:
-            log.exception("a task failed", extra=logs.fields(request_id=self.context.request_id))
-            outcome = ConvError(f"the request failed in the server: {error!r}")
-        self.on_done(outcome)
-
 
 class Scheduler:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
+        self.background = BackgroundWork(runtime)
         self._searches = runtime.searches
         self._heartbeat = runtime.heartbeat
+        self._batcher = runtime.batcher
         self._requests: deque[QueuedTask] = deque()
         self._job_tasks: deque[QueuedTask] = deque()
         self._throttle = JobThrottle()
@@ -93,8 +37,6 @@ class Scheduler:
         self._overlaps = not runtime.engine.device.shares_host_memory
         self._tasks_before_tuning = 0
         self._last_task_ended = 0.0
-        # Whether a search should take its next step without delay.
-        self._is_tuning = False
 
     def submit(
         self,
@@ -104,11 +46,16 @@ class Scheduler:
         on_done: Callable[[Any], None],
         slot: ReplaySlot | None = None,
     ) -> QueuedTask:
+        execution = self.runtime.execute(task, operands, context, slot)
+        if isinstance(task, WarmProgram):
+            return self.background.add(Priority.WARMING, context, execution, on_done)
         if context.is_job and not self._job_tasks:
             self._throttle.note_waiting(time.monotonic())
-        queue = self._job_tasks if context.is_job else self._requests
-        execution = self.runtime.execute(task, operands, context, slot)
-        queued = QueuedTask(queue, self._searches, context, execution, on_done, slot)
+        queue, priority = (self._job_tasks, Priority.JOB) if context.is_job else (self._requests, Priority.REQUEST)
+        queued = QueuedTask(queue, priority, self._searches, context, execution, on_done)
+        queued.slot = slot
+        if isinstance(task, RunProgram) and _may_join_a_batch(task, operands):
+            queued.call, queued.operands = task, operands
         queue.append(queued)
         return queued
 
@@ -125,36 +72,58 @@ class Scheduler:
     @property
     def max_wait_seconds(self) -> float:
         """How long the caller may wait for new tasks before it calls `run_next` again."""
-        if self._requests or self._is_tuning:
+        now, priority = time.monotonic(), self._searches.priority()
+        if self._requests or self._batcher.is_busy or priority is Priority.REQUEST:
             return 0
-        if self._job_tasks or self._searches.priority() is Priority.JOB:
-            return min(self._throttle.seconds_until_turn(time.monotonic()), _HOUSEKEEPING_SECONDS)
-        return _IDLE_SECONDS if self._searches else _HOUSEKEEPING_SECONDS
+        seconds = _HOUSEKEEPING_SECONDS
+        if has_jobs := self._job_tasks or priority is Priority.JOB:
+            seconds = min(self._throttle.seconds_until_turn(now), seconds)
+        if kind := self.background.next_priority():
+            until_idle = seconds if has_jobs else self._last_task_ended + _IDLE_SECONDS - now
+            seconds = max(min(seconds, until_idle, self.background.seconds_until_turn(kind, now)), 0)
+        return seconds
 
     def run_next(self) -> None:
-        """Runs one task, or one step of tuning. The requests that have arrived and tuning take turns."""
+        """Runs one task, or one step of other work. The requests that have arrived and their tuning take turns."""
+        batcher, requests = self._batcher, self._requests
+        if batcher.is_busy:
+            batcher.finish_ended()
+            self._throttle.last_request = self._last_task_ended = time.monotonic()
         now, priority = time.monotonic(), self._searches.priority()
-        if self._is_job_turn(now, priority):
+        if (kind := self.background.next_priority()) and self._is_background_turn(kind, now, priority):
+            batcher.finish_all()
+            self.background.take_turn(kind)
+        elif self._is_job_turn(now, priority):
+            batcher.finish_all()
             if self._job_tasks:
                 self._advance(self._job_tasks)
             else:
                 self._tune(Priority.JOB)
             self._throttle.note_turn(now, time.monotonic())
-            self._is_tuning = self._searches.priority() is Priority.REQUEST
-        elif self._requests and (self._tasks_before_tuning or priority is not Priority.REQUEST):
-            waiting = len(self._requests)
-            self._replay(now)
-            if len(self._requests) == waiting:
-                self._advance(self._requests)
-            self._tasks_before_tuning = max(self._tasks_before_tuning - waiting + len(self._requests), 0)
+        elif requests and (self._tasks_before_tuning or priority is not Priority.REQUEST):
+            waiting = len(requests)
+            if requests[0].is_done:
+                requests.popleft()
+            elif not batcher.launch(requests, now):
+                batcher.finish_all()
+                if not self._replay(now):
+                    self._advance(requests)
+            self._tasks_before_tuning = max(self._tasks_before_tuning - max(waiting - len(requests), 1), 0)
             self._throttle.last_request = self._last_task_ended
-            self._is_tuning = self._searches.priority() is Priority.REQUEST
-        else:
-            is_busy = self._requests or self._job_tasks or priority is Priority.JOB
-            is_idle = not is_busy and now - self._last_task_ended >= _IDLE_SECONDS
-            self._is_tuning = self._tune(Priority.BACKGROUND if is_idle else Priority.REQUEST)
-            self._tasks_before_tuning = len(self._requests)
-        self._heartbeat.idle()
+        elif priority is Priority.REQUEST:
+            batcher.finish_all()
+            self._tune(Priority.REQUEST)
+            self._tasks_before_tuning = len(requests)
+        # While a batch runs, a heartbeat would hide a hang.
+        if not batcher.is_busy:
+            self._heartbeat.idle()
+
+    def _is_background_turn(self, kind: Priority, now: float, priority: Priority) -> bool:
+        if kind is Priority.BACKGROUND and priority is Priority.REQUEST:
+            return False
+        is_needed = self._requests or self._job_tasks or priority is not Priority.BACKGROUND
+        is_idle = not is_needed and now - self._last_task_ended >= _IDLE_SECONDS
+        return is_idle or not self.background.seconds_until_turn(kind, now)
 
     def _is_job_turn(self, now: float, priority: Priority) -> bool:
         if not (self._job_tasks or priority is Priority.JOB):
@@ -162,13 +131,15 @@ class Scheduler:
         has_requests = self._requests or priority is Priority.REQUEST
         return self._throttle.is_starving(now) if has_requests else not self._throttle.seconds_until_turn(now)
 
-    def _replay(self, now: float) -> None:
+    def _replay(self, now: float) -> bool:
         """Runs the first requests, if they have replays. Each is launched before the last one's reply is sent."""
         requests, replays, device = self._requests, self.runtime.replays, self.runtime.engine.device
-        started, running = now, None
+        started, running, first = now, None, requests[0]
         while requests and now - started < _REPLAY_TURN_SECONDS:
             queued = requests[0]
-            if not queued.slot or queued.is_cancelled or now > queued.context.deadline:
+            if not queued.slot or queued.is_done or now > queued.context.deadline:
+                break
+            if queued is not first and len(requests) > 1 and self._batcher.shape_for(queued):
                 break
             # A fault must show before another problem takes the blame.
             if running and not (self._overlaps and queued.slot.replay and queued.slot.replay.guard is running[1].guard):
@@ -195,6 +166,7 @@ class Scheduler:
             now = time.monotonic()
         if running:
             self._finish(*running)
+        return first.is_done
 
     def _finish(self, queued: QueuedTask, replay: Replay, event: Any, launched_at: float) -> None:
         device = self.runtime.engine.device
@@ -204,19 +176,23 @@ class Scheduler:
             else:
                 device.wait_for(event)
         except EngineError as error:
-            queued.on_done(ConvError(f"the request failed in the server: {error!r}"))
+            queued.finish(ConvError(f"the request failed in the server: {error!r}"))
         else:
-            queued.on_done([replay.result])
+            queued.finish([replay.result])
             self.runtime.replays.count(replay, max(launched_at - queued.context.submitted, 0.0))
         self._last_task_ended = time.monotonic()
 
     def _advance(self, queue: deque[QueuedTask]) -> None:
         queued = queue.popleft()
-        if not queued.is_cancelled:
+        if not queued.is_done:
             self._heartbeat.request_id.write(queued.context.request_id)
             queued.advance()
             self._last_task_ended = time.monotonic()
 
-    def _tune(self, lowest: Priority) -> bool:
+    def _tune(self, priority: Priority) -> None:
         self._heartbeat.request_id.write("")
-        return self._searches.step(lowest)
+        self._searches.step(priority)
+
+
+def _may_join_a_batch(task: RunProgram, operands: Sequence[Operand]) -> bool:
+    return task.max_batch > 1 and not task.keep and all(type(each) is HostOperand for each in operands)

@@ -44,7 +44,7 @@ class CandidateSet:
         if key in self.trials or self._signature.pin not in (None, key):
             return None
         notes = tuple(sorted(map(str, candidate.notes)))
-        rejection = _forbidden_by_policy(candidate, self._signature) or self._guard.rejection_reason(key, candidate)
+        rejection = rejection_of(candidate, self._signature, self._guard, key)
         self.trials[key] = Trial(key, candidate.name, candidate.recipe, notes, rejection=rejection)
         return None if rejection else key
 
@@ -130,6 +130,12 @@ class CandidateSet:
     def close(self) -> None:
         while self._plans:
             self._plans.popitem()[1].close()
+
+
+def rejection_of(candidate: Candidate, signature: Signature, guard: FaultGuard, key: str = "") -> str | None:
+    """Why the candidate may not even be built. `key` is its algorithm id, if that is at hand."""
+    forbidden = _forbidden_by_policy(candidate, signature)
+    return forbidden or guard.rejection_reason(key or recipes.algorithm_id(candidate.recipe), candidate)
 
 
 def _forbidden_by_policy(candidate: Candidate, signature: Signature) -> str | None:

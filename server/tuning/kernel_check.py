@@ -41,10 +41,14 @@ class KernelChecker:
         # A kernel's tables may be large, so it is remembered only while a program holds it.
         self._passed: WeakSet[Kernel] = WeakSet()
 
-    def start(self, kernels: Iterable[Kernel]) -> dict[Kernel, Future[None]]:
-        """Starts to compile, side by side, the kernels that need a check."""
-        started = ((each, self._device.precompile(each)) for each in kernels if each not in self._passed)
-        return {kernel: future for kernel, future in started if future}
+    def start(self, kernels: Iterable[Kernel]) -> Generator[None, None, dict[Kernel, Future[None]]]:
+        """Starts to compile, side by side, the kernels that need a check. It yields after each."""
+        started = {}
+        for kernel in kernels:
+            if kernel not in self._passed and (future := self._device.precompile(kernel)):
+                started[kernel] = future
+            yield
+        return started
 
     def check(self, kernel: Kernel, compiled: Future[None], guard: FaultGuard) -> Generator[None, None, None]:
         """Yields while the compiler works. Raises EngineError if the kernel is wrong."""

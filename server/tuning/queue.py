@@ -25,7 +25,7 @@ class Waiter(Protocol):
     def owner(self) -> str: ...
 
     @property
-    def is_job(self) -> bool: ...
+    def priority(self) -> "Priority": ...
 
     def resume(self) -> None: ...
 
@@ -35,11 +35,9 @@ class Priority(IntEnum):
 
     REQUEST = 0
     JOB = 1
-    BACKGROUND = 2
-
-
-def _priority_of(waiter: Waiter) -> Priority:
-    return Priority.JOB if waiter.is_job else Priority.REQUEST
+    # Preparing a program for calls that have yet to come.
+    WARMING = 2
+    BACKGROUND = 3
 
 
 @dataclass(eq=False)
@@ -54,6 +52,7 @@ class Search:
     steps_taken: int = 0
     # An ordered set.
     waiters: dict[Waiter, None] = field(default_factory=dict)
+    has_ended: bool = False
     outcome: TuningResult | Exception | None = None
 
     def raise_if_failed(self) -> None:
@@ -132,30 +131,36 @@ class SearchQueue:
             self._keep_running(self.join(key, start, quick=False))
 
     def add_waiter(self, search: Search, waiter: Waiter) -> None:
+        # A search is dropped with its last waiter, though another may have been about to wait for it.
+        self._by_key.setdefault(search.key, search)
         search.waiters[waiter] = None
-        self._queue(search, _priority_of(waiter)).add(search, waiter.owner)
+        self._queue(search, waiter.priority).add(search, waiter.owner)
 
     def remove_waiter(self, search: Search, waiter: Waiter) -> None:
         del search.waiters[waiter]
-        self._queue(search, _priority_of(waiter)).remove(search, waiter.owner)
+        self._queue(search, waiter.priority).remove(search, waiter.owner)
         if not (search.waiters or search.runs_unawaited):
-            del self._by_key[search.key]
+            self._forget(search)
 
     def priority(self) -> Priority:
+        """That of the most urgent search that a request or a job waits for, and else BACKGROUND."""
         if self._by_key:
             for priority in (Priority.REQUEST, Priority.JOB):
-                if self._quick[priority] or self._full[priority]:
+                if self.has(priority):
                     return priority
         return Priority.BACKGROUND
 
-    def step(self, lowest: Priority) -> bool:
-        """Takes one step of the first search, if its priority is `lowest` or higher. Returns whether it did."""
-        priority = self.priority()
-        if priority > lowest or not (queue := self._next_queue(priority)):
+    def has(self, priority: Priority) -> bool:
+        return bool(self._by_key and (self._quick[priority] or self._full[priority]))
+
+    def step(self, priority: Priority) -> bool:
+        """Takes one step of the first search of that priority. Returns whether there was one."""
+        if not (queue := self._next_queue(priority)):
             return False
         search = next((each for each in self._started if each in queue), None) or queue.first()
         if search.steps is None:
-            self.reset_background()
+            for unawaited in [each for each in self._started if not each.waiters]:
+                self._release(unawaited)
             search.steps = search.start()
             self._started.append(search)
             self._keep_running(search)
@@ -169,6 +174,7 @@ class SearchQueue:
             raise
         except Exception as error:
             search.outcome = error
+        search.has_ended = True
         if search.quick and any(self._full[priority].has_other_than(waiter.owner) for waiter in search.waiters):
             # Otherwise one identity's stream of quick searches would hold up another's full one for good.
             self._owed_steps[priority] = search.steps_taken
@@ -176,9 +182,10 @@ class SearchQueue:
         return True
 
     def reset_background(self) -> None:
-        """Frees the test data of the searches that nobody waits for. They will start over."""
-        for search in [each for each in self._started if not each.waiters]:
-            self._release(search)
+        """Frees the test data of the searches that no request or job waits for. They will start over."""
+        for search in list(self._started):
+            if all(waiter.priority > Priority.JOB for waiter in search.waiters):
+                self._release(search)
 
     def close(self) -> None:
         for search in list(self._started):
@@ -212,4 +219,8 @@ class SearchQueue:
             waiter.resume()
         self._release(search)
         self._queue(search, Priority.BACKGROUND).remove(search)
-        del self._by_key[search.key]
+        self._forget(search)
+
+    def _forget(self, search: Search) -> None:
+        if self._by_key.get(search.key) is search:
+            del self._by_key[search.key]

@@ -8,14 +8,14 @@ import itertools
 import math
 import random
 import statistics
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 
 from convserve.core.problem import Convolution, Problem
 from convserve.core.units import format_seconds
 from convserve.server.algo_cache import UNFINISHED
-from convserve.server.engines.base import Candidate, EngineError, Note, Plan
+from convserve.server.engines.base import Candidate, EngineError, Note, Plan, Recipe
 from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.tuning.budget import TimeBudget
@@ -48,8 +48,15 @@ _UNUSUAL_LAYOUT_PENALTY = 1.05
 
 class SearchStrategy:
     def __init__(
-        self, engine: Engine, harness: Harness, candidates: CandidateSet, problem: Problem, budget: TimeBudget
+        self,
+        engine: Engine,
+        harness: Harness,
+        candidates: CandidateSet,
+        problem: Problem,
+        budget: TimeBudget,
+        precompile: Callable[[Problem, Recipe], Future[None]],
     ) -> None:
+        self._precompile = precompile
         self._engine = engine
         self._harness = harness
         self._candidates = candidates
@@ -62,7 +69,7 @@ class SearchStrategy:
         # What the whole problem should take, judged from a run on a part of it.
         self._extrapolated: dict[str, float] = {}
 
-    def run(self, admitted: dict[str, Candidate]) -> Steps:
+    def run(self, admitted: dict[str, Candidate], with_variations: bool) -> Steps:
         self._admitted |= admitted
         cheapest = min((each.estimate for each in admitted.values() if each.estimate), default=math.inf)
         compiling: dict[Future[None], str] = {}
@@ -73,7 +80,8 @@ class SearchStrategy:
             # The cheapest estimate may have proved wrong.
             self._start_compiling(admitted, compiling, min([self._best, *map(self._expected, postponed)]))
             postponed = yield from self._try_postponed(postponed, compiling.values())
-            yield from self._try_variations(admitted)
+            if with_variations:
+                yield from self._try_variations(admitted)
             yield from self._try_compiled(compiling)
             yield from self._try_postponed(postponed, ())
         finally:
@@ -128,7 +136,7 @@ class SearchStrategy:
         for key, candidate in admitted.items():
             is_new = candidate.compiles and key not in compiling.values()
             if is_new and self._budget.allows() and not is_hopeless(self._expected(key), best):
-                compiling[recipes.precompile(self._engine, self._problem, candidate.recipe)] = key
+                compiling[self._precompile(self._problem, candidate.recipe)] = key
 
     def _try_listed(self, keys: list[str], share: float) -> Generator[None, None, list[str]]:
         """Times the candidates. Returns, untimed, those whose probe predicts a long trial."""
@@ -277,7 +285,8 @@ class SearchStrategy:
 
     def _try_compiled(self, compiling: dict[Future[None], str]) -> Steps:
         while any(self._expected(key) <= FAR_SLOWER * self._best for key in compiling.values()):
-            ready, _ = wait(compiling, _COMPILER_POLL_SECONDS, FIRST_COMPLETED)
+            with self._budget.waiting():
+                ready, _ = wait(compiling, _COMPILER_POLL_SECONDS, FIRST_COMPLETED)
             # A candidate that has finished compiling is worth going over the budget for.
             if not self._budget.allows(share=_OVERRUN_SHARE if ready else _COMPILED_SHARE):
                 return

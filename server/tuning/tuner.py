@@ -18,9 +18,12 @@ from convserve.server.signature import Signature
 from convserve.server.tuning.budget import TimeBudget
 from convserve.server.tuning.candidates import CandidateSet
 from convserve.server.tuning.harness import Harness
+from convserve.server.tuning.lookahead import Lookahead
 from convserve.server.tuning.strategy import SearchStrategy
 
 _LAST_SEARCH_SECONDS = 60.0
+# The layers of a program share the compilers, so each may wait for this many budgets beyond its own.
+_LAYER_WAITING_BUDGETS = 3
 
 
 class Tuner:
@@ -37,18 +40,23 @@ class Tuner:
         self._guards = guards
         self._budget_seconds = budget_seconds
         self._clock = clock
+        self.lookahead = Lookahead(engine, guards)
 
     def search(
-        self, signature: Signature, found_earlier: Sequence[Candidate] = (), last: bool = False
+        self, signature: Signature, found_earlier: Sequence[Candidate] = (), last: bool = False, is_layer: bool = False
     ) -> Generator[None, None, TuningResult]:
         """Finds the best algorithm for the signature.
 
         `found_earlier` are variations that another search of this problem reached, which a pin may name. A `last`
-        search follows one that ran out of time: it gets a larger budget, and its result is final.
+        search follows one that ran out of time: it gets a larger budget, and its result is final. A layer of a program
+        is one of many, so its search begins with a shortlist, and ends there if one of those passes.
         """
         seconds = max(self._budget_seconds, _LAST_SEARCH_SECONDS) if last else self._budget_seconds
-        with self._start(signature, seconds) as run:
+        shortlist = (yield from self.lookahead.shortlist(signature)) if is_layer else []
+        with self._start(signature, seconds, _LAYER_WAITING_BUDGETS * seconds if is_layer else 0) as run:
             yield from run.prepare()
+            if winner := (yield from run.run_tier(shortlist, last, is_timed=len(shortlist) > 1)):
+                return run.candidates.entry(winner)
             for tier in recipes.candidate_tiers(self._engine, signature.problem, signature.workspace_limit):
                 if winner := (yield from run.run_tier([*tier, *found_earlier], last)):
                     return run.candidates.entry(winner)
@@ -68,11 +76,11 @@ class Tuner:
             return replace(audited, persistent=audited.persistent and entry.persistent)
 
     @contextmanager
-    def _start(self, signature: Signature, seconds: float) -> Iterator["_TuningRun"]:
-        budget = TimeBudget(seconds, self._clock)
+    def _start(self, signature: Signature, seconds: float, waiting_seconds: float = 0.0) -> Iterator["_TuningRun"]:
+        budget = TimeBudget(seconds, self._clock, waiting_seconds)
         candidates = CandidateSet(self._engine, signature, self._guards.of(signature.problem))
         with closing(candidates), Harness(self._engine.device, self._memory, signature) as harness:
-            yield _TuningRun(self._engine, harness, candidates, signature, budget)
+            yield _TuningRun(self._engine, harness, candidates, signature, budget, self.lookahead)
 
 
 def needs_audit(trial: Trial) -> bool:
@@ -81,28 +89,42 @@ def needs_audit(trial: Trial) -> bool:
 
 class _TuningRun:
     def __init__(
-        self, engine: Engine, harness: Harness, candidates: CandidateSet, signature: Signature, budget: TimeBudget
+        self,
+        engine: Engine,
+        harness: Harness,
+        candidates: CandidateSet,
+        signature: Signature,
+        budget: TimeBudget,
+        lookahead: Lookahead,
     ) -> None:
         self.candidates = candidates
         self._harness = harness
         self._signature = signature
         self._budget = budget
-        self._strategy = SearchStrategy(engine, harness, candidates, signature.problem, budget)
+        self._similar = lookahead.similar
+        self._strategy = SearchStrategy(engine, harness, candidates, signature.problem, budget, lookahead.precompile)
 
     def prepare(self) -> Generator[None, None, None]:
         for _ in self._harness.compute_reference():
             yield from self._budget.pause()
 
-    def run_tier(self, tier: Sequence[Candidate], last: bool) -> Generator[None, None, str | None]:
+    def run_tier(
+        self, tier: Sequence[Candidate], last: bool, is_timed: bool = False
+    ) -> Generator[None, None, str | None]:
+        """With `is_timed`, even an untimed signature's candidates are timed, though not varied."""
+        if not tier:
+            return None
         candidates, timed = self.candidates, self._signature.timed
         admitted = {key: candidate for candidate in tier if (key := candidates.admit(candidate))}
-        if timed:
-            yield from self._strategy.run(admitted)
+        if timed or is_timed:
+            yield from self._strategy.run(admitted, with_variations=timed)
         # Past the budget, untimed candidates are tried only until one passes.
         untimed = [key for key in admitted if candidates.trials[key].seconds is None]
         winner = yield from self._first_to_pass([*self._strategy.fastest_first(), *untimed])
         if winner is None:
             return None
+        if timed:
+            self._similar.add(self._signature, candidates.trials.values())
         for key in untimed:
             if needs_audit(candidates.trials[key]):
                 reason = self._strategy.why_untimed(key, last) if timed else "not tried: an earlier one passed"

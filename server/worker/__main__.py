@@ -38,7 +38,8 @@ def serve(startup: WorkerConfig, supervisor: SupervisorChannel) -> None:
     engine, reason = open_engine(config.engine, startup.device, kernels)
     reason = startup.engine_reason or reason
     metrics = DeviceMetrics(*startup.descriptors[:1])
-    runtime = Runtime(engine, kernels, config, metrics)
+    requests = RequestMetrics(config.frontends or 1, config.devices or (startup.device,), *startup.descriptors[2:])
+    runtime = Runtime(engine, kernels, config, metrics, program_metrics=requests.programs)
     worker_id, has_float64 = runtime.tensors.worker_id, engine.traits.computes_float64
     supervisor.send(WorkerInfo(startup.device, engine.info, reason, runtime.limits, worker_id, has_float64))
     if not startup.descriptors:
@@ -49,7 +50,6 @@ def serve(startup: WorkerConfig, supervisor: SupervisorChannel) -> None:
     for quarantine in startup.quarantines:
         runtime.guards.update(quarantine)
     scheduler, arena = Scheduler(runtime), startup.descriptors[1]
-    requests = RequestMetrics(config.frontends or 1, config.devices, startup.descriptors[2])
     requests.block.row = requests.row_of_worker(startup.device)
     settings = DirectSettings(scheduler, RequestLog(requests), startup.device, config.queue_length)
     loop = WorkerLoop(settings, SharedRegion(arena, os.fstat(arena).st_size), supervisor)
@@ -61,6 +61,8 @@ def serve(startup: WorkerConfig, supervisor: SupervisorChannel) -> None:
 
 
 def _warm(scheduler: Scheduler, startup: WorkerConfig, supervisor: SupervisorChannel) -> None:
+    if startup.preload_seconds:
+        scheduler.background.rebuild_programs(startup.preload_seconds)
     started = time.perf_counter()
     if count := scheduler.runtime.preload(startup.config.preload_plans, startup.preload_seconds):
         log.info("rebuilt %d cached algorithms in %.2f s", count, time.perf_counter() - started)

@@ -33,8 +33,9 @@ from convserve.server.ipc.worker_protocol import FRONTEND, DirectCaller, Prepare
 from convserve.server.memory.task_buffers import HostOperand, Operand, ResidentOperand
 from convserve.server.metrics.request_log import RequestLog, RequestName, abandonment
 from convserve.server.programs.file_format import file_stamp
+from convserve.server.runtime.queued_task import QueuedTask
 from convserve.server.runtime.replay import ReplaySlot
-from convserve.server.runtime.scheduler import QueuedTask, Scheduler
+from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.tasks import RunProgram, Task, TaskContext, spec_of_id
 
 _MAX_BOUND_CALLS = 256
@@ -176,7 +177,7 @@ class DirectChannel:
             unpickle_task(prepared.task),
             [given[index] for index in prepared.operands],
             {region for region, _ in spans},
-            RequestName(prepared.op, self._caller.identity, f"{self._caller.lane_id}.h{handle}"),
+            RequestName(prepared.op, self._caller.identity, f"{self._caller.lane_id}.h{handle}", prepared.program),
             None if prepared.keeps else ReplaySlot(),
         )
         if call.slot:

@@ -15,7 +15,7 @@ from convserve.server.engines.base import EngineError
 from convserve.server.engines.device import Device
 from convserve.server.ipc.worker_protocol import ARENA, FRONTEND, DirectCaller, OperandRef, PreparedTask, WorkerOp
 from convserve.server.memory.task_buffers import HostOperand, Operand, ResidentOperand
-from convserve.server.runtime.scheduler import QueuedTask
+from convserve.server.runtime.queued_task import QueuedTask
 from convserve.server.tasks import TaskContext
 from convserve.server.worker.direct import DirectChannel, DirectSettings, MappedRegion, unpickle_task
 

@@ -39,3 +39,12 @@ def run_plan(plan, problem, inputs):
     output, workspace = (np.full(nbytes, 0xFF, "u1") for nbytes in (problem.output.nbytes, plan.workspace_bytes))
     plan.run([array.ctypes.data for array in inputs], output.ctypes.data, workspace.ctypes.data)
     return output.view(problem.output.dtype.numpy).reshape(problem.output.shape)
+
+
+def outcome_of(steps):
+    """Runs a generator to its end, and returns what it returns."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value

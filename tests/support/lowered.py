@@ -21,7 +21,7 @@ from convserve.server.engines.cuda.loop_source import source_of
 from convserve.server.engines.cuda.sources import packaged
 from convserve.server.engines.loops.kernel import Kernel
 from convserve.server.engines.rewrites import recipes
-from tests.support.inprocess import CpuEngine
+from tests.support.inprocess import CpuEngine, outcome_of
 
 # A vector that is not aligned ends the process, as it would end a worker.
 FLAGS = ("-shared", "-fPIC", "-w", "-ffp-contract=off", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
@@ -57,7 +57,9 @@ class EmulatedCuda(CpuDevice):
 
 
 def lowered_for(graph, arrays, storage=StorageOrder.CHANNELS_LAST):
-    return lower(graph._finished()[0], tuple(TensorSpec(DType(x.dtype.name), x.shape) for x in arrays), storage)
+    return outcome_of(
+        lower(graph._finished()[0], tuple(TensorSpec(DType(x.dtype.name), x.shape) for x in arrays), storage)
+    )
 
 
 def run_lowered(graph, arrays, storage=StorageOrder.CHANNELS_LAST, device=None):

@@ -17,7 +17,7 @@ from convserve.server.engines.cpu import arrays
 from convserve.server.engines.cpu.loops import NumpyLauncher
 from convserve.server.engines.cpu.pooling import PoolingPlan
 from convserve.server.engines.cpu.threads import blas_threads
-from convserve.server.engines.device import Load
+from convserve.server.engines.device import Load, Stream
 from convserve.server.engines.loops.kernel import CopyLauncher, Kernel, Launcher
 from convserve.server.engines.strided_copy import Copier, Copy
 
@@ -89,6 +89,15 @@ class CpuDevice:
 
     def wait_for(self, event: float) -> None:
         pass
+
+    def has_passed(self, event: float) -> bool:
+        return True
+
+    def start_after(self, event: float) -> None:
+        pass
+
+    def transfer_streams(self) -> tuple[Stream, Stream]:
+        return self, self
 
     def synchronize(self) -> None:
         pass

@@ -1,7 +1,8 @@
-"""One GPU through the CUDA driver: its context, stream, memory and events."""
+"""One GPU through the CUDA driver: its context, streams, memory and events."""
 
 import itertools
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings import driver
@@ -31,7 +32,30 @@ def check(result: tuple[Any, ...]) -> Any:
     raise EngineError(f"the CUDA driver reported {status.name}")
 
 
-class CudaContext:
+class CudaStream:
+    def __init__(self, events: Iterator[Any]) -> None:
+        self.stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._events = events
+
+    def upload(self, device: int, host: int, nbytes: int) -> None:
+        check(driver.cuMemcpyHtoDAsync(device, host, nbytes, self.stream))
+
+    def download(self, host: int, device: int, nbytes: int) -> None:
+        check(driver.cuMemcpyDtoHAsync(host, device, nbytes, self.stream))
+
+    def record_event(self) -> Any:
+        event = next(self._events)
+        check(driver.cuEventRecord(event, self.stream))
+        return event
+
+    def start_after(self, event: Any) -> None:
+        check(driver.cuStreamWaitEvent(self.stream, event, 0))
+
+    def synchronize(self) -> None:
+        check(driver.cuStreamSynchronize(self.stream))
+
+
+class CudaContext(CudaStream):
     def __init__(self, ordinal: int) -> None:
         self._device = _find_device(ordinal)
         try:
@@ -41,8 +65,8 @@ class CudaContext:
             raise EngineUnavailableError(
                 f"GPU {ordinal} cannot be opened: {error}. See in nvidia-smi whether another process holds it"
             ) from error
-        self.stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self._events = itertools.cycle([check(driver.cuEventCreate(0)) for _ in range(_EVENT_COUNT)])
+        super().__init__(itertools.cycle([check(driver.cuEventCreate(0)) for _ in range(_EVENT_COUNT)]))
+        self._transfer_streams = CudaStream(self._events), CudaStream(self._events)
         self._pinned: set[int] = set()
         self.name = check(driver.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
         self.memory_bytes = int(check(driver.cuDeviceTotalMem(self._device)))
@@ -71,22 +95,14 @@ class CudaContext:
             self._pinned.remove(host)
             check(driver.cuMemHostUnregister(host))
 
-    def upload(self, device: int, host: int, nbytes: int) -> None:
-        check(driver.cuMemcpyHtoDAsync(device, host, nbytes, self.stream))
-
-    def download(self, host: int, device: int, nbytes: int) -> None:
-        check(driver.cuMemcpyDtoHAsync(host, device, nbytes, self.stream))
+    def transfer_streams(self) -> tuple[CudaStream, CudaStream]:
+        return self._transfer_streams
 
     def copy_bytes(self, target: int, source: int, nbytes: int) -> None:
         check(driver.cuMemcpyDtoDAsync(target, source, nbytes, self.stream))
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         check(driver.cuMemsetD8Async(address, byte, nbytes, self.stream))
-
-    def record_event(self) -> Any:
-        event = next(self._events)
-        check(driver.cuEventRecord(event, self.stream))
-        return event
 
     def seconds_between(self, start: Any, end: Any) -> float:
         self.wait_for(end)
@@ -95,15 +111,20 @@ class CudaContext:
     def wait_for(self, event: Any) -> None:
         check(driver.cuEventSynchronize(event))
 
-    def synchronize(self) -> None:
-        check(driver.cuStreamSynchronize(self.stream))
+    def has_passed(self, event: Any) -> bool:
+        result = driver.cuEventQuery(event)
+        if result[0] == driver.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        check(result)
+        return True
 
     def close(self) -> None:
         while self._pinned:
             check(driver.cuMemHostUnregister(self._pinned.pop()))
         for event in itertools.islice(self._events, _EVENT_COUNT):
             check(driver.cuEventDestroy(event))
-        check(driver.cuStreamDestroy(self.stream))
+        for each in (self, *self._transfer_streams):
+            check(driver.cuStreamDestroy(each.stream))
         check(driver.cuDevicePrimaryCtxRelease(self._device))
 
     def _attribute(self, name: str) -> int:

@@ -47,7 +47,10 @@ class DirectProvider(KernelProvider):
             if is_enough and is_sharing and rows <= problem.y_size[-2:][0] and columns <= problem.y_size[-1]:
                 recipes[f"direct {rows}x{columns}x{lanes}"] = {"tile": [rows, columns], "lanes": lanes}
         seconds = self._device.estimator.kernel_seconds(problem, Method.DEPTHWISE)
-        return [Candidate(name, each, frozenset(), True, seconds, seconds) for name, each in recipes.items()]
+        return [
+            Candidate(name, each, frozenset(), True, seconds, seconds, compiles_quickly=True)
+            for name, each in recipes.items()
+        ]
 
     def precompile(self, problem: Problem, recipe: Recipe) -> Future[None]:
         return self._device.loop_compiler.start(_kernel(cast(Convolution, problem), recipe))

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from weakref import WeakKeyDictionary
 
 from cuda.bindings import driver
 
@@ -18,6 +19,13 @@ _MAX_THREADS = 8
 # Contracted products would round differently from NumPy's, and then a floor or a comparison may differ by a whole step.
 OPTIONS = ("--fmad=false",)
 
+# Writing a kernel's source can take 40 ms, and each plan of it needs the source again.
+_sources: WeakKeyDictionary[Kernel, str] = WeakKeyDictionary()
+
+
+def _source(kernel: Kernel) -> str:
+    return _sources.get(kernel) or _sources.setdefault(kernel, source_of(schedule_of(kernel)))
+
 
 class LoopCompiler:
     def __init__(self, kernels: Kernels) -> None:
@@ -26,7 +34,7 @@ class LoopCompiler:
 
     def start(self, kernel: Kernel) -> Future[None]:
         # Expressions are built on one thread only, since equal ones must be one object.
-        return self._threads.submit(self._compile, source_of(schedule_of(kernel)))
+        return self._threads.submit(self._compile, _source(kernel))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -42,7 +50,7 @@ class CudaLauncher:
         self._count = len(kernel.buffers)
         self._addresses = (ctypes.c_void_p * (self._count + len(tables)))()
         with ExitStack() as cleanup:
-            module = check(driver.cuModuleLoadData(kernels.cubin(source_of(schedule), OPTIONS)))
+            module = check(driver.cuModuleLoadData(kernels.cubin(_source(kernel), OPTIONS)))
             cleanup.callback(lambda: check(driver.cuModuleUnload(module)))
             for at, table in enumerate(tables, self._count):
                 self._addresses[at] = address = context.allocate(table.elements.nbytes)

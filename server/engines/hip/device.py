@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from convserve.core.pooling import Pooling
 from convserve.server.engines.base import Plan
-from convserve.server.engines.device import Device
+from convserve.server.engines.device import Device, Stream
 from convserve.server.engines.hip import copies
 from convserve.server.engines.hip.context import HipContext
 from convserve.server.engines.hip.host_fallback import HostLauncher, HostPlan
@@ -37,6 +38,16 @@ class HipDevice(HipContext):
 
     def capture_graph(self, work: Callable[[], None]) -> None:
         """Captures nothing, since a graph cannot hold a plan that runs on the host."""
+
+    def transfer_streams(self) -> tuple[Stream, Stream]:
+        return self, self
+
+    def start_after(self, event: Any) -> None:
+        """There is no other stream."""
+
+    def has_passed(self, event: Any) -> bool:
+        self.wait_for(event)
+        return True
 
     def paused_stream(self) -> AbstractContextManager[None]:
         """The stream cannot be paused, since a plan that runs on the host waits for it."""

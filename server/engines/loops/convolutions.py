@@ -49,7 +49,7 @@ def can_dot(problem: Convolution) -> bool:
     return is_plain(problem) and is_dense and is_small and problem.channels > 1
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def unrolled(problem: Convolution, tile: tuple[int, int], max_vector: int) -> Kernel:
     """Each point computes a tile of the last two axes, whose results share their loads. The filter is taps,C,K."""
     sizes: Shape = ((1,) * problem.rank + tile)[-problem.rank :]

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -47,22 +47,22 @@ log = logging.getLogger(__name__)
 
 def candidate_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> Iterator[list[Candidate]]:
     """Yields each tier's candidates, best estimate first. An untimed or deterministic choice is the first to pass."""
+    for routes in route_tiers(engine, problem, workspace_limit):
+        yield by_estimate(route_candidates(engine, problem, route, workspace_limit) for route in routes)
+
+
+def route_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> Iterator[list[Route]]:
     if problem.output.dtype.real is DType.FLOAT64 and not engine.traits.computes_float64:
         raise NoAlgorithmError(
             f"the {engine.info.name} engine cannot solve {problem}: it does not compute in float64 or "
             "complex128. Use float32 or complex64, or a server with another engine"
         )
-    for routes in tiers(problem, engine.traits, workspace_limit):
-        ranked = [
-            ranked_candidate
-            for route in routes
-            for ranked_candidate in enumerate(route_candidates(engine, problem, route, workspace_limit))
-        ]
-        yield _by_estimate(ranked)
+    return tiers(problem, engine.traits, workspace_limit)
 
 
-def _by_estimate(ranked: list[tuple[int, Candidate]]) -> list[Candidate]:
+def by_estimate(by_route: Iterable[Sequence[Candidate]]) -> list[Candidate]:
     """Sorts by estimate. Among similar estimates, every route's first kernel comes before any route's second."""
+    ranked = [pair for candidates in by_route for pair in enumerate(candidates)]
     cheapest = min((each.estimate for _, each in ranked if each.estimate), default=1.0)
 
     def place(rank: int, candidate: Candidate) -> tuple[int, bool, int]:
@@ -135,6 +135,11 @@ def _rewrite_to_json(rewrite: object) -> Recipe:
 
 def algorithm_id(recipe: Recipe) -> str:
     return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def kind_of(recipe: Recipe) -> str:
+    """Equal for recipes that differ only in their kernel's knobs."""
+    return str([recipe["rewrites"], [item for item in recipe["kernel"].items() if item[0] != "knobs"]])
 
 
 def _with_route(route: Route, inner: RewrittenProblem, traits: Traits, kernels: Sequence[Candidate]) -> list[Candidate]:

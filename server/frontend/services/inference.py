@@ -14,11 +14,12 @@ import numpy as np
 
 from convserve.core.chunks import split_off
 from convserve.core.dtypes import DType, TensorSpec
-from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError
+from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError, TooLargeError
 from convserve.core.messages import DTYPES, INFERENCE_SERVICE
 from convserve.protos.v1 import inference_pb2 as oip
 from convserve.server.frontend.handlers import Context, Handler, handling, unary
 from convserve.server.frontend.services.programs import describe
+from convserve.server.metrics.programs import MAX_LABELLED, ProgramCounters
 from convserve.server.programs.store import StoredProgram
 from convserve.server.requests.app import AppContext
 from convserve.server.requests.operands import OperandSource
@@ -58,6 +59,7 @@ class InferenceService:
             "ServerMetadata": self._server_metadata,
             "ModelMetadata": self._model_metadata,
             "ModelConfig": self._model_config,
+            "ModelStatistics": self._statistics,
             "RepositoryIndex": self._index,
         }
         handlers = {name: unary(self._app, "model_metadata", name, each, oip) for name, each in methods.items()}
@@ -75,7 +77,7 @@ class InferenceService:
     async def _server_metadata(
         self, info: RequestInfo, request: oip.ServerMetadataRequest
     ) -> oip.ServerMetadataResponse:
-        return oip.ServerMetadataResponse(name="convserve", version=self._version)
+        return oip.ServerMetadataResponse(name="convserve", version=self._version, extensions=["statistics"])
 
     async def _model_metadata(self, info: RequestInfo, request: oip.ModelMetadataRequest) -> oip.ModelMetadataResponse:
         stored = self._find(request.name, request.version)
@@ -98,6 +100,17 @@ class InferenceService:
         config = oip.ModelConfig(name=program.name, platform=_PLATFORM, input=inputs, output=outputs)
         return oip.ModelConfigResponse(config=config)
 
+    async def _statistics(self, info: RequestInfo, request: oip.ModelStatisticsRequest) -> oip.ModelStatisticsResponse:
+        table, reply = self._app.metrics.programs, oip.ModelStatisticsResponse()
+        named = [self._find(request.name, request.version)] if request.name else []
+        for stored in named or await asyncio.to_thread(self._app.programs.all):
+            table.add(name := stored.header.name)
+            if counters := table.labelled().get(name):
+                reply.model_stats.add(name=name, version=str(stored.header.version), **_statistics_of(counters))
+            elif named:
+                raise TooLargeError(f"the server keeps statistics for {MAX_LABELLED} programs, and {name!r} is not one")
+        return reply
+
     async def _index(self, info: RequestInfo, request: oip.RepositoryIndexRequest) -> oip.RepositoryIndexResponse:
         headers = [stored.header for stored in await asyncio.to_thread(self._app.programs.all)]
         state = "READY" if self._app.is_serving() else "UNAVAILABLE"
@@ -118,6 +131,7 @@ class InferenceService:
 
     async def _run(self, info: RequestInfo, request: oip.ModelInferRequest, raw: _Raw) -> oip.ModelInferResponse:
         stored = self._find(request.model_name, request.model_version)
+        self._app.attribute(info, stored)
         graph = stored.header.graph
         names = [each.name for each in graph.outputs]
         wanted = [_known("output", each, names) for each in request.outputs] or names
@@ -140,6 +154,27 @@ class InferenceService:
         if version not in ("", str(stored.header.version)):
             raise ProgramNotFoundError(f"program {name!r} has version {stored.header.version}, not {version!r:.50}")
         return stored
+
+
+def _statistics_of(counters: ProgramCounters) -> dict[str, Any]:
+    counts = {code: counter.total() for code, counter in counters.requests.items()}
+    failed_seconds, calls = counters.failed_seconds.total(), counters.calls.total()
+    durations = {
+        "success": (counts["OK"], max(counters.duration.sum.total() - failed_seconds, 0)),
+        "fail": (sum(counts.values()) - counts["OK"], failed_seconds),
+        "queue": (calls, counters.queue_seconds.total()),
+        "compute_input": (calls, counters.transfer_seconds.total()),
+        "compute_infer": (calls, counters.compute_seconds.total()),
+        "compute_output": (calls, 0),
+    }
+    return {
+        "last_inference": int(1e3 * counters.last_request[0]),
+        "inference_count": int(counters.samples.total()),
+        "execution_count": int(counters.runs.total()),
+        "inference_stats": {
+            name: {"count": int(count), "ns": int(1e9 * seconds)} for name, (count, seconds) in durations.items()
+        },
+    }
 
 
 def _datatype(tensor: Any) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -12,19 +13,22 @@ from convserve.core.dtypes import DType
 from convserve.core.errors import InvalidArgumentError, NoAlgorithmError, TooLargeError
 from convserve.core.graph import Graph, Resolved, check_program_name
 from convserve.core.graph_messages import decode_graph, encode_graph
-from convserve.core.graph_rules import check_graph
+from convserve.core.graph_rules import check_graph, check_warm_shapes
 from convserve.core.messages import DTYPES, PROGRAM_SERVICE, decode_policy, encode_policy
+from convserve.core.options import Tuning, parse_max_batch
 from convserve.core.problem import Convolution
 from convserve.core.units import format_bytes
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.disk_streams import DiskThreads, next_frame, receive_chunks
 from convserve.server.frontend.handlers import Context, Handler, handling, unary
 from convserve.server.programs.store import ProgramUpload, StoredProgram, storage_errors
+from convserve.server.programs.used_shapes import CallShape
 from convserve.server.requests.app import AppContext
 from convserve.server.requests.reply import build_reply
 from convserve.server.requests.request import TensorRequest
 from convserve.server.requests.tracker import RequestInfo
 from convserve.server.requests.validation import ProgramCall, parse
+from convserve.server.requests.warming import warm, warm_tasks
 
 _THREADS = 2
 _MAX_REQUEST = 4 * 2**20
@@ -56,10 +60,11 @@ class ProgramService:
 
     async def _remove(self, info: RequestInfo, request: pb.RemoveProgramRequest) -> pb.RemoveProgramReply:
         removed = await self._disk.run(self._app.programs.remove, info.caller.identity, request.name)
+        self._app.metrics.programs.remove(request.name)
         return pb.RemoveProgramReply(removed=removed)
 
     async def _run(self, info: RequestInfo, message: pb.RunProgramRequest) -> pb.RunProgramReply:
-        call = ProgramCall(message, streaming=False).prepare(self._app.programs)
+        call = ProgramCall(message, streaming=False).prepare(self._app, info)
         with closing(TensorRequest(self._app, info, *call, wants_stats=True)) as request:
             return build_reply(request, await request.run()).program
 
@@ -71,7 +76,11 @@ class ProgramService:
             upload = await self._disk.open(partial(self._begin, info.caller.identity, first))
             try:
                 await receive_chunks(self._app, info, frames, partial(self._disk.run, upload.write))
-                return _with_graph(await self._disk.run(upload.commit)).SerializeToString()
+                finished = await self._disk.run(upload.finish)
+                named = _warm_shapes(parse(pb.ProgramFrame, first).request)
+                await warm(self._app, info, await self._disk.run(warm_tasks, self._app, finished, named))
+                self._app.auth.confirm(info.caller)
+                return await self._disk.run(self._commit, upload, named)
             finally:
                 await asyncio.shield(self._disk.run(upload.close))
         return b""
@@ -83,11 +92,22 @@ class ProgramService:
         if not frame.HasField("request"):
             raise InvalidArgumentError("the first frame must have the request")
         name, policy = check_program_name(frame.request.name), decode_policy(frame.request.policy)
+        if not frame.request.policy.tuning:
+            policy = replace(policy, tuning=Tuning.BACKGROUND)
         if policy.algo:
             raise InvalidArgumentError("policy.algorithm_id is set; a program has many algorithms, and takes no pin")
         graph = decode_graph(frame.request.graph)
         self._require_support(graph, check_graph(graph))
-        return ProgramUpload(self._app.programs, owner, name, graph, policy)
+        check_warm_shapes(graph, _warm_shapes(frame.request))
+        max_batch = parse_max_batch(frame.request.max_batch or None)
+        return ProgramUpload(self._app.programs, owner, name, graph, policy, max_batch)
+
+    def _commit(self, upload: ProgramUpload, named: list[CallShape]) -> bytes:
+        stored = upload.commit()
+        self._app.metrics.programs.add(stored.header.name)
+        if named:
+            self._app.programs.shapes.set_named(stored.header.name, named)
+        return _with_graph(stored).SerializeToString()
 
     def _require_support(self, graph: Graph, known: Mapping[str, Resolved]) -> None:
         for worker in list(self._app.workers.infos.values()):
@@ -103,6 +123,10 @@ class ProgramService:
                 )
 
 
+def _warm_shapes(request: pb.PutProgramRequest) -> list[CallShape]:
+    return [tuple(tuple(each.shape) for each in call.inputs) for call in request.warm]
+
+
 def describe(stored: StoredProgram) -> pb.Program:
     """The message is shared, and must not be changed."""
     return _descriptions.get(stored) or _descriptions.setdefault(stored, _describe(stored))
@@ -111,7 +135,7 @@ def describe(stored: StoredProgram) -> pb.Program:
 def _describe(stored: StoredProgram) -> pb.Program:
     header, graph, known = stored.header, stored.header.graph, check_graph(stored.header.graph)
     return pb.Program(
-        **{name: getattr(header, name) for name in ("name", "version", "digest", "owner", "created")},
+        **{name: getattr(header, name) for name in ("name", "version", "digest", "owner", "created", "max_batch")},
         dtype=DTYPES.encode(graph.dtype),
         inputs=(_tensor(each.name, known[each.name]) for each in graph.inputs),
         outputs=(_tensor(each.name, known[each.source]) for each in graph.outputs),

@@ -43,7 +43,7 @@ class Header(NamedTuple):
         """The caller must close the request."""
         if isinstance(self.call, Exception):
             raise self.call
-        call = self.call.prepare(app.programs) if isinstance(self.call, ProgramCall) else self.call
+        call = self.call.prepare(app, info) if isinstance(self.call, ProgramCall) else self.call
         spans = None
         if regions:
             spans = ClientSpans(regions, list(self.operand_spans), list(self.result_spans))

@@ -80,7 +80,7 @@ class DirectCalls:
             del self._kinds[oldest := next(iter(self._kinds))]
             self._places.pop(oldest, None)
         handle = self._link.prepare(task)
-        name = RequestName(task.op, self._caller.identity, f"{self._lane_id}.h{handle}")
+        name = RequestName(task.op, self._caller.identity, f"{self._lane_id}.h{handle}", task.program)
         self._kinds[handle] = _Kind(task, name, list(itertools.accumulate(map(aligned, task.buffer_sizes), initial=0)))
         return handle
 

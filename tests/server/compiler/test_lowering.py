@@ -18,12 +18,12 @@ from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature
 from convserve.server.tuning.harness import Harness
 from tests.support.graphs import ACTIVATIONS, Twin, block, fused_case, random_network
-from tests.support.inprocess import GPU_TRAITS, CpuEngine, run_plan
+from tests.support.inprocess import GPU_TRAITS, CpuEngine, outcome_of, run_plan
 from tests.support.oracle import assert_close
 
 
 def lowered(twin, shape, storage=StorageOrder.CHANNELS_FIRST):
-    return lower(twin.graph._finished()[0], (TensorSpec(DType(twin.dtype), shape),), storage)
+    return outcome_of(lower(twin.graph._finished()[0], (TensorSpec(DType(twin.dtype), shape),), storage))
 
 
 def test_only_the_input_is_transposed_and_the_rest_is_fused():

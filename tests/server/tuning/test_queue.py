@@ -14,6 +14,10 @@ class Waiter:
     is_job: bool
     resumed: int = 0
 
+    @property
+    def priority(self):
+        return Priority.JOB if self.is_job else Priority.REQUEST
+
     def resume(self):
         self.resumed += 1
 
@@ -41,7 +45,7 @@ class Recorded(SearchQueue):
         return search, waiter
 
     def finish(self, most_holding=1):
-        while self.step(Priority.BACKGROUND):
+        while self.step(self.priority()):
             assert len(self.holding) <= most_holding
         assert not self
         return self.finished
@@ -130,7 +134,7 @@ def test_work_between_requests_does_not_grow_with_the_queue(awaited):
             searches.priority()
             searches.add_background(1, lambda: searches.steps("idle"))
             for _ in range(4):
-                searches.step(Priority.BACKGROUND)
+                searches.step(searches.priority())
         finally:
             sys.settrace(before)
             gc.enable()

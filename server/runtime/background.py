@@ -1,0 +1,79 @@
+"""The work that no call waits for: preparing programs, and tuning. On a busy device it gets a share of the time."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from convserve.core.errors import StorageError
+from convserve.server.runtime.queued_task import QueuedTask
+from convserve.server.runtime.runtime import Runtime
+from convserve.server.runtime.shared_steps import Steps
+from convserve.server.tasks import TaskContext
+from convserve.server.tuning.queue import Priority
+
+# A load waits for this work, or it brings the batch size that a busy device lacks, so it gets more than tuning.
+_WARMING_SHARE = 1 / 3
+# A turn empties the device's queue first, so it takes steps for at least this long.
+_TURN_SECONDS = 0.001
+
+log = logging.getLogger(__name__)
+
+
+class BackgroundWork:
+    def __init__(self, runtime: Runtime) -> None:
+        self._searches, self._upkeep, self._metrics = runtime.searches, runtime.upkeep, runtime.metrics
+        self._shares = {Priority.WARMING: _WARMING_SHARE, Priority.BACKGROUND: runtime.tuning_share}
+        self._tasks = {priority: deque[QueuedTask]() for priority in self._shares}
+        self._rested = {priority: -math.inf if share else math.inf for priority, share in self._shares.items()}
+        # The priorities at which a piece of the upkeep's work is in progress.
+        self._begun: set[Priority] = set()
+
+    def add(
+        self, priority: Priority, context: TaskContext, steps: Steps[Any], on_done: Callable[[Any], None]
+    ) -> QueuedTask:
+        queue = self._tasks[priority]
+        queue.append(QueuedTask(queue, priority, self._searches, context, steps, on_done))
+        return queue[-1]
+
+    def next_priority(self) -> Priority | None:
+        for priority, tasks in self._tasks.items():
+            if tasks or self._searches.has(priority) or self._upkeep.has_work(priority):
+                return priority
+        return None
+
+    def seconds_until_turn(self, priority: Priority, now: float) -> float:
+        return max(self._rested[priority] - now, 0.0)
+
+    def take_turn(self, priority: Priority) -> None:
+        """A step cannot be interrupted, so a long one is followed by a long rest."""
+        started, tasks = time.monotonic(), self._tasks[priority]
+        self._metrics.heartbeat.request_id.write("")
+        while time.monotonic() - started < _TURN_SECONDS:
+            if priority not in self._begun and self._upkeep.has_work(priority):
+                self._begun.add(priority)
+                self.add(
+                    priority, TaskContext(), self._upkeep.next_work(priority), lambda _: self._begun.remove(priority)
+                )
+            if not tasks:
+                if not self._searches.step(priority):
+                    break
+            elif not (queued := tasks.popleft()).is_done:
+                queued.advance()
+        seconds = time.monotonic() - started
+        self._metrics.background_seconds.add(seconds)
+        if share := self._shares[priority]:
+            self._rested[priority] = started + seconds / share
+
+    def rebuild_programs(self, seconds: float) -> None:
+        """For a new worker: prepares the shapes that were in use for that long, and leaves the rest for later."""
+        deadline = time.monotonic() + seconds
+        try:
+            self._upkeep.want_used_shapes()
+        except (StorageError, OSError) as error:
+            log.warning("the programs cannot be prepared ahead: %s", error)
+        while self.next_priority() is Priority.WARMING and time.monotonic() < deadline:
+            self.take_turn(Priority.WARMING)
+            self._metrics.heartbeat.idle()
