@@ -62,6 +62,7 @@ protos: $(VENV)/.dev
 	mkdir -p build/stubs
 	$(PROTOC) --grpc_python_out=build/stubs convserve/protos/v1/convserve.proto
 	$(PROTOC) convserve/protos/v1/inference.proto
+	$(PROTOC) convserve/protos/v1/triton_config.proto
 	cp build/stubs/convserve/protos/v1/* protos/v1/
 
 clean:
