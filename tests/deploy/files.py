@@ -32,7 +32,7 @@ def dashboard():
     return json.loads((DEPLOY / "grafana/dashboards/convserve.json").read_text())
 
 
-def dashboard_targets():
-    """Each query, with its panel's title."""
-    panels = [each for panel in dashboard()["panels"] for each in (panel, *panel.get("panels", ()))]
-    return [(panel["title"], target) for panel in panels if panel["type"] != "row" for target in panel["targets"]]
+def dashboard_panels():
+    """Every panel but the rows, with those inside collapsed rows."""
+    panels = (each for panel in dashboard()["panels"] for each in (panel, *panel.get("panels", ())))
+    return [panel for panel in panels if panel["type"] != "row"]

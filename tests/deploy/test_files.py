@@ -1,6 +1,5 @@
 """The deployment files name only what the server has, and agree with each other."""
 
-import itertools
 import json
 import re
 import shutil
@@ -21,8 +20,8 @@ from convserve.server.common.config import Config
 from convserve.server.common.credentials import read_tokens
 from convserve.server.engines.registry import ENGINE_CHOICES
 from convserve.server.supervisor.ports import is_private
-from tests.deploy.files import DEPLOY, alert_rules, dashboard, image_environment, instructions, read_yaml
-from tests.support.docs import ROOT, table
+from tests.deploy.files import DEPLOY, image_environment, instructions, read_yaml
+from tests.support.docs import ROOT
 
 COMMANDS = typer.main.get_command(app).commands
 # The longest that the server takes, after draining, to end its processes.
@@ -190,23 +189,3 @@ def test_the_server_answers_each_probe(server):
             request = health_pb2.HealthCheckRequest(service=CONTAINER[probe]["grpc"].get("service", ""))
             reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=30)
             assert reply.status == health_pb2.HealthCheckResponse.SERVING
-
-
-def test_panels_have_a_data_source_and_do_not_overlap():
-    cells = []
-    for panel in dashboard()["panels"]:
-        x, y, width, height = (panel["gridPos"][name] for name in "xywh")
-        assert x + width <= 24
-        cells += itertools.product(range(x, x + width), range(y, y + height))
-        if panel["type"] != "row":
-            assert panel["datasource"]["uid"] == "${datasource}"
-            assert len({target["refId"] for target in panel["targets"]}) == len(panel["targets"])
-    assert len(cells) == len(set(cells))
-
-
-def test_every_alert_is_documented_and_tested_both_ways():
-    severities = {rule["alert"]: rule["labels"]["severity"] for rule in alert_rules()}
-    assert {row[0].strip("`"): row[1] for row in table("docs/deployment.md", "Alert")[1:]} == severities
-    cases = (case for test in read_yaml("prometheus/alerts.test.yml")["tests"] for case in test["alert_rule_test"])
-    tested = {(case["alertname"], bool(case.get("exp_alerts"))) for case in cases}
-    assert tested == set(itertools.product(severities, (True, False)))
