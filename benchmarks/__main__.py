@@ -4,8 +4,21 @@ import subprocess
 import sys
 from importlib import import_module
 
-NAMES = ("wire", "overhead", "scaling", "device", "cold", "cpu", "network", "served", "untuned", "filters", "jobs")
-_NEED_A_GPU = ("device", "cold", "network", "untuned", "filters")
+NAMES = (
+    "wire",
+    "overhead",
+    "scaling",
+    "device",
+    "cold",
+    "cpu",
+    "network",
+    "served",
+    "traffic",
+    "ready",
+    "filters",
+    "jobs",
+)
+_NEED_A_GPU = ("device", "cold", "network", "traffic", "ready", "filters")
 
 
 def main(arguments: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Draws a chart of docs/performance.md from the figures that `wire` or `device` saved."""
+"""Draws a chart of docs/performance.md from the figures that `wire`, `device` or `traffic` saved."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from benchmarks import curves
 from benchmarks.device import ratios
 
 _WIDTH, _LEFT, _RIGHT, _ROW = 760, 300, 700, 22
@@ -26,8 +27,11 @@ def main(arguments: list[str]) -> None:
     if not given.figures.is_file():
         parser.error(f"there is no file {given.figures}")
     figures = json.loads(given.figures.read_text())
-    lines = list(_device_lines(figures) if "cases" in figures else _wire_lines(figures))
-    given.svg.write_text("\n".join(_shapes(lines)) + "\n")
+    if "curves" in figures:
+        shapes = curves.shapes(figures["curves"])
+    else:
+        shapes = _shapes(list(_device_lines(figures) if "cases" in figures else _wire_lines(figures)))
+    given.svg.write_text("\n".join(shapes) + "\n")
 
 
 def _wire_lines(wire: dict[str, Any]) -> Iterator[_Line]:

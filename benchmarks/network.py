@@ -19,7 +19,7 @@ from convserve.client import Client, Program, Stats, connect
 _TURNS, _REPLAYS = 5, 20
 # Every layer rounds its result, on both sides. Past this, ours may err at most twice as much as the peer.
 _TOLERANCE, _PEER_TOLERANCE = 1e-2, 0.2
-_HEADINGS = ("network", "batch", "convserve", "torch.compile", "ratio", "error", "its error", "first call, s")
+_HEADINGS = ("network", "batch", "convserve", "torch.compile", "ratio", "error", "its error", "tuning, s")
 
 
 class _Case(NamedTuple):
@@ -75,20 +75,23 @@ def _start_peers(running: ExitStack, chosen: list[tuple[str, int]], folder: Path
 
 
 def _load(client: Client, case: _Case) -> Program:
-    return client.load_onnx(case.folder / "net.onnx", name=f"net{case.folder.name}", dtype="float16", precision="fast")
+    name = f"net{case.folder.name}"
+    return client.load_onnx(case.folder / "net.onnx", name=name, dtype="float16", precision="fast", tuning="wait")
 
 
 def _tune(case: _Case, state: Path) -> float:
     with servers.convserve(engine="cudnn", state_dir=state) as server, connect(server.address) as client:
         program, x, started = _load(client, case), np.load(case.folder / "arrays.npz")["x"], time.perf_counter()
         program(x)
+        server.wait_until_tuned()
+        client.remove_program(program.name)
         print(f"{case.name} at batch {case.batch} is tuned", flush=True)
         return time.perf_counter() - started
 
 
 def _measure(client: Client, case: _Case) -> list[Any]:
     """In turns. Ours starts from channels-first, and the peer from channels-last."""
-    program, arrays = client.program(f"net{case.folder.name}"), np.load(case.folder / "arrays.npz")
+    program, arrays = _load(client, case), np.load(case.folder / "arrays.npz")
     x, expected, reports, theirs = arrays["x"], arrays["y"], list[Stats](), []
     program(x)
     for _ in range(_TURNS):

@@ -35,10 +35,12 @@ def main(arguments: list[str]) -> None:
     model = randomised(ResNet(50), torch.randn(8, *_IMAGE))
     with ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
-        server = servers.convserve(engine="cudnn" if gpu else "cpu", state_dir=given.state_dir)
-        client = running.enter_context(connect(running.enter_context(server).address))
+        server = running.enter_context(servers.convserve(engine="cudnn" if gpu else "cpu", state_dir=given.state_dir))
+        client = running.enter_context(connect(server.address))
         path = export(model, torch.zeros(1, *_IMAGE), folder / "net.onnx")
-        program = client.load_onnx(path, name=_NAME, dtype=dtype, precision=given.precision)
+        warm = [(batch, *_IMAGE) for batch in given.batches]
+        program = client.load_onnx(path, name=_NAME, dtype=dtype, precision=given.precision, warm=warm)
+        server.wait_until_tuned()
         info, peers = client.info(), dict[str, str]()
         versions = dict(info.versions)
         if given.triton:

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
+import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +15,18 @@ from typing import NamedTuple
 class Running(NamedTuple):
     address: str
     pid: int
+    metrics_address: str
+
+    def metric(self, name: str) -> float:
+        """The sum over its labels."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{self.metrics_address}/metrics", timeout=10) as page:
+            lines = page.read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith((f"{name} ", f"{name}{{")))
+
+    def wait_until_tuned(self) -> None:
+        while self.metric("convserve_program_untuned_shapes"):
+            time.sleep(0.2)
 
     def processes(self) -> dict[int, str]:
         """The name of the supervisor and of each of its children, by process id."""
@@ -37,4 +51,4 @@ def convserve(**flags: object) -> Iterator[Running]:
             report = json.loads((process.stdout and process.stdout.readline()) or "{}")
             if "listen" not in report:
                 sys.exit(f"the server did not start: {report.get('error')}")
-            yield Running(report["listen"], process.pid)
+            yield Running(report["listen"], process.pid, report["metrics_listen"])

@@ -4,7 +4,7 @@ import itertools
 import multiprocessing
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -20,7 +20,8 @@ _ROUNDS = 4
 _TOLERANCE = 2e-3
 _PATIENCE_SECONDS = 120
 
-_barrier: Any = None
+# By the number of clients.
+_barriers: dict[int, Any] = {}
 
 
 def check(label: object, y: Array, expected: Array, tolerance: float = _TOLERANCE) -> None:
@@ -66,47 +67,54 @@ def median_milliseconds(
 class Throughput(NamedTuple):
     requests_per_second: float
     milliseconds: list[float]
+    # When each of those calls ended, by time.monotonic().
+    ends: list[float]
 
 
 class Load:
     """Client processes, each of which sends its next request when it has the answer to the last."""
 
-    def __init__(self, pool: ProcessPoolExecutor, clients: int) -> None:
+    def __init__(self, pool: ProcessPoolExecutor, clients: int, tolerance: float) -> None:
+        self._tolerance = tolerance
         self._pool = pool
         self._clients = clients
 
     def run(self, caller: Caller, transport: str, operands: tuple[Array, Array, Array], seconds: float) -> Throughput:
         """The operands are x, w and the expected y."""
-        runs = [self._pool.submit(_keep_calling, caller, transport, operands, seconds) for _ in range(self._clients)]
+        arguments = caller, transport, operands, seconds, self._clients, self._tolerance
+        runs = [self._pool.submit(_keep_calling, *arguments) for _ in range(self._clients)]
         moments = [run.result() for run in runs]
         milliseconds = [1e3 * (end - start) for each in moments for start, end in itertools.pairwise(each)]
         elapsed = max(each[-1] for each in moments) - min(each[0] for each in moments)
-        return Throughput(len(milliseconds) / elapsed, milliseconds)
+        return Throughput(len(milliseconds) / elapsed, milliseconds, [end for each in moments for end in each[1:]])
 
 
 @contextmanager
-def load(clients: int) -> Iterator[Load]:
+def loads(counts: Collection[int], tolerance: float = _TOLERANCE) -> Iterator[dict[int, Load]]:
+    """For each number of clients. They share their processes, so only one may run at a time."""
     spawning = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(clients, spawning, _join, (spawning.Barrier(clients),)) as pool:
-        yield Load(pool, clients)
+    barriers = {count: spawning.Barrier(count) for count in counts}
+    with ProcessPoolExecutor(max(counts), spawning, _join, (barriers,)) as pool:
+        yield {count: Load(pool, count, tolerance) for count in counts}
 
 
-def _join(barrier: Any) -> None:
-    global _barrier
-    _barrier = barrier
+def _join(barriers: dict[int, Any]) -> None:
+    _barriers.update(barriers)
 
 
-def _keep_calling(caller: Caller, transport: str, operands: tuple[Array, Array, Array], seconds: float) -> list[float]:
+def _keep_calling(
+    caller: Caller, transport: str, operands: tuple[Array, Array, Array], seconds: float, clients: int, tolerance: float
+) -> list[float]:
     """Returns the moment of the start, and of each answer."""
     x, w, expected = operands
     with caller.open(x, w, transport) as call:
         for _ in range(20):
             call()
-        _barrier.wait(_PATIENCE_SECONDS)
+        _barriers[clients].wait(_PATIENCE_SECONDS)
         moments = [time.monotonic()]
         while moments[-1] < moments[0] + seconds:
             call()
             moments.append(time.monotonic())
-        _barrier.wait(_PATIENCE_SECONDS)
-        check_afresh(caller, call, expected)
+        _barriers[clients].wait(_PATIENCE_SECONDS)
+        check_afresh(caller, call, expected, tolerance)
     return moments

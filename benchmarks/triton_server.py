@@ -28,6 +28,7 @@ class Model(NamedTuple):
 FOR_LATENCY = {"single": Model(), "single_gpu": Model(on_gpu=True)}
 FOR_THROUGHPUT = {"four": Model(4), "four_gpu": Model(4, on_gpu=True), "batching": Model(2, max_batch=16)}
 FOR_NETWORK = dict.fromkeys(("channels_first", "channels_last"), Model(is_network=True))
+FOR_TRAFFIC = {name: Model(count, max_batch=32, is_network=True) for name, count in (("one", 1), ("three", 3))}
 
 
 @contextmanager
@@ -70,7 +71,8 @@ def version(address: str) -> str:
 
 def _write_model(folder: Path, model: Model, dtype: str) -> None:
     (folder / "1").mkdir(parents=True)
-    source = "triton_network.py" if model.is_network else "triton_model.py"
+    network = "triton_batched.py" if model.max_batch else "triton_network.py"
+    source = network if model.is_network else "triton_model.py"
     shutil.copy(Path(__file__).with_name(source), folder / "1" / "model.py")
     x, y = (
         f"data_type: TYPE_{dtype.replace('float', 'FP')} dims: [{'' if model.max_batch else '-1, '}{dims}]"

@@ -118,15 +118,15 @@ def _latencies(
 
 def _throughputs(ours: Ways, peers: dict[str, Caller], w: Array, clients: int, seconds: float) -> list[list[Any]]:
     operands, rows = operands_of(_LOAD_SHAPE, w), []
-    with timing.load(clients) as load:
+    with timing.loads([clients]) as loads:
         for transport, names in ((TCP, (TCP, GRPC)), (SHARED, (SHARED,))):
             callers = {name: ours[name] for name in names}
             callers |= {name: (each, transport) for name, each in _able(peers, transport)}
             runs: dict[str, list[timing.Throughput]] = {name: [] for name in callers}
             # In turns, as the latencies are. Each takes its median round.
             for name in list(callers) * _LOAD_ROUNDS:
-                runs[name].append(load.run(*callers[name], operands, seconds / _LOAD_ROUNDS))
-            figures: Figures = {name: sorted(each)[_LOAD_ROUNDS // 2] for name, each in runs.items()}
+                runs[name].append(loads[clients].run(*callers[name], operands, seconds / _LOAD_ROUNDS))
+            figures: Figures = {name: sorted(each)[_LOAD_ROUNDS // 2][:2] for name, each in runs.items()}
             rows += _rows(f"{clients} clients, {'x'.join(map(str, _LOAD_SHAPE))}", names, figures, more_is_better=True)
     return rows
 

@@ -107,19 +107,6 @@ def test_limits_and_the_bounded_cache_of_shapes(start_server):
     assert sorted(path.suffix for path in (server.state_dir / "programs").iterdir()) == ["", ".program", ".program"]
 
 
-def test_background_tuning_answers_first_and_then_takes_the_tuned_algorithms(start_server):
-    server, reports = start_server(), []
-    program = server.client.load_program(FIRST.graph, name="net", tuning="background")
-    FIRST.check(program, SHAPE, on_stats=reports.append)
-    eventually(lambda: server.metric("convserve_tunings_total") == 3)
-    hits = []
-    for _ in range(3):
-        FIRST.check(program, SHAPE, on_stats=reports.append)
-        hits.append(server.metric("convserve_algo_cache_hits_total"))
-    # It has looked the three layers up once more, and then never again.
-    assert (hits, [each.cache_hit for each in reports]) == ([3] * 3, [False, True, True, True])
-
-
 def test_damaged_file_is_an_error_until_it_is_loaded_again(start_server):
     server = start_server()
     client = server.client

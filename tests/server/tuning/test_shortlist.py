@@ -1,0 +1,70 @@
+"""Which candidates a program's layer tries, given how they did on other problems."""
+
+from convserve.core.options import Precision
+from convserve.server.algo_cache import Trial
+from convserve.server.engines.base import Candidate
+from convserve.server.signature import Signature
+from convserve.server.tuning.shortlist import SimilarProblems, by_kind, for_first_choice
+from tests.support.inprocess import problem_of
+from tests.support.oracle import Case
+
+
+def candidate(engine, knob=0, **more):
+    recipe = {"rewrites": [], "kernel": {"engine": engine, "knobs": [[0, knob]]}}
+    return Candidate(f"{engine}{knob}", recipe, **{"estimate": 1.0, **more})
+
+
+CANDIDATES = [
+    *(candidate(engine, knob) for knob in range(6) for engine in ("first", "close", "slow")),
+    *(candidate(engine, compiles=True) for engine in ("compiled", "worse")),
+]
+SECONDS = {"first": 1.0, "close": 1.1, "slow": 2.0, "compiled": 1.6, "worse": 1.7}
+
+
+def signature(batch=2, channels=64, taps=3):
+    case = Case((batch, channels, 40, 40), (64, channels, taps, taps))
+    return Signature(problem_of(case, "forward"), Precision.FULL, False, 2**30, "", timed=True)
+
+
+def names(listed):
+    return {each.candidate.name for each in listed}
+
+
+def after(*signatures):
+    similar = SimilarProblems()
+    for each in signatures:
+        similar.add(each, [Trial("", c.name, c.recipe, (), seconds=SECONDS[c.name[:-1]]) for c in CANDIDATES])
+    return similar
+
+
+FIRST = {f"first{knob}" for knob in range(4)}
+ONE_OF_EACH = FIRST | {"close0", "slow0", "compiled0", "worse0"}
+WINNERS = FIRST | {f"close{knob}" for knob in range(4)} | {"compiled0"}
+
+
+def test_kind_is_dropped_after_two_losses_on_similar_problems_only():
+    listed = by_kind(CANDIDATES)
+    assert names(after().shortlist(signature(), listed)) == ONE_OF_EACH
+    assert names(after(signature()).shortlist(signature(), listed)) == WINNERS | ONE_OF_EACH
+    similar = after(signature(), signature(channels=128))
+    assert names(similar.shortlist(signature(batch=8), listed)) == WINNERS
+    for unlike in (signature(batch=256), signature(taps=11), signature(channels=3)):
+        assert names(similar.shortlist(unlike, listed)) == ONE_OF_EACH
+
+
+def test_loser_returns_where_its_estimate_is_far_better():
+    listed = by_kind([candidate("first"), candidate("slow", estimate=0.01)])
+    assert names(after(signature(), signature()).shortlist(signature(), listed)) == {"first0", "slow0"}
+
+
+def test_untried_kinds_are_compiled_ahead_for_two_layers_only():
+    similar = after()
+    shortlists = similar.expected_shortlists([(signature(), by_kind(CANDIDATES))] * 3)
+    assert list(map(names, shortlists)) == [ONE_OF_EACH, ONE_OF_EACH, FIRST]
+    assert names(similar.shortlist(signature(), by_kind(CANDIDATES))) == ONE_OF_EACH
+
+
+def test_first_choice_is_between_the_best_estimate_and_one_generated_kernel():
+    generated = [candidate(name, compiles=True, compiles_quickly=True) for name in ("tile", "other")]
+    assert names(for_first_choice(by_kind(CANDIDATES))) == {"first0"}
+    assert names(for_first_choice(by_kind([*CANDIDATES, *generated]))) == {"first0", "tile0"}
