@@ -5,9 +5,10 @@ Load generators import this, so it must not import PyTorch.
 
 import math
 import os
+import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -107,7 +108,7 @@ class Triton:
             if transport in (TCP, GRPC):
                 yield lambda: client.infer(self.model, [source.set_data_from_numpy(x)], outputs=[target]).as_numpy("y")
                 return
-            name = f"convserve-benchmark-{os.getpid()}-{self.model}-{id(source)}"
+            name = f"convserve-benchmark-{os.getpid()}-{self.model}-{secrets.token_hex(4)}"
             region = shared_memory.create_shared_memory_region(name, f"/{name}", 2 * x.nbytes)
             try:
                 client.register_system_shared_memory(name, f"/{name}", 2 * x.nbytes)
@@ -125,7 +126,9 @@ class Triton:
                     return y
 
                 yield call
-                client.unregister_system_shared_memory(name)
+                # Triton may count the region as in use for a moment after its last reply.
+                with suppress(triton.InferenceServerException):
+                    client.unregister_system_shared_memory(name)
             finally:
                 shared_x = shared_y = None
                 shared_memory.destroy_shared_memory_region(region)

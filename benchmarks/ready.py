@@ -19,7 +19,7 @@ from convserve.core.dtypes import Array
 _IMAGE = (3, 224, 224)
 # Every layer rounds its result.
 _TOLERANCE = 2e-2
-_RUNS = 20
+_RUNS = 100
 _NEW_BATCHES = (2, 7, 24)
 _HEADINGS = (
     *("network", "batch", "first call, s", "tuned after, s", "first choices, us", "tuned, us", "ratio"),

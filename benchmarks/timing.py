@@ -82,7 +82,7 @@ class Load:
     def run(self, caller: Caller, transport: str, operands: tuple[Array, Array, Array], seconds: float) -> Throughput:
         """The operands are x, w and the expected y."""
         arguments = caller, transport, operands, seconds, self._clients, self._tolerance
-        runs = [self._pool.submit(_keep_calling, *arguments) for _ in range(self._clients)]
+        runs = [self._pool.submit(_run_client, *arguments) for _ in range(self._clients)]
         moments = [run.result() for run in runs]
         milliseconds = [1e3 * (end - start) for each in moments for start, end in itertools.pairwise(each)]
         elapsed = max(each[-1] for each in moments) - min(each[0] for each in moments)
@@ -100,6 +100,14 @@ def loads(counts: Collection[int], tolerance: float = _TOLERANCE) -> Iterator[di
 
 def _join(barriers: dict[int, Any]) -> None:
     _barriers.update(barriers)
+
+
+def _run_client(caller: Caller, *arguments: Any) -> list[float]:
+    try:
+        return _keep_calling(caller, *arguments)
+    except Exception as error:
+        # tritonclient's errors cannot be unpickled.
+        raise RuntimeError(f"{caller} failed: {error}") from error
 
 
 def _keep_calling(

@@ -59,6 +59,8 @@ class ItemRunner:
         self._job_id = job.id
         self._spec = pb.JobSpec.FromString(job.spec)
         self._inputs, self._results, self._program = inputs, results, program
+        if program and app.programs.path_of(program.header.name).exists():
+            app.metrics.programs.add(program.header.name)
         self._caller = Caller(f"job:{job.id}")
         self._shared_extents = items.extents(self._spec.shared)[0]
         # For each worker, the ids of the job's own tensors that it holds.

@@ -46,8 +46,9 @@ class PrometheusCollector(Collector):
 
     def _programs(self) -> Iterator[Family]:
         programs = dict(self._metrics.programs.labelled())
-        if any(each.total() for each in self._metrics.programs.other.requests.values()):
-            programs[OTHER] = self._metrics.programs.other
+        other = self._metrics.programs.other
+        if any(each.total() for each in (*other.requests.values(), other.samples)):
+            programs[OTHER] = other
         counts = {
             (name, code): counter
             for name, counters in programs.items()

@@ -3,6 +3,7 @@
 The header comes last because its digest is known only once the weights have arrived.
 """
 
+import math
 import os
 import struct
 import zlib
@@ -50,18 +51,23 @@ class ProgramFile:
             self._file.close()
             raise
 
-    def weights(self) -> Iterator[Array]:
-        """Yields each weight. The checksum covers them all, so damage may be raised only after the last."""
+    def weights(self, part_bytes: int) -> Iterator[tuple[int, int, Array]]:
+        """Yields each weight in parts, cut along its first axis: its number, the part's offset in it, and the part.
+
+        The checksum covers them all, so damage may be raised only after the last.
+        """
         checksum = 0
         # With a descriptor of its own, since it may outlast the task that opened the file.
         with open(os.dup(self._file.fileno()), "rb") as file:
             file.seek(len(PREAMBLE))
-            for spec in self.header.graph.weights:
-                data = file.read(spec.nbytes)
-                if len(data) != spec.nbytes:
-                    raise DamagedProgramError(_DAMAGED)
-                checksum = zlib.crc32(data, checksum)
-                yield np.frombuffer(data, spec.dtype.numpy).reshape(spec.shape)
+            for number, spec in enumerate(self.header.graph.weights):
+                row_bytes = math.prod(spec.shape[1:]) * spec.dtype.itemsize or 1
+                step = max(part_bytes // row_bytes, 1) * row_bytes
+                for offset in range(0, spec.nbytes, step):
+                    if len(data := file.read(wanted := min(step, spec.nbytes - offset))) != wanted:
+                        raise DamagedProgramError(_DAMAGED)
+                    checksum = zlib.crc32(data, checksum)
+                    yield number, offset, np.frombuffer(data, spec.dtype.numpy).reshape(-1, *spec.shape[1:])
         if checksum != self._checksum:
             raise DamagedProgramError(_DAMAGED)
 

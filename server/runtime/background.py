@@ -47,8 +47,8 @@ class BackgroundWork:
     def seconds_until_turn(self, priority: Priority, now: float) -> float:
         return max(self._rested[priority] - now, 0.0)
 
-    def take_turn(self, priority: Priority) -> None:
-        """A step cannot be interrupted, so a long one is followed by a long rest."""
+    def take_turn(self, priority: Priority, is_idle: bool) -> None:
+        """A step cannot be interrupted, so on a busy device a long one is followed by a long rest."""
         started, tasks = time.monotonic(), self._tasks[priority]
         self._metrics.heartbeat.request_id.write("")
         while time.monotonic() - started < _TURN_SECONDS:
@@ -64,7 +64,7 @@ class BackgroundWork:
                 queued.advance()
         seconds = time.monotonic() - started
         self._metrics.background_seconds.add(seconds)
-        if share := self._shares[priority]:
+        if (share := self._shares[priority]) and not is_idle:
             self._rested[priority] = started + seconds / share
 
     def rebuild_programs(self, seconds: float) -> None:
@@ -75,5 +75,5 @@ class BackgroundWork:
         except (StorageError, OSError) as error:
             log.warning("the programs cannot be prepared ahead: %s", error)
         while self.next_priority() is Priority.WARMING and time.monotonic() < deadline:
-            self.take_turn(Priority.WARMING)
+            self.take_turn(Priority.WARMING, is_idle=True)
             self._metrics.heartbeat.idle()

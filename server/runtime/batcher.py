@@ -25,7 +25,7 @@ from convserve.server.tasks import Result, RunProgram
 
 _MAX_RUNNING = 2
 # A batch that is not full is launched just in time to follow the one before. These say how long a launch takes.
-_LAUNCH_SECONDS, _CALL_SECONDS, _UPLOAD_BYTES_PER_SECOND = 1e-4, 1.5e-5, 2e10
+_LAUNCH_SECONDS, _CALL_SECONDS, _UPLOAD_BYTES_PER_SECOND = 5e-5, 8e-6, 3e10
 
 log = logging.getLogger(__name__)
 
@@ -165,10 +165,10 @@ class Batcher:
         if self._running:
             self._blame(self._running[0])
         result = Result(None, "", batch.executable.description, True, None, 0.0, 0.0, transfer, compute, batch.samples)
-        self._count(batch, result)
         others = [Result()] * (len(batch.executable.outputs) - 1)
         for queued, _ in batch.calls:
             queued.finish([result._replace(queue_seconds=_queue_seconds(batch, queued)), *others])
+        self._count(batch, result)
         return True
 
     def _count(self, batch: _Batch, result: Result) -> None:
@@ -216,7 +216,7 @@ def _matching(requests: deque[QueuedTask], task: RunProgram, now: float) -> list
 
 
 def _launch_seconds(task: RunProgram, calls: int) -> float:
-    return _LAUNCH_SECONDS + calls * (_CALL_SECONDS + task.input_bytes / _UPLOAD_BYTES_PER_SECOND)
+    return _LAUNCH_SECONDS + calls * max(_CALL_SECONDS, task.input_bytes / _UPLOAD_BYTES_PER_SECOND)
 
 
 def _queue_seconds(batch: _Batch, queued: QueuedTask) -> float:

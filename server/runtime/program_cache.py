@@ -22,6 +22,9 @@ from convserve.server.runtime.batch_sizes import ReadyShape
 from convserve.server.runtime.executable import Executable
 from convserve.server.tasks import RunProgram
 
+# Requests wait while a part is read, checked and transposed.
+_UPLOAD_PART_BYTES = 2**19
+
 
 class _Weights(NamedTuple):
     block: Block
@@ -85,7 +88,7 @@ class ProgramCache:
             self._drop_unused_weights()
 
     def upload_weights(self, file: ProgramFile, storage: StorageOrder) -> Generator[None, None, None]:
-        """Yields after each weight. It does nothing if they are there."""
+        """Yields after each part. It does nothing if they are there."""
         graph, digest = file.header.graph, file.header.digest
         if digest in self._weights:
             return
@@ -93,11 +96,11 @@ class ProgramCache:
         *offsets, nbytes = itertools.accumulate((aligned(spec.nbytes) for spec in graph.weights), initial=0)
         block = self._memory.allocate(nbytes + ALIGNMENT)
         try:
-            for array, offset, node in zip(file.weights(), offsets, owners, strict=True):
-                is_filter = node.operator is not Operator.CONSTANT and array.ndim > 2
+            for number, offset, array in file.weights(_UPLOAD_PART_BYTES):
+                is_filter = owners[number].operator is not Operator.CONSTANT and array.ndim > 2
                 is_moved = is_filter and storage is StorageOrder.CHANNELS_LAST
                 stored = np.ascontiguousarray(np.moveaxis(array, 1, -1)) if is_moved else array
-                self._device.upload(block.address + offset, stored.ctypes.data, stored.nbytes)
+                self._device.upload(block.address + offsets[number] + offset, stored.ctypes.data, stored.nbytes)
                 self._device.synchronize()
                 yield
         except BaseException:

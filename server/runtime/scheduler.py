@@ -92,7 +92,7 @@ class Scheduler:
         now, priority = time.monotonic(), self._searches.priority()
         if (kind := self.background.next_priority()) and self._is_background_turn(kind, now, priority):
             batcher.finish_all()
-            self.background.take_turn(kind)
+            self.background.take_turn(kind, self._is_idle(now, priority))
         elif self._is_job_turn(now, priority):
             batcher.finish_all()
             if self._job_tasks:
@@ -121,9 +121,11 @@ class Scheduler:
     def _is_background_turn(self, kind: Priority, now: float, priority: Priority) -> bool:
         if kind is Priority.BACKGROUND and priority is Priority.REQUEST:
             return False
+        return not self.background.seconds_until_turn(kind, now) or self._is_idle(now, priority)
+
+    def _is_idle(self, now: float, priority: Priority) -> bool:
         is_needed = self._requests or self._job_tasks or priority is not Priority.BACKGROUND
-        is_idle = not is_needed and now - self._last_task_ended >= _IDLE_SECONDS
-        return is_idle or not self.background.seconds_until_turn(kind, now)
+        return not is_needed and now - self._last_task_ended >= _IDLE_SECONDS
 
     def _is_job_turn(self, now: float, priority: Priority) -> bool:
         if not (self._job_tasks or priority is Priority.JOB):

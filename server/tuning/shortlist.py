@@ -1,6 +1,7 @@
 """Picks the few candidates worth trying for a layer of a program, from how they did on similar problems."""
 
 import math
+import statistics
 from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -8,13 +9,13 @@ from typing import NamedTuple
 from convserve.core.problem import RELU, Convolution
 from convserve.server.algo_cache import Trial
 from convserve.server.engines.base import Candidate
-from convserve.server.engines.rewrites.recipes import kind_of
+from convserve.server.engines.rewrites.recipes import kernel_of, kind_of
 from convserve.server.signature import Signature
 from convserve.server.tuning.probes import FAR_SLOWER
 
 # A kind is left out once it has been this far behind the winner on this many similar problems, and never closer.
 _CLOSE_RATIO, _MIN_LOSSES = 1.2, 2
-_SETTINGS_PER_KIND = 4
+_SETTINGS_PER_KIND, _COMPILED_KINDS = 4, 3
 # Problems whose operations differ by more than this factor say nothing about each other.
 _SIMILAR_OPERATIONS = 16
 _SMALL_FILTER_TAPS, _FEW_TERMS, _FEW_CHANNELS = 9, 49, 8
@@ -26,6 +27,7 @@ class Listed(NamedTuple):
     candidate: Candidate
     # How many of its kind are listed ahead of it.
     rank: int
+    kernel: str
 
 
 class _Outcome(NamedTuple):
@@ -39,7 +41,7 @@ def by_kind(candidates: Iterable[Candidate]) -> list[Listed]:
     counts, listed = Counter[str](), []
     for candidate in candidates:
         if (rank := counts[kind := kind_of(candidate.recipe)]) < _SETTINGS_PER_KIND:
-            listed.append(Listed(kind, candidate, rank))
+            listed.append(Listed(kind, candidate, rank, kernel_of(candidate.recipe)))
         counts[kind] += 1
     return listed
 
@@ -69,11 +71,15 @@ class SimilarProblems:
     def shortlist(self, signature: Signature, listed: Sequence[Listed]) -> list[Listed]:
         ratios = _ratios_by_kind(signature, self._outcomes.get(_group_of(signature), ()))
         good = {listed[0].kind, *_good_kinds(listed, ratios)} if listed else set()
-        kept = [
-            each
-            for each in listed
-            if each.kind in good or (not each.rank and len(ratios.get(each.kind, ())) < _MIN_LOSSES)
-        ]
+        # A kernel that must be compiled is tried behind a second route only once it has done well.
+        good_kernels = {each.kernel for each in listed if each.kind in good}
+        firsts = {each.kernel: each for each in reversed(listed)}
+
+        def is_worth_trying(each: Listed) -> bool:
+            is_cheap = not each.candidate.compiles or firsts[each.kernel] is each or each.kernel in good_kernels
+            return is_cheap and not each.rank and len(ratios.get(each.kind, ())) < _MIN_LOSSES
+
+        kept = [each for each in listed if each.kind in good or is_worth_trying(each)]
         # A problem can be unlike its group in a way that only the estimates show.
         cheapest = min((each.candidate.estimate or 0 for each in kept), default=0)
         return kept + [each for each in listed if FAR_SLOWER * (each.candidate.estimate or math.inf) < cheapest]
@@ -112,11 +118,12 @@ def _ratios_by_kind(signature: Signature, outcomes: Iterable[_Outcome]) -> dict[
 
 
 def _good_kinds(listed: Sequence[Listed], ratios: Mapping[str, Sequence[float]]) -> set[str]:
-    best = {kind: min(ratios[kind]) for kind, _, _ in listed if kind in ratios}
-    good = {kind for kind, ratio in best.items() if ratio <= _CLOSE_RATIO}
-    # A compiled kernel's standing changes most from layer to layer, so the best one stays.
-    compiled = [each.kind for each in listed if each.candidate.compiles and best.get(each.kind, math.inf) < FAR_SLOWER]
-    return good | set(sorted(compiled, key=best.__getitem__)[:1])
+    compiles = {kind: candidate.compiles for kind, candidate, *_ in listed if kind in ratios}
+    close = {kind for kind in compiles if min(ratios[kind]) <= _CLOSE_RATIO}
+    # Compiling costs far more than a trial, so few such kinds stay. But their standing varies most, so one always does.
+    compiled = [kind for kind in compiles if compiles[kind] and min(ratios[kind]) < FAR_SLOWER]
+    compiled.sort(key=lambda kind: statistics.median(ratios[kind]))
+    return {*close.difference(compiled), *[kind for kind in compiled if kind in close][:_COMPILED_KINDS], *compiled[:1]}
 
 
 def _group_of(signature: Signature) -> Hashable:

@@ -119,7 +119,7 @@ class DirectChannel:
             return
         (sent_at, timeout), now = _TIMES.unpack_from(record), time.monotonic()
         call = self._bound.get(record[_TIMES.size :]) or self._bind(record)
-        if not (call and timeout >= 0 and (not call.prepared.program_stamp or _is_stored(call)) and self._admit()):
+        if not (call and timeout >= 0 and _is_stored(call, earliest) and self._admit()):
             self._send(_DECLINED)
             return
         if not earliest <= sent_at <= now:
@@ -231,9 +231,15 @@ class DirectChannel:
         return False
 
 
-def _is_stored(call: _BoundCall) -> bool:
-    """Whether the call's program is still the version that was validated."""
+def _is_stored(call: _BoundCall, loop_pass: float) -> bool:
+    """Whether the call's program, if it has one, is still the version that was validated."""
+    return not isinstance(call.task, RunProgram) or _stamp_of(call.task.path, loop_pass) == call.prepared.program_stamp
+
+
+@lru_cache(maxsize=16)
+def _stamp_of(path: str, loop_pass: float) -> tuple[int, ...] | None:
+    """The records of one pass of the loop had all arrived before the first was read, so one look serves them all."""
     try:
-        return isinstance(call.task, RunProgram) and file_stamp(os.stat(call.task.path)) == call.prepared.program_stamp
+        return file_stamp(os.stat(path))
     except OSError:
-        return False
+        return None

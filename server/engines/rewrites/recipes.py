@@ -139,7 +139,12 @@ def algorithm_id(recipe: Recipe) -> str:
 
 def kind_of(recipe: Recipe) -> str:
     """Equal for recipes that differ only in their kernel's knobs."""
-    return str([recipe["rewrites"], [item for item in recipe["kernel"].items() if item[0] != "knobs"]])
+    return f"{recipe['rewrites']} {kernel_of(recipe)}"
+
+
+def kernel_of(recipe: Recipe) -> str:
+    """Equal for recipes that differ only in their rewrites and their kernel's knobs."""
+    return str([item for item in recipe["kernel"].items() if item[0] != "knobs"])
 
 
 def _with_route(route: Route, inner: RewrittenProblem, traits: Traits, kernels: Sequence[Candidate]) -> list[Candidate]:

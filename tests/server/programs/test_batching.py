@@ -8,10 +8,12 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+import scipy.signal
 import tritonclient.grpc as triton
 
-from convserve.client import DeadlineExceededError, Graph, InvalidArgumentError
+from convserve.client import DeadlineExceededError, Graph, InvalidArgumentError, UnavailableError
 from tests.support.graphs import Twin, block
+from tests.support.oracle import relative_error
 from tests.support.servers import eventually, frozen
 from tests.support.transports import CALLS_BEFORE_A_REPLAY, TRANSPORTS, connect_by
 
@@ -134,11 +136,13 @@ def test_steady_batch_size_gets_its_own_executable_and_load_brings_the_sizes_for
 
 def test_fft_is_not_shared_between_callers(server, clients, load):
     twin, reports = Twin(seed=6), []
-    twin.output(twin.layer("conv", twin.input(1, 1), (1, 1, 2001), bias=False))
-    program = load(clients["grpc"], twin.graph, max_batch=2, warm=[(1, 1, 30_001)], tuning="off")
-    arrays = twin.array((1, 1, 30_001)), twin.array((1, 1, 30_001), 1e20)
+    twin.output(twin.op("conv", twin.input(1, 1), w := twin.array((1, 1, 20_001)), None))
+    program = load(clients["grpc"], twin.graph, max_batch=2, warm=[(1, 1, 300_001)], tuning="off")
+    arrays = twin.array((1, 1, 300_001)), twin.array((1, 1, 300_001), 1e20)
     quiet, _ = together(server, [lambda x=x: program(x, on_stats=reports.append) for x in arrays])
-    twin.assert_right(quiet.result(), arrays[0])
+    assert (
+        relative_error(quiet.result(), scipy.signal.correlate(arrays[0].astype("f8"), w.astype("f8"), "valid")) < 1e-4
+    )
     assert [each.batch_size for each in reports] == [1, 1]
 
 
@@ -159,7 +163,7 @@ def test_results_are_right_under_cancellations_and_a_killed_worker(start_server,
                         assert np.isnan(program(np.full_like(arrays[number], np.nan))).all()
                     else:
                         results.append((number, program(arrays[number], timeout=60 if action > 1 else 0.002)))
-                except DeadlineExceededError:
+                except (DeadlineExceededError, UnavailableError):
                     assert action == 1
                     timeouts += 1
         return results, timeouts
