@@ -1,6 +1,7 @@
 """A network on a new server with an empty cache: how soon it answers, and how soon it is fully tuned."""
 
 import copy
+import os
 import statistics
 import tempfile
 import time
@@ -43,6 +44,8 @@ def main(arguments: list[str]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = export(model, torch.zeros(1, *_IMAGE), Path(folder) / "net.onnx")
             for batch in given.batches:
+                # NVRTC keeps a cache of its own.
+                os.environ["CUDA_CACHE_PATH"] = f"{folder}/compiled{batch}"
                 with servers.convserve(engine="cudnn" if gpu else "cpu") as server, connect(server.address) as client:
                     program, info = client.load_onnx(path, dtype=dtype, precision=given.precision), client.info()
                     rows.append([name, batch, *_measure(server, program, batch, x, expected)])

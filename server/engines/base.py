@@ -61,8 +61,8 @@ class Candidate:
     estimate: float | None = None
     # The time if the estimate is far off. If that is long, the tuner first tries a part of the problem.
     worst_case: float = 0.0
-    # It compiles in a fraction of a second, so that a program's first choice may wait for it.
-    compiles_quickly: bool = False
+    # If it compiles, roughly how long that takes.
+    compile_seconds: float = 0.5
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from convserve.server.tasks import Result, RunProgram
 
 _MAX_RUNNING = 2
 # A batch that is not full is launched just in time to follow the one before. These say how long a launch takes.
-_LAUNCH_SECONDS, _CALL_SECONDS, _UPLOAD_BYTES_PER_SECOND = 5e-5, 8e-6, 3e10
+_LAUNCH_SECONDS, _UPLOAD_BYTES_PER_SECOND = 2e-5, 5e10
 
 log = logging.getLogger(__name__)
 
@@ -216,7 +216,7 @@ def _matching(requests: deque[QueuedTask], task: RunProgram, now: float) -> list
 
 
 def _launch_seconds(task: RunProgram, calls: int) -> float:
-    return _LAUNCH_SECONDS + calls * max(_CALL_SECONDS, task.input_bytes / _UPLOAD_BYTES_PER_SECOND)
+    return _LAUNCH_SECONDS + calls * task.input_bytes / _UPLOAD_BYTES_PER_SECOND
 
 
 def _queue_seconds(batch: _Batch, queued: QueuedTask) -> float:

@@ -83,8 +83,7 @@ class Executable:
         self._bind(memory, weights, plans, launchers)
         yield
         yield from self._try_out(planner, inputs)
-        self.guard.begin()
-        self._capture()
+        yield from self._capture()
 
     def run(self, sources: Sequence[int], targets: Sequence[int], first: int, count: int) -> None:
         """Enqueues the work for `count` samples of the tensors at these addresses, which may be its own."""
@@ -198,16 +197,21 @@ class Executable:
             masks.append(np.isfinite(elements))
         return masks
 
-    def _capture(self) -> None:
+    def _capture(self) -> Iterator[None]:
         device = self._device
+        self.guard.begin()
         try:
             self._graph = device.capture_graph(self._launch) if self._actions else None
         except EngineError as error:
             log.warning("a program runs step by step, since it cannot be recorded: %s", error)
         if self._graph:
             self._cleanup.callback(self._graph.close)
-            # The first launch also sends the graph to the device.
-            self._graph.replay()
-            start = device.record_event()
-            self._graph.replay()
-            self.seconds = device.seconds_between(start, device.record_event())
+        # The first launch also sends the graph to the device.
+        for _ in range(2 if self._graph else 0):
+            yield
+            self.guard.begin()
+            with device.paused_stream():
+                start = device.record_event()
+                self._launch()
+                end = device.record_event()
+            self.seconds = device.seconds_between(start, end)

@@ -26,7 +26,7 @@ from convserve.server.tuning.queue import Search, SearchQueue
 from convserve.server.tuning.tuner import Tuner, needs_audit
 
 _MAX_PLANS = 1024
-_LAYERS_AHEAD = 16
+_LAYERS_AHEAD = 10
 
 log = logging.getLogger(__name__)
 

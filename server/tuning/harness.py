@@ -6,14 +6,14 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Self
 
 import numpy as np
 
 from convserve.core.dtypes import Array, DType
 from convserve.core.options import Precision
-from convserve.core.problem import Convolution
+from convserve.core.problem import Convolution, Problem
 from convserve.server.engines.base import Note, Plan, TwoStagePlan
 from convserve.server.engines.device import Device
 from convserve.server.memory.pool import Block, MemoryPool
@@ -62,6 +62,12 @@ def repeat_pattern(device: Device, address: int, nbytes: int, pattern: Array) ->
         filled *= 2
 
 
+@lru_cache(maxsize=256)
+def _samples_of(problem: Problem) -> list[Sample]:
+    """Empty until they are computed. A first choice and the later tuning need the same."""
+    return []
+
+
 class Harness:
     def __init__(self, device: Device, memory: MemoryPool, signature: Signature) -> None:
         self._device = device
@@ -94,9 +100,13 @@ class Harness:
 
     def compute_reference(self) -> Iterator[None]:
         """Yields after each sample. It must be run to its end before `check`."""
-        for sample in self._reference.samples():
-            self._samples.append(sample)
-            yield
+        kept = _samples_of(self._problem)
+        if not kept:
+            for sample in self._reference.samples():
+                self._samples.append(sample)
+                yield
+            kept[:] = self._samples
+        self._samples = kept
 
     def time(self, plan: Plan, runs: int = 1, filter_once: bool = False) -> float:
         """Returns the seconds of one run. `filter_once` leaves out what a resident filter needs only once."""

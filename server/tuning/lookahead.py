@@ -14,7 +14,7 @@ from convserve.server.engines.rewrites import recipes
 from convserve.server.faults.guard import FaultGuards
 from convserve.server.signature import Signature
 from convserve.server.tuning.candidates import rejection_of
-from convserve.server.tuning.shortlist import Listed, SimilarProblems, by_kind, for_first_choice
+from convserve.server.tuning.shortlist import Listed, SimilarProblems, by_kind, for_first_choice, worth_compiling_ahead
 
 _MAX_LISTINGS, _MAX_COMPILATIONS = 256, 1024
 
@@ -56,7 +56,7 @@ class Lookahead:
 
     def _compile_all(self, signature: Signature, shortlist: Sequence[Listed]) -> Generator[None, None, None]:
         problem = signature.problem
-        for recipe in (each.candidate.recipe for each in shortlist if each.candidate.compiles):
+        for recipe in (each.candidate.recipe for each in worth_compiling_ahead(shortlist)):
             if (key := (problem, recipes.algorithm_id(recipe))) not in self._compilations:
                 self._guards.of(problem).begin()
                 self._compilations[key] = recipes.precompile(self._engine, problem, recipe)
@@ -73,7 +73,7 @@ class Lookahead:
                 guard.begin()
                 tier.append(recipes.route_candidates(self._engine, signature.problem, route, signature.workspace_limit))
                 yield
-            allowed = (each for each in recipes.by_estimate(tier) if not rejection_of(each, signature, guard))
+            allowed = [each for each in recipes.by_estimate(tier) if not rejection_of(each, signature, guard)]
             listed = self._listings[key] = by_kind(allowed)
             if len(self._listings) > _MAX_LISTINGS:
                 self._listings.popitem(last=False)

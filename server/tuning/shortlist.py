@@ -11,6 +11,7 @@ from convserve.server.algo_cache import Trial
 from convserve.server.engines.base import Candidate
 from convserve.server.engines.rewrites.recipes import kernel_of, kind_of
 from convserve.server.signature import Signature
+from convserve.server.tuning.compile_costs import compiles_for_long, compiles_quickly, may_repay_compiling
 from convserve.server.tuning.probes import FAR_SLOWER
 
 # A kind is left out once it has been this far behind the winner on this many similar problems, and never closer.
@@ -36,9 +37,11 @@ class _Outcome(NamedTuple):
     ratios: dict[str, float]
 
 
-def by_kind(candidates: Iterable[Candidate]) -> list[Listed]:
-    """The first few of each kind, in the same order."""
+def by_kind(candidates: Sequence[Candidate]) -> list[Listed]:
+    """The first few of each kind, in the same order. A kernel that compiles for long gives way to its like."""
     counts, listed = Counter[str](), []
+    if any(each.compiles and not (compiles_quickly(each) or compiles_for_long(each)) for each in candidates):
+        candidates = [each for each in candidates if not compiles_for_long(each)]
     for candidate in candidates:
         if (rank := counts[kind := kind_of(candidate.recipe)]) < _SETTINGS_PER_KIND:
             listed.append(Listed(kind, candidate, rank, kernel_of(candidate.recipe)))
@@ -46,9 +49,17 @@ def by_kind(candidates: Iterable[Candidate]) -> list[Listed]:
     return listed
 
 
+def worth_compiling_ahead(listed: Sequence[Listed]) -> list[Listed]:
+    """By their estimates. A search compiles others once it has found the ready kernels slower than those say."""
+    ready = min(
+        (each.candidate.estimate or math.inf for each in listed if not each.candidate.compiles), default=math.inf
+    )
+    return [each for each in listed if each.candidate.compiles and may_repay_compiling(each.candidate, ready)]
+
+
 def for_first_choice(listed: Sequence[Listed]) -> list[Listed]:
     """The best by estimate, and a generated kernel if there is one: estimates cannot tell where that wins."""
-    generated = next((each for each in listed if each.candidate.compiles_quickly), None)
+    generated = next((each for each in listed if compiles_quickly(each.candidate)), None)
     return [*listed[:1], *([generated] if generated and generated is not listed[0] else [])]
 
 
@@ -120,10 +131,12 @@ def _ratios_by_kind(signature: Signature, outcomes: Iterable[_Outcome]) -> dict[
 def _good_kinds(listed: Sequence[Listed], ratios: Mapping[str, Sequence[float]]) -> set[str]:
     compiles = {kind: candidate.compiles for kind, candidate, *_ in listed if kind in ratios}
     close = {kind for kind in compiles if min(ratios[kind]) <= _CLOSE_RATIO}
-    # Compiling costs far more than a trial, so few such kinds stay. But their standing varies most, so one always does.
+    # Compiling costs far more than a trial, so few such kinds stay. The best may, even if it is not close.
     compiled = [kind for kind in compiles if compiles[kind] and min(ratios[kind]) < FAR_SLOWER]
     compiled.sort(key=lambda kind: statistics.median(ratios[kind]))
-    return {*close.difference(compiled), *[kind for kind in compiled if kind in close][:_COMPILED_KINDS], *compiled[:1]}
+    promising = {each.kind for each in worth_compiling_ahead(listed)}
+    leaders = [kind for kind in compiled if kind in close][:_COMPILED_KINDS]
+    return {*close.difference(compiled), *leaders, *promising.intersection(compiled[:1])}
 
 
 def _group_of(signature: Signature) -> Hashable:

@@ -20,6 +20,7 @@ from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.tuning.budget import TimeBudget
 from convserve.server.tuning.candidates import CandidateSet
+from convserve.server.tuning.compile_costs import handicap_seconds, may_repay_compiling
 from convserve.server.tuning.harness import Harness
 from convserve.server.tuning.probes import FAR_SLOWER, LONG_TRIAL_SECONDS, is_hopeless, may_win_by_far, probes_of
 
@@ -63,22 +64,26 @@ class SearchStrategy:
         self._problem = problem
         self._budget = budget
         self._admitted: dict[str, Candidate] = {}
+        self._is_layer = False
         self._best_by_family: dict[Family, float] = {}
         # The problem on resident tensors, for the candidates whose two modes differ.
         self._resident_problems: dict[str, Problem] = {}
         # What the whole problem should take, judged from a run on a part of it.
         self._extrapolated: dict[str, float] = {}
 
-    def run(self, admitted: dict[str, Candidate], with_variations: bool) -> Steps:
+    def run(self, admitted: dict[str, Candidate], with_variations: bool, is_layer: bool) -> Steps:
         self._admitted |= admitted
+        self._is_layer = is_layer
         cheapest = min((each.estimate for each in admitted.values() if each.estimate), default=math.inf)
+        ready = min((each.estimate or math.inf for each in admitted.values() if not each.compiles), default=math.inf)
         compiling: dict[Future[None], str] = {}
         try:
-            self._start_compiling(admitted, compiling, cheapest)
+            self._start_compiling(admitted, compiling, cheapest, ready)
             share = _LISTED_SHARE if compiling else _VARIATIONS_SHARE
             postponed = yield from self._try_listed([key for key, each in admitted.items() if not each.compiles], share)
             # The cheapest estimate may have proved wrong.
-            self._start_compiling(admitted, compiling, min([self._best, *map(self._expected, postponed)]))
+            ready = min([self._best, *map(self._expected, postponed)])
+            self._start_compiling(admitted, compiling, ready, ready)
             postponed = yield from self._try_postponed(postponed, compiling.values())
             if with_variations:
                 yield from self._try_variations(admitted)
@@ -93,20 +98,27 @@ class SearchStrategy:
     def why_untimed(self, key: str, last: bool) -> str:
         if is_hopeless(self._expected(key), self._best):
             return f"not tried: it should take about {format_seconds(self._expected(key))}, far more than another"
+        if self._is_layer and self._admitted[key].compiles and not may_repay_compiling(self._admitted[key], self._best):
+            return "not tried: it could gain too little to be worth compiling"
         if self._is_promising_untried_family(key) and not last:
             return UNFINISHED
         return "not tried: the tuning time would run out"
 
     def fastest_first(self) -> list[str]:
         timed = [trial for trial in self._candidates.trials.values() if trial.seconds and not trial.rejection]
-        return [trial.algorithm_id for trial in sorted(timed, key=lambda trial: trial.seconds or 0.0)]
+        return [
+            trial.algorithm_id
+            for trial in sorted(timed, key=lambda trial: (trial.seconds or 0.0) + self._handicap(trial.algorithm_id))
+        ]
 
     def fastest_on_resident_tensors(self) -> list[str]:
         """Empty if no candidate's two modes differ."""
         if not self._resident_problems:
             return []
         timed = [key for key in self.fastest_first() if self._candidates.trials[key].resident_seconds]
-        return sorted(timed, key=lambda key: self._seconds(key, resident=True) * self._layout_penalty(key))
+        return sorted(
+            timed, key=lambda key: self._seconds(key, resident=True) * self._layout_penalty(key) + self._handicap(key)
+        )
 
     @property
     def _best(self) -> float:
@@ -132,8 +144,12 @@ class SearchStrategy:
         leads = self._best_by_family.get(self._family(key)) == self._best
         return leads and self._best < LONG_TRIAL_SECONDS and self._admitted[key].notes == {Note.FFT}
 
-    def _start_compiling(self, admitted: dict[str, Candidate], compiling: dict[Future[None], str], best: float) -> None:
+    def _start_compiling(
+        self, admitted: dict[str, Candidate], compiling: dict[Future[None], str], best: float, ready: float
+    ) -> None:
         for key, candidate in admitted.items():
+            if self._is_layer and not may_repay_compiling(candidate, ready):
+                continue
             is_new = candidate.compiles and key not in compiling.values()
             if is_new and self._budget.allows() and not is_hopeless(self._expected(key), best):
                 compiling[self._precompile(self._problem, candidate.recipe)] = key
@@ -328,6 +344,9 @@ class SearchStrategy:
     def _seconds(self, key: str, resident: bool) -> float:
         trial = self._candidates.trials[key]
         return (None if trial.rejection else trial.resident_seconds if resident else trial.seconds) or math.inf
+
+    def _handicap(self, key: str) -> float:
+        return handicap_seconds(self._admitted[key]) if self._is_layer and key in self._admitted else 0.0
 
     def _layout_penalty(self, key: str) -> float:
         problem = self._resident_problems.get(key, self._problem)

@@ -55,7 +55,7 @@ class Tuner:
         shortlist = (yield from self.lookahead.shortlist(signature)) if is_layer else []
         with self._start(signature, seconds, _LAYER_WAITING_BUDGETS * seconds if is_layer else 0) as run:
             yield from run.prepare()
-            if winner := (yield from run.run_tier(shortlist, last, is_timed=len(shortlist) > 1)):
+            if winner := (yield from run.run_tier(shortlist, last, is_layer=True)):
                 return run.candidates.entry(winner)
             for tier in recipes.candidate_tiers(self._engine, signature.problem, signature.workspace_limit):
                 if winner := (yield from run.run_tier([*tier, *found_earlier], last)):
@@ -109,15 +109,15 @@ class _TuningRun:
             yield from self._budget.pause()
 
     def run_tier(
-        self, tier: Sequence[Candidate], last: bool, is_timed: bool = False
+        self, tier: Sequence[Candidate], last: bool, is_layer: bool = False
     ) -> Generator[None, None, str | None]:
-        """With `is_timed`, even an untimed signature's candidates are timed, though not varied."""
+        """A layer's shortlist is timed even for a first choice, though not varied."""
         if not tier:
             return None
         candidates, timed = self.candidates, self._signature.timed
         admitted = {key: candidate for candidate in tier if (key := candidates.admit(candidate))}
-        if timed or is_timed:
-            yield from self._strategy.run(admitted, with_variations=timed)
+        if timed or (is_layer and len(admitted) > 1):
+            yield from self._strategy.run(admitted, with_variations=timed, is_layer=is_layer)
         # Past the budget, untimed candidates are tried only until one passes.
         untimed = [key for key in admitted if candidates.trials[key].seconds is None]
         winner = yield from self._first_to_pass([*self._strategy.fastest_first(), *untimed])

@@ -25,6 +25,7 @@ _TILES = ((1, 4, 8), (1, 2, 8), (1, 1, 8), (1, 7, 4), (2, 4, 4), (1, 2, 2), (1, 
 # A tile that leaves fewer threads than this cannot win, and one that makes more than this shares too few loads.
 _MIN_THREADS, _MAX_THREADS = 2**12, 2**19
 _ALWAYS_SHARING_RESULTS = 28
+_COMPILE_SECONDS = 0.2
 
 
 class DirectProvider(KernelProvider):
@@ -48,7 +49,7 @@ class DirectProvider(KernelProvider):
                 recipes[f"direct {rows}x{columns}x{lanes}"] = {"tile": [rows, columns], "lanes": lanes}
         seconds = self._device.estimator.kernel_seconds(problem, Method.DEPTHWISE)
         return [
-            Candidate(name, each, frozenset(), True, seconds, seconds, compiles_quickly=True)
+            Candidate(name, each, frozenset(), True, seconds, seconds, _COMPILE_SECONDS)
             for name, each in recipes.items()
         ]
 

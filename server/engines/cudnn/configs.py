@@ -21,6 +21,8 @@ _MAX_KNOBS = 24
 _MAX_VALUES_PER_KNOB = 80
 # This engine solves any graph, with one thread for each result, and is often the only one that need not compile.
 _PLAIN_ENGINE = 0
+# By engine, as measured with cuDNN 9.19 for compute capability 9.0.
+_COMPILE_SECONDS, _USUAL_COMPILE_SECONDS = {49: 2.0}, 0.5
 _NOTES = {
     NumericalNote.TENSOR_CORE: Note.TENSOR_CORE,
     NumericalNote.DOWN_CONVERT_INPUTS: Note.DOWN_CONVERTS,
@@ -101,7 +103,8 @@ def _candidates(
                 notes = _notes(descriptors, engine, problem.dtype)
                 method = _method(problem, index, notes, compiles or (index in specialised and problem.groups > 1))
                 estimate = estimator.kernel_seconds(problem, method)
-                candidates.append(Candidate(name, recipe, notes, compiles, estimate, worst))
+                compiling = _COMPILE_SECONDS.get(index, _USUAL_COMPILE_SECONDS)
+                candidates.append(Candidate(name, recipe, notes, compiles, estimate, worst, compiling))
     return candidates
 
 

@@ -118,6 +118,8 @@ class Descriptors:
     def __init__(self, library: Library) -> None:
         self._library = library
         self._created: list[int] = []
+        # Making blanks would otherwise be most of the time that listing a graph's configurations takes.
+        self._unfilled: dict[Kind, list[int]] = {}
 
     def blank(self, kind: Kind) -> int:
         descriptor = c_void_p()
@@ -153,11 +155,15 @@ class Descriptors:
 
     def children(self, descriptor: int, name: Attr, kind: Kind, max_count: int) -> list[int]:
         """Reads an attribute whose values are descriptors. cuDNN fills in blank ones that the caller creates."""
-        blanks = [self.blank(kind) for _ in range(max_count)]
-        array = (c_void_p * max_count)(*blanks)
-        return blanks[: self._get(descriptor, name, Type.BACKEND_DESCRIPTOR, max_count, array)]
+        blanks = self._unfilled.pop(kind, [])
+        blanks += [self.blank(kind) for _ in range(max_count - len(blanks))]
+        count = self._get(descriptor, name, Type.BACKEND_DESCRIPTOR, max_count, (c_void_p * len(blanks))(*blanks))
+        count = min(count, max_count)
+        self._unfilled[kind] = blanks[count:]
+        return blanks[:count]
 
     def close(self) -> None:
+        self._unfilled.clear()
         while self._created:
             self._library.cudnnBackendDestroyDescriptor(self._created.pop())
 

@@ -170,7 +170,7 @@ def test_program_outlasts_its_worker_and_a_shortage_and_cannot_loop_restarts(sta
 
     saboteur.order(fault="segfault", batch=7)
     with pytest.raises(NoAlgorithmError, match="crashed or hung"):
-        FIRST.check(program, (7, 3, 6, 5))
+        FIRST.check(program, (7, 3, 6, 6))
     FIRST.check(program, SHAPE)
     assert server.client.info().restarts <= 4
 

@@ -28,7 +28,7 @@ class CompilingEngine(CpuEngine):
     def candidates(self, problem, workspace_limit):
         self.events.append(("list", problem))
         first, second, *_ = super().candidates(problem, workspace_limit)
-        return [first, replace(second, compiles=True, compiles_quickly=True)]
+        return [first, replace(second, compiles=True, compile_seconds=0.1)]
 
     def precompile(self, problem, recipe):
         self.events.append(("compile", problem))

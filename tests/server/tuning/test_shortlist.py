@@ -4,7 +4,7 @@ from convserve.core.options import Precision
 from convserve.server.algo_cache import Trial
 from convserve.server.engines.base import Candidate
 from convserve.server.signature import Signature
-from convserve.server.tuning.shortlist import SimilarProblems, by_kind, for_first_choice
+from convserve.server.tuning.shortlist import SimilarProblems, by_kind, for_first_choice, worth_compiling_ahead
 from tests.support.inprocess import problem_of
 from tests.support.oracle import Case
 
@@ -65,6 +65,16 @@ def test_untried_kinds_are_compiled_ahead_for_two_layers_only():
 
 
 def test_first_choice_is_between_the_best_estimate_and_one_generated_kernel():
-    generated = [candidate(name, compiles=True, compiles_quickly=True) for name in ("tile", "other")]
+    generated = [candidate(name, compiles=True, compile_seconds=0.1) for name in ("tile", "other")]
     assert names(for_first_choice(by_kind(CANDIDATES))) == {"first0"}
     assert names(for_first_choice(by_kind([*CANDIDATES, *generated]))) == {"first0", "tile0"}
+
+
+def test_slow_compilers_are_left_out_where_they_cannot_gain():
+    def ahead(ready_seconds):
+        compiled = (("quick", 0.1), ("usual", 0.5), ("long", 2))
+        others = [candidate(name, compiles=True, compile_seconds=seconds, estimate=4e-6) for name, seconds in compiled]
+        return names(worth_compiling_ahead(by_kind([candidate("first", estimate=ready_seconds), *others])))
+
+    assert (ahead(4e-6), ahead(8e-6)) == ({"quick0"}, {"quick0", "usual0"})
+    assert "long0" in names(by_kind([candidate("first"), candidate("long", compiles=True, compile_seconds=2)]))
