@@ -41,7 +41,7 @@ def main() -> None:
 
     with connect() as c:
         # Under a fixed name, another run would replace this one's program.
-        net = c.load_onnx(given.model, name=f"classifier-{uuid.uuid4()}", dtype="float16", tuning="background")
+        net = c.load_onnx(given.model, name=f"classifier-{uuid.uuid4()}", dtype="float16")
         try:
             logits = net(np.stack([prepared(path) for path in given.photographs]).astype(np.float16))
         finally:

@@ -65,7 +65,7 @@ def main() -> None:
 
     with connect() as c:
         # Under a fixed name, another run would replace this one's program.
-        net = c.load_program(graph, name=f"segmenter-{uuid.uuid4()}", tuning="background")
+        net = c.load_program(graph, name=f"segmenter-{uuid.uuid4()}")
         try:
             labels = net(np.asarray(upright)[None])[0, 0]
         finally:

@@ -37,7 +37,7 @@ def test_pretrained_resnet_gives_pytorchs_logits_and_classes(server, load, tmp_p
         pytest.skip("its weights cannot be downloaded")
     # One exporter for each, and one file that keeps its batch normalisations.
     path = export(model, torch.from_numpy(x[:1]), tmp_path / "net.onnx", dynamo=depth == 18, folds=depth == 18)
-    program, expected = load(server.client, path, dtype=dtype), reference(model, x)
+    program, expected = load(server.client, path, dtype=dtype, tuning="wait"), reference(model, x)
     for logits in both_ways(server, program, x.astype(dtype)):
         print(f"ResNet-{depth} in {dtype}: error {relative_error(logits, expected):.1e}")
         assert relative_error(logits, expected) <= ALLOWED[dtype]

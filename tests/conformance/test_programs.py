@@ -33,7 +33,9 @@ def test_bias_residual_and_activation_are_one_step_and_keep_a_nan(client, load, 
     twin, reports = Twin(dtype), []
     x, other = twin.input(16), twin.input(16)
     total = twin.op("add", twin.layer("conv", x, (16, 16, 1, 1)), other)
-    program = load(client, twin.output(twin.op(activation[0], total, *activation[1:])).graph, precision="direct")
+    program = load(
+        client, twin.output(twin.op(activation[0], total, *activation[1:])).graph, precision="direct", tuning="wait"
+    )
     arrays = [twin.array((2, 16, 1, 1), scale=4) for _ in range(2)]
     twin.assert_right(program(*arrays, on_stats=reports.append), *arrays)
     assert [(each.op, each.algorithm.split(",")[0]) for each in reports] == [("program", "1 step")]
