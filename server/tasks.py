@@ -98,6 +98,8 @@ class WarmProgram:
     final_path: str
     # Whether the batch sizes for dynamic batching are prepared too.
     for_batching: bool
+    # If given, it is prepared only where the earlier version is ready for this call.
+    earlier_call: RunProgram | None = None
 
 
 Task = Compute | Transfer | Tune | RunProgram | WarmProgram

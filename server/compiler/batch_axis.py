@@ -105,10 +105,9 @@ class _Tracker:
             _require(node.operator is Operator.SHAPE or node.operator in _SIZE_ARITHMETIC)
         elements = [np.ravel(np.asarray(each.value)).tolist() for each in (first, second)]
         _require(first.dtype in (DType.INT32, DType.INT64) and _is_constant_or_multiple(*elements))
-        if node.operator is Operator.DIVIDE:
-            # A quotient that is rounded may be equal at both sizes, and differ at another.
-            dividend, divisor = (np.asarray(self._first[name].value) for name in node.inputs)
-            _require(np.all(np.asarray(first.value) * divisor == dividend))
+        if node.operator in _SIZE_ARITHMETIC:
+            # A result that is rounded or wraps may be equal at both sizes, and differ at another.
+            _require(all(_is_exact(node, probe) for probe in (self._first, self._second)))
         if elements[0] != elements[1]:
             self._sizes.add(node.name)
 
@@ -174,6 +173,21 @@ class _Tracker:
 
     def _elements(self, name: str) -> list[int]:
         return list(np.ravel(np.asarray(self._first[name].value)).tolist())
+
+
+def _is_exact(node: Node, resolved: Mapping[str, Resolved]) -> bool:
+    """Whether the node's value is what integers of unlimited size give."""
+    result, *operands = (np.asarray(resolved[name].value).astype(object) for name in (node.name, *node.inputs))
+    match node.operator:
+        case Operator.DIVIDE:
+            return bool(np.all(result * operands[1] == operands[0]))
+        case Operator.SUM | Operator.PRODUCT:
+            exact = (np.sum if node.operator is Operator.SUM else np.prod)(operands[0], node.axes, keepdims=True)
+        case Operator.ADD | Operator.SUBTRACT | Operator.MULTIPLY:
+            exact = getattr(np, node.operator.value)(*operands)
+        case _:
+            exact = operands[0] if node.operator is Operator.CAST else result
+    return bool(np.all(result == exact))
 
 
 def _reshaped(given: _BatchAxis, x: Shape, shape: Shape, varying: list[int]) -> _BatchAxis:

@@ -3,12 +3,14 @@
 They are hints, so a file that cannot be read or written costs only time.
 """
 
+import fcntl
 import hashlib
 import json
 import logging
+import os
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,19 +62,30 @@ class UsedShapes:
             return []
 
     def add(self, name: str, used: Iterable[CallShape]) -> None:
-        known, now = {each.inputs: each for each in self.read(name)}, time.time()
-        for inputs in used:
-            known[inputs] = UsedShape(inputs, now, inputs in known and known[inputs].is_named)
-        self._write(name, known.values())
+        with self._changing(name) as known:
+            for inputs in used:
+                known[inputs] = UsedShape(inputs, time.time(), inputs in known and known[inputs].is_named)
 
     def set_named(self, name: str, named: Iterable[CallShape]) -> None:
-        known = {each.inputs: each._replace(is_named=False) for each in self.read(name)}
-        known |= {inputs: UsedShape(inputs, time.time(), True) for inputs in named}
-        self._write(name, known.values())
+        with self._changing(name) as known:
+            known |= {inputs: each._replace(is_named=False) for inputs, each in known.items()}
+            known |= {inputs: UsedShape(inputs, time.time(), True) for inputs in named}
 
     def remove(self, name: str) -> None:
         with suppress(OSError):
             self._path(name).unlink()
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[dict[CallShape, UsedShape]]:
+        """Under a lock, since workers and front ends both write."""
+        with ExitStack() as locked:
+            # Without the lock, writing fails too, and says why.
+            with suppress(OSError):
+                files.make_folder(self._folder)
+                locked.callback(os.close, descriptor := os.open(self._folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield (known := {each.inputs: each for each in self.read(name)})
+            self._write(name, known.values())
 
     def _write(self, name: str, shapes: Iterable[UsedShape]) -> None:
         latest_first = sorted(shapes, key=lambda each: -each.last_used)

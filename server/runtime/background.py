@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 class BackgroundWork:
     def __init__(self, runtime: Runtime) -> None:
         self._searches, self._upkeep, self._metrics = runtime.searches, runtime.upkeep, runtime.metrics
+        self._runtime = runtime
         self._shares = {Priority.WARMING: _WARMING_SHARE, Priority.BACKGROUND: runtime.tuning_share}
         self._tasks = {priority: deque[QueuedTask]() for priority in self._shares}
         self._rested = {priority: -math.inf if share else math.inf for priority, share in self._shares.items()}
@@ -41,17 +42,22 @@ class BackgroundWork:
     def next_priority(self) -> Priority | None:
         for priority, tasks in self._tasks.items():
             if tasks or self._searches.has(priority) or self._upkeep.has_work(priority):
-                return priority
+                is_paused = priority is Priority.BACKGROUND and time.monotonic() < self._runtime.tuning_paused_until
+                return None if is_paused else priority
         return None
 
     def seconds_until_turn(self, priority: Priority, now: float) -> float:
         return max(self._rested[priority] - now, 0.0)
 
-    def take_turn(self, priority: Priority, is_idle: bool) -> None:
-        """A step cannot be interrupted, so on a busy device a long one is followed by a long rest."""
-        started, tasks = time.monotonic(), self._tasks[priority]
+    def take_turn(self, priority: Priority, is_idle: bool, task_seconds: float = 0.0) -> None:
+        """A step cannot be interrupted, so on a busy device a long one is followed by a long rest.
+
+        `task_seconds` is how long the last task took. Turns come only between tasks, so after a long one they are long.
+        """
+        started, tasks, share = time.monotonic(), self._tasks[priority], self._shares[priority]
+        turn_seconds = _TURN_SECONDS if is_idle else max(_TURN_SECONDS, task_seconds * share / max(1 - share, share))
         self._metrics.heartbeat.request_id.write("")
-        while time.monotonic() - started < _TURN_SECONDS:
+        while time.monotonic() - started < turn_seconds:
             if priority not in self._begun and self._upkeep.has_work(priority):
                 self._begun.add(priority)
                 self.add(
@@ -64,7 +70,7 @@ class BackgroundWork:
                 queued.advance()
         seconds = time.monotonic() - started
         self._metrics.background_seconds.add(seconds)
-        if (share := self._shares[priority]) and not is_idle:
+        if share and not is_idle:
             self._rested[priority] = started + seconds / share
 
     def rebuild_programs(self, seconds: float) -> None:

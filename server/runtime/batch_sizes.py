@@ -1,5 +1,6 @@
 """The batch sizes at which a program is ready for one shape of sample, and how a call is padded or split to them."""
 
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,8 +9,8 @@ from convserve.core.options import DEFAULT_MAX_BATCH
 from convserve.server.runtime.executable import Executable
 from convserve.server.tasks import RunProgram
 
-# Past this, preparing the call's own size is likely to be quicker than padding.
-_MAX_PADDING_SECONDS = 1.0
+# Past this, preparing the call's own size is likely to be quicker than padding or splitting.
+_MAX_PADDING_SECONDS, _MAX_PIECES = 1.0, 1000
 
 
 class Piece(NamedTuple):
@@ -31,6 +32,12 @@ class ReadyShape:
     # The batch of the latest call, and how many in a row have had it.
     latest_batch: int = 0
     repeats: int = 0
+    # By time.monotonic(), to within a minute.
+    used_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.executables.values())
 
     @property
     def key(self) -> str:
@@ -44,12 +51,14 @@ class ReadyShape:
 
     def pieces(self, task: RunProgram) -> list[Piece]:
         """Empty if the call should wait for an executable of its own size."""
-        samples, first, pieces = self.samples_of(task), 0, []
+        samples, first, pieces = self.samples_of(task), 0, list[Piece]()
         if exact := self.executables.get(samples):
             return [Piece(exact, 0, samples)]
         if not best_for(samples, self.executables.values()):
             return []
         while first < samples:
+            if len(pieces) == _MAX_PIECES:
+                return []
             executable = _fastest_for(samples - first, self.executables.values())
             pieces.append(Piece(executable, first, min(executable.size, samples - first)))
             first += executable.size
@@ -76,3 +85,9 @@ def standard_sizes(max_batch: int, on_host: bool) -> list[int]:
     ratio, largest = 2 if on_host else 4, max(max_batch, DEFAULT_MAX_BATCH)
     powers = (ratio**power for power in range(largest.bit_length()))
     return sorted({*(size for size in powers if size < largest), max_batch, largest})
+
+
+def size_for(batch: int, max_batch: int, on_host: bool) -> int:
+    """The standard size that holds a call, or for a larger call a power of four that splits it into few pieces."""
+    sizes = standard_sizes(max_batch, on_host)
+    return next((size for size in sizes if size >= batch), max(sizes[-1], 1 << (batch.bit_length() - 1) // 2 * 2))

@@ -58,8 +58,19 @@ class ProgramCache:
     @property
     def free_bytes(self) -> int:
         weights = sum(each.block.nbytes for each in self._weights.values())
-        executables = sum(each.nbytes for shape in self._shapes.values() for each in shape.executables.values())
+        executables = sum(shape.nbytes for shape in self._shapes.values())
         return self.max_bytes - weights - executables
+
+    @property
+    def has_loads(self) -> bool:
+        """Whether a new version is being warmed. Until it replaces the earlier one, the cache may hold both."""
+        return any(weights.moves for weights in self._weights.values())
+
+    def bytes_unused_since(self, moment: float) -> int:
+        return sum(shape.nbytes for shape in self._shapes.values() if shape.used_at < moment)
+
+    def make_first_to_go(self, shape: ReadyShape) -> None:
+        self._shapes.move_to_end(shape.key, last=False)
 
     def find(self, task: RunProgram) -> ReadyShape | None:
         return self._shapes.get(task.sample_key) or self._shapes.get(task.key)
@@ -112,7 +123,7 @@ class ProgramCache:
         return self._weights[digest].addresses
 
     def put(self, task: RunProgram, is_separable: bool, executable: Executable) -> ReadyShape:
-        """The newest shape stays, however large it is."""
+        """The cache may then be over its limits, until `trim`."""
         shape = self.find(task) or ReadyShape(task, is_separable)
         self._shapes[shape.key] = shape
         self.touch(shape, task.path)
@@ -122,9 +133,12 @@ class ProgramCache:
         shape.executables[executable.size] = executable
         self.revision += 1
         self._metrics.program_builds.add(1)
+        return shape
+
+    def trim(self) -> None:
+        """The latest shape stays, however large it is."""
         while len(self._shapes) > 1 and (len(self._shapes) > self._max_shapes or self.free_bytes < 0):
             self.drop(next(iter(self._shapes.values())))
-        return shape
 
     def drop(self, shape: ReadyShape, only: Executable | None = None) -> None:
         for executable in list(shape.executables.values()):

@@ -40,17 +40,21 @@ class ProgramRunner:
     def prepare(self, task: RunProgram) -> Steps[Handle]:
         """Finds executables for the task in the cache, or builds one."""
         choices: list[Choice] = []
-        started = time.perf_counter()
+        started, has_built = time.perf_counter(), False
         # Another call's size will serve this one too, but that call's failure is not this one's.
         if not self.cache.find(task) and (first := self._first_calls.get(task.sample_key, task)).key != task.key:
             with suppress(ConvError, EngineError):
                 choices = yield from self._builder.build(first)
         while not ((shape := self.cache.find(task)) and (pieces := self._usable_pieces(shape, task))):
             self._first_calls.setdefault(task.sample_key, task)
+            has_built = True
             try:
                 choices = yield from self._builder.build(task)
             finally:
                 self._first_calls.pop(task.sample_key, None)
+        if has_built:
+            self.cache.touch(shape, task.path)
+            self.cache.trim()
         waited = 0.0 if all(each.cache_hit for each in choices) else time.perf_counter() - started
         return Handle(task, choices, shape, pieces, waited)
 

@@ -1,6 +1,7 @@
 """Follows how programs are used, and from that decides what to prepare and tune in the background."""
 
 import logging
+import time
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +12,7 @@ from convserve.core.options import Tuning
 from convserve.server.engines.base import EngineError
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.programs.store import ProgramStore
-from convserve.server.runtime.batch_sizes import ReadyShape, standard_sizes
+from convserve.server.runtime.batch_sizes import ReadyShape, size_for, standard_sizes
 from convserve.server.runtime.executable import Executable
 from convserve.server.runtime.program_builder import ProgramBuilder
 from convserve.server.runtime.program_cache import ProgramCache
@@ -64,6 +65,7 @@ class ProgramUpkeep:
         executable.runs += 1
         self._cache.touch(shape, task.path)
         if self._is_new((task.name, executable)):
+            shape.used_at = time.monotonic()
             self._note_untuned(shape, executable)
             self._record(task, shape, executable.size)
 
@@ -71,11 +73,8 @@ class ProgramUpkeep:
         batch = shape.samples_of(task)
         shape.latest_batch, shape.repeats = batch, shape.repeats + 1 if batch == shape.latest_batch else 1
         if batch not in shape.executables:
-            sizes = standard_sizes(task.max_batch, self._on_host)
             is_steady = shape.repeats >= _REPEATS_FOR_OWN_SIZE
-            self._want(
-                shape, task, [batch if is_steady else next((size for size in sizes if size >= batch), sizes[-1])]
-            )
+            self._want(shape, task, [batch if is_steady else size_for(batch, task.max_batch, self._on_host)])
 
     def note_waiting(self, shape: ReadyShape, task: RunProgram, samples: int) -> None:
         """Several calls with that many samples in all could run together."""
@@ -87,6 +86,10 @@ class ProgramUpkeep:
 
     def warm(self, task: WarmProgram) -> Steps[None]:
         """Fails if the call itself cannot be prepared."""
+        if earlier := task.earlier_call:
+            ready = self._cache.find(earlier)
+            if not (ready and ready.samples_of(earlier) in ready.executables):
+                return
         shape = yield from self._ensure(task.call)
         self._cache.follow_move(task.call, task.final_path)
         if task.for_batching:
@@ -139,14 +142,17 @@ class ProgramUpkeep:
                 self._wanted.setdefault(task.with_batch(size), False)
 
     def _prepare(self, task: RunProgram, for_batching: bool) -> Steps[None]:
-        """Nobody waits for this, so it never takes the place of a shape that is ready."""
-        shape = self._cache.find(task)
-        if self._is_affordable(shape, shape.samples_of(task)) if shape else not self._cache.is_full:
-            is_new_size = bool(shape)
-            shape = yield from self._ensure(task)
-            if is_new_size:
+        """Nobody waits for this, so it never takes the place of a shape that is in use."""
+        cache = self._cache
+        if shape := cache.find(task):
+            if self._is_affordable(shape, shape.samples_of(task)):
+                shape = yield from self._ensure(task)
                 self._record(task, shape, shape.samples_of(task))
                 self._drop_spare_size(shape, task)
+        elif not cache.is_full:
+            cache.make_first_to_go(shape := (yield from self._ensure(task)))
+        if not cache.has_loads:
+            cache.trim()
         if shape and for_batching:
             yield from self._prepare_for_batching(shape, task)
 
@@ -165,9 +171,11 @@ class ProgramUpkeep:
             return False
         nearest = min(shape.executables.values(), key=lambda each: abs(each.size - size))
         ratio, cache = size / nearest.size, self._cache
-        return (
-            ratio * nearest.nbytes <= min(cache.free_bytes, _MAX_CACHE_SHARE * cache.max_bytes)
-            and (ratio < 1 or ratio * nearest.seconds <= _MAX_RUN_SECONDS)
+        room = cache.free_bytes + cache.bytes_unused_since(time.monotonic() - 2 * _MEMORY_SECONDS)
+        # A smaller size spares its calls the padding, and takes less than what is there.
+        return ratio < 1 or (
+            ratio * nearest.nbytes <= min(room, _MAX_CACHE_SHARE * cache.max_bytes)
+            and ratio * nearest.seconds <= _MAX_RUN_SECONDS
             and ratio * nearest.guard.operations <= self._max_operations
         )
 

@@ -27,7 +27,7 @@ class QueuedTask:
     slot: ReplaySlot | None = None
     # Set while the device works on its operands. It waits for that, and finishes the task.
     wait_for_device: Callable[[], object] | None = None
-    is_done = False
+    has_begun = is_done = False
     _awaited: Search | None = None
 
     def __init__(
@@ -66,14 +66,17 @@ class QueuedTask:
             self._execution.close()
             self._on_done(outcome)
 
-    def advance(self) -> None:
-        """Runs the task, or a step of its preparation, or parks it with the search that it must wait for."""
+    def advance(self, until: float = 0.0) -> None:
+        """Runs the task, or steps of its preparation until that time, or parks it with a search that it waits for."""
         try:
             if time.monotonic() > self.context.deadline:
                 raise DeadlineExceededError("the request outlasted its timeout before the device was free for it")
             # Once the task has begun, it is neither replayed nor batched.
             self.slot = self.call = None
-            self._awaited = next(self._execution)
+            self.has_begun = True
+            while not (awaited := next(self._execution)) and time.monotonic() < until:
+                pass
+            self._awaited = awaited
             if self._awaited:
                 self._searches.add_waiter(self._awaited, self)
             else:

@@ -1,6 +1,5 @@
 """One device, with its memory, caches and tuner. Only one thread may use it."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -39,6 +38,8 @@ from convserve.server.tasks import Compute, Ranking, Result, RunProgram, Task, T
 from convserve.server.tuning.tuner import Tuner
 
 _PROGRAM_CHECK_SECONDS = 1.0
+# After a shortage of memory, background tuning keeps its test data off the device for this long.
+_TUNING_PAUSE_SECONDS = 10.0
 
 
 class Runtime:
@@ -86,6 +87,7 @@ class Runtime:
             self._programs,
         )
         self.tuning_share = config.tuning_share
+        self.tuning_paused_until = 0.0
         self._transposer = lru_cache(maxsize=1024)(lambda transposition: device.copier(transposition.copy))
         self._release_seconds = config.release_seconds
         self._last_release = self._last_program_check = 0.0
@@ -122,10 +124,10 @@ class Runtime:
     ) -> Steps[list[Result] | Ranking]:
         """Prepares and runs a task. If that keeps being done with one `slot`, it gets a replay.
 
-        If memory is short, it empties the caches and tries again, and then again with ever less workspace.
+        If memory is short, it stops background tuning, then empties the caches, and then takes ever less workspace.
         """
-        shortage = ""
-        for attempt in itertools.count():
+        shortage, attempt = "", 0
+        while True:
             handle = None
             try:
                 if isinstance(task, Tune):
@@ -149,6 +151,9 @@ class Runtime:
                     raise
                 break
             self.metrics.shortages.add(1)
+            self.tuning_paused_until = time.monotonic() + _TUNING_PAUSE_SECONDS
+            if self.searches.reset_background():
+                continue
             # The programs that are serving keep their memory.
             if isinstance(task, WarmProgram):
                 break
@@ -157,6 +162,7 @@ class Runtime:
                 if not (handle and (leaner := _with_less_workspace(handle))):
                     break
                 task = leaner
+            attempt += 1
         raise DeviceFullError(shortage)
 
     def preload(self, max_entries: int, seconds: float) -> int:
@@ -171,6 +177,8 @@ class Runtime:
         if now - self._last_program_check >= _PROGRAM_CHECK_SECONDS:
             self._last_program_check = now
             self._program_cache.drop_removed()
+            if not self._program_cache.has_loads:
+                self._program_cache.trim()
             self.upkeep.housekeeping(now)
         if now - self._last_release >= self._release_seconds:
             self._last_release = now
@@ -190,7 +198,6 @@ class Runtime:
 
     def _empty_caches(self) -> None:
         self.replays.drop_all()
-        self.searches.reset_background()
         self._builder.shared.reset_all()
         self.tensors.drop_all_transformed()
         self._program_cache.drop_all()

@@ -21,6 +21,7 @@ _IDLE_SECONDS = 0.05
 _HOUSEKEEPING_SECONDS = 0.25
 # Replays run back to back for up to this long, before the worker reads its sockets again.
 _REPLAY_TURN_SECONDS = 0.002
+_MAX_TURN_SECONDS = 1.0
 
 
 class Scheduler:
@@ -36,7 +37,7 @@ class Scheduler:
         # On the host, a launch does the work, and so would hold up the previous reply.
         self._overlaps = not runtime.engine.device.shares_host_memory
         self._tasks_before_tuning = 0
-        self._last_task_ended = 0.0
+        self._last_task_ended = self._last_task_seconds = self._served_seconds = 0.0
 
     def submit(
         self,
@@ -92,7 +93,8 @@ class Scheduler:
         now, priority = time.monotonic(), self._searches.priority()
         if (kind := self.background.next_priority()) and self._is_background_turn(kind, now, priority):
             batcher.finish_all()
-            self.background.take_turn(kind, self._is_idle(now, priority))
+            self.background.take_turn(kind, self._is_idle(now, priority), self._last_task_seconds)
+            self._last_task_seconds = 0.0
         elif self._is_job_turn(now, priority):
             batcher.finish_all()
             if self._job_tasks:
@@ -104,9 +106,15 @@ class Scheduler:
             waiting = len(requests)
             if requests[0].is_done:
                 requests.popleft()
-            elif not batcher.launch(requests, now):
+            elif batcher.launch(requests, now):
+                # On the host, the launch has done the work.
+                self._last_task_ended = time.monotonic()
+                self._note_served(now)
+            else:
                 batcher.finish_all()
-                if not self._replay(now):
+                if self._replay(now):
+                    self._note_served(now)
+                else:
                     self._advance(requests)
             self._tasks_before_tuning = max(self._tasks_before_tuning - max(waiting - len(requests), 1), 0)
             self._throttle.last_request = self._last_task_ended
@@ -188,8 +196,18 @@ class Scheduler:
         queued = queue.popleft()
         if not queued.is_done:
             self._heartbeat.request_id.write(queued.context.request_id)
-            queued.advance()
+            started = time.monotonic()
+            # Building a program gets as long as the tasks that ran while it stood in the queue.
+            queued.advance(started + self._served_seconds if queued.has_begun else 0)
             self._last_task_ended = time.monotonic()
+            if queued.is_done:
+                self._note_served(started)
+            else:
+                self._served_seconds = 0.0
+
+    def _note_served(self, started: float) -> None:
+        self._last_task_seconds = min(self._last_task_ended - started, _MAX_TURN_SECONDS)
+        self._served_seconds = min(self._served_seconds + self._last_task_seconds, _MAX_TURN_SECONDS)
 
     def _tune(self, priority: Priority) -> None:
         self._heartbeat.request_id.write("")

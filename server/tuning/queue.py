@@ -181,11 +181,15 @@ class SearchQueue:
         self._finish(search)
         return True
 
-    def reset_background(self) -> None:
-        """Frees the test data of the searches that no request or job waits for. They will start over."""
-        for search in list(self._started):
-            if all(waiter.priority > Priority.JOB for waiter in search.waiters):
-                self._release(search)
+    def reset_background(self) -> bool:
+        """Frees the test data of the searches that no request or job waits for, and returns whether there was any.
+
+        They will start over.
+        """
+        unneeded = [each for each in self._started if all(waiter.priority > Priority.JOB for waiter in each.waiters)]
+        for search in unneeded:
+            self._release(search)
+        return bool(unneeded)
 
     def close(self) -> None:
         for search in list(self._started):

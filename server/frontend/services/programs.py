@@ -78,7 +78,7 @@ class ProgramService:
                 await receive_chunks(self._app, info, frames, partial(self._disk.run, upload.write))
                 finished = await self._disk.run(upload.finish)
                 named = _warm_shapes(parse(pb.ProgramFrame, first).request)
-                await warm(self._app, info, await self._disk.run(warm_tasks, self._app, finished, named))
+                await warm(self._app, info, await self._disk.run(warm_tasks, self._app, finished, named), named)
                 self._app.auth.confirm(info.caller)
                 return await self._disk.run(self._commit, upload, named)
             finally:

@@ -48,6 +48,10 @@ MIXING = {
     "a test for a large one": lambda g, x: g.multiply(x, g.cast(g.less(batch_of(g, x), 8))),
     "a test for one size": lambda g, x: g.multiply(x, g.cast(g.equal(batch_of(g, x), 4))),
     "a rounded share of it": lambda g, x: g.add(x, g.cast(g.divide(batch_of(g, x), 2000, truncate=True))),
+    "a share that is whole at one size": lambda g, x: g.add(
+        x, g.cast(g.divide(g.multiply(batch_of(g, x), 100), 1031, truncate=True))
+    ),
+    "a multiple that wraps": lambda g, x: g.add(x, g.cast(g.cast(g.multiply(batch_of(g, x), 2**31), "int32"))),
     "each sample's position": lambda g, x: g.add(x, g.cast(g.reshape(g.arange(0, batch_of(g, x)), (-1, 1, 1, 1)))),
     "the first 5,000 samples": lambda g, x: g.slice(x, 0, 0, 5000),
     "the samples reversed": lambda g, x: g.slice(x, 0, -1, -(2**62), -1),

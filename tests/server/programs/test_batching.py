@@ -190,3 +190,21 @@ def test_results_are_right_under_cancellations_and_a_killed_worker(start_server,
     assert sum(run.result()[1] for run in runs)
     batches, small = (server.metric("convserve_program_batch_size_bucket", le=bound) for bound in ("8.0", "2.0"))
     assert small < batches == server.metric("convserve_program_batch_size_count")
+
+
+def test_huge_batch_is_not_split_into_single_samples(server, load):
+    twin, reports = Twin(seed=7), []
+    program = load(server.client, twin.output(twin.layer("dense", twin.input(4, 0), (3, 4))).graph, tuning="off")
+    for batch in (1, 5000):
+        twin.check(program, (batch, 4), on_stats=reports.append)
+    assert reports[-1].batch_size == 5000
+
+
+@pytest.mark.slow
+def test_small_call_gets_its_own_size_though_the_cache_is_full(start_server):
+    server = start_server(resident_bytes="4MiB")
+    program = server.client.load_program(NET.graph, name="net", tuning="off")
+    for batch in (64, 1):
+        NET.check(program, (batch, 3, 40, 40))
+    assert server.metric("convserve_program_allocated_bytes") > 2**21
+    eventually(lambda: server.metric("convserve_program_builds_total") == 2)

@@ -1,5 +1,6 @@
 """Programs are ready before they take traffic, and are tuned while they serve it."""
 
+import functools
 import json
 import os
 import signal
@@ -187,3 +188,59 @@ def test_no_call_fails_or_mixes_versions_across_swaps_under_load(start_server):
         "convserve_program_requests_total", code="OK"
     )
     assert len({int(np.argmin([relative_error(y, each) for each in expected])) for y in results}) == 3
+
+
+@pytest.mark.slow
+def test_full_cache_keeps_the_named_and_the_latest_shapes(start_server):
+    server, keywords = start_server(program_shapes=2), {"name": "net", "tuning": "off", "max_batch": 1}
+    program, shapes = server.client.load_program(FIRST.graph, **keywords), [(1, 3, 6, size) for size in range(6, 10)]
+    for shape in shapes:
+        FIRST.check(program, shape)
+    before = builds(server)
+    server.client.load_program(SECOND.graph, **keywords)
+    assert builds(server) == before + 2
+    assert_ready(server, SECOND, *shapes[2:])
+    server.stop()
+    assert_ready(server := start_server(program_shapes=2), SECOND, *shapes[2:])
+
+
+@pytest.mark.slow
+def test_new_version_is_loaded_though_an_unnamed_shape_does_not_fit_twice(start_server, saboteur):
+    server, large = start_server(environment=saboteur.environment), (1, 3, 300, 300)
+    FIRST.check(server.client.load_program(FIRST.graph, name="net", tuning="off"), large)
+    saboteur.order(memory=1.5 * server.metric("convserve_device_allocated_bytes"))
+    SECOND.check(server.client.load_program(SECOND.graph, name="net", tuning="off"), large)
+
+
+@pytest.mark.slow
+def test_shortage_stops_background_tuning_before_it_drops_a_program(start_server, saboteur):
+    server, shape = start_server(environment=saboteur.environment, tuning_seconds=30), (4, 3, 300, 300)
+    FIRST.check(server.client.load_program(FIRST.graph, name="net"), shape)
+    held = server.metric("convserve_program_allocated_bytes")
+    eventually(lambda: server.metric("convserve_device_allocated_bytes") > held + 2**23)
+    saboteur.order(memory=held + 2**23 + 2**20)
+    server.client.put(np.ones(2**21, "f4")).free()
+    assert server.metric("convserve_device_memory_shortages_total") == 1
+    assert (server.metric("convserve_program_allocated_bytes"), builds(server)) == (held, 1)
+
+
+@pytest.mark.slow
+def test_preparing_keeps_its_share_beside_long_calls(start_server, saboteur, engine):
+    if engine != "cpu":
+        pytest.skip("a GPU replays its graph, and so never meets the planted lag")
+    server, deep = start_server(environment=saboteur.environment), Twin(seed=9)
+    deep.output(
+        functools.reduce(
+            lambda x, _: deep.op("sigmoid", deep.layer("conv", x, (3, 3, 1, 1))), range(300), deep.input(3)
+        )
+    )
+    deep.check(server.client.load_program(deep.graph, name="first", tuning="off"), SHAPE)
+    x = FIRST.array((3, *SHAPE[1:]))
+    server.client.load_program(FIRST.graph, name="net", tuning="off", max_batch=1)(x)
+    saboteur.order(fault="lag", batch=3)
+    with steady_load(server, x) as results:
+        # Counted in the long calls that end meanwhile. At a millisecond a turn, there would be over a hundred.
+        before = len(results)
+        server.client.load_program(deep.graph, name="second", tuning="off", max_batch=1, warm=[SHAPE])
+        server.client.load_program(deep.graph, name="third", tuning="off", max_batch=2)(deep.array(SHAPE))
+        assert len(results) - before < 40
