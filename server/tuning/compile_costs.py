@@ -5,8 +5,6 @@ from convserve.server.engines.base import Candidate
 _QUICK_SECONDS, _LONG_SECONDS = 0.3, 1.0
 # A vendor's compiled kernel seldom beats a ready one of the same estimate by more than this share.
 _LIKELY_GAIN = 0.2
-# Between a network's other kernels, it takes about this much longer than when it is timed alone.
-_HANDICAP_SECONDS = 1e-6
 _MIN_GAIN_SECONDS = 1.5e-6
 
 
@@ -22,7 +20,3 @@ def may_repay_compiling(candidate: Candidate, ready_seconds: float) -> bool:
     """`ready_seconds` is the time of the best candidate that needs no compiler."""
     gain = ready_seconds - (1 - _LIKELY_GAIN) * (candidate.estimate or 0)
     return compiles_quickly(candidate) or gain > _MIN_GAIN_SECONDS
-
-
-def handicap_seconds(candidate: Candidate) -> float:
-    return _HANDICAP_SECONDS if candidate.compiles and not compiles_quickly(candidate) else 0.0

@@ -20,7 +20,7 @@ from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.tuning.budget import TimeBudget
 from convserve.server.tuning.candidates import CandidateSet
-from convserve.server.tuning.compile_costs import handicap_seconds, may_repay_compiling
+from convserve.server.tuning.compile_costs import may_repay_compiling
 from convserve.server.tuning.harness import Harness
 from convserve.server.tuning.probes import FAR_SLOWER, LONG_TRIAL_SECONDS, is_hopeless, may_win_by_far, probes_of
 
@@ -42,9 +42,10 @@ _MAX_RUNS_PER_TIMING = 8
 _COMPILER_POLL_SECONDS = 0.002
 # A candidate this much slower than the best of its family is not timed on resident tensors.
 _PROMISING_RATIO = 1.25
-_VARIED_LEADERS, _VARIATION_ROUNDS, _IMPROVEMENT_RATIO = 2, 3, 0.98
+_VARIED_LEADERS, _VARIED_FAMILIES, _VARIATION_ROUNDS, _IMPROVEMENT_RATIO = 2, 3, 3, 0.98
 # A layout other than the preferred one would cost the neighbouring layers a transposition.
 _UNUSUAL_LAYOUT_PENALTY = 1.05
+_HANDICAP_SECONDS, _HANDICAP_SHARE = 4e-7, 0.02
 
 
 class SearchStrategy:
@@ -272,8 +273,16 @@ class SearchStrategy:
         """Hill-climbs from the fastest candidates, and keeps only the variations that gain."""
         leaders = [key for key in self.fastest_on_resident_tensors() or self.fastest_first() if key in admitted]
         leaders = [key for key in leaders if self._seconds(key, resident=True) <= FAR_SLOWER * self._best]
+        varied = leaders[:_VARIED_LEADERS]
+        if self._is_layer and leaders:
+            # A shortlist has one setting of most kinds, so a family that is close may win at another.
+            close = _PROMISING_RATIO * self._seconds(leaders[0], resident=True)
+            families = {self._family(key): key for key in reversed(leaders) if self._seconds(key, True) <= close}
+            varied = list(
+                dict.fromkeys(varied + [key for key in leaders if key in families.values()][:_VARIED_FAMILIES])
+            )
         losers: list[str] = []
-        for leader in leaders[:_VARIED_LEADERS]:
+        for leader in varied:
             for _ in range(_VARIATION_ROUNDS):
                 start = leader
                 for key in self._variations(start):
@@ -346,7 +355,10 @@ class SearchStrategy:
         return (None if trial.rejection else trial.resident_seconds if resident else trial.seconds) or math.inf
 
     def _handicap(self, key: str) -> float:
-        return handicap_seconds(self._admitted[key]) if self._is_layer and key in self._admitted else 0.0
+        """A close win in isolation often loses between a network's other kernels, so the best estimate keeps a lead."""
+        if not self._is_layer or key == next(iter(self._admitted)):
+            return 0.0
+        return _HANDICAP_SECONDS + _HANDICAP_SHARE * self._seconds(key, resident=False)
 
     def _layout_penalty(self, key: str) -> float:
         problem = self._resident_problems.get(key, self._problem)
