@@ -45,7 +45,6 @@ _PROMISING_RATIO = 1.25
 _VARIED_LEADERS, _VARIED_FAMILIES, _VARIATION_ROUNDS, _IMPROVEMENT_RATIO = 2, 3, 3, 0.98
 # A layout other than the preferred one would cost the neighbouring layers a transposition.
 _UNUSUAL_LAYOUT_PENALTY = 1.05
-_HANDICAP_SECONDS, _HANDICAP_SHARE = 4e-7, 0.02
 
 
 class SearchStrategy:
@@ -107,19 +106,14 @@ class SearchStrategy:
 
     def fastest_first(self) -> list[str]:
         timed = [trial for trial in self._candidates.trials.values() if trial.seconds and not trial.rejection]
-        return [
-            trial.algorithm_id
-            for trial in sorted(timed, key=lambda trial: (trial.seconds or 0.0) + self._handicap(trial.algorithm_id))
-        ]
+        return [trial.algorithm_id for trial in sorted(timed, key=lambda trial: trial.seconds or 0.0)]
 
     def fastest_on_resident_tensors(self) -> list[str]:
         """Empty if no candidate's two modes differ."""
         if not self._resident_problems:
             return []
         timed = [key for key in self.fastest_first() if self._candidates.trials[key].resident_seconds]
-        return sorted(
-            timed, key=lambda key: self._seconds(key, resident=True) * self._layout_penalty(key) + self._handicap(key)
-        )
+        return sorted(timed, key=lambda key: self._seconds(key, resident=True) * self._layout_penalty(key))
 
     @property
     def _best(self) -> float:
@@ -353,12 +347,6 @@ class SearchStrategy:
     def _seconds(self, key: str, resident: bool) -> float:
         trial = self._candidates.trials[key]
         return (None if trial.rejection else trial.resident_seconds if resident else trial.seconds) or math.inf
-
-    def _handicap(self, key: str) -> float:
-        """A close win in isolation often loses between a network's other kernels, so the best estimate keeps a lead."""
-        if not self._is_layer or key == next(iter(self._admitted)):
-            return 0.0
-        return _HANDICAP_SECONDS + _HANDICAP_SHARE * self._seconds(key, resident=False)
 
     def _layout_penalty(self, key: str) -> float:
         problem = self._resident_problems.get(key, self._problem)
