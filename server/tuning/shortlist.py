@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convserve.core.problem import RELU, Convolution
 from convserve.server.algo_cache import Trial
-from convserve.server.engines.base import Candidate
+from convserve.server.engines.base import Candidate, Note
 from convserve.server.engines.rewrites.recipes import kernel_of, kind_of
 from convserve.server.signature import Signature
 from convserve.server.tuning.compile_costs import compiles_for_long, compiles_quickly, may_repay_compiling
@@ -40,6 +40,9 @@ class _Outcome(NamedTuple):
 def by_kind(candidates: Sequence[Candidate]) -> list[Listed]:
     """The first few of each kind, in the same order. A kernel that compiles for long gives way to its like."""
     counts, listed = Counter[str](), []
+    # A vendor's FFT loses by far on a network's filters, and would end batching if it won. On an H200, every kernel
+    # of the process also takes 0.2 µs longer once cuDNN's tiled FFT has run.
+    candidates = [each for each in candidates if Note.SPREADS_NAN not in each.notes]
     if any(each.compiles and not (compiles_quickly(each) or compiles_for_long(each)) for each in candidates):
         candidates = [each for each in candidates if not compiles_for_long(each)]
     for candidate in candidates:

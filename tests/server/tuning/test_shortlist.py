@@ -2,7 +2,7 @@
 
 from convserve.core.options import Precision
 from convserve.server.algo_cache import Trial
-from convserve.server.engines.base import Candidate
+from convserve.server.engines.base import Candidate, Note
 from convserve.server.signature import Signature
 from convserve.server.tuning.shortlist import SimilarProblems, by_kind, for_first_choice, worth_compiling_ahead
 from tests.support.inprocess import problem_of
@@ -78,3 +78,8 @@ def test_slow_compilers_are_left_out_where_they_cannot_gain():
 
     assert (ahead(4e-6), ahead(8e-6)) == ({"quick0"}, {"quick0", "usual0"})
     assert "long0" in names(by_kind([candidate("first"), candidate("long", compiles=True, compile_seconds=2)]))
+
+
+def test_only_our_own_fft_is_listed():
+    ffts = {"ours": {Note.FFT}, "vendors": {Note.FFT, Note.SPREADS_NAN}}
+    assert names(by_kind([candidate(name, notes=frozenset(notes)) for name, notes in ffts.items()])) == {"ours0"}
