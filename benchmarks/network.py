@@ -75,14 +75,17 @@ def _start_peers(running: ExitStack, chosen: list[tuple[str, int]], folder: Path
 
 
 def _load(client: Client, case: _Case) -> Program:
-    name = f"net{case.folder.name}"
-    return client.load_onnx(case.folder / "net.onnx", name=name, dtype="float16", precision="fast", tuning="wait")
+    """Warmed at exactly its batch, which would otherwise be split to the size of another case of the same network."""
+    shape = (case.batch, *compiled_peer.NETWORKS[case.name].sample)
+    path, name = case.folder / "net.onnx", f"net{case.folder.name}"
+    return client.load_onnx(
+        path, name=name, dtype="float16", precision="fast", tuning="wait", max_batch=1, warm=[shape]
+    )
 
 
 def _tune(case: _Case, state: Path) -> float:
     with servers.convserve(engine="cudnn", state_dir=state) as server, connect(server.address) as client:
-        program, x, started = _load(client, case), np.load(case.folder / "arrays.npz")["x"], time.perf_counter()
-        program(x)
+        started, program = time.perf_counter(), _load(client, case)
         server.wait_until_tuned()
         client.remove_program(program.name)
         print(f"{case.name} at batch {case.batch} is tuned", flush=True)

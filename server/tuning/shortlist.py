@@ -40,8 +40,7 @@ class _Outcome(NamedTuple):
 def by_kind(candidates: Sequence[Candidate]) -> list[Listed]:
     """The first few of each kind, in the same order. A kernel that compiles for long gives way to its like."""
     counts, listed = Counter[str](), []
-    # A vendor's FFT loses by far on a network's filters, and would end batching if it won. On an H200, every kernel
-    # of the process also takes 0.2 µs longer once cuDNN's tiled FFT has run.
+    # A vendor's FFT loses by far on a network's filters, and would end batching if it won.
     candidates = [each for each in candidates if Note.SPREADS_NAN not in each.notes]
     if any(each.compiles and not (compiles_quickly(each) or compiles_for_long(each)) for each in candidates):
         candidates = [each for each in candidates if not compiles_for_long(each)]
