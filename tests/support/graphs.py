@@ -1,5 +1,6 @@
 """A graph and the same network in PyTorch float64, built side by side."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 from convserve.client import Graph
 from convserve.core.problem import RELU, ActivationFunction, Gate
+from convserve.server.programs.store import ProgramStore, ProgramUpload
 from tests.support.inprocess import problem_of
 from tests.support.oracle import TOLERANCES, Case, random_array, relative_error, to_layout
 
@@ -210,3 +212,12 @@ def direct_case(seed):
     x, w, addend, expected = (np.ascontiguousarray(to_layout(each, case.layout)) for each in (x, w, addend, y))
     problem = replace(problem_of(case, "forward"), residual=residual, activation=activation)
     return problem, [x, w, bias, addend][: 3 + residual], expected
+
+
+def store(config, name, twin, policy, max_batch=32):
+    """Stores the program with no server."""
+    graph, weights = twin.graph._finished()
+    with closing(ProgramUpload(ProgramStore(config), "", name, graph, policy, max_batch)) as upload:
+        for weight in weights:
+            upload.write(memoryview(weight.tobytes()))
+        return upload.commit()

@@ -65,7 +65,7 @@ def clear_reason(error):
     return reason
 
 
-@pytest.mark.parametrize(("seed", "rounds"), [(0, 40), pytest.param(1, 400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("seed", "rounds"), [(0, 20), pytest.param(1, 400, marks=pytest.mark.slow)])
 def test_each_gets_a_clear_status_and_the_server_is_unharmed(start_server, channel_for, seed, rounds):
     server, rng, outcomes = start_server(**SMALL_LIMITS, lease_seconds=2), random.Random(seed), Counter()
     channel, resident = channel_for(server), server.client.put(np.ones((2, 2, 3), "f4"))

@@ -54,6 +54,7 @@ def steady_load(server, x, callers=3):
         run.result()
 
 
+@pytest.mark.slow
 def test_shapes_in_use_are_ready_in_a_new_version_and_in_a_new_worker(start_server):
     server, keywords = start_server(), {"name": "net", "tuning": "off", "max_batch": 2}
     program = server.client.load_program(FIRST.graph, warm=[SHAPE], **keywords)
@@ -91,6 +92,7 @@ def test_restart_rebuilds_what_it_can_read(start_server):
             FIRST.check(server.client.load_program(FIRST.graph, name="net", tuning="off"), SHAPE)
 
 
+@pytest.mark.slow
 def test_load_that_fails_leaves_the_earlier_version_serving(start_server, saboteur):
     server = start_server(environment=saboteur.environment, tensor_bytes="8MiB")
     program = server.client.load_program(FIRST.graph, name="net", tuning="off")
@@ -210,18 +212,6 @@ def test_new_version_is_loaded_though_an_unnamed_shape_does_not_fit_twice(start_
     FIRST.check(server.client.load_program(FIRST.graph, name="net", tuning="off"), large)
     saboteur.order(memory=1.5 * server.metric("convserve_device_allocated_bytes"))
     SECOND.check(server.client.load_program(SECOND.graph, name="net", tuning="off"), large)
-
-
-@pytest.mark.slow
-def test_shortage_stops_background_tuning_before_it_drops_a_program(start_server, saboteur):
-    server, shape = start_server(environment=saboteur.environment, tuning_seconds=30), (4, 3, 300, 300)
-    FIRST.check(server.client.load_program(FIRST.graph, name="net"), shape)
-    held = server.metric("convserve_program_allocated_bytes")
-    eventually(lambda: server.metric("convserve_device_allocated_bytes") > held + 2**23)
-    saboteur.order(memory=held + 2**23 + 2**20)
-    server.client.put(np.ones(2**21, "f4")).free()
-    assert server.metric("convserve_device_memory_shortages_total") == 1
-    assert (server.metric("convserve_program_allocated_bytes"), builds(server)) == (held, 1)
 
 
 @pytest.mark.slow

@@ -15,12 +15,11 @@ from convserve.server.engines.base import EngineError
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.memory.task_buffers import HostOperand
 from convserve.server.metrics.registry import DeviceMetrics
-from convserve.server.programs.store import ProgramStore, ProgramUpload
 from convserve.server.runtime.runtime import Runtime
 from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.tasks import TaskContext, WarmProgram
 from tests.support.deferred import deferred_engine
-from tests.support.graphs import block
+from tests.support.graphs import block, store
 
 TWINS, SAMPLE, MAX_BATCH, REUSED = (block(seed=1), block(seed=2)), (3, 6, 5), 8, 12345
 
@@ -53,13 +52,7 @@ def warmed(tmp_path):
     with closing(Runtime(deferred_engine(rng), KernelCache(), config, DeviceMetrics())) as runtime:
         scheduler, programs = Scheduler(runtime), []
         for twin in TWINS:
-            (graph, weights), name = twin.graph._finished(), f"net{len(programs)}"
-            with closing(
-                ProgramUpload(ProgramStore(config), "", name, graph, Policy(tuning=Tuning.OFF), MAX_BATCH)
-            ) as upload:
-                for weight in weights:
-                    upload.write(memoryview(weight.tobytes()))
-                programs.append(stored := upload.commit())
+            programs.append(stored := store(config, f"net{len(programs)}", twin, Policy(tuning=Tuning.OFF), MAX_BATCH))
             task = stored.task((TensorSpec(DType.FLOAT32, (1, *SAMPLE)),))
             scheduler.complete(WarmProgram(task, task.path, for_batching=True))
         # No further size is built from here on.

@@ -5,9 +5,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import TensorNotFoundError
 from convserve.core.geometry import Operation
-from convserve.core.options import Policy
+from convserve.core.options import Policy, Tuning
 from convserve.server.common.config import Config
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.memory.task_buffers import HostOperand, ResidentOperand
@@ -15,6 +16,7 @@ from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.runtime import Runtime
 from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.tasks import Compute, ComputeStep, TaskContext, Transfer, Tune
+from tests.support.graphs import block, store
 from tests.support.inprocess import CpuEngine, problem_of
 from tests.support.oracle import Case, assert_close
 
@@ -62,3 +64,17 @@ def test_resident_operand_is_its_owners_and_is_refused_before_any_tuning(runtime
     assert not runtime.searches
     next(runtime.prepare(FORWARD, operands, owner="first"))
     assert runtime.searches
+
+
+def test_shortage_stops_background_tuning_before_it_drops_a_program(runtime, tmp_path):
+    scheduler, twin, metrics = Scheduler(runtime), block(), runtime.metrics
+    x, y, large = twin.array((4, 3, 64, 64)), np.empty((4, 5), "f4"), np.ones(2**16, "f4")
+    program = store(Config(state_dir=tmp_path), "net", twin, Policy(tuning=Tuning.BACKGROUND))
+    scheduler.complete(program.task((TensorSpec(DType.FLOAT32, x.shape),)), on_host(x, y))
+    held = metrics.allocated_bytes.total()
+    while metrics.allocated_bytes.total() == held:
+        scheduler.run_next()
+    runtime._memory._capacity = metrics.allocated_bytes.total()
+    scheduler.complete(Transfer(TensorSpec(DType.FLOAT32, large.shape)), on_host(large))
+    assert (metrics.shortages.total(), metrics.program_bytes.total()) == (1, held)
+    assert scheduler.background.next_priority() is None
