@@ -9,7 +9,7 @@ import pytest
 from convserve.client import DeadlineExceededError, InvalidArgumentError, NoAlgorithmError, OverloadedError, connect
 from convserve.server.signature import digest
 from tests.support.oracle import OPS, Case
-from tests.support.servers import eventually
+from tests.support.servers import eventually, frozen
 
 CASE = Case((2, 8, 20, 20), (8, 8, 3, 3), padding=1)
 # Its candidates take a CPU a few seconds in all.
@@ -85,10 +85,12 @@ def test_full_queue_is_overload_but_tensors_can_be_freed(start_server):
     server = start_server(queue_length=1, tuning_seconds=2)
     with ThreadPoolExecutor(1) as pool:
         resident = server.client.put([1.0])
-        tuning = pool.submit(server.client.tune, *SLOW)
-        eventually(lambda: server.metric("convserve_algo_cache_misses_total"))
-        with connect(server.address, retry_seconds=0) as hasty, pytest.raises(OverloadedError, match="queue_length"):
-            stats_of(hasty)
+        # The worker is stopped, since a GPU could finish the search before the second call comes.
+        with connect(server.address, retry_seconds=0, shared_memory=False) as hasty, frozen(server.worker_pid):
+            tuning = pool.submit(server.client.tune, *SLOW)
+            eventually(lambda: server.metric("convserve_queue_depth"))
+            with pytest.raises(OverloadedError, match="queue_length"):
+                stats_of(hasty)
         resident.free()
         assert server.client.info().resident_bytes == 0
         # This one waits its turn.

@@ -57,11 +57,12 @@ def warm(client, case=CASE):
 
 
 @pytest.mark.parametrize("transport", LANES)
-def test_replays_are_right_and_counted_like_any_request(server, connect_to, transport):
-    x, _, dy = CASE.operands()
+def test_replays_are_right_and_counted_like_any_request(start_server, connect_to, transport):
+    # Another test's background tuning would have the call recorded again.
+    server, (x, _, dy) = start_server(), CASE.operands()
     with connect_to(server) as client, ExitStack() as counts:
         w, resident = warm(client)
-        # Background tuning would have the call recorded again.
+        # The last of those calls is counted after its reply.
         time.sleep(0.05)
         for expected, name, labels in (
             (9, "tensor_requests_total", {"route": f"{NAMES[transport]}_direct"}),
