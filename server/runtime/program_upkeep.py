@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from convserve.core.errors import ConvError, InvalidArgumentError, ProgramNotFoundError
 from convserve.core.graph_rules import input_specs
@@ -47,7 +48,7 @@ class ProgramUpkeep:
         self._untuned: dict[Executable, ReadyShape] = {}
         self._tuning: Executable | None = None
         # What has been dealt with lately, so that a call which repeats costs one lookup.
-        self._seen: set[object] = set()
+        self._seen: WeakKeyDictionary[Executable | ReadyShape, set[object]] = WeakKeyDictionary()
         self._seen_since = 0.0
 
     def has_work(self, priority: Priority) -> bool:
@@ -64,7 +65,7 @@ class ProgramUpkeep:
     def note_run(self, shape: ReadyShape, task: RunProgram, executable: Executable) -> None:
         executable.runs += 1
         self._cache.touch(shape, task.path)
-        if self._is_new((task.name, executable)):
+        if self._is_new(executable, task.name):
             shape.used_at = time.monotonic()
             self._note_untuned(shape, executable)
             self._record(task, shape, executable.size)
@@ -79,7 +80,7 @@ class ProgramUpkeep:
     def note_waiting(self, shape: ReadyShape, task: RunProgram, samples: int) -> None:
         """Several calls with that many samples in all could run together."""
         shape.repeats = 0
-        if samples not in shape.executables and self._is_new((shape, "waiting", samples)):
+        if samples not in shape.executables and self._is_new(shape, ("waiting", samples)):
             sizes = standard_sizes(task.max_batch, self._on_host)
             below = max(size for size in sizes if size <= samples)
             self._want(shape, task, [below, min(size for size in sizes if size >= samples)])
@@ -114,10 +115,10 @@ class ProgramUpkeep:
         self._untuned = {each: shape for each, shape in self._untuned.items() if _is_ready(shape, each)}
         self._report()
 
-    def _is_new(self, fact: object) -> bool:
-        if fact in self._seen:
+    def _is_new(self, subject: Executable | ReadyShape, fact: object) -> bool:
+        if fact in (facts := self._seen.setdefault(subject, set())):
             return False
-        self._seen.add(fact)
+        facts.add(fact)
         return True
 
     def _record(self, task: RunProgram, shape: ReadyShape, size: int) -> None:
@@ -138,7 +139,7 @@ class ProgramUpkeep:
 
     def _want(self, shape: ReadyShape, task: RunProgram, sizes: Iterable[int]) -> None:
         for size in sizes:
-            if size not in shape.executables and self._is_new((shape, size)):
+            if size not in shape.executables and self._is_new(shape, size):
                 self._wanted.setdefault(task.with_batch(size), False)
 
     def _prepare(self, task: RunProgram, for_batching: bool) -> Steps[None]:
