@@ -396,14 +396,6 @@ def test_every_field_of_tritons_own_schema_is_read(tmp_path):
 
 
 @pytest.mark.slow
-def test_committed_stubs_are_what_the_schema_generates(tmp_path):
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"--python_out={tmp_path}", f"--pyi_out={tmp_path}"]
-    subprocess.run([*protoc, "-Iconvserve/protos=protos", "convserve/protos/v1/triton_config.proto"], cwd=ROOT)
-    for stub in ("triton_config_pb2.py", "triton_config_pb2.pyi"):
-        assert (tmp_path / "convserve/protos/v1" / stub).read_text() == (ROOT / "protos/v1" / stub).read_text()
-
-
-@pytest.mark.slow
 def test_examples_of_the_manual(server, run):
     write_model("net.onnx")
     write_model("inpaint.onnx", graph=TWO_INPUTS)

@@ -2,20 +2,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from google.protobuf import descriptor_pb2
 
 ROOT = Path(__file__).parents[2]
 
 
-def protoc(*options):
-    source = ["-Iconvserve/protos=protos", "convserve/protos/v1/convserve.proto"]
+def protoc(*options, name="convserve"):
+    source = ["-Iconvserve/protos=protos", f"convserve/protos/v1/{name}.proto"]
     subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *source, *options], cwd=ROOT, check=True)
 
 
-def test_committed_stubs_are_what_the_contract_generates(tmp_path):
-    protoc(*(f"--{kind}_out={tmp_path}" for kind in ("python", "pyi", "grpc_python")))
+@pytest.mark.parametrize(("name", "more"), [("convserve", ["grpc_python"]), ("inference", []), ("triton_config", [])])
+def test_committed_stubs_are_what_the_contract_generates(tmp_path, name, more):
+    protoc(*(f"--{kind}_out={tmp_path}" for kind in ("python", "pyi", *more)), name=name)
     stubs = list((tmp_path / "convserve/protos/v1").iterdir())
-    assert len(stubs) == 3
+    assert len(stubs) == 2 + len(more)
     assert [stub.name for stub in stubs if stub.read_text() != (ROOT / "protos/v1" / stub.name).read_text()] == []
 
 
