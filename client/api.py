@@ -1,8 +1,10 @@
 """`Client`, and the functions `connect` and `output_shape`."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, Unpack
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -38,6 +40,10 @@ from convserve.core.options import Layout, parse_bool, parse_choice, parse_int, 
 from convserve.core.problem import Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 
+# For PyTorch's operators, whose arguments can hold a string but not a client.
+clients_by_key: "WeakValueDictionary[str, Client]" = WeakValueDictionary()
+_numbers = itertools.count()
+
 
 class Client:
     """Made by `connect` or `local`. Threads may share it, and it keeps working after a fork.
@@ -53,6 +59,8 @@ class Client:
         self._on_close = on_close
         self._router = router or TensorRouter(config)
         self._pool = self._router.pool
+        self._key = f"client {next(_numbers)}"
+        clients_by_key[self._key] = self
 
     @property
     def address(self) -> str:

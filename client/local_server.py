@@ -70,7 +70,7 @@ def local(*, timeout: float | None = None, **settings: Any) -> Client:
     return Client(ClientConfig((report["listen"],), timeout), stop)
 
 
-def default_client() -> Client:
+def default_client(operand: Any = None) -> Client:
     """For adapters given no client: one of CONVSERVE_ADDRESS, or of a local server that ends with this process."""
     address = os.environ.get("CONVSERVE_ADDRESS", "")
     with _locks.setdefault(os.getpid(), threading.Lock()):

@@ -3,7 +3,8 @@
 import ctypes
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,11 @@ def as_array(name: str, given: Any) -> Array:
         advice = "await it first" if inspect.isawaitable(given) else "give an array of numbers or a RemoteTensor"
         raise InvalidArgumentError(f"{name} is {type(given).__name__}; {advice}")
     return array
+
+
+def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether an array of shape N, C, spatial has its channels innermost. The strides count elements."""
+    return len(shape) > 2 and strides[1] == 1 and strides[-1] >= shape[1] and math.prod(shape[1:]) > 1
 
 
 def chunks_of(array: Array) -> Iterator[memoryview]:

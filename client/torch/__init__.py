@@ -8,7 +8,7 @@ from torch import Tensor
 
 from convserve.client.api import Client
 from convserve.client.local_server import default_client
-from convserve.client.torch_module import load, to_tensor
+from convserve.client.torch.remote_module import load, to_tensor
 from convserve.core.dtypes import Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import parse_ints
