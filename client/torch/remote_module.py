@@ -12,7 +12,8 @@ from convserve.client.api import Client
 from convserve.client.common.keywords import LoadKeywords, check_keywords
 from convserve.client.local_server import default_client
 from convserve.client.programs.program import Program
-from convserve.core.dtypes import Array, DType
+from convserve.client.torch.kernels import to_tensor
+from convserve.core.dtypes import DType
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.extras import install_command
 
@@ -32,14 +33,15 @@ class RemoteModule:
         if len(inputs) != len(dtypes) or not all(isinstance(each, Tensor) for each in inputs):
             given = ", ".join(type(each).__name__ for each in inputs) or "nothing"
             raise InvalidArgumentError(f"{self.program.name} takes {len(dtypes)} tensors, but was given {given}")
+        device = inputs[0].device if inputs[0].is_cuda else "cpu"
         sent = (
             x.detach().to(
-                "cpu", getattr(torch, dtype) if x.is_floating_point() and DType(dtype).is_real_float else None
+                device, getattr(torch, dtype) if x.is_floating_point() and DType(dtype).is_real_float else None
             )
             for x, dtype in zip(inputs, dtypes, strict=True)
         )
-        arrays = self.program(*sent, timeout=timeout)
-        tensors = (to_tensor(each, inputs[0]) for each in (arrays if isinstance(arrays, tuple) else [arrays]))
+        results = self.program(*sent, timeout=timeout)
+        tensors = (to_tensor(each, inputs[0]) for each in (results if isinstance(results, tuple) else [results]))
         return _pytree.tree_unflatten([None if is_none else next(tensors) for is_none in self._is_none], self._results)
 
 
@@ -72,9 +74,3 @@ def load(
         name = f"{re.sub('[^A-Za-z0-9]', '', type(module).__name__)[:64] or 'module'}-{digest}"
     program = (client or default_client()).load_onnx(model, name=name, dtype=dtype, **keywords)
     return RemoteModule(program, exported.exported_program)
-
-
-def to_tensor(array: Array, like: Tensor) -> Tensor:
-    if array.dtype == DType.BFLOAT16.numpy:
-        return torch.from_numpy(array.view("i2")).view(torch.bfloat16).to(like.device)
-    return torch.from_numpy(array).to(like.device)

@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import gradcheck, gradgradcheck
 
 from convserve.client import InvalidArgumentError
 from convserve.client import torch as remote
@@ -35,7 +36,7 @@ def test_matches_pytorch_and_passes_gradcheck(client, served_or_refused, call, d
 
     with served_or_refused(dtype):
         torch.testing.assert_close(convolve(*tensors), getattr(F, name)(*tensors, *arguments), rtol=1e-11, atol=1e-11)
-        assert torch.autograd.gradcheck(convolve, tensors, nondet_tol=1e-12)
+        assert gradcheck(convolve, tensors, nondet_tol=1e-12)
 
 
 def test_cnn_follows_the_local_loss_curve(client):
@@ -72,13 +73,6 @@ def test_bfloat16_channels_last_and_a_frozen_weight(client):
     torch.testing.assert_close(x.grad, exact.grad.bfloat16())
 
 
-@pytest.mark.parametrize("name", ["conv1d", "conv_transpose1d"])
-def test_second_derivative_is_refused_rather_than_zero(client, name):
-    x, w = torch.ones(1, 1, 4, requires_grad=True), torch.ones(1, 1, 2, requires_grad=True)
-    with pytest.raises(InvalidArgumentError, match="no second derivatives"):
-        torch.autograd.grad(getattr(remote, name)(x, w, client=client).sum(), x, create_graph=True)
-
-
 def test_refuses_what_pytorch_refuses(client):
     x, w = torch.ones(1, 1, 4, 4), torch.ones(1, 1, 2, 2)
     with pytest.raises(InvalidArgumentError, match="1-D convolution takes 3 axes"):
@@ -87,6 +81,31 @@ def test_refuses_what_pytorch_refuses(client):
         remote.conv2d(x, w, stride=2, padding="same", client=client)
     with pytest.raises(InvalidArgumentError, match=r"padding is \(1, 1, 0, 0\)"):
         remote.conv2d(x, w, padding=(1, 1, 0, 0), client=client)
+    with pytest.raises(InvalidArgumentError, match="bias is list"):
+        remote.conv2d(x, w, [1.0], client=client)
+    with pytest.raises(InvalidArgumentError, match="the filter must fit"):
+        remote.conv2d(w, x, client=client)
+    with pytest.raises(InvalidArgumentError, match=r"x of shape \(2, 4, 4\) has 2 channels"):
+        remote.conv2d(torch.ones(2, 4, 4), w, client=client)
+    with pytest.raises(InvalidArgumentError, match="stride is"):
+        remote.conv2d(x, w, stride=[0], client=client)
+    with pytest.raises(InvalidArgumentError, match="must be smaller than the stride"):
+        remote.conv_transpose2d(x, w, output_padding=1, client=client)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("call", CALLS, ids=lambda call: call[0])
+def test_forward_mode_and_second_derivatives_pass_gradcheck(client, served_or_refused, call, dtype):
+    name, *shapes, arguments = call
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    convolve = partial(getattr(remote, name), client=client)
+    options = {"fast_mode": True, "nondet_tol": 1e-12, "check_batched_grad": True}
+    with served_or_refused(dtype):
+        assert gradcheck(lambda *each: convolve(*each, *arguments), tensors, check_forward_ad=True, **options)
+        assert gradgradcheck(lambda *each: convolve(*each, *arguments), tensors, check_fwd_over_rev=True, **options)
 
 
 @pytest.mark.gpu
@@ -98,5 +117,3 @@ def test_tensors_on_a_gpu_come_back_there(client):
         ours, theirs = getattr(remote, name)(x, w, client=client), getattr(F, name)(x, w)
         torch.testing.assert_close(ours, theirs)
         torch.testing.assert_close(torch.autograd.grad(ours.sum(), (x, w)), torch.autograd.grad(theirs.sum(), (x, w)))
-    with pytest.raises(InvalidArgumentError, match="x is not in host memory"):
-        client.forward(x, w)
