@@ -6,9 +6,10 @@ PYTEST := $(BIN)/python -P -m pytest
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iconvserve/protos=protos --python_out=build/stubs --pyi_out=build/stubs
 PACKAGES := cli client core protos server
 CUDA := cuda,pinned
+GPU_ROUTES := embedded-cupy,embedded-torch,cuda_ipc-cupy,cuda_ipc-torch
 comma := ,
 
-.PHONY: demo serve test lint test-slow test-gpu test-miopen test-image soak fuzz bench protos clean
+.PHONY: demo serve test lint test-slow test-embedded test-gpu test-miopen test-image soak fuzz bench protos clean
 
 demo: $(VENV)/.base
 	$(BIN)/convserve demo
@@ -24,8 +25,12 @@ test: lint
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
 
+test-embedded: $(VENV)/.dev
+	$(PYTEST) -n 2 --dist worksteal --routes embedded -m "conformance and not slow and not soak" $(ARGS)
+
 test-gpu: $(VENV)/.networks
 	$(PYTEST) --engine cudnn --every-transport -m "(gpu or conformance) and not soak" $(ARGS)
+	$(PYTEST) --engine cudnn --routes $(GPU_ROUTES) -m "conformance and not soak" $(ARGS)
 	$(PYTEST) --engine cudnn -m "not slow" tests/client tests/server tests/cli/test_job_* $(ARGS)
 	$(PYTEST) --engine cudnn -m slow tests/client/programs tests/client/test_sdk.py tests/client/test_routing.py \
 		tests/server/programs tests/server/worker tests/server/supervisor/test_faults.py \

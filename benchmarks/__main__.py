@@ -17,8 +17,11 @@ NAMES = (
     "ready",
     "filters",
     "jobs",
+    "embedded",
+    "gpu_routes",
+    "jsense",
 )
-_NEED_A_GPU = ("device", "cold", "network", "traffic", "ready", "filters")
+_NEED_A_GPU = ("device", "cold", "network", "traffic", "ready", "filters", "embedded", "gpu_routes", "jsense")
 
 
 def main(arguments: list[str]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks.turns import Turns, TurnTakingDevice
-from benchmarks.workloads import Workload, check
+from benchmarks.workloads import Workload, channels_last, check
 from convserve.core import geometry
 from convserve.core.dtypes import Array, DType, TensorSpec
 from convserve.core.options import Policy, Precision, parse_settings
@@ -65,7 +65,7 @@ class Rig:
         settings = parse_settings({**layer.keywords, "activation": "relu" if case.fused else None})
         problem = geometry.describe(Direction(case.op), DType(case.dtype), layer.x, layer.w, settings, case.fused)
         started = self._turns.clock()
-        self._tune(Tune(problem, policy, chosen_only=True))
+        self.tune(Tune(problem, policy, chosen_only=True))
         figures: dict[str, Any] = {"tuning_seconds": round(self._turns.clock() - started, 2)}
         step = partial(
             ComputeStep, geometry.Operation(problem, problem.output), policy, tuple(range(len(problem.inputs)))
@@ -96,7 +96,7 @@ class Rig:
 
             peers = {
                 "pytorch_nchw": partial(layer.in_pytorch, case.op, *operands, *bias),
-                "pytorch_nhwc": partial(layer.in_pytorch, case.op, *map(_channels_last, operands), *bias),
+                "pytorch_nhwc": partial(layer.in_pytorch, case.op, *map(channels_last, operands), *bias),
             }
             for name, run in peers.items():
                 # PyTorch does not check its algorithms' accuracy; this is only to catch a wrong call.
@@ -108,7 +108,7 @@ class Rig:
             torch.cuda.synchronize()
         return figures
 
-    def _tune(self, task: Tune) -> None:
+    def tune(self, task: Tune) -> None:
         """Other processes get the GPU between its trials."""
         outcomes: list[object] = []
         self._scheduler.submit(task, (), TaskContext(), outcomes.append)
@@ -179,9 +179,3 @@ def _replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / 1000
-
-
-def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.unsqueeze(2) if tensor.ndim == 3 else tensor
-    layout = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
-    return torch.empty_like(tensor, memory_format=layout).copy_(tensor)

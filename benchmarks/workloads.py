@@ -41,13 +41,17 @@ class Workload:
         shapes = (self.x, self.w, output_shape(self.x, self.w, **self.keywords))
         return [torch.randn(shape, generator=generator, device=device, dtype=dtype) for shape in shapes]
 
+    def geometry_for(self, w: torch.Tensor) -> tuple[Any, ...]:
+        """The last arguments of `torch.convolution`."""
+        extra, rank = w.ndim - len(self.w), len(self.w) - 2
+        stride, padding = [1] * extra + [self.stride] * rank, [0] * extra + [self.padding] * rank
+        return stride, padding, [1] * len(stride), False, [0] * len(stride), self.groups
+
     def in_pytorch(
         self, op: str, x: torch.Tensor, w: torch.Tensor, dy: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         """A bias brings a ReLU with it. A 1-D layer may come as a single row, which is how it can be channels-last."""
-        extra, rank = w.ndim - len(self.w), len(self.w) - 2
-        stride, padding = [1] * extra + [self.stride] * rank, [0] * extra + [self.padding] * rank
-        geometry = (stride, padding, [1] * len(stride), False, [0] * len(stride), self.groups)
+        geometry = self.geometry_for(w)
         if op == "forward":
             y = torch.convolution(x, w, bias, *geometry)
             return y if bias is None else y.relu_()
@@ -76,6 +80,13 @@ def read(pattern: str = "") -> list[Workload]:
         for row in csv.DictReader(line for line in lines if not line.startswith("#"))
         if re.search(pattern, row["id"])
     ]
+
+
+def channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    """A 1-D tensor becomes a single row, since PyTorch has no such format for it."""
+    tensor = tensor.unsqueeze(2) if tensor.ndim == 3 else tensor
+    layout = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+    return torch.empty_like(tensor, memory_format=layout).copy_(tensor)
 
 
 def check(label: str, actual: Any, expected: torch.Tensor, tolerance: float) -> float:

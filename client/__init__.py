@@ -1,10 +1,10 @@
 """The convserve SDK. Each of its layers imports only from those to its right:
 
-dask, signal, torch > aio, local_server > api > jobs, onnx > programs > routing > transport > calls > common
+dask, signal, torch > aio, local_server > api > jobs, onnx > programs > routing > transport > calls > gpu > common
 """
 
 from convserve.client.aio import AsyncClient, AsyncJob, AsyncProgram, connect_async
-from convserve.client.api import Client, connect, output_shape
+from convserve.client.api import Client, connect, embedded, output_shape
 from convserve.client.calls.remote_tensor import RemoteTensor
 from convserve.client.common.results import Candidate, Info, JobStatus, ProgramInfo, Stats
 from convserve.client.jobs.job import Job, JobFailure
@@ -62,6 +62,7 @@ __all__ = [
     "UnavailableError",
     "connect",
     "connect_async",
+    "embedded",
     "local",
     "output_shape",
 ]

@@ -5,14 +5,16 @@ import functools
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from convserve.client.api import Client, connect
+from convserve.client.calls.gpu_call import arrays_in
 from convserve.client.common.cancellation import CancelScope
 from convserve.client.common.config import ConnectKeywords
 from convserve.client.common.keywords import LoadKeywords, ProgramKeywords, SubmitKeywords, parse_timeout
 from convserve.client.common.results import JobStatus, ProgramInfo
+from convserve.client.gpu.array import on_gpu
 from convserve.client.jobs.job import Job, JobFailure
 from convserve.client.programs.graph import Graph
 from convserve.client.programs.program import Program
@@ -32,6 +34,21 @@ def _awaitable(
         return await self._call(functools.partial(method, self._client, *arguments), keywords)
 
     return wrapper  # type: ignore[return-value]
+
+
+def _on_current_streams(work: "functools.partial[_Result]") -> Callable[[], _Result]:
+    """Each thread has current streams of its own, and the arguments are in order with this thread's."""
+    arguments = (each for given in (*work.args, *work.keywords.values()) for each in arrays_in(given))
+    arrays = filter(None, (on_gpu("an operand", each) for each in arguments))
+    streams = {each.library: each.library.current_stream(each.ordinal) for each in arrays}
+
+    def run() -> _Result:
+        with ExitStack() as entered:
+            for stream in streams.values():
+                entered.enter_context(stream)
+            return work()
+
+    return run if streams else work
 
 
 class AsyncClient:
@@ -106,7 +123,7 @@ class AsyncClient:
         all_stats: list[Any] = []
         if callable(on_stats):
             keywords["on_stats"] = all_stats.append
-        result = await self._run(functools.partial(method, **keywords), timeout)
+        result = await self._run(_on_current_streams(functools.partial(method, **keywords)), timeout)
         if callable(on_stats):
             for stats in all_stats:
                 on_stats(stats)

@@ -1,4 +1,4 @@
-"""`Client`, and the functions `connect` and `output_shape`."""
+"""`Client`, and the functions `connect`, `embedded` and `output_shape`."""
 
 import itertools
 import logging
@@ -9,7 +9,6 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from convserve.client.calls.arrays import as_array
-from convserve.client.calls.call import TensorCall
 from convserve.client.calls.remote_tensor import RemoteTensor, check_remote
 from convserve.client.common.config import ClientConfig, ConnectKeywords, parse_config
 from convserve.client.common.keywords import (
@@ -25,12 +24,14 @@ from convserve.client.common.keywords import (
     parse_timeout,
 )
 from convserve.client.common.results import Candidate, Info, JobStatus, ProgramInfo, from_message
+from convserve.client.gpu.array import GpuArray, on_gpu
 from convserve.client.jobs import upload
 from convserve.client.jobs.job import Job, find_job, list_jobs
 from convserve.client.programs import store
 from convserve.client.programs.graph import Graph
 from convserve.client.programs.program import Program
 from convserve.client.routing.router import TensorRouter
+from convserve.client.routing.shortcuts import EmbeddedRouter
 from convserve.core import geometry
 from convserve.core.dtypes import Array, DType, Shape, TensorSpec, parse_dtype
 from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError
@@ -46,10 +47,10 @@ _numbers = itertools.count()
 
 
 class Client:
-    """Made by `connect` or `local`. Threads may share it, and it keeps working after a fork.
+    """Made by `connect`, `local` or `embedded`. Threads may share it, and it keeps working after a fork.
 
-    An operand is any array in host memory, or a `RemoteTensor`. A result is a NumPy array, or with
-    `keep=True` a `RemoteTensor`.
+    An operand is any array in host memory or on an NVIDIA GPU, or a `RemoteTensor`. A result is a NumPy array; or if an
+    operand is on a GPU, an array of its library there; or with `keep=True` a `RemoteTensor`.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class Client:
     ) -> None:
         self._config = config
         self._on_close = on_close
-        self._router = router or TensorRouter(config)
+        self._router = router or (TensorRouter if config.embedded is None else EmbeddedRouter)(config)
         self._pool = self._router.pool
         self._key = f"client {next(_numbers)}"
         clients_by_key[self._key] = self
@@ -70,26 +71,26 @@ class Client:
     def forward(self, x: Any, w: Any, bias: Any = None, **keywords: Unpack[ConvolutionKeywords]) -> Any:
         """activation(conv(x, w) + bias)."""
         check_keywords("forward", keywords, ConvolutionKeywords)
-        return self._router.run(TensorCall("forward", {"x": x, "w": w, "bias": bias}, None, keywords))["forward"]
+        return self._router.call("forward", {"x": x, "w": w, "bias": bias}, None, keywords)["forward"]
 
     def dgrad(
         self, dy: Any, w: Any, x_shape: Sequence[int], bias: Any = None, **keywords: Unpack[ConvolutionKeywords]
     ) -> Any:
         """The gradient of x. The keywords describe the forward convolution."""
         check_keywords("dgrad", keywords, ConvolutionKeywords)
-        return self._router.run(TensorCall("dgrad", {"dy": dy, "w": w, "bias": bias}, x_shape, keywords))["dgrad"]
+        return self._router.call("dgrad", {"dy": dy, "w": w, "bias": bias}, x_shape, keywords)["dgrad"]
 
     def wgrad(self, dy: Any, x: Any, w_shape: Sequence[int], **keywords: Unpack[GradientKeywords]) -> Any:
         """The gradient of w. The keywords describe the forward convolution."""
         check_keywords("wgrad", keywords, GradientKeywords)
-        return self._router.run(TensorCall("wgrad", {"dy": dy, "x": x}, w_shape, keywords))["wgrad"]
+        return self._router.call("wgrad", {"dy": dy, "x": x}, w_shape, keywords)["wgrad"]
 
     def backward(
         self, dy: Any, x: Any, w: Any, *, wrt: Sequence[str] = ("x", "w", "bias"), **keywords: Unpack[GradientKeywords]
     ) -> tuple[Any, Any, Any]:
         """(dx, dw, db) in one round trip, with None for each that `wrt` leaves out."""
         check_keywords("backward", keywords, GradientKeywords)
-        gradients = self._router.run(TensorCall("backward", {"dy": dy, "x": x, "w": w}, wrt, keywords))
+        gradients = self._router.call("backward", {"dy": dy, "x": x, "w": w}, wrt, keywords)
         dx, dw, db = map(gradients.get, GRADIENTS)
         return dx, dw, db
 
@@ -98,16 +99,16 @@ class Client:
     ) -> Any:
         """Transposed convolution. Channels-first, w is C_in,C_out/groups,spatial, as in PyTorch and ONNX."""
         check_keywords("conv_transpose", keywords, ConvolutionKeywords)
-        call = TensorCall("conv_transpose", {"x": x, "w": w, "bias": bias}, output_padding, keywords)
-        return self._router.run(call)["conv_transpose"]
+        operands = {"x": x, "w": w, "bias": bias}
+        return self._router.call("conv_transpose", operands, output_padding, keywords)["conv_transpose"]
 
     def softmax(self, x: Any, axis: int = -1, **keywords: Unpack[CallKeywords]) -> Any:
         check_keywords("softmax", keywords, CallKeywords)
-        return self._router.run(TensorCall("softmax", {"x": x}, (axis, False), keywords))["softmax"]
+        return self._router.call("softmax", {"x": x}, (axis, False), keywords)["softmax"]
 
     def log_softmax(self, x: Any, axis: int = -1, **keywords: Unpack[CallKeywords]) -> Any:
         check_keywords("log_softmax", keywords, CallKeywords)
-        return self._router.run(TensorCall("softmax", {"x": x}, (axis, True), keywords))["softmax"]
+        return self._router.call("softmax", {"x": x}, (axis, True), keywords)["softmax"]
 
     def put(self, tensor: Any, *, restore: bool = False, timeout: float | None = None) -> RemoteTensor:
         """Uploads an array once, for any number of later calls.
@@ -117,14 +118,12 @@ class Client:
         if isinstance(tensor, RemoteTensor):
             raise InvalidArgumentError("tensor is a RemoteTensor, which is on a server already; give an array")
         backup = np.array(as_array("tensor", tensor), order="C") if parse_bool("restore", restore) else None
-        call = TensorCall(
-            "put", {"tensor": tensor if backup is None else backup}, None, {"keep": True, "timeout": timeout}
-        )
-        resident: RemoteTensor = self._router.run(call)["put"]
+        operands = {"tensor": tensor if backup is None else backup}
+        resident: RemoteTensor = self._router.call("put", operands, None, {"keep": True, "timeout": timeout})["put"]
         resident._backup = backup
         return resident
 
-    def fetch(self, tensor: RemoteTensor, *, out: Array | None = None, timeout: float | None = None) -> Array:
+    def fetch(self, tensor: RemoteTensor, *, out: Any = None, timeout: float | None = None) -> Array:
         """The same as `tensor.numpy()`."""
         check_remote(tensor)
         return self._router.fetch(tensor, out, timeout)
@@ -134,13 +133,22 @@ class Client:
         check_remote(tensor)
         tensor.free()
 
-    def empty(self, shape: Ints, dtype: Any = "float32", *, timeout: float | None = None) -> Array:
-        """An array that a server on this host reads and writes with no copy, or an ordinary array if that fails."""
+    def empty(self, shape: Ints, dtype: Any = "float32", *, like: Any = None, timeout: float | None = None) -> Any:
+        """An array that a server on this host reads and writes with no copy, or an ordinary array if that fails.
+
+        If `like` is an array on a GPU, the new one has its library and its GPU.
+        """
         spec = TensorSpec(parse_dtype("dtype", dtype), parse_ints("shape", shape))
         geometry.check_shape("the array", spec.shape)
-        pool, timeout = self._pool, parse_timeout(timeout)
-        shared = pool.with_retries(pool.home, lambda home, deadline: home.connection.allocate(spec, deadline), timeout)
-        return np.empty(spec.shape, spec.dtype.numpy) if shared is None else shared
+        pool, timeout, kind = self._pool, parse_timeout(timeout), on_gpu("like", like)
+        shared = pool.with_retries(
+            pool.home, lambda home, deadline: home.connection.allocate(spec, kind, deadline), timeout
+        )
+        if shared is not None:
+            return shared
+        return (
+            GpuArray.empty(kind.library, spec, kind.ordinal).source if kind else np.empty(spec.shape, spec.dtype.numpy)
+        )
 
     def tune(
         self,
@@ -281,6 +289,18 @@ def connect(address: str | Sequence[str] | None = None, **keywords: Unpack[Conne
     can be reached and `tcp_lanes` is not False, and else over gRPC.
     """
     return Client(parse_config(address, keywords))
+
+
+def embedded(*, timeout: float | None = None, **settings: Any) -> Client:
+    """A client of a runtime inside this process, on the GPU if one is usable: no server, no socket and no copy.
+
+    The keywords are those of `local`. Work on GPU arrays is enqueued on their library's current stream.
+    """
+    config = ClientConfig(("embedded",), parse_timeout(timeout), retry_seconds=0, embedded=tuple(settings.items()))
+    client = Client(config)
+    # This opens the device, so that a bad setting shows here.
+    client.info()
+    return client
 
 
 def output_shape(

@@ -1,6 +1,7 @@
-"""Starts a private server as a subprocess, since the SDK never imports the server."""
+"""Starts a private server as a subprocess, and holds the adapters' default clients."""
 
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -11,9 +12,10 @@ import weakref
 from pathlib import Path
 from typing import IO, Any, cast
 
-from convserve.client.api import Client, connect
+from convserve.client.api import Client, connect, embedded
 from convserve.client.common.config import ClientConfig
 from convserve.client.common.keywords import parse_timeout
+from convserve.client.gpu.libraries import ordinal_of
 from convserve.core.errors import InvalidArgumentError, UnavailableError
 
 # The shortest limit on the path of a Unix socket, which is macOS's.
@@ -25,7 +27,8 @@ _NOT_INHERITED = ("CONVSERVE_TLS_", "CONVSERVE_TOKEN", "CONVSERVE_HEALTH_LISTEN"
 
 # By process id, because a thread that holds a lock during a fork does not exist in the child to release it.
 _locks: dict[int, threading.Lock] = {}
-_default_clients: dict[str, Client] = {}
+# By address, or by the GPU's ordinal, or None for the local server.
+_default_clients: dict[str | int | None, Client] = {}
 
 
 def local(*, timeout: float | None = None, **settings: Any) -> Client:
@@ -71,12 +74,26 @@ def local(*, timeout: float | None = None, **settings: Any) -> Client:
 
 
 def default_client(operand: Any = None) -> Client:
-    """For adapters given no client: one of CONVSERVE_ADDRESS, or of a local server that ends with this process."""
-    address = os.environ.get("CONVSERVE_ADDRESS", "")
-    with _locks.setdefault(os.getpid(), threading.Lock()):
-        if address not in _default_clients:
-            _default_clients[address] = connect(address) if address else local()
-        return _default_clients[address]
+    """For adapters given no client: one of CONVSERVE_ADDRESS; or else an embedded one for an operand on a GPU, and for
+    any other one of a local server that ends with this process.
+    """
+    key = os.environ.get("CONVSERVE_ADDRESS") or ordinal_of(operand)
+    if key not in _default_clients:
+        with _locks.setdefault(os.getpid(), threading.Lock()):
+            if key not in _default_clients:
+                _default_clients[key] = _open_default(key)
+    return _default_clients[key]
+
+
+def _open_default(key: str | int | None) -> Client:
+    if key is None:
+        return local()
+    if isinstance(key, str):
+        return connect(key)
+    client = embedded(device=key)
+    if (info := client.info()).engine == "cpu":
+        logging.getLogger("convserve").warning("GPU arrays are convolved on the CPU, because %s", info.engine_reason)
+    return client
 
 
 def _as_flags(settings: dict[str, Any]) -> list[str]:

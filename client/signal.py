@@ -1,4 +1,4 @@
-"""SigPy's convolution and its two adjoints, with SigPy's signatures and meaning, computed by a server."""
+"""SigPy's convolution and its two adjoints, with SigPy's signatures and meaning, for arrays on the CPU or a GPU."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from convserve.client.api import Client, output_shape
+from convserve.client.calls.arrays import as_array
+from convserve.client.gpu.array import GpuArray, on_gpu
 from convserve.client.local_server import default_client
 from convserve.core.dtypes import Array, Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import Precision, parse_choice, parse_ints
 
-__all__ = ["convolve", "convolve_data_adjoint", "convolve_filter_adjoint"]
+__all__ = ["convolve", "convolve_data_adjoint", "convolve_filter_adjoint", "install"]
 
 
 def convolve(
@@ -26,7 +28,7 @@ def convolve(
     *,
     client: Client | None = None,
     precision: str | None = None,
-) -> Array:
+) -> Any:
     """True convolution over the last axes of `data`; any axes before them are a batch.
 
     With `multi_channel`, `data` has an axis of input channels before the spatial ones, and `filt` starts with
@@ -35,7 +37,7 @@ def convolve(
     pair = _OperandPair(data, filt, precision)
     shapes = _Shapes.of(pair.first.shape, pair.second.shape, mode, strides, multi_channel)
     x, w = pair.first.reshape(shapes.x), pair.second.reshape(shapes.w)
-    y = pair.compute(partial((client or default_client()).forward, **shapes.keywords), x, w)
+    y = pair.compute(partial((client or default_client(pair.on_gpu)).forward, **shapes.keywords), x, w)
     return pair.finish(y, shapes.output)
 
 
@@ -49,12 +51,14 @@ def convolve_data_adjoint(
     *,
     client: Client | None = None,
     precision: str | None = None,
-) -> Array:
+) -> Any:
     """The adjoint of `convolve` in its data. The filter is conjugated."""
     pair, shape = _OperandPair(output, filt, precision), parse_ints("data_shape", data_shape)
     shapes = _Shapes.of(shape, pair.second.shape, mode, strides, multi_channel)
     dy, w = shapes.as_y(pair.first), pair.second.reshape(shapes.w)
-    dx = pair.compute(partial((client or default_client()).dgrad, x_shape=shapes.x, **shapes.keywords), dy, w)
+    dx = pair.compute(
+        partial((client or default_client(pair.on_gpu)).dgrad, x_shape=shapes.x, **shapes.keywords), dy, w
+    )
     return pair.finish(dx, shape)
 
 
@@ -68,13 +72,28 @@ def convolve_filter_adjoint(
     *,
     client: Client | None = None,
     precision: str | None = None,
-) -> Array:
+) -> Any:
     """The adjoint of `convolve` in its filter. The data is conjugated, and the batch is summed over."""
     pair, shape = _OperandPair(output, data, precision), parse_ints("filt_shape", filt_shape)
     shapes = _Shapes.of(pair.second.shape, shape, mode, strides, multi_channel)
     dy, x = shapes.as_y(pair.first), pair.second.reshape(shapes.x)
-    dw = pair.compute(partial((client or default_client()).wgrad, w_shape=shapes.w, **shapes.keywords), dy, x)
+    dw = pair.compute(
+        partial((client or default_client(pair.on_gpu)).wgrad, w_shape=shapes.w, **shapes.keywords), dy, x
+    )
     return pair.finish(dw, shape)
+
+
+def install(*, client: Client | None = None, precision: str | None = None) -> None:
+    """Puts these three functions in place of SigPy's own, so that its operators and apps convolve here."""
+    import sigpy
+
+    if not isinstance(client, Client | None):
+        raise InvalidArgumentError(f"client is {type(client).__name__}; give a Client, or None")
+    if precision is not None:
+        parse_choice("precision", precision, Precision)
+    for function in (convolve, convolve_data_adjoint, convolve_filter_adjoint):
+        for module in (sigpy, sigpy.conv):
+            setattr(module, function.__name__, partial(function, client=client, precision=precision))
 
 
 @dataclass(frozen=True)
@@ -89,6 +108,7 @@ class _Shapes:
 
     @staticmethod
     def of(data: Shape, filt: Shape, mode: str, strides: Sequence[int] | None, multi_channel: bool) -> "_Shapes":
+        data, filt = tuple(data), tuple(filt)
         rank = len(filt) - (2 if multi_channel else 0)
         if not 1 <= rank <= 3:
             channels = ", after its output and input channels" if multi_channel else ""
@@ -123,15 +143,21 @@ class _OperandPair:
     """Two arrays in one dtype, and how their result is to be computed and returned."""
 
     def __init__(self, first: Any, second: Any, precision: str | None) -> None:
-        first, second = np.asanyarray(first), np.asanyarray(second)
-        common = np.result_type(first, second)
+        first, second = (on_gpu("an operand", each) or np.asanyarray(each) for each in (first, second))
+        self._like = next((each for each in (first, second) if isinstance(each, GpuArray)), None)
+        self.on_gpu = self._like and self._like.source
+        common = np.result_type(first.dtype, second.dtype)
         # As in SigPy, the result has the first operand's dtype, unless the second is of a wider kind.
         self._dtype = (first.dtype if first.dtype.kind == common.kind else common).newbyteorder("=")
         self._precision = None if precision is None else parse_choice("precision", precision, Precision)
         if first.dtype.kind in "biu" and second.dtype.kind in "biu":
             common, self._precision = np.dtype(np.float64), Precision.DIRECT
             self._dtype = self._dtype if self._dtype.kind in "iu" else np.dtype(np.int64)
-        self.first, self.second = first.astype(common, copy=False), second.astype(common, copy=False)
+        self._is_plain = bool(self._precision) or (_is_finite(first) and _is_finite(second))
+        # Integers, NaNs and infinities are rare, and need NumPy.
+        if self._like and (self._dtype.kind in "iu" or not self._is_plain):
+            first, second = as_array("an operand", first), as_array("an operand", second)
+        self.first, self.second = _astype(first, common), _astype(second, common)
         if self._dtype.kind in "iu":
             sizes = np.abs(self.first), np.abs(self.second)
             if min(a.max(initial=0) * b.sum() for a, b in (sizes, sizes[::-1])) >= 2**53:
@@ -142,9 +168,9 @@ class _OperandPair:
 
     def compute(self, call: Callable[..., Array], first: Array, second: Array) -> Array:
         """With no precision given, NaNs and infinities end up exactly where sums of products put them."""
-        finite = np.isfinite(first), np.isfinite(second)
-        if self._precision or (finite[0].all() and finite[1].all()):
+        if self._is_plain:
             return call(first, second, precision=self._precision)
+        finite = np.isfinite(first), np.isfinite(second)
         result = call(np.where(finite[0], first, 0), np.where(finite[1], second, 0))
 
         # Counting the products that are not finite is a convolution too, so a large filter keeps FFT's speed.
@@ -162,7 +188,16 @@ class _OperandPair:
         nonfinite = np.where(products - np.abs(sign_sum) < 0.5, np.copysign(np.inf, sign_sum), np.nan)
         return np.where(products > 0.5, nonfinite, result)
 
-    def finish(self, result: Array, shape: Shape) -> Array:
+    def finish(self, result: Any, shape: Shape) -> Any:
         # Going through int64 makes an overflow wrap, as it does in NumPy's own integer arithmetic.
         exact = result.astype(np.int64) if self._dtype.kind in "iu" else result
-        return exact.astype(self._dtype, copy=False).reshape(shape)
+        result = _astype(on_gpu("the result", exact) or exact, self._dtype).reshape(shape)
+        return self._like.from_host(result) if self._like and isinstance(result, np.ndarray) else result
+
+
+def _is_finite(array: Array | GpuArray) -> bool:
+    return array.library.is_finite(array.source) if isinstance(array, GpuArray) else bool(np.isfinite(array).all())
+
+
+def _astype(array: Array | GpuArray, dtype: np.dtype[Any]) -> Any:
+    return array.library.astype(array.source, dtype) if isinstance(array, GpuArray) else array.astype(dtype, copy=False)

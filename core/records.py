@@ -25,6 +25,8 @@ CLOSED = 2
 FRAME = 3
 
 SPAN_ALIGNMENT = 256
+# CUDA exports memory in pages of this size.
+GPU_REGION_MULTIPLE = 2 * 2**20
 MAX_RECORD_BYTES = 2**14
 MAX_REQUEST_BYTES = 2**16
 # The handles that one lane may use. A new one replaces the oldest.

@@ -51,6 +51,9 @@ class DeviceLimits:
         if operations > self.request_operations:
             raise TooLargeError(too_many_operations("the request", operations, self.request_operations))
 
+    def check_problem(self, problem: Problem, policy: Policy) -> None:
+        self.check(max(spec.nbytes for spec in (*problem.inputs, problem.output)), min_operations([problem], policy))
+
 
 def too_many_operations(subject: str, operations: float, limit: float) -> str:
     return f"{subject} takes {operations:.3g} operations, and the server's request_operations limit is {limit:.3g}"

@@ -16,6 +16,8 @@ from convserve.core.geometry import Operation
 from convserve.core.options import Policy
 from convserve.core.problem import Problem
 from convserve.server.algo_cache import Trial
+from convserve.server.common.engine_info import EngineInfo
+from convserve.server.limits import DeviceLimits
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,14 @@ class RunProgram:
     policy: Policy
     max_batch: int
     keep: bool
+    # Whether it may be padded or split to a batch size that is ready, while its own is prepared in the background.
+    takes_any_size: bool = True
 
     @cached_property
     def batch(self) -> int:
         """The size of the first axis, if all inputs have the same. 0 if not, or if it must run at exactly its shape."""
         sizes = {spec.shape[0] if spec.shape else 0 for spec in self.inputs}
-        return sizes.pop() if len(sizes) == 1 and not self.policy.deterministic else 0
+        return sizes.pop() if len(sizes) == 1 and self.takes_any_size and not self.policy.deterministic else 0
 
     @cached_property
     def key(self) -> str:
@@ -120,6 +124,8 @@ class TaskContext(NamedTuple):
     deadline: float = math.inf
     # A batch job's tasks give way to requests.
     is_job: bool = False
+    # If not, the task ends once its work is enqueued, and is not timed. No operand may then be in host memory.
+    waits: bool = True
 
 
 class Result(NamedTuple):
@@ -142,6 +148,21 @@ class Ranking:
     chosen_id: str
     resident_id: str
     cache_hit: bool
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """From a worker that has opened its device."""
+
+    device: int
+    engine: EngineInfo
+    engine_reason: str
+    limits: DeviceLimits
+    # The start of each of its tensors' ids, and of no other worker's.
+    worker_id: str
+    computes_float64: bool = True
+    # In hexadecimal, if clients can have arrays on the device.
+    gpu_uuid: str = ""
 
 
 def new_tensor_id(worker_id: str, spec: TensorSpec) -> str:

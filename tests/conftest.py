@@ -32,11 +32,19 @@ for name in [name for name in os.environ if name.startswith("CONVSERVE_")]:
 def pytest_addoption(parser):
     parser.addoption("--engine", default="cpu", help="the engine of the servers under test")
     parser.addoption("--every-transport", action="store_true", help="run each conformance test over every transport")
+    parser.addoption(
+        "--routes",
+        help="run each conformance test by these instead: embedded, and embedded- or cuda_ipc- with cupy or torch",
+    )
 
 
 def pytest_generate_tests(metafunc):
     """Otherwise a test gets one transport, by its name, so that each is covered at no cost in time."""
     marked = metafunc.definition.get_closest_marker
+    if marked("conformance") and (routes := metafunc.config.getoption("routes")):
+        if "route" in metafunc.fixturenames:
+            metafunc.parametrize("route", routes.split(","))
+        return
     everywhere = marked("every_transport") or (marked("conformance") and metafunc.config.getoption("every_transport"))
     if everywhere and "transport" in metafunc.fixturenames:
         metafunc.parametrize("transport", TRANSPORTS)

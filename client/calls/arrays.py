@@ -1,6 +1,5 @@
 """Converts users' arrays to NumPy, and NumPy arrays to the bytes that cross the wire."""
 
-import ctypes
 import inspect
 import itertools
 import math
@@ -11,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from convserve.client.common.helper_threads import CORES, running
+from convserve.client.gpu import dlpack
+from convserve.client.gpu.array import GpuArray, on_gpu, unreadable
 from convserve.core.chunks import CHUNK_BYTES, encode_chunk
 from convserve.core.dtypes import Array, DType, TensorSpec
 from convserve.core.errors import InvalidArgumentError
 
 # A large copy, or one into fresh pages, needs several threads to reach the memory's bandwidth.
 _BYTES_PER_THREAD, _MAX_COPY_THREADS = 2 * 2**20, 8
-_DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
-_DLPACK_UNSIGNED, _DLPACK_BFLOAT = 1, 4
-# In a DLTensor, the type code follows the data pointer, the device and the number of axes.
-_DLPACK_TYPE_CODE_OFFSET = ctypes.sizeof(ctypes.c_void_p) + 12
 
 
 def as_array(name: str, given: Any) -> Array:
-    """`given` as a NumPy array, with no copy if it already is an array of any library."""
+    """`given` as a NumPy array, with no copy if it already is an array of any library in host memory."""
+    if gpu_array := on_gpu(name, given):
+        return gpu_array.to_host()
     if isinstance(given, np.ndarray) and hasattr(given, "mask") and np.any(given.mask):
         raise InvalidArgumentError(f"{name} has masked elements, which a convolution cannot skip; use {name}.filled(0)")
     try:
@@ -33,9 +32,7 @@ def as_array(name: str, given: Any) -> Array:
     except InvalidArgumentError:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise InvalidArgumentError(
-            f"{name} is a {type(given).__name__} that cannot be read as an array: {error}"
-        ) from error
+        raise unreadable(name, given, error) from error
     if array.dtype == object:
         advice = "await it first" if inspect.isawaitable(given) else "give an array of numbers or a RemoteTensor"
         raise InvalidArgumentError(f"{name} is {type(given).__name__}; {advice}")
@@ -67,11 +64,15 @@ def bytes_of(dense: Array) -> memoryview:
 
 
 def dense_bytes(array: Array) -> memoryview:
-    """The array's bytes, row-major and little-endian. They are a copy only if the array has another order."""
+    return bytes_of(as_dense(array))
+
+
+def as_dense(array: Array) -> Array:
+    """Row-major and little-endian. It is a copy only if the array has another order."""
     if not (array.flags.c_contiguous and array.dtype.isnative):
         array, source = np.empty(array.shape, array.dtype.newbyteorder("<")), array
         copy_into(array, source)
-    return bytes_of(array)
+    return array
 
 
 def copy_into(target: Array, source: Array) -> None:
@@ -89,13 +90,18 @@ def copy_into(target: Array, source: Array) -> None:
 
 
 def check_out(out: Any, spec: TensorSpec) -> None:
-    if not isinstance(out, np.ndarray):
-        raise InvalidArgumentError(f"out is {type(out).__name__}; give a NumPy array")
+    if not isinstance(out, np.ndarray | GpuArray):
+        raise InvalidArgumentError(f"out is {type(out).__name__}; give a NumPy array, or an array on a GPU")
     if out.dtype.type is not spec.dtype.numpy.type or out.shape != spec.shape:
         raise InvalidArgumentError(
             f"out is {out.dtype.name} of shape {out.shape}, but the result is {spec.dtype} of shape {spec.shape}"
         )
-    if not out.flags.writeable:
+    if isinstance(out, GpuArray):
+        repeats = any(size > 1 and not stride for size, stride in zip(out.shape, out.strides, strict=True))
+        is_writeable = out.library.has_streams and not (repeats and out.nbytes)
+    else:
+        is_writeable = out.flags.writeable
+    if not is_writeable:
         raise InvalidArgumentError("out is read-only; give an array that can be written")
 
 
@@ -107,8 +113,10 @@ def result_buffer(out: Array | None, spec: TensorSpec) -> Array:
 
 
 def _from_dlpack(name: str, tensor: Any) -> Array:
-    if tensor.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
-        raise InvalidArgumentError(f"{name} is not in host memory; copy it there first, as with {name}.cpu()")
+    if tensor.__dlpack_device__()[0] not in dlpack.HOST_DEVICES:
+        raise InvalidArgumentError(
+            f"{name} is not in host memory, nor on an NVIDIA GPU; copy it first, as with {name}.cpu()"
+        )
     # PyTorch refuses to export a tensor that needs a gradient, and DLPack cannot say that one is negated.
     for method in ("detach", "resolve_conj", "resolve_neg"):
         if hasattr(tensor, method):
@@ -126,12 +134,10 @@ class _BfloatAsBits:
 
     def __dlpack__(self, **unused: Any) -> Any:
         capsule = self._tensor.__dlpack__()
-        prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        code = ctypes.c_uint8.from_address(address + _DLPACK_TYPE_CODE_OFFSET)
-        if code.value != _DLPACK_BFLOAT:
+        tensor = dlpack.tensor_in(capsule)
+        if tensor.type_code != dlpack.BFLOAT:
             raise TypeError("its DLPack export is not bfloat16")
-        code.value = _DLPACK_UNSIGNED
+        tensor.type_code = dlpack.UNSIGNED
         return capsule
 
 

@@ -6,12 +6,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from convserve.client.calls.arrays import as_array, bytes_of, check_out, chunks_of, result_buffer
+from convserve.client.calls.arrays import as_array, as_dense, bytes_of, check_out, chunks_of, result_buffer
 from convserve.client.calls.cache import get_prepared
 from convserve.client.calls.prepare import WRT, Keywords, per_gradient
 from convserve.client.calls.remote_tensor import Lease, RemoteTensor
 from convserve.client.common.keywords import parse_timeout
 from convserve.client.common.results import Stats, from_message
+from convserve.client.gpu.array import on_gpu
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.messages import DTYPES
@@ -32,6 +33,8 @@ class Download:
 class TensorCall:
     """A transport sends `header` and `arrays`, gives the reply's header to `receive`, and fills `downloads`."""
 
+    _read: Callable[[str, Any], Any] = staticmethod(as_array)
+
     def __init__(self, op: str, operands: dict[str, Any], argument: Any, keywords: Keywords) -> None:
         """`argument` is the one that is neither a tensor nor a keyword, such as dgrad's x_shape. A bias may be None."""
         if "bias" in operands and operands["bias"] is None:
@@ -43,7 +46,7 @@ class TensorCall:
             if isinstance(given, RemoteTensor):
                 self.resident[name], self.leases[name] = given, given._lease
             elif type(given) is not np.ndarray:
-                operands[name] = as_array(name, given)
+                operands[name] = self._read(name, given)
         self._op, self._arguments = op, (operands, argument, keywords)
         self._on_stats = keywords.get("on_stats")
         if not (self._on_stats is None or callable(self._on_stats)):
@@ -59,7 +62,7 @@ class TensorCall:
         self.kept: list[pb.Tensor] = []
         self.arrays: list[Array] = [operands[name] for name in prepared.uploads]
         if prepared.max_bias is not None and "bias" in prepared.uploads:
-            _check_bias(operands["bias"], prepared.max_bias)
+            _check_bias(as_array("bias", operands["bias"]), prepared.max_bias)
         self.overwrites_operand = False
         out = keywords.get("out")
         outs = {} if out is None else self._check_outs(out)
@@ -70,7 +73,7 @@ class TensorCall:
         if not replacements and list(self.leases.values()) == [tensor._lease for tensor in self.resident.values()]:
             return self
         operands, argument, keywords = self._arguments
-        return TensorCall(self._op, operands | replacements, argument, keywords)
+        return type(self)(self._op, operands | replacements, argument, keywords)
 
     def header(self, timeout: float | None) -> bytes:
         """A serialised Request. Protobuf merges concatenated messages, so fields can be appended to the cached ones."""
@@ -82,12 +85,11 @@ class TensorCall:
 
     def result_buffers(self) -> list[memoryview]:
         """Allocates the buffers that the reply's chunks must fill."""
-        buffers = []
-        for download in self.downloads:
-            # An operand must not be overwritten until the call has succeeded, or the call could not be retried.
-            download.buffer = result_buffer(None if self.overwrites_operand else download.out, download.spec)
-            buffers.append(bytes_of(download.buffer))
-        return buffers
+        return [bytes_of(self._buffer_for(download)) for download in self.downloads]
+
+    def in_memory(self) -> list[Any]:
+        """For a transport that takes addresses: a dense array for each operand that is sent, then for each result."""
+        return [*map(as_dense, self.arrays), *map(self._buffer_for, self.downloads)]
 
     def receive(self, header: bytes) -> None:
         """Takes a serialised Reply, and checks that its results have the expected dtypes and shapes."""
@@ -133,7 +135,12 @@ class TensorCall:
                 self._on_stats(from_message(Stats, reply.stats, op=name, transport=self.transport))
         return values
 
-    def _check_outs(self, out: Any) -> dict[str, Array]:
+    def _buffer_for(self, download: Download) -> Array:
+        # An operand must not be overwritten until the call has succeeded, or the call could not be retried.
+        download.buffer = result_buffer(None if self.overwrites_operand else download.out, download.spec)
+        return download.buffer
+
+    def _check_outs(self, out: Any) -> dict[str, Any]:
         results, outs = self.prepared.results, {self._op: out}
         if self._op == "backward":
             given = per_gradient("out", out, [WRT[name] for name in results])
@@ -146,8 +153,11 @@ class TensorCall:
         for name, each in outs.items():
             if self.keep:
                 raise InvalidArgumentError("out and keep are both given; a kept result stays on the server")
+            outs[name] = each = on_gpu("out", each) or each
             check_out(each, results[name])
-            self.overwrites_operand |= any(np.may_share_memory(each, array) for array in self.arrays)
+            on_host = (array for array in self.arrays if isinstance(array, np.ndarray))
+            if isinstance(each, np.ndarray):
+                self.overwrites_operand |= any(np.may_share_memory(each, array) for array in on_host)
         return outs
 
 

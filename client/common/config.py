@@ -39,6 +39,8 @@ class ClientConfig:
     # If set, the first server that is up takes every call; otherwise the least busy one does.
     in_order: bool = False
     tcp_lanes: bool = True
+    # For a runtime in this process, in place of a server: the keywords of `embedded`.
+    embedded: tuple[tuple[str, Any], ...] | None = None
 
 
 def parse_config(address: Any, keywords: ConnectKeywords) -> ClientConfig:

@@ -93,7 +93,8 @@ class SubmitKeywords(TuneKeywords, total=False):
 
 
 def check_keywords(method: str, given: Mapping[str, Any], accepted: Any) -> None:
-    if unknown := given.keys() - accepted.__optional_keys__:
+    if not accepted.__optional_keys__.issuperset(given):
+        unknown = given.keys() - accepted.__optional_keys__
         raise InvalidArgumentError(
             f"{method}() has no keyword {min(unknown)!r}; it takes {', '.join(sorted(accepted.__optional_keys__))}"
         )

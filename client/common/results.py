@@ -25,7 +25,7 @@ class Stats:
     request_id: str
     # The number of the server's device that ran the call.
     device: int
-    # How the call travelled: "shared_memory", "tcp" or "grpc".
+    # How the call travelled: "cuda_ipc", "shared_memory", "tcp", "grpc" or "embedded".
     transport: str = "grpc"
     # For a program, the samples that ran together, other callers' included. 0 if it is never batched.
     batch_size: int = 0

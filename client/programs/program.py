@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Unpack
 
-from convserve.client.calls.call import TensorCall
 from convserve.client.calls.prepare import ProgramRef
 from convserve.client.common.keywords import ProgramKeywords, check_keywords
 from convserve.client.common.results import ProgramInfo
@@ -76,7 +75,7 @@ class Program:
         if len(inputs) != len(names):
             raise InvalidArgumentError(f"{self.name} takes {', '.join(names)}, but was given {len(inputs)} inputs")
         operands = {f"input {name!r}": given for name, given in zip(names, inputs, strict=True)}
-        first, *others = self._router.run(TensorCall("run_program", operands, version.ref, keywords)).values()
+        first, *others = self._router.call("run_program", operands, version.ref, keywords).values()
         return (first, *others) if others else first
 
 

@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any
 
 from convserve.client.calls.call import TensorCall
+from convserve.client.calls.gpu_call import new_call
+from convserve.client.calls.prepare import Keywords
 from convserve.client.calls.remote_tensor import Lease, RemoteTensor
 from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
@@ -28,6 +30,10 @@ class TensorRouter:
         # By process id. The lock keeps threads that find one tensor lost from each uploading it.
         self._restore_locks: dict[int, threading.Lock] = {}
 
+    def call(self, op: str, operands: dict[str, Any], argument: Any, keywords: Keywords) -> dict[str, Any]:
+        """Takes what `TensorCall` does, and returns the results by name."""
+        return self.run(new_call(op, operands, argument, keywords))
+
     def run(self, call: TensorCall) -> dict[str, Any]:
         server, sent = self.pool.with_retries(partial(self._choose, call), partial(self._attempt, call), call.timeout)
         return sent.finish(lambda message, spec: RemoteTensor(self, _lease_for(server, message), spec))
@@ -35,8 +41,7 @@ class TensorRouter:
     def fetch(self, tensor: RemoteTensor, out: Array | None, timeout: float | None) -> Array:
         if len(self._by_address) > 1 and tensor._lease.address not in self._by_address and tensor._owner is not self:
             return tensor._owner.fetch(tensor, out, timeout)
-        call = TensorCall("fetch", {"tensor": tensor}, None, {"out": out, "timeout": timeout})
-        array: Array = self.run(call)["fetch"]
+        array: Array = self.call("fetch", {"tensor": tensor}, None, {"out": out, "timeout": timeout})["fetch"]
         return array
 
     def fetch_once(self, tensor: RemoteTensor, deadline: Deadline) -> Any:
@@ -52,7 +57,7 @@ class TensorRouter:
         self._server_of(lease).leases.free([lease.id])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorRouter, (self.pool.config,)
+        return type(self), (self.pool.config,)
 
     def _server_of(self, lease: Lease) -> Server:
         return self._by_address.get(lease.address, self.pool.servers[0])

@@ -39,7 +39,7 @@ class Settings(NamedTuple):
 
 
 def compute(op: str, a: Tensor, b: Tensor, bias: Tensor | None, size: Sequence[int], settings: Settings) -> Tensor:
-    if not (a.is_cuda or a.is_cpu):
+    if not is_taken_by_sdk(a):
         return compute(op, a.cpu(), b.cpu(), None if bias is None else bias.cpu(), size, settings).to(a.device)
     stride, padding, dilation, groups, channels_last, precision, client_key = settings
     client = default_client(a) if client_key is None else _find_client(client_key)
@@ -55,7 +55,7 @@ def compute(op: str, a: Tensor, b: Tensor, bias: Tensor | None, size: Sequence[i
     if channels_last:
         order, keywords["layout"] = _TO_CHANNELS_LAST[a.ndim], "channels_last"
         a, shape = a.permute(*order), shape and (shape[0], *size, shape[1])
-        if op != "wgrad" and b.is_contiguous():
+        if op != "wgrad" and b.is_contiguous() and not b.is_contiguous(memory_format=_CHANNELS_LAST[a.ndim]):
             keywords["filter_layout"] = "channels_first"
         else:
             b = b.permute(*order)
@@ -78,6 +78,11 @@ def fake(op: str, a: Tensor, b: Tensor, bias: Tensor | None, size: Sequence[int]
         device=a.device,
         memory_format=_CHANNELS_LAST[a.ndim] if settings.channels_last else torch.contiguous_format,
     )
+
+
+def is_taken_by_sdk(tensor: Tensor) -> bool:
+    """Others go through the CPU. A tensor on an AMD GPU claims to be on CUDA too."""
+    return tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)
 
 
 def to_tensor(result: Array | Tensor, like: Tensor) -> Tensor:

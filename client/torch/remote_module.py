@@ -12,7 +12,7 @@ from convserve.client.api import Client
 from convserve.client.common.keywords import LoadKeywords, check_keywords
 from convserve.client.local_server import default_client
 from convserve.client.programs.program import Program
-from convserve.client.torch.kernels import to_tensor
+from convserve.client.torch.kernels import is_taken_by_sdk, to_tensor
 from convserve.core.dtypes import DType
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.extras import install_command
@@ -33,7 +33,7 @@ class RemoteModule:
         if len(inputs) != len(dtypes) or not all(isinstance(each, Tensor) for each in inputs):
             given = ", ".join(type(each).__name__ for each in inputs) or "nothing"
             raise InvalidArgumentError(f"{self.program.name} takes {len(dtypes)} tensors, but was given {given}")
-        device = inputs[0].device if inputs[0].is_cuda else "cpu"
+        device = inputs[0].device if is_taken_by_sdk(inputs[0]) else "cpu"
         sent = (
             x.detach().to(
                 device, getattr(torch, dtype) if x.is_floating_point() and DType(dtype).is_real_float else None

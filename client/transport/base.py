@@ -1,13 +1,14 @@
 """The protocol that every transport implements."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from convserve.client.calls.call import TensorCall
 from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
+from convserve.client.gpu.array import GpuArray
 from convserve.client.transport.channel import GrpcChannel
 from convserve.client.transport.forks import ForkAware
-from convserve.core.dtypes import Array, TensorSpec
+from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import UnavailableError
 
 
@@ -20,6 +21,8 @@ class Transport(ForkAware, Protocol):
 
     # As `Stats.transport` gives it.
     name: str
+    # If not, a `GpuCall` reaches it only once that uses host memory.
+    takes_gpu_arrays: bool = False
 
     def __init__(self, channel: GrpcChannel, config: ClientConfig) -> None:
         """Must not do any I/O. A transport negotiates over `channel` on its first call."""
@@ -30,6 +33,6 @@ class Transport(ForkAware, Protocol):
     def close(self) -> None:
         """Ends the calls in progress. It must not block, since forks wait for it."""
 
-    def allocate(self, spec: TensorSpec, deadline: Deadline) -> Array | None:
-        """An array that this transport moves with no copy, if it can provide one."""
+    def allocate(self, spec: TensorSpec, like: GpuArray | None, deadline: Deadline) -> Any:
+        """An array that this transport moves with no copy, on the GPU of `like` or on the host. None if it has none."""
         return None

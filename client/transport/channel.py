@@ -84,6 +84,9 @@ class GrpcChannel:
             self._channel.close()
             self._channel = None
 
+    def close(self) -> None:
+        """What is left to do after `disconnect`, which may block."""
+
     def _unary(self, path: str, request: bytes, deadline: Deadline) -> bytes:
         def call() -> Any:
             with self.use(deadline) as channel:

@@ -1,29 +1,39 @@
 """A client's connection to one server: the gRPC channel, and the transports that it tries in order."""
 
+from typing import Any
+
 from convserve.client.calls.call import TensorCall
+from convserve.client.calls.gpu_call import GpuCall
 from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
+from convserve.client.gpu.array import GpuArray
 from convserve.client.transport.base import Transport
 from convserve.client.transport.channel import GrpcChannel
+from convserve.client.transport.cuda_ipc import CudaIpcTransport
+from convserve.client.transport.embedded import EmbeddedChannel, EmbeddedGpuTransport, EmbeddedTransport
 from convserve.client.transport.forks import fork_guard
 from convserve.client.transport.grpc_stream import GrpcStreamTransport
 from convserve.client.transport.shared_memory import SharedMemoryTransport
 from convserve.client.transport.tcp import TcpTransport
-from convserve.core.dtypes import Array, TensorSpec
+from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import ConvError
 
 # Fastest first. The gRPC stream comes last, because it takes every call.
-_TRANSPORTS: tuple[type[Transport], ...] = (SharedMemoryTransport, TcpTransport, GrpcStreamTransport)
+_TRANSPORTS: tuple[type[Transport], ...] = (CudaIpcTransport, SharedMemoryTransport, TcpTransport, GrpcStreamTransport)
+_EMBEDDED: tuple[type[Transport], ...] = (EmbeddedGpuTransport, EmbeddedTransport)
 
 
 class Connection:
     """Safe across threads, and across a fork."""
 
     def __init__(self, address: str, config: ClientConfig) -> None:
-        self.channel = GrpcChannel(address, config.credentials)
+        is_embedded = config.embedded is not None
+        self.channel = EmbeddedChannel(config) if is_embedded else GrpcChannel(address, config.credentials)
         # The device of the latest kept result. The next one goes there too, so that a client's tensors share a device.
         self.home_device: int | None = None
-        self._transports = [transport(self.channel, config) for transport in _TRANSPORTS]
+        self._transports = [
+            transport(self.channel, config) for transport in (_EMBEDDED if is_embedded else _TRANSPORTS)
+        ]
         fork_guard.register(self)
 
     def run(self, call: TensorCall, deadline: Deadline) -> None:
@@ -31,6 +41,8 @@ class Connection:
         call.home_device = self.home_device
         try:
             for transport in self._transports:
+                if isinstance(call, GpuCall) and not transport.takes_gpu_arrays:
+                    call.use_host_memory()
                 if transport.run(call, deadline):
                     call.transport = transport.name
                     break
@@ -41,10 +53,10 @@ class Connection:
             raise self.channel.timeout_error(deadline) from None
         self.channel.has_answered = True
 
-    def allocate(self, spec: TensorSpec, deadline: Deadline) -> Array | None:
+    def allocate(self, spec: TensorSpec, like: GpuArray | None, deadline: Deadline) -> Any:
         try:
             for transport in self._transports:
-                if (array := transport.allocate(spec, deadline)) is not None:
+                if (array := transport.allocate(spec, like, deadline)) is not None:
                     return array
         except TimeoutError:
             raise self.channel.timeout_error(deadline) from None
@@ -56,6 +68,7 @@ class Connection:
             for transport in self._transports:
                 transport.close()
             self.channel.disconnect()
+        self.channel.close()
 
     def before_fork(self) -> None:
         for transport in self._transports:

@@ -6,20 +6,18 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
-import numpy as np
-
-from convserve.client.calls.arrays import copy_into
 from convserve.client.calls.call import TensorCall
 from convserve.client.common.cancellation import current_scope, on_cancel
 from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
+from convserve.client.gpu.array import GpuArray
 from convserve.client.transport.base import NotRetryableError, Transport
 from convserve.client.transport.channel import GrpcChannel
 from convserve.client.transport.shm_lane import Spans
-from convserve.client.transport.shm_pool import MAX_BOUNCE_BYTES, LanePool, Placement, PooledLane, Region, Span
-from convserve.core.dtypes import Array, TensorSpec
+from convserve.client.transport.shm_pool import LanePool, Placement, PooledLane, Region, Span
+from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import CancelledError, ConvError, DeadlineExceededError, UnavailableError
 from convserve.core.messages import LANE_SOCKET_PREFIX
 from convserve.core.records import MAX_HANDLES, SPAN_ALIGNMENT, pack_spans
@@ -40,8 +38,9 @@ class SharedMemoryTransport(Transport):
     def run(self, call: TensorCall, deadline: Deadline) -> bool:
         return self._enabled and bool(self._with_pool(partial(_run, call), deadline))
 
-    def allocate(self, spec: TensorSpec, deadline: Deadline) -> Array | None:
-        return self._with_pool(lambda pool, deadline: pool.allocate(spec, deadline.expires_at), deadline)
+    def allocate(self, spec: TensorSpec, like: GpuArray | None, deadline: Deadline) -> Any:
+        region = None if like else self._allocate_region(spec.nbytes, deadline)
+        return region and region.view(0, spec)
 
     def close(self) -> None:
         if pool := self._pools.pop(os.getpid(), None):
@@ -50,6 +49,12 @@ class SharedMemoryTransport(Transport):
     def after_fork_in_child(self) -> None:
         while self._pools:
             self._pools.popitem()[1].close(PooledLane.close_in_child)
+
+    def _allocate_region(self, nbytes: int, deadline: Deadline) -> Region | None:
+        return self._with_pool(lambda pool, deadline: pool.allocate(nbytes, deadline.expires_at), deadline)
+
+    def _open_pool(self, offer: pb.AttachReply, deadline: Deadline) -> LanePool | None:
+        return LanePool(offer, deadline.expires_at)
 
     def _with_pool(self, work: Callable[[LanePool, Deadline], _Result], deadline: Deadline) -> _Result | None:
         """Runs `work`, attaching first if needed. Returns None if this process cannot share memory with the server."""
@@ -85,8 +90,8 @@ class SharedMemoryTransport(Transport):
     def _attach(self, deadline: Deadline) -> LanePool | None:
         offer = self._channel.unary("Attach", pb.AttachRequest(), pb.AttachReply, deadline)
         try:
-            if offer.socket.startswith(LANE_SOCKET_PREFIX):
-                pool = self._pools.setdefault(os.getpid(), LanePool(offer, deadline.expires_at))
+            if offer.socket.startswith(LANE_SOCKET_PREFIX) and (opened := self._open_pool(offer, deadline)):
+                pool = self._pools.setdefault(os.getpid(), opened)
                 if self._channel.is_closed:
                     self.close()
                     raise CancelledError("this client was closed during the call")
@@ -101,17 +106,16 @@ class SharedMemoryTransport(Transport):
 
 def _run(call: TensorCall, pool: LanePool, deadline: Deadline) -> bool:
     """Returns False if the tensors that need a bounce buffer do not fit in one."""
-    shared: tuple[Span | None, ...] = ()
-    if pool.array_regions:
-        outs = [None if call.overwrites_operand else download.out for download in call.downloads]
-        shared = tuple([pool.span_of(array) for array in (*call.arrays, *outs)])
+    shared = pool.spans_of(call) if pool.array_regions else ()
     lane = pool.acquire(deadline.expires_at)
     try:
         placement = lane.placements.get((call.prepared, shared)) or _place(call, shared, pool, lane, deadline)
         if placement is None:
             return False
         on_cancel(lane.abort)
+        pool.copy_in(call, placement)
         _exchange(lane, call, placement, deadline)
+        pool.copy_out(call, placement)
         return True
     finally:
         on_cancel(None)
@@ -122,16 +126,16 @@ def _place(
     call: TensorCall, shared: tuple[Span | None, ...], pool: LanePool, lane: PooledLane, deadline: Deadline
 ) -> Placement | None:
     """Gives each operand and result that is not in shared memory a span in the lane's bounce buffer."""
-    specs, count = [*call.prepared.uploads.values(), *call.prepared.downloads], len(call.arrays)
+    specs, count = [*call.prepared.uploads.values(), *call.prepared.downloads], len(call.prepared.uploads)
     given = shared or (None,) * len(specs)
     sizes = [
         0 if span else -(-max(spec.nbytes, 1) // SPAN_ALIGNMENT) * SPAN_ALIGNMENT
         for spec, span in zip(specs, given, strict=True)
     ]
     *offsets, nbytes = itertools.accumulate(sizes, initial=0)
-    if nbytes > MAX_BOUNCE_BYTES or (nbytes and not pool.reserve_bounce_buffer(lane, nbytes, deadline.expires_at)):
+    if nbytes and not pool.reserve_bounce_buffer(lane, nbytes, deadline.expires_at):
         return None
-    spans, views = list[Span](), list[Array | None]()
+    spans, views = list[Span](), list[Any]()
     for spec, span, offset in zip(specs, given, offsets, strict=True):
         bounce = cast(Region, lane.bounce_buffer)
         spans.append(span or (bounce.number, offset))
@@ -146,9 +150,6 @@ def _place(
 
 
 def _exchange(lane: PooledLane, call: TensorCall, placement: Placement, deadline: Deadline) -> None:
-    for view, array in zip(placement.operands, call.arrays, strict=True):
-        if view is not None:
-            copy_into(view, array)
     try:
         lane.run(call, placement.spans, deadline)
     except DeadlineExceededError:
@@ -162,8 +163,3 @@ def _exchange(lane: PooledLane, call: TensorCall, placement: Placement, deadline
                 "shared `out`. Use another array from now on"
             ) from error
         raise
-    for view, download in zip(placement.results, call.downloads, strict=True):
-        if view is not None:
-            if download.buffer is None:
-                download.buffer = np.empty(view.shape, view.dtype)
-            copy_into(download.buffer, view)

@@ -90,9 +90,9 @@ class ShmLane:
         call.receive(frame.reply.SerializeToString())
         self._handles.add(call, frame.handle)
 
-    def map(self, nbytes: int, expires_at: float | None) -> tuple[int, int]:
+    def map(self, nbytes: int, expires_at: float | None, gpu_uuid: bytes = b"") -> tuple[int, int]:
         """Asks for a new region. Returns its number, and its descriptor, which the caller must close."""
-        frame = pb.ClientFrame(request_id=next(self._ids), map_bytes=nbytes)
+        frame = pb.ClientFrame(request_id=next(self._ids), map_bytes=nbytes, map_gpu=gpu_uuid)
         self.awaits_region = True
         answer = self._request(frame.SerializeToString(), expires_at)
         self.awaits_region = False

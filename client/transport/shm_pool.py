@@ -5,10 +5,12 @@ import os
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from convserve.client.calls.arrays import copy_into
+from convserve.client.calls.call import TensorCall
 from convserve.client.transport.shm_lane import ShmLane, Spans
 from convserve.core.dtypes import Array, TensorSpec
 from convserve.core.errors import OverloadedError, TooLargeError
@@ -26,9 +28,19 @@ _MAX_IDLE_LANES = 16
 Span = tuple[int, int]
 
 
-class Region(mmap.mmap):
+class Region(Protocol):
     """Memory that is shared with the server, which unmaps it once no array here uses it."""
 
+    number: int
+    address: int
+
+    def __len__(self) -> int: ...
+
+    def view(self, offset: int, spec: TensorSpec) -> Any:
+        """A tensor's place, as its pool's `copy_in` and `copy_out` take it."""
+
+
+class _HostRegion(mmap.mmap):
     number: int
     address: int
 
@@ -42,8 +54,8 @@ class Placement(NamedTuple):
 
     spans: Spans
     # For each, its place in the bounce buffer, or None if it is in shared memory itself.
-    operands: list[Array | None]
-    results: list[Array | None]
+    operands: list[Any]
+    results: list[Any]
 
 
 class PooledLane(ShmLane):
@@ -51,6 +63,7 @@ class PooledLane(ShmLane):
         super().__init__(offer, expires_at)
         self.bounce_buffer: Region | None = None
         self.bounce_bytes = 0
+        self.keeps_bounce_buffer = True
         self.placements: dict[Hashable, Placement] = {}
 
     def drop_bounce_buffer(self, next_bytes: int = 0) -> None:
@@ -60,6 +73,9 @@ class PooledLane(ShmLane):
 
 class LanePool:
     """Takes no lock, so that a KeyboardInterrupt cannot leave one held."""
+
+    # The GPU whose memory the regions are in. They are in the host's if this is empty.
+    gpu_uuid = b""
 
     def __init__(self, offer: pb.AttachReply, expires_at: float | None) -> None:
         self._offer = offer
@@ -71,20 +87,20 @@ class LanePool:
         self._awaiting_regions: list[ShmLane] = []
         self.array_regions: dict[int, weakref.ref[Region]] = {}
 
-    def allocate(self, spec: TensorSpec, expires_at: float | None) -> Array | None:
-        """An array in a region of its own, or None if no more memory can be shared."""
-        if not spec.nbytes or len(self.array_regions) >= _MAX_SHARED_ARRAYS:
+    def allocate(self, nbytes: int, expires_at: float | None) -> Region | None:
+        """A region for one array, or None if no more memory can be shared."""
+        if not nbytes or len(self.array_regions) >= _MAX_SHARED_ARRAYS:
             return None
         lane = self.acquire(expires_at)
         try:
-            region = self._map(lane, spec.nbytes, expires_at)
+            region = self._map(lane, nbytes, expires_at)
         finally:
             self.release(lane)
         if region is None:
             return None
         regions, number = self.array_regions, region.number
         regions[number] = weakref.ref(region, lambda _: regions.pop(number, None))
-        return region.view(0, spec)
+        return region
 
     def close(self, close_lane: Callable[[ShmLane], None]) -> None:
         self._idle.clear()
@@ -92,28 +108,57 @@ class LanePool:
         for lane in (self._control_lane, *self._live_lanes()):
             close_lane(lane)
 
-    def span_of(self, array: Array | None) -> Span | None:
-        """Where the array lies in shared memory, if the server can use it in place."""
-        if array is None or not (array.flags.c_contiguous and array.dtype.isnative):
-            return None
-        address = array.ctypes.data
-        for reference in self.array_regions.copy().values():
-            region = reference()
-            if region is not None and 0 <= (offset := address - region.address) <= len(region) - array.nbytes:
-                return None if offset % SPAN_ALIGNMENT else (region.number, offset)
-        return None
+    def spans_of(self, call: TensorCall) -> tuple[Span | None, ...]:
+        """Where each operand and result lies in shared memory, if the server can use it in place."""
+        outs = [None if call.overwrites_operand else download.out for download in call.downloads]
+        return tuple(
+            [
+                self._span_at(each.ctypes.data, each.nbytes)
+                if each is not None and each.flags.c_contiguous and each.dtype.isnative
+                else None
+                for each in (*call.arrays, *outs)
+            ]
+        )
+
+    def copy_in(self, call: TensorCall, placement: Placement) -> None:
+        for view, array in zip(placement.operands, call.arrays, strict=True):
+            if view is not None:
+                copy_into(view, array)
+
+    def copy_out(self, call: TensorCall, placement: Placement) -> None:
+        for view, download in zip(placement.results, call.downloads, strict=True):
+            if view is not None:
+                if download.buffer is None:
+                    download.buffer = np.empty(view.shape, view.dtype)
+                copy_into(download.buffer, view)
 
     def reserve_bounce_buffer(self, lane: PooledLane, nbytes: int, expires_at: float | None) -> bool:
+        """A call that is too large for the limit has no better way on a GPU, so there it gets a buffer for itself."""
+        if nbytes > MAX_BOUNCE_BYTES and not self.gpu_uuid:
+            return False
         if lane.bounce_buffer is None or len(lane.bounce_buffer) < nbytes:
-            size = max(1 << (nbytes - 1).bit_length(), _MIN_BOUNCE_BYTES)
+            size = nbytes if nbytes > MAX_BOUNCE_BYTES else max(1 << (nbytes - 1).bit_length(), _MIN_BOUNCE_BYTES)
             # The size is counted before the buffer is mapped, so that other threads see it.
             lane.drop_bounce_buffer(size)
             try:
-                if self._evict_idle_lanes():
+                lane.keeps_bounce_buffer = size <= MAX_BOUNCE_BYTES and self._evict_idle_lanes()
+                if lane.keeps_bounce_buffer or self.gpu_uuid:
                     lane.bounce_buffer = self._map(lane, size, expires_at)
             finally:
                 lane.bounce_bytes = len(lane.bounce_buffer or ())
         return lane.bounce_buffer is not None
+
+    def _span_at(self, address: int, nbytes: int) -> Span | None:
+        for reference in self.array_regions.copy().values():
+            region = reference()
+            if region is not None and 0 <= (offset := address - region.address) <= len(region) - nbytes:
+                return None if offset % SPAN_ALIGNMENT else (region.number, offset)
+        return None
+
+    def _open_region(self, descriptor: int, nbytes: int) -> Region:
+        region = _HostRegion(descriptor, nbytes)
+        region.address = np.frombuffer(region, np.uint8).ctypes.data
+        return region
 
     def _evict_idle_lanes(self) -> bool:
         while sum(lane.bounce_bytes for lane in self._live_lanes()) > MAX_BOUNCE_BYTES:
@@ -129,17 +174,17 @@ class LanePool:
                 if not (late := self._awaiting_regions.pop(0)).discard_late_region():
                     self._awaiting_regions.append(late)
         try:
-            number, descriptor = lane.map(nbytes, expires_at)
+            number, descriptor = lane.map(nbytes, expires_at, self.gpu_uuid)
         except (OverloadedError, TooLargeError):
             return None
         try:
-            region = Region(descriptor, nbytes)
+            region = self._open_region(descriptor, nbytes)
         except OSError:
             lane.unmap(number)
             return None
         finally:
             os.close(descriptor)
-        region.number, region.address = number, np.frombuffer(region, np.uint8).ctypes.data
+        region.number = number
         weakref.finalize(region, self._control_lane.unmap, number).atexit = False
         return region
 
@@ -154,6 +199,8 @@ class LanePool:
         return lane
 
     def release(self, lane: PooledLane) -> None:
+        if not lane.keeps_bounce_buffer:
+            lane.drop_bounce_buffer()
         if lane.reusable and len(self._idle) < _MAX_IDLE_LANES:
             self._idle.append(lane)
             return

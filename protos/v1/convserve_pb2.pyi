@@ -671,16 +671,18 @@ class AttachRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class AttachReply(_message.Message):
-    __slots__ = ("socket", "ticket", "proof", "tcp")
+    __slots__ = ("socket", "ticket", "proof", "tcp", "gpus")
     SOCKET_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
     TCP_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
     socket: str
     ticket: bytes
     proof: bytes
     tcp: TcpOffer
-    def __init__(self, socket: _Optional[str] = ..., ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., tcp: _Optional[_Union[TcpOffer, _Mapping]] = ...) -> None: ...
+    gpus: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, socket: _Optional[str] = ..., ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., tcp: _Optional[_Union[TcpOffer, _Mapping]] = ..., gpus: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class TcpOffer(_message.Message):
     __slots__ = ("port", "tls", "greeting", "proof", "max_stripes")
@@ -723,7 +725,7 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class ClientFrame(_message.Message):
-    __slots__ = ("request_id", "request", "chunk", "cancel", "map_bytes", "unmap", "first_chunk")
+    __slots__ = ("request_id", "request", "chunk", "cancel", "map_bytes", "unmap", "first_chunk", "map_gpu")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
@@ -731,6 +733,7 @@ class ClientFrame(_message.Message):
     MAP_BYTES_FIELD_NUMBER: _ClassVar[int]
     UNMAP_FIELD_NUMBER: _ClassVar[int]
     FIRST_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    MAP_GPU_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     request: Request
     chunk: bytes
@@ -738,7 +741,8 @@ class ClientFrame(_message.Message):
     map_bytes: int
     unmap: int
     first_chunk: bytes
-    def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., chunk: _Optional[bytes] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., map_bytes: _Optional[int] = ..., unmap: _Optional[int] = ..., first_chunk: _Optional[bytes] = ...) -> None: ...
+    map_gpu: bytes
+    def __init__(self, request_id: _Optional[int] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., chunk: _Optional[bytes] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., map_bytes: _Optional[int] = ..., unmap: _Optional[int] = ..., first_chunk: _Optional[bytes] = ..., map_gpu: _Optional[bytes] = ...) -> None: ...
 
 class ServerFrame(_message.Message):
     __slots__ = ("request_id", "reply", "chunk", "error", "mapped", "first_chunk", "handle", "has_direct_socket")

@@ -1,7 +1,6 @@
 """The types that devices, kernel providers and the tuner share: errors, candidates, traits and plans.
 
-Memory is named by address. Only the thread that opened an engine may use it or its plans. Work is enqueued
-in order on one stream, and is complete only after `synchronize`.
+`device.py` has the rules for memory, threads and the order of work.
 """
 
 from abc import ABC, abstractmethod

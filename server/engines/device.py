@@ -1,13 +1,14 @@
 """What the server needs of a device: memory, a stream of work, events, and the kernels that need no tuning.
 
-Memory is named by address. Only the thread that opened a device may use it or its plans. Work is enqueued in order,
-and is complete only after `synchronize`.
+Memory is named by address. One thread at a time may use a device or its plans: the one that opened it, or another after
+`push_context`. Work is enqueued in order, and is complete only after `synchronize`.
 """
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+from uuid import UUID
 
 from convserve.core.pooling import Pooling
 from convserve.server.engines.base import Plan
@@ -56,6 +57,11 @@ class Device(Stream, Protocol):
     # Whether plans can work on host memory in place.
     shares_host_memory: bool
 
+    def push_context(self) -> None:
+        """Lets this thread use the device until `pop_context`, which restores the thread's own current device."""
+
+    def pop_context(self) -> None: ...
+
     def allocate(self, nbytes: int) -> int: ...
 
     def free(self, address: int) -> None: ...
@@ -102,3 +108,22 @@ class Device(Stream, Protocol):
         """Measures the device's load. No other method may be called from another thread."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class SharedDevice(Device, Protocol):
+    """A GPU on which callers have arrays and streams of their own."""
+
+    uuid: UUID
+
+    def use_stream(self, handle: int | None) -> None:
+        """All work now goes to a caller's stream, or with None to the device's own. Nothing orders the two."""
+
+    def synchronize_all(self) -> None:
+        """Waits for the work on every stream of this process."""
+
+    def is_capturing(self) -> bool:
+        """Whether the stream in use is being captured into a graph."""
+
+    def allocate_exported(self, nbytes: int, cleanup: ExitStack) -> tuple[int, int]:
+        """Returns an address, and a descriptor by which another process can map it. The caller must close that."""

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from convserve.core.options import Policy
 from convserve.core.problem import Problem
 from convserve.server.common.config import Config
-from convserve.server.common.engine_info import EngineInfo
 from convserve.server.faults.history import Quarantine
-from convserve.server.limits import DeviceLimits
+from convserve.server.tasks import WorkerInfo
 
 Shapes = tuple[tuple[Problem, Policy], ...]
 
@@ -26,19 +25,6 @@ class WorkerConfig:
     warm: Shapes = ()
     quarantines: tuple[Quarantine, ...] = ()
     preload_seconds: float = 0.0
-
-
-@dataclass(frozen=True)
-class WorkerInfo:
-    """From a worker that has opened its device."""
-
-    device: int
-    engine: EngineInfo
-    engine_reason: str
-    limits: DeviceLimits
-    # The start of each of its tensors' ids, and of no other worker's.
-    worker_id: str
-    computes_float64: bool = True
 
 
 @dataclass(frozen=True)

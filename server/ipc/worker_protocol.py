@@ -11,7 +11,7 @@ from convserve.core.dtypes import TensorSpec
 
 # A shared region's number, and an offset in it.
 Span = tuple[int, int]
-# Where an operand or a result is: the id of a resident tensor, or a span of host memory.
+# Where an operand or a result is: the id of a resident tensor, or a span of a region.
 OperandRef = str | Span
 # The number of the region that every process has from the start.
 ARENA = 0
@@ -46,12 +46,15 @@ class PreparedTask(NamedTuple):
     # A program's name, and the state of its file when the call was validated.
     program: str
     program_stamp: tuple[int, ...]
+    # As the metrics name it.
+    route: str
 
 
 class WorkerOp(IntEnum):
     RUN = auto()  # The pickled task, its operands, then the fields of its `TaskContext`.
     CANCEL = auto()  # Has the call id of a RUN, whose outcome is then None unless it has begun.
     MAP = auto()  # A region's number, its size, and its client. The region's descriptor comes along.
+    EXPORT = auto()  # As MAP, for new device memory. A socket comes along, on which its descriptor is sent back.
     UNMAP = auto()  # A region's number.
     FREE = auto()  # Tensor ids, and their owner.
     RENEW = auto()  # Tensor ids, and their owner. The outcome is the ids that the worker does not know.

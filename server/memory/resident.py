@@ -3,10 +3,11 @@
 import secrets
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from convserve.core.dtypes import TensorSpec
+from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.errors import TensorNotFoundError, TooLargeError
 from convserve.server.limits import require_room, resident_charge
 from convserve.server.memory.pool import Block, MemoryPool
@@ -65,7 +66,7 @@ class ResidentTensors:
 
     def create(self, spec: TensorSpec, transposition: Transposition | None = None, owner: str = "") -> tuple[str, int]:
         """Returns the id and the address of a new tensor."""
-        require_room(spec, int(self._held.total()), self._budget)
+        self._require_room(spec)
         block, tensor_id = self._memory.acquire(spec.nbytes), new_tensor_id(self.worker_id, spec)
         self._by_id[tensor_id] = ResidentTensor(
             spec, block, time.monotonic() + self._lease_seconds, owner, transposition
@@ -73,6 +74,16 @@ class ResidentTensors:
         self._held.add(resident_charge(spec))
         self._count.add(1)
         return tensor_id, block.address
+
+    @contextmanager
+    def charged(self, nbytes: int) -> Iterator[None]:
+        """Counts other memory that a client holds against the same budget."""
+        self._require_room(TensorSpec(DType.UINT8, (nbytes,)))
+        self._held.add(nbytes)
+        try:
+            yield
+        finally:
+            self._held.add(-nbytes)
 
     def room_for_transformed(self, tensor: ResidentTensor, plan: Hashable, nbytes: int) -> Block | None:
         """A block for a transformed filter, or None. The caller fills it, or calls `drop_transformed`."""
@@ -109,3 +120,6 @@ class ResidentTensors:
     def expire(self, moment: float) -> None:
         while self._by_id and self._by_id[oldest := next(iter(self._by_id))].expires <= moment:
             self.free(oldest)
+
+    def _require_room(self, spec: TensorSpec) -> None:
+        require_room(spec, int(self._held.total()), self._budget)

@@ -11,9 +11,16 @@ from convserve.server.engines.strided_copy import Copier
 from convserve.server.memory.pool import Block, MemoryPool
 from convserve.server.memory.resident import ResidentTensor, ResidentTensors
 from convserve.server.memory.transposition import Transposition
+from convserve.server.tasks import TaskContext
 
 
 class HostOperand(NamedTuple):
+    address: int
+
+
+class DeviceOperand(NamedTuple):
+    """Device memory that is the caller's. Plans use it in place."""
+
     address: int
 
 
@@ -22,7 +29,7 @@ class ResidentOperand(NamedTuple):
 
 
 # Where one of a task's inputs or results is.
-Operand = HostOperand | ResidentOperand
+Operand = HostOperand | DeviceOperand | ResidentOperand
 # A range of a tensor's bytes.
 Part = tuple[int, int]
 
@@ -41,7 +48,7 @@ class Recording:
 
 
 class TaskBuffers:
-    """A context that waits for the device when it ends, since no buffer may be reused while the device uses it."""
+    """A context that waits for the device when it ends, since the caller may then reuse its operands' memory."""
 
     def __init__(
         self,
@@ -50,11 +57,12 @@ class TaskBuffers:
         tensors: ResidentTensors,
         transposer: Callable[[Transposition], Copier],
         operands: Sequence[Operand],
-        owner: str,
+        context: TaskContext,
         recording: Recording | None = None,
     ) -> None:
         self._recording = recording
-        self._owner = owner
+        self._owner = context.owner
+        self.waits = context.waits
         self._device = device
         self._memory = memory
         self._tensors = tensors
@@ -68,7 +76,8 @@ class TaskBuffers:
         return self
 
     def __exit__(self, failure: object, *details: object) -> None:
-        self._device.synchronize()
+        if self.waits or failure:
+            self._device.synchronize()
         if self._recording:
             self._recording.scratch = {block.address for block in self._acquired}
         # In reverse, so that the next such task gets the same addresses, for which its plan is set up.
@@ -105,9 +114,7 @@ class TaskBuffers:
         return self._transposed(self._uploaded[index], nbytes, transposition)
 
     def upload(self, index: int, address: int, part: Part) -> None:
-        (start, end), host = part, self._host(index)
-        if address != host:
-            self.enqueue(self._device.upload, address + start, host + start, end - start)
+        self._copy(index, self._device.upload, address, self._address(index), part)
 
     def partial_input(self, index: int, nbytes: int, part: Part) -> int:
         """Uploads a part and zeroes the rest, since the host's memory there may hold another client's bytes."""
@@ -117,7 +124,8 @@ class TaskBuffers:
         return address
 
     def output(self, index: int, nbytes: int) -> int:
-        return self._host(index) if self._device.shares_host_memory else self.scratch(nbytes)
+        is_in_place = self._device.shares_host_memory or type(self._operands[index]) is DeviceOperand
+        return self._address(index) if is_in_place else self.scratch(nbytes)
 
     def scratch(self, nbytes: int) -> int:
         self._acquired.append(self._memory.acquire(nbytes))
@@ -132,12 +140,16 @@ class TaskBuffers:
         return self._transposed(address, nbytes, transposition and transposition.inverse)
 
     def download(self, index: int, address: int, part: Part) -> None:
-        (start, end), host = part, self._host(index)
-        if address != host:
-            self.enqueue(self._device.download, host + start, address + start, end - start)
+        self._copy(index, self._device.download, self._address(index), address, part)
 
-    def _host(self, index: int) -> int:
-        return cast(HostOperand, self._operands[index]).address
+    def _copy(self, index: int, across_the_bus: Callable[..., None], target: int, source: int, part: Part) -> None:
+        start, end = part
+        if target != source and start < end:
+            copy = self._device.copy_bytes if type(self._operands[index]) is DeviceOperand else across_the_bus
+            self.enqueue(copy, target + start, source + start, end - start)
+
+    def _address(self, index: int) -> int:
+        return cast("HostOperand | DeviceOperand", self._operands[index]).address
 
     def _transposed(self, address: int, nbytes: int, transposition: Transposition | None) -> int:
         if transposition is None:

@@ -26,7 +26,8 @@ OPS = (
     *("put_program", "get_program", "list_programs", "remove_program", "run_program", "model_infer", "model_metadata"),
 )
 _CODES = sorted({"OK", *(kind.code for kind in ERRORS)})
-ROUTES = ("grpc", "shared_memory", "shared_memory_direct", "tcp", "tcp_direct")
+CUDA_IPC = "cuda_ipc"
+ROUTES = ("grpc", "shared_memory", "shared_memory_direct", "tcp", "tcp_direct", CUDA_IPC, f"{CUDA_IPC}_direct")
 EXIT_KINDS = ("device_fault", "crash", "hang", "killed", "failed_start")
 
 

@@ -7,13 +7,13 @@ from convserve.server.common.config import Config
 from convserve.server.common.credentials import CredentialFiles
 from convserve.server.ipc.arena import Arena
 from convserve.server.ipc.lane_port import LanePort
-from convserve.server.ipc.supervisor_protocol import WorkerInfo
 from convserve.server.metrics.registry import ServerMetrics
 from convserve.server.programs.store import ProgramStore, StoredProgram
 from convserve.server.requests.auth import Authenticator
 from convserve.server.requests.staging import Staging
 from convserve.server.requests.tracker import RequestInfo, RequestTracker
 from convserve.server.requests.worker_pool import WorkerPool
+from convserve.server.tasks import WorkerInfo
 
 
 class InheritedState(NamedTuple):

@@ -1,6 +1,6 @@
-"""Regions of memory that a client on this host shares with the worker.
+"""Regions of memory that a client on this host shares with the worker: the host's, or a GPU's.
 
-The server makes and seals each region, so it opens nothing that a client names. Every span is checked against
+The server makes each region, so it opens nothing that a client names. Every span is checked against
 the client's own regions, and a region stays mapped while a request uses it.
 """
 
@@ -9,12 +9,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convserve.core.errors import InvalidArgumentError, OverloadedError, TooLargeError
+from convserve.core.errors import InvalidArgumentError, OverloadedError, TooLargeError, UnavailableError
+from convserve.core.records import GPU_REGION_MULTIPLE
 from convserve.core.units import format_bytes
 from convserve.server.common.shared_memory import create_memory
 from convserve.server.ipc.spans import check_spans
 from convserve.server.ipc.worker_protocol import FRONTEND, Span
 from convserve.server.metrics.shared_counters import SharedCounter
+from convserve.server.requests.worker_client import WorkerClient
 from convserve.server.requests.worker_pool import WorkerPool
 
 # A minimum charge makes the limit bound the number of regions too.
@@ -28,6 +30,8 @@ class _Shared:
     nbytes: int
     # One for each request that uses the region, and one for the client until it unmaps it.
     references: int = 1
+    # The worker that made it, if it is in a GPU's memory. That worker counts it, and it ends with that worker.
+    worker: WorkerClient | None = None
 
 
 class ClientRegions:
@@ -61,6 +65,31 @@ class ClientRegions:
         self._usable.add(region)
         return region, descriptor
 
+    async def map_on_gpu(self, uuid: bytes, nbytes: int) -> tuple[int, int]:
+        """Makes a region. Returns its number, and a descriptor that the caller must close."""
+        if not nbytes or nbytes % GPU_REGION_MULTIPLE:
+            raise InvalidArgumentError(f"map_bytes is {nbytes}; with map_gpu, use a multiple of {GPU_REGION_MULTIPLE}")
+        worker, region = self._workers.on_gpu(uuid), self._workers.new_region_number()
+        try:
+            descriptor = await worker.export(region, nbytes, self.client)
+        except BaseException as error:
+            worker.unmap(region)
+            if isinstance(error, OSError) and not isinstance(error, UnavailableError):
+                raise OverloadedError(f"the server cannot pass device memory on: {error}") from error
+            raise
+        self._mapped[region] = _Shared(nbytes, worker=worker)
+        self._usable.add(region)
+        return region, descriptor
+
+    def worker_for(self, spans: Iterable[Span]) -> WorkerClient | None:
+        """The worker in whose device's memory some of the spans lie."""
+        workers = {shared.worker for region, _ in spans if (shared := self._mapped.get(region)) and shared.worker}
+        if not all(worker.is_up for worker in workers):
+            raise UnavailableError("a span's region has ended with its worker; map another, and try again")
+        if len(workers) > 1:
+            raise InvalidArgumentError("the spans lie in the memory of several GPUs")
+        return workers.pop() if workers else None
+
     def unmap(self, region: int) -> None:
         if region in self._usable:
             self._usable.remove(region)
@@ -88,8 +117,11 @@ class ClientRegions:
         shared.references -= 1
         if not shared.references:
             del self._mapped[region]
-            self._workers.drop_region(region)
-            self._held.add(-max(shared.nbytes, _MIN_CHARGE))
+            if shared.worker:
+                shared.worker.unmap(region)
+            else:
+                self._workers.drop_region(region)
+                self._held.add(-max(shared.nbytes, _MIN_CHARGE))
 
 
 class ClientSpans(NamedTuple):

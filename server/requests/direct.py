@@ -8,6 +8,7 @@ from typing import Any
 
 from convserve.core.records import CLOSED, answer_record
 from convserve.server.ipc.worker_protocol import DirectCaller, PreparedTask, WorkerOp
+from convserve.server.metrics.registry import CUDA_IPC
 from convserve.server.requests.operands import SourceKind
 from convserve.server.requests.request import TensorRequest
 from convserve.server.requests.worker_client import WorkerClient, WorkerStuckError
@@ -28,7 +29,8 @@ def prepared_task(request: TensorRequest) -> PreparedTask | None:
     if prepared.inline or prepared.options.as_values or len(prepared.specs) + len(prepared.results) > _MAX_TENSORS:
         return None
     # Only a front end can choose between devices, or move an operand from one to another.
-    if len(request.app.workers.infos) > 1 and not (prepared.resident_by_size and request.is_on_one_device):
+    is_bound = prepared.resident_by_size or request.info.transport == CUDA_IPC
+    if len(request.app.workers.infos) > 1 and not (is_bound and request.is_on_one_device):
         return None
     # Unlike tasks, handles have no queue_length to bound what waits for a busy worker.
     if request.worker.is_backlogged:
@@ -45,6 +47,7 @@ def prepared_task(request: TensorRequest) -> PreparedTask | None:
         (prepared.received_bytes, prepared.sent_bytes),
         request.info.program,
         prepared.program_stamp,
+        f"{request.info.transport}_direct",
     )
 
 

@@ -14,6 +14,7 @@ from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.tcp_socket import MIN_PROGRESS_BYTES
 from convserve.server.ipc.worker_protocol import OperandRef, Span
 from convserve.server.limits import require_room
+from convserve.server.metrics.registry import CUDA_IPC
 from convserve.server.requests.app import AppContext
 from convserve.server.requests.client_regions import ClientSpans
 from convserve.server.requests.operands import Sources, write_inline
@@ -56,7 +57,10 @@ class TensorRequest:
         self._wants_stats = wants_stats
         # Resident operands that another worker holds, by name.
         self._elsewhere: dict[str, WorkerClient] = {}
-        self.worker = worker or self._route(preferred_device)
+        on_gpu = spans.regions.worker_for(spans.operands + spans.results) if spans else None
+        if on_gpu:
+            info.transport = CUDA_IPC
+        self.worker = worker or self._route(on_gpu, preferred_device)
         self._check_limits()
 
         self._staged: list[StagedBuffers] = []
@@ -141,13 +145,13 @@ class TensorRequest:
         if self._unfinished_tensor:
             self._callee.free([self._unfinished_tensor], self.info.caller.identity)
 
-    def _route(self, preferred_device: int | None) -> WorkerClient:
-        """The worker that holds the largest resident operand, or with none the one that the pool picks."""
+    def _route(self, on_gpu: WorkerClient | None, preferred_device: int | None) -> WorkerClient:
+        """The worker that holds the spans, or else the largest resident operand, or else the pool's pick."""
         prepared, workers = self.prepared, self.app.workers
-        if not prepared.resident_by_size:
+        if not (on_gpu or prepared.resident_by_size):
             return workers.pick(prepared.largest_kept.nbytes if prepared.largest_kept else None, preferred_device)
         holders = {name: workers.holder(self._sources[name].tensor_id) for name in prepared.resident_by_size}
-        worker = holders[prepared.resident_by_size[0]]
+        worker = on_gpu or holders[prepared.resident_by_size[0]]
         self._elsewhere = {name: holder for name, holder in holders.items() if holder is not worker}
         return worker
 

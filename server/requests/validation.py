@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -14,18 +15,16 @@ from convserve.core.dtypes import TensorSpec
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.geometry import Operation
 from convserve.core.graph_rules import MAX_INPUTS_OR_OUTPUTS, resolve_call
-from convserve.core.messages import DTYPES, GRADIENTS, TENSOR_METHODS, decode_policy, decode_settings
+from convserve.core.messages import DIRECTIONS, DTYPES, GRADIENTS, TENSOR_METHODS, decode_policy, decode_settings
 from convserve.core.options import Policy
 from convserve.core.pooling import Pooling
 from convserve.core.problem import Convolution, Direction
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.limits import min_operations
-from convserve.server.programs.store import StoredProgram
-from convserve.server.requests.app import AppContext
+from convserve.server.programs.store import ProgramStore, StoredProgram
 from convserve.server.requests.operands import SourceKind, Sources, check_inline, take_source, take_sources
 from convserve.server.requests.prepared import ONES, ONLY_RESULT, PreparedRequest, TransferOptions
-from convserve.server.requests.tracker import RequestInfo
-from convserve.server.tasks import Compute, ComputeStep, Transfer
+from convserve.server.tasks import Compute, ComputeStep, Transfer, Tune
 
 _Message = TypeVar("_Message", bound=Message)
 # By the result's field: its operation, that operation's policy, and the names of its inputs.
@@ -82,6 +81,21 @@ def prepare_program(
     return prepared
 
 
+def tune_task(request: pb.TuneRequest) -> Tune:
+    problem = geometry.describe(
+        DIRECTIONS.require("direction", request.direction),
+        DTYPES.require("dtype", request.dtype),
+        tuple(request.x_shape),
+        tuple(request.w_shape),
+        decode_settings(request.convolution),
+        request.bias,
+    )
+    policy = decode_policy(request.policy)
+    if policy.algo:
+        raise InvalidArgumentError("policy.algorithm_id is set; Tune ranks every algorithm, and takes no pin")
+    return Tune(problem, policy, request.chosen_only)
+
+
 def program_input(position: int) -> str:
     return f"inputs[{position}]"
 
@@ -100,11 +114,13 @@ class ProgramCall:
         self._specs = tuple(spec_of(name, tensor) for name, tensor in named.items())
         self._delivery = _read_delivery(request.delivery)
 
-    def prepare(self, app: AppContext, info: RequestInfo) -> tuple[PreparedRequest, Sources]:
-        stored = app.programs.get(self._name)
+    def prepare(
+        self, programs: ProgramStore, on_found: Callable[[StoredProgram], object] = lambda stored: None
+    ) -> tuple[PreparedRequest, Sources]:
+        stored = programs.get(self._name)
         # The SDK learns of a new version from this refusal, which is no failure of the program.
         stored.require_digest(self._digest)
-        app.attribute(info, stored)
+        on_found(stored)
         return prepare_program(stored, self._specs, self._sources, self._streaming, *self._delivery), self._sources
 
 

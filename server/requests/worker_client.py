@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convserve.core.errors import ConvError, OverloadedError, UnavailableError
+from convserve.core.framing import Inbox
 from convserve.server.ipc.async_socket import AsyncMessageSocket
-from convserve.server.ipc.supervisor_protocol import WorkerInfo
 from convserve.server.ipc.worker_protocol import ARENA, DirectCaller, OperandRef, WorkerOp
 from convserve.server.metrics.shared_counters import SharedCounter
-from convserve.server.tasks import TaskContext
+from convserve.server.tasks import TaskContext, WorkerInfo
 
 OnDone = Callable[[Any], None]
 
@@ -87,6 +87,18 @@ class WorkerClient:
     def cancel(self, call_id: int) -> None:
         if call_id in self._running:
             self.notify(WorkerOp.CANCEL, call_id)
+
+    async def export(self, region: int, nbytes: int, client: int) -> int:
+        """Has the worker make a region in its device's memory. Returns a descriptor, which the caller must close."""
+        pending, (here, there) = PendingOutcome(), socket.socketpair()
+        with here, there:
+            self._send(WorkerOp.EXPORT, pending.set, region, nbytes, client, descriptor=there.fileno())
+            self._mapped.add(region)
+            await pending.get()
+            here.setblocking(False)
+            inbox = Inbox(here, wants_descriptors=True)
+            inbox.read()
+            return inbox.take_descriptor()
 
     def unmap(self, region: int) -> None:
         if region in self._mapped:

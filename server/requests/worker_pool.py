@@ -8,13 +8,12 @@ import sys
 import time
 from collections.abc import Iterable, Mapping
 
-from convserve.core.errors import TensorLostError, UnavailableError
+from convserve.core.errors import InvalidArgumentError, TensorLostError, UnavailableError
 from convserve.server.common.config import Config
-from convserve.server.ipc.supervisor_protocol import WorkerInfo
 from convserve.server.ipc.worker_protocol import ARENA, WorkerOp
 from convserve.server.metrics.registry import ServerMetrics
 from convserve.server.requests.worker_client import RegionFile, WorkerClient
-from convserve.server.tasks import worker_id_of
+from convserve.server.tasks import WorkerInfo, worker_id_of
 
 _AWAITED_SECONDS = 8.0
 _POLL_SECONDS = 0.1
@@ -118,9 +117,20 @@ class WorkerPool:
         ]
         return list(itertools.chain(*await asyncio.gather(*asked), *groups.values()))
 
+    def on_gpu(self, uuid: bytes) -> WorkerClient:
+        for worker in self.available():
+            if worker.info.gpu_uuid == uuid.hex():
+                return worker
+        if any(info.gpu_uuid == uuid.hex() for info in self.infos.values()):
+            raise UnavailableError("the worker has ended, and is being replaced; try again")
+        raise InvalidArgumentError("map_gpu is none of the gpus in AttachReply")
+
+    def new_region_number(self) -> int:
+        return next(self._region_numbers)
+
     def add_region(self, descriptor: int, nbytes: int, client: int) -> int:
         """Takes the descriptor over, and returns the region's number."""
-        region = next(self._region_numbers)
+        region = self.new_region_number()
         self._regions[region] = RegionFile(descriptor, nbytes, client)
         return region
 

@@ -62,7 +62,7 @@ class OpRunner:
         results: list[Result] = []
         with buffers:
             for step, choice in zip(task.steps, choices, strict=True):
-                if results:
+                if results and buffers.waits:
                     # A fault must show before the next step takes the blame.
                     self._device.synchronize()
                 if choice:
@@ -94,7 +94,7 @@ class OpRunner:
             else:
                 tensor_id, address = buffers.create(task.spec)
                 buffers.upload(0, address, part)
-            seconds = device.seconds_between(start, device.record_event())
+            seconds = device.seconds_between(start, device.record_event()) if buffers.waits else 0.0
         self._metrics.queue.observe(queue_seconds)
         self._metrics.transfer.observe(seconds)
         guard.succeeded()
@@ -135,8 +135,8 @@ class OpRunner:
             output = buffers.in_client_layout(output, spec.nbytes, result_transposition)
             buffers.download(step.output, output, _part(context, step, spec.nbytes))
 
-        events = (start, uploaded, computed, device.record_event())
-        transfer, compute = self._timer.read(events) if context.wants_stats else self._timer.read_later(events)
+        read = self._timer.read if context.wants_stats else self._timer.read_later
+        transfer, compute = read((start, uploaded, computed, device.record_event())) if buffers.waits else (0.0, 0.0)
         seconds = (trial.seconds, queue_seconds, choice.tuning_seconds, transfer, compute)
         return Result(tensor_id, trial.algorithm_id, trial.name, choice.cache_hit, *seconds)
 

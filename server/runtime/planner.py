@@ -68,6 +68,8 @@ class Planner:
         self.searches = SearchQueue()
         # Raised when a plan is closed, or a cached choice changes.
         self.revision = 0
+        # Whether anyone runs the searches that no call waits for.
+        self.has_background = True
 
     def choose(
         self, problem: Problem, policy: Policy, resident: bool = False, is_layer: bool = False
@@ -89,10 +91,14 @@ class Planner:
             entry = yield from self._await_search(signature, is_layer)
             seconds = time.perf_counter() - started
             choice = _choice(signature, entry, guard, resident)._replace(cache_hit=False, tuning_seconds=seconds)
-        if not (choice.entry.is_final or policy.tuning is Tuning.OFF or is_layer):
-            self.searches.add_background(
-                (signature, "last"), lambda: self._guarded(signature, self._search(signature, last=True))
-            )
+        if choice.entry.is_final or policy.tuning is Tuning.OFF or is_layer:
+            return choice
+        if not self.has_background:
+            entry = yield from self._await_search(signature, last=True)
+            return _choice(signature, entry, guard, resident)._replace(cache_hit=False)
+        self.searches.add_background(
+            (signature, "last"), lambda: self._guarded(signature, self._search(signature, last=True))
+        )
         return choice
 
     def choose_layers(

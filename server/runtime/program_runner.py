@@ -140,4 +140,6 @@ class ProgramRunner:
                 () if task.keep else zip(specs, targets, strict=True), len(task.inputs)
             ):
                 buffers.download(index, target, (0, spec.nbytes))
+            if not buffers.waits:
+                return ids, 0.0, 0.0
             return ids, *self._timer.read((start, uploaded, computed, device.record_event()))

@@ -1,4 +1,4 @@
-"""One device, with its memory, caches and tuner. Only one thread may use it."""
+"""One device, with its memory, caches and tuner. Only one thread may use it at a time."""
 
 import math
 import time
@@ -12,6 +12,7 @@ from convserve.server.algo_cache import AlgoCache
 from convserve.server.common.config import Config
 from convserve.server.common.errors import DeviceFullError
 from convserve.server.engines.base import OutOfMemoryError
+from convserve.server.engines.device import SharedDevice
 from convserve.server.engines.engine import Engine
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.faults.guard import FaultGuards
@@ -34,7 +35,18 @@ from convserve.server.runtime.program_upkeep import ProgramUpkeep
 from convserve.server.runtime.replay import Replays, ReplaySlot
 from convserve.server.runtime.shared_steps import Steps
 from convserve.server.runtime.timing import EventTimer
-from convserve.server.tasks import Compute, Ranking, Result, RunProgram, Task, TaskContext, Transfer, Tune, WarmProgram
+from convserve.server.tasks import (
+    Compute,
+    Ranking,
+    Result,
+    RunProgram,
+    Task,
+    TaskContext,
+    Transfer,
+    Tune,
+    WarmProgram,
+    WorkerInfo,
+)
 from convserve.server.tuning.tuner import Tuner
 
 _PROGRAM_CHECK_SECONDS = 1.0
@@ -56,15 +68,16 @@ class Runtime:
     ) -> None:
         device = engine.device
         self.engine = engine
+        self.gpu = device if isinstance(device, SharedDevice) else None
         self.heartbeat = metrics.heartbeat
         self.limits = limits = DeviceLimits.of(config, device.memory_bytes, device.shares_host_memory)
         self.guards = guards = FaultGuards(engine, config.state_dir, limits.request_operations, metrics.heartbeat)
         self.metrics = metrics
-        self._memory = memory = MemoryPool(device, metrics)
+        self.memory = memory = MemoryPool(device, metrics)
         self.tensors = ResidentTensors(memory, limits.resident_bytes, config.lease_seconds, metrics)
         tuner = Tuner(engine, memory, guards, config.tuning_seconds, clock)
         cache = AlgoCache(config.state_dir, config.cache_entries, metrics)
-        self._planner = planner = Planner(engine, kernels, tuner, cache, guards, metrics, limits.workspace_limit)
+        self.planner = planner = Planner(engine, kernels, tuner, cache, guards, metrics, limits.workspace_limit)
         self.searches = planner.searches
         self._timer = timer = EventTimer(device, metrics)
         self._program_cache = ready = ProgramCache(
@@ -92,6 +105,13 @@ class Runtime:
         self._release_seconds = config.release_seconds
         self._last_release = self._last_program_check = 0.0
 
+    def describe(self, ordinal: int, engine_reason: str) -> WorkerInfo:
+        engine, worker_id = self.engine, self.tensors.worker_id
+        uuid = self.gpu.uuid.hex if self.gpu else ""
+        return WorkerInfo(
+            ordinal, engine.info, engine_reason, self.limits, worker_id, engine.traits.computes_float64, uuid
+        )
+
     def prepare(
         self, task: Compute | Transfer | RunProgram, operands: Sequence[Operand], owner: str = ""
     ) -> Steps[Handle]:
@@ -111,8 +131,8 @@ class Runtime:
         self, handle: Handle, operands: Sequence[Operand], context: TaskContext, recording: Recording | None = None
     ) -> list[Result]:
         """Moves the operands, runs the kernels, and waits for the device."""
-        device, owner = self.engine.device, context.owner
-        buffers = TaskBuffers(device, self._memory, self.tensors, self._transposer, operands, owner, recording)
+        device = self.engine.device
+        buffers = TaskBuffers(device, self.memory, self.tensors, self._transposer, operands, context, recording)
         if isinstance(handle.task, Compute):
             return self._ops.compute(handle.task, handle.choices, buffers, context)
         if isinstance(handle.task, RunProgram):
@@ -131,7 +151,7 @@ class Runtime:
             handle = None
             try:
                 if isinstance(task, Tune):
-                    return (yield from self._planner.rank(task))
+                    return (yield from self.planner.rank(task))
                 if isinstance(task, WarmProgram):
                     yield from self.upkeep.warm(task)
                     return []
@@ -166,7 +186,7 @@ class Runtime:
         raise DeviceFullError(shortage)
 
     def preload(self, max_entries: int, seconds: float) -> int:
-        count = preload(self.engine.device, self._memory, self._planner, max_entries, seconds)
+        count = preload(self.engine.device, self.memory, self.planner, max_entries, seconds)
         self.heartbeat.idle()
         return count
 
@@ -184,16 +204,16 @@ class Runtime:
             self._last_release = now
             # The pool does not see replays use its blocks. The runs that take their place show it what is needed.
             self.replays.drop_all()
-            self._memory.release_unneeded()
+            self.memory.release_unneeded()
 
     def close(self) -> None:
         self.batcher.finish_all()
         self.replays.drop_all()
         self._builder.shared.reset_all()
-        self._planner.close()
+        self.planner.close()
         self._program_cache.drop_all()
         self.tensors.expire(math.inf)
-        self._memory.release_all()
+        self.memory.release_all()
         self.engine.close()
 
     def _empty_caches(self) -> None:
@@ -201,7 +221,7 @@ class Runtime:
         self._builder.shared.reset_all()
         self.tensors.drop_all_transformed()
         self._program_cache.drop_all()
-        self._memory.release_all()
+        self.memory.release_all()
 
 
 def _with_less_workspace(handle: Handle) -> Compute | RunProgram | None:

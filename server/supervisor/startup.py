@@ -9,9 +9,10 @@ from functools import partial
 from convserve.server.common import credentials
 from convserve.server.common.config import Config
 from convserve.server.common.errors import StartupError
-from convserve.server.ipc.supervisor_protocol import WorkerConfig, WorkerInfo
+from convserve.server.ipc.supervisor_protocol import WorkerConfig
 from convserve.server.supervisor import ports
 from convserve.server.supervisor.child import ChildProcess, exec_worker
+from convserve.server.tasks import WorkerInfo
 
 # For loading the vendor's libraries from a cold disk, beyond --hang-seconds.
 DEVICE_OPEN_SECONDS = 120.0

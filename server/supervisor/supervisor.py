@@ -31,7 +31,6 @@ from convserve.server.ipc.supervisor_protocol import (
     Warmed,
     WorkerConfig,
     WorkerExited,
-    WorkerInfo,
     WorkerStuck,
 )
 from convserve.server.jobs import scheduler as job_scheduler
@@ -41,6 +40,7 @@ from convserve.server.supervisor import monitor, ports, startup
 from convserve.server.supervisor.child import ChildProcess, exec_worker
 from convserve.server.supervisor.log_relay import LogRelay
 from convserve.server.supervisor.slots import ExitReason, PendingExit, ProcessSlot
+from convserve.server.tasks import WorkerInfo
 
 _TICK_SECONDS, _REAPING_TICK_SECONDS = 0.05, 0.002
 # The time for preloading plans. A replacement gets less, since clients are waiting for it.

@@ -18,7 +18,7 @@ from convserve.server.engines.base import DeviceLostError, EngineUnavailableErro
 from convserve.server.engines.device import Device
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.registry import open_engine
-from convserve.server.ipc.supervisor_protocol import Cleared, Failed, Ready, Warmed, WorkerConfig, WorkerInfo
+from convserve.server.ipc.supervisor_protocol import Cleared, Failed, Ready, Warmed, WorkerConfig
 from convserve.server.metrics.registry import DeviceMetrics, RequestMetrics
 from convserve.server.metrics.request_log import RequestLog
 from convserve.server.runtime.runtime import Runtime
@@ -40,8 +40,7 @@ def serve(startup: WorkerConfig, supervisor: SupervisorChannel) -> None:
     metrics = DeviceMetrics(*startup.descriptors[:1])
     requests = RequestMetrics(config.frontends or 1, config.devices or (startup.device,), *startup.descriptors[2:])
     runtime = Runtime(engine, kernels, config, metrics, program_metrics=requests.programs)
-    worker_id, has_float64 = runtime.tensors.worker_id, engine.traits.computes_float64
-    supervisor.send(WorkerInfo(startup.device, engine.info, reason, runtime.limits, worker_id, has_float64))
+    supervisor.send(runtime.describe(startup.device, reason))
     if not startup.descriptors:
         return
     log.info("using the %s engine on %s, because %s", engine.info.name, engine.info.device, reason)

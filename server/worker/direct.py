@@ -30,7 +30,8 @@ from convserve.core.records import (
 from convserve.server.common.shared_memory import SharedRegion
 from convserve.server.ipc.spans import check_spans
 from convserve.server.ipc.worker_protocol import FRONTEND, DirectCaller, PreparedTask
-from convserve.server.memory.task_buffers import HostOperand, Operand, ResidentOperand
+from convserve.server.memory.exported import ExportedMemory
+from convserve.server.memory.task_buffers import DeviceOperand, HostOperand, Operand, ResidentOperand
 from convserve.server.metrics.request_log import RequestLog, RequestName, abandonment
 from convserve.server.programs.file_format import file_stamp
 from convserve.server.runtime.queued_task import QueuedTask
@@ -50,8 +51,11 @@ unpickle_task = lru_cache(maxsize=4096)(pickle.loads)
 
 
 class MappedRegion(NamedTuple):
-    memory: SharedRegion
+    memory: SharedRegion | ExportedMemory
     client: int
+
+    def operand(self, offset: int) -> Operand:
+        return (DeviceOperand if type(self.memory) is ExportedMemory else HostOperand)(self.memory.address + offset)
 
 
 class DirectSettings(NamedTuple):
@@ -170,7 +174,7 @@ class DirectChannel:
                 return None
         except (InvalidArgumentError, TensorNotFoundError):
             return None
-        given: list[Operand] = [HostOperand(self._regions[region].memory.address + start) for region, start in spans]
+        given = [self._regions[region].operand(start) for region, start in spans]
         given += map(ResidentOperand, ids)
         call = _BoundCall(
             prepared,
@@ -217,7 +221,7 @@ class DirectChannel:
                 self._requests.failed(call.name, abandonment(context.deadline - now), now - context.submitted)
             elif has_succeeded:
                 self._requests.succeeded(call.name, now - context.submitted)
-                self._requests.metrics.count_tensors("shared_memory_direct", *prepared.transferred_bytes)
+                self._requests.metrics.count_tensors(prepared.route, *prepared.transferred_bytes)
         if self._is_draining:
             self.close()
 

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from convserve.core.errors import OverloadedError
-from convserve.core.framing import Inbox, framed
+from convserve.core.errors import OverloadedError, TooLargeError
+from convserve.core.framing import Inbox, framed, send_with_descriptor
 from convserve.server.common.shared_memory import SharedRegion
 from convserve.server.engines.base import EngineError
 from convserve.server.engines.device import Device
 from convserve.server.ipc.worker_protocol import ARENA, FRONTEND, DirectCaller, OperandRef, PreparedTask, WorkerOp
-from convserve.server.memory.task_buffers import HostOperand, Operand, ResidentOperand
+from convserve.server.memory.exported import ExportedMemory
+from convserve.server.memory.task_buffers import ResidentOperand
 from convserve.server.runtime.queued_task import QueuedTask
 from convserve.server.tasks import TaskContext
 from convserve.server.worker.direct import DirectChannel, DirectSettings, MappedRegion, unpickle_task
@@ -54,6 +55,7 @@ class FrontendChannel:
             WorkerOp.RUN: self._run,
             WorkerOp.CANCEL: self._cancel,
             WorkerOp.MAP: self._map,
+            WorkerOp.EXPORT: self._export,
             WorkerOp.UNMAP: self._unmap,
             WorkerOp.FREE: self._free,
             WorkerOp.RENEW: self._renew,
@@ -102,11 +104,8 @@ class FrontendChannel:
 
     def _run(self, call_id: int, task: bytes, refs: list[OperandRef], *context: Any) -> None:
         try:
-            operands: list[Operand] = [
-                ResidentOperand(ref)
-                if isinstance(ref, str)
-                else HostOperand(self._regions[ref[0]].memory.address + ref[1])
-                for ref in refs
+            operands = [
+                ResidentOperand(ref) if isinstance(ref, str) else self._regions[ref[0]].operand(ref[1]) for ref in refs
             ]
         except KeyError:
             self.send(call_id, OverloadedError("the worker could not map host memory for the request; try again"))
@@ -126,21 +125,37 @@ class FrontendChannel:
     def _map(self, call_id: int, region: int, nbytes: int, client: int) -> None:
         try:
             with open(self._inbox.take_descriptor(), "r+b", buffering=0) as file:
-                self._regions[region] = MappedRegion(SharedRegion(file.fileno(), nbytes), client)
+                memory = SharedRegion(file.fileno(), nbytes)
         except OSError as error:
             self.send(call_id, OverloadedError(f"the worker cannot map host memory: {error}"))
             return
+        self._regions[region] = MappedRegion(memory, client)
         # A front end's own regions serve one request, which would not repay the pinning.
         if client != FRONTEND:
-            pin(self._device, self._regions[region].memory)
+            pin(self._device, memory)
         self.send(call_id, True)
+
+    def _export(self, call_id: int, region: int, nbytes: int, client: int) -> None:
+        gpu = self._scheduler.runtime.gpu
+        assert gpu
+        try:
+            with socket.socket(fileno=self._inbox.take_descriptor()) as back:
+                memory = ExportedMemory(gpu, self._tensors, nbytes, partial(send_with_descriptor, back, b"\0"))
+        except (OSError, EngineError, TooLargeError) as error:
+            self.send(call_id, TooLargeError(f"the worker cannot export device memory: {error}"))
+        else:
+            self._regions[region] = MappedRegion(memory, client)
+            self.send(call_id, True)
 
     def _unmap(self, call_id: int, region: int) -> None:
         """The front end asks only once no task of its own uses the region."""
         if mapped := self._regions.pop(region, None):
             for channel in list(self._direct.values()):
                 channel.forget_region(region)
-            self._device.unpin(mapped.memory.address)
+            if isinstance(mapped.memory, ExportedMemory):
+                mapped.memory.close()
+            else:
+                self._device.unpin(mapped.memory.address)
 
     def _open(self, call_id: int, caller: DirectCaller) -> None:
         try:

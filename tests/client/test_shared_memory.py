@@ -197,8 +197,7 @@ def test_client_that_closes_while_it_attaches_stays_closed(server, monkeypatch):
 
 
 def test_bounce_buffers_of_many_threads_keep_to_their_limit(start_server, monkeypatch):
-    for module in (shm_pool, shared_memory):
-        monkeypatch.setattr(module, "MAX_BOUNCE_BYTES", 3 * MIB)
+    monkeypatch.setattr(shm_pool, "MAX_BOUNCE_BYTES", 3 * MIB)
     server = start_server()
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: CASE.check(server.client, "forward"), range(8)))

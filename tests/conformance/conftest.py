@@ -1,9 +1,11 @@
 from contextlib import ExitStack, nullcontext
+from functools import cache
 
 import pytest
 
-from convserve.client import NoAlgorithmError
+from convserve.client import NoAlgorithmError, connect, embedded
 from tests.support.docs import table
+from tests.support.gpu_arrays import library_named, with_gpu_arrays
 from tests.support.transports import TRANSPORTS, connect_by, replaying
 
 ENGINES, *SUPPORT = table("docs/engines.md", "Feature")
@@ -16,6 +18,38 @@ def clients(server, pytestconfig):
     with ExitStack() as opened:
         made = {each: opened.enter_context(connect_by(each, server.address, timeout=280)) for each in TRANSPORTS}
         yield {name: each if name == "grpc" else replaying(each, max_bytes) for name, each in made.items()}
+
+
+@pytest.fixture
+def route():
+    """`--routes` replaces this."""
+
+
+@pytest.fixture(scope="package")
+def by_route(server, engine):
+    """Opens each route's client once. An embedded one shares the server's state."""
+
+    @cache
+    def open_route(route):
+        transport, _, library = route.partition("-")
+        settings = {"engine": engine, "state_dir": server.state_dir, "tuning_seconds": 0.3}
+        made = embedded(**settings) if transport == "embedded" else connect(server.address, timeout=280)
+        opened.enter_context(made)
+        return with_gpu_arrays(made, opened.enter_context(library_named(library)), transport) if library else made
+
+    with ExitStack() as opened:
+        yield open_route
+
+
+@pytest.fixture
+def client(clients, transport, by_route, route):
+    return by_route(route) if route else clients[transport]
+
+
+@pytest.fixture
+def any_client(server, by_route, route):
+    """For a test that is too slow to run over every transport."""
+    return by_route(route) if route else server.client
 
 
 @pytest.fixture

@@ -49,11 +49,11 @@ def assert_like_pytorch(results, net, x, allowed):
 
 
 @pytest.mark.parametrize(("name", "dynamo", "free"), CASES)
-def test_miniature(server, load, name, dynamo, free):
+def test_miniature(any_client, load, name, dynamo, free):
     net, x = build(name)
     axes = free_axes(name, x.ndim)
     model = export(net, x, dynamo, axes if free else ())
-    program = load(server.client, model, tuning="off")
+    program = load(any_client, model, tuning="off")
     axes = [0] if name in BAKED and not free else axes
     assert program.info.inputs["x"] == tuple(-1 if axis in axes else size for axis, size in enumerate(x.shape))
     other = [size + (2, 16, 16, 32, 16)[axis] * (axis in axes) for axis, size in enumerate(x.shape)]
@@ -61,10 +61,10 @@ def test_miniature(server, load, name, dynamo, free):
         assert_like_pytorch(program(sample(x, shape)), net, sample(x, shape), 1e-4)
     if free and not dynamo:
         halves = sample(x, x.shape).astype("u1" if x.dtype is torch.uint8 else "f2")
-        assert_like_pytorch(load(server.client, model, dtype="float16", tuning="off")(halves), net, halves, 1e-2)
+        assert_like_pytorch(load(any_client, model, dtype="float16", tuning="off")(halves), net, halves, 1e-2)
 
 
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_attention_is_refused_by_name(server, load, dynamo):
+def test_attention_is_refused_by_name(any_client, load, dynamo):
     with pytest.raises(InvalidArgumentError, match=r"cannot run: attention, [^;]* first at node '[^;]*$"):
-        load(server.client, export(*build(WITH_ATTENTION), dynamo))
+        load(any_client, export(*build(WITH_ATTENTION), dynamo))

@@ -30,14 +30,14 @@ def reference(model, x, dtype="float64"):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("depth", [18, 50])
-def test_pretrained_resnet_gives_pytorchs_logits_and_classes(server, load, tmp_path, depth, dtype):
+def test_pretrained_resnet_gives_pytorchs_logits_and_classes(server, any_client, load, tmp_path, depth, dtype):
     try:
         model, x = pretrained_resnet(depth), photographs()
     except LocalEntryNotFoundError:
         pytest.skip("its weights cannot be downloaded")
     # One exporter for each, and one file that keeps its batch normalisations.
     path = export(model, torch.from_numpy(x[:1]), tmp_path / "net.onnx", dynamo=depth == 18, folds=depth == 18)
-    program, expected = load(server.client, path, dtype=dtype, tuning="wait"), reference(model, x)
+    program, expected = load(any_client, path, dtype=dtype, tuning="wait"), reference(model, x)
     for logits in both_ways(server, program, x.astype(dtype)):
         print(f"ResNet-{depth} in {dtype}: error {relative_error(logits, expected):.1e}")
         assert relative_error(logits, expected) <= ALLOWED[dtype]
@@ -50,12 +50,12 @@ def test_pretrained_resnet_gives_pytorchs_logits_and_classes(server, load, tmp_p
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", ["unet", "mobilenet", "resnet50"])
-def test_network_with_random_weights_at_another_size(server, load, tmp_path, name, dtype):
+def test_network_with_random_weights_at_another_size(server, any_client, load, tmp_path, name, dtype):
     torch.manual_seed(0)
     make = {"unet": UNet, "mobilenet": mobilenet_v2, "resnet50": lambda: ResNet(50)}[name]
     model = randomised(make(), sample := torch.from_numpy(photographs((128, 128))))
     path = export(model, sample[:1], tmp_path / "net.onnx", dynamo=dtype == "float32" and name != "resnet50")
-    program, x = load(server.client, path, dtype=dtype), photographs((96, 160))[:3]
+    program, x = load(any_client, path, dtype=dtype), photographs((96, 160))[:3]
     expected, theirs = reference(model, x), reference(model, x, dtype)
     # An untrained network magnifies each rounding, in PyTorch too.
     allowed = max(ALLOWED[dtype], 1.5 * relative_error(theirs, expected))

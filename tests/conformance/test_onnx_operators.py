@@ -58,7 +58,7 @@ def as_array(given):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("operator", sorted(CONVERTERS))
-def test_onnxs_own_cases(server, load, operator):
+def test_onnxs_own_cases(any_client, load, operator):
     cases = [case for case in all_cases() if case.model.graph.node[0].op_type == operator]
     assert cases
     for case in (each for each in cases if not is_in(NOT_RUN, each)):
@@ -73,10 +73,10 @@ def test_onnxs_own_cases(server, load, operator):
             expected = expected[:1]
         if is_in(REFUSED, case):
             with pytest.raises(InvalidArgumentError):
-                load(server.client, model)
+                load(any_client, model)
             continue
         try:
-            results = load(server.client, model, tuning="off", precision="direct")(*map(as_array, inputs[:count]))
+            results = load(any_client, model, tuning="off", precision="direct")(*map(as_array, inputs[:count]))
         except InvalidArgumentError as error:
             pytest.fail(f"{case.name}: {error}")
         for got, want in zip(results if len(expected) > 1 else [results], map(as_array, expected), strict=True):
@@ -90,7 +90,7 @@ def test_onnxs_own_cases(server, load, operator):
 
 
 @pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 120))])
-def test_random_graph_agrees_with_onnx_runtime(server, load, seed):
+def test_random_graph_agrees_with_onnx_runtime(any_client, load, seed):
     graph = RandomGraph(seed, steps=14 if seed % 4 else 30)
-    program = load(server.client, graph.model, tuning="off", precision="direct")
+    program = load(any_client, graph.model, tuning="off", precision="direct")
     assert_like(program(graph.x), run_onnxruntime(graph.model, graph.x))

@@ -26,22 +26,22 @@ def of_one_input(build, dtype="float32", /, **described):
 
 @pytest.mark.parametrize("dtype", ["float16", *OTHER_DTYPES])
 @pytest.mark.parametrize("name", CASES)
-def test_operator(server, load, served_or_refused, name, dtype):
+def test_operator(any_client, load, served_or_refused, name, dtype):
     graph, x, expected = case(name, dtype)
     with served_or_refused(dtype if name == "dense" else "float32"):
-        assert_right(load(server.client, graph, tuning="off")(x), expected, dtype)
+        assert_right(load(any_client, graph, tuning="off")(x), expected, dtype)
 
 
 @pytest.mark.parametrize("name", ["silu", "gelu", "tanh", "erf", "softplus", "sigmoid", "relu", "abs", "exp", "elu"])
-def test_activation_of_extreme_values(server, load, name):
+def test_activation_of_extreme_values(any_client, load, name):
     x = np.float32([np.nan, np.inf, -1e30, 1e30, -200, -80, -10, -1e-20, 0, 1e-6, 10, 80])
-    y = load(server.client, of_one_input(lambda g, x: getattr(g, name)(x), shape=[-1]))(x)
+    y = load(any_client, of_one_input(lambda g, x: getattr(g, name)(x), shape=[-1]))(x)
     expected = (getattr(F, name, None) or getattr(torch, name))(torch.from_numpy(x).double()).float().numpy()
     np.testing.assert_allclose(y[[0, *range(2, 12)]], expected[[0, *range(2, 12)]], 2e-5, 1e-22)
     assert y[1] == {"tanh": 1, "erf": 1, "sigmoid": 1}.get(name, np.inf)
 
 
-def test_reductions_keep_a_nan_in_its_own_row(server, load):
+def test_reductions_keep_a_nan_in_its_own_row(any_client, load):
     def build(g, x):
         return [g.max(x, 1), g.argmax(x, 1), g.argmin(x, 1), g.softmax(x), g.log_softmax(x), g.layer_norm(x)]
 
@@ -49,33 +49,31 @@ def test_reductions_keep_a_nan_in_its_own_row(server, load):
     given = torch.from_numpy(x).double()
     expected = [given.amax(1), given.argmax(1), given.argmin(1), given.softmax(1)]
     expected += [scipy.special.log_softmax(given.numpy(), 1), F.layer_norm(given, (4,))]
-    for got, want in zip(
-        load(server.client, of_one_input(build, channels=4, spatial_axes=0))(x), expected, strict=True
-    ):
+    for got, want in zip(load(any_client, of_one_input(build, channels=4, spatial_axes=0))(x), expected, strict=True):
         np.testing.assert_allclose(got, want, 2e-3 if got.ndim == 2 else 0)
 
 
 @pytest.mark.parametrize("size", [8, 700])
-def test_normalisation_of_a_large_mean_with_an_outlier_first(server, load, size):
+def test_normalisation_of_a_large_mean_with_an_outlier_first(any_client, load, size):
     x = np.random.default_rng(0).normal(1000, 1, (1, 2, size, size)).astype("f4")
     x[0, 1, 0, 0] = 0
-    y = load(server.client, of_one_input(lambda g, x: g.instance_norm(x), channels=2))(x)
+    y = load(any_client, of_one_input(lambda g, x: g.instance_norm(x), channels=2))(x)
     assert relative_error(y, F.instance_norm(torch.from_numpy(x).double()).numpy()) < 3e-4
 
 
-def test_float16_keeps_its_constants_and_its_steps_in_float32(server, load):
+def test_float16_keeps_its_constants_and_its_steps_in_float32(any_client, load):
     def build(g, x):
         return g.divide(g.multiply(g.cast(x), 1e6), g.add(np.full(20, 65535e6), 1e-9))
 
     x = np.arange(65516, 65536, dtype="u2")
-    y = load(server.client, of_one_input(build, "float16", shape=[20], dtype="uint16"))(x)
+    y = load(any_client, of_one_input(build, "float16", shape=[20], dtype="uint16"))(x)
     np.testing.assert_allclose(y, x / 65535, 1e-3)
 
 
-def test_cast_to_integers_saturates(server, load):
+def test_cast_to_integers_saturates(any_client, load):
     x = np.float32([np.nan, -np.inf, -300.7, -0.9, 1.9, 3e9, np.inf])
     graph = of_one_input(lambda g, x: [g.cast(x, name) for name in ("uint8", "int32", "bool")], shape=[-1])
-    assert [each.tolist() for each in load(server.client, graph)(x)] == [
+    assert [each.tolist() for each in load(any_client, graph)(x)] == [
         [0, 0, 0, 0, 1, 255, 255],
         [0, -(2**31), -300, 0, 1, 2**31 - 1, 2**31 - 1],
         [True] * 7,
@@ -93,7 +91,7 @@ def test_pixels_in_and_labels_out_by_every_way_of_calling(server, client, load):
     np.testing.assert_array_equal(program(x), expected, strict=True)
     np.testing.assert_array_equal(program(client.put(x), keep=True).numpy(), expected, strict=True)
     assert program(x[:0]).shape == (0, 5, 7)
-    job = client.submit(program, [x])
+    job = server.client.submit(server.client.program(program.name), [x])
     np.testing.assert_array_equal(*job.results(), expected, strict=True)
     job.delete()
     with triton.InferenceServerClient(server.address) as other:

@@ -39,7 +39,7 @@ def test_matches_sigpy(client, served_or_refused, dtype, strided, batch, rank, m
         )
 
 
-@pytest.mark.parametrize("name", signal.__all__)
+@pytest.mark.parametrize("name", ["convolve", "convolve_data_adjoint", "convolve_filter_adjoint"])
 def test_signature_is_sigpys_plus_client_and_precision(name):
     ours, theirs = (
         [(each.name, each.default) for each in inspect.signature(getattr(module, name)).parameters.values()]

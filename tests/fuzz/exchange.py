@@ -31,12 +31,13 @@ from convserve.server.common.credentials import CredentialFiles
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.registry import open_engine
 from convserve.server.ipc.arena import Arena
-from convserve.server.ipc.supervisor_protocol import Connect, WorkerInfo
+from convserve.server.ipc.supervisor_protocol import Connect
 from convserve.server.metrics.registry import ServerMetrics
 from convserve.server.metrics.request_log import RequestLog
 from convserve.server.programs.store import ProgramUpload
 from convserve.server.runtime.runtime import Runtime
 from convserve.server.runtime.scheduler import Scheduler
+from convserve.server.tasks import WorkerInfo
 from convserve.server.worker.loop import SupervisorChannel, WorkerLoop
 from tests.fuzz.conversations import SMALL_LIMITS, check_answers, conversations, small_graph
 

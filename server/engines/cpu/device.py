@@ -33,6 +33,12 @@ class CpuDevice:
         self.versions: Mapping[str, str] = {}
         self._blocks: dict[int, Array] = {}
 
+    def push_context(self) -> None:
+        pass
+
+    def pop_context(self) -> None:
+        pass
+
     def allocate(self, nbytes: int) -> int:
         try:
             block = np.empty(nbytes + ALIGNMENT, np.uint8)

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -49,6 +50,10 @@ def run_all(tasks: Sequence[Callable[[], T]]) -> list[T]:
 @cache
 def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_count(), "cpu-engine")
+
+
+# An embedded runtime's process may fork, and the child has none of the threads.
+os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 @cache

@@ -66,6 +66,8 @@ class CudaContext(CudaStream):
                 f"GPU {ordinal} cannot be opened: {error}. See in nvidia-smi whether another process holds it"
             ) from error
         super().__init__(itertools.cycle([check(driver.cuEventCreate(0)) for _ in range(_EVENT_COUNT)]))
+        self.ordinal, self._own_stream = ordinal, self.stream
+        self._callers_stream: int | None = None
         self._transfer_streams = CudaStream(self._events), CudaStream(self._events)
         self._pinned: set[int] = set()
         self.name = check(driver.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
@@ -79,6 +81,23 @@ class CudaContext(CudaStream):
 
     def enter_thread(self) -> None:
         check(driver.cuCtxSetCurrent(self._context))
+
+    def push_context(self) -> None:
+        check(driver.cuCtxPushCurrent(self._context))
+
+    def pop_context(self) -> None:
+        driver.cuCtxPopCurrent()
+
+    def use_stream(self, handle: int | None) -> None:
+        if handle != self._callers_stream:
+            self._callers_stream = handle
+            self.stream = self._own_stream if handle is None else driver.CUstream(handle)
+
+    def synchronize_all(self) -> None:
+        check(driver.cuCtxSynchronize())
+
+    def is_capturing(self) -> bool:
+        return bool(check(driver.cuStreamIsCapturing(self.stream)))
 
     def allocate(self, nbytes: int) -> int:
         return int(check(driver.cuMemAlloc(nbytes)))

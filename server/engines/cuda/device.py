@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack
 
 from convserve.core.dtypes import DType, TensorSpec
 from convserve.core.pooling import Pooling
@@ -9,6 +10,7 @@ from convserve.server.engines.base import EngineError, EngineUnavailableError, P
 from convserve.server.engines.cuda import copies
 from convserve.server.engines.cuda.context import CudaContext
 from convserve.server.engines.cuda.estimates import Estimator
+from convserve.server.engines.cuda.exported import allocate_exported
 from convserve.server.engines.cuda.graph import CudaGraph
 from convserve.server.engines.cuda.kernels import Kernels, nvrtc_version
 from convserve.server.engines.cuda.load import LoadReader
@@ -47,6 +49,9 @@ class CudaDevice(CudaContext):
             "It needs compute capability 7.5 or later, and free GPU memory"
         )
 
+    def allocate_exported(self, nbytes: int, cleanup: ExitStack) -> tuple[int, int]:
+        return allocate_exported(self.ordinal, nbytes, cleanup)
+
     def copier(self, copy: Copy) -> Copier:
         return copies.copier(self.kernels, copy)
 
@@ -63,7 +68,7 @@ class CudaDevice(CudaContext):
             return CudaLauncher(self, self.kernels, kernel)
 
     def capture_graph(self, work: Callable[[], None]) -> CudaGraph:
-        return CudaGraph(self.stream, work)
+        return CudaGraph(self, work)
 
     def paused_stream(self) -> StreamPause:
         return self._pause

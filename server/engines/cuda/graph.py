@@ -1,16 +1,15 @@
 """Work as a CUDA graph, which one call launches."""
 
 from collections.abc import Callable
-from typing import Any
 
 from cuda.bindings import driver
 
-from convserve.server.engines.cuda.context import check
+from convserve.server.engines.cuda.context import CudaContext, check
 
 
 class CudaGraph:
-    def __init__(self, stream: Any, work: Callable[[], None]) -> None:
-        self._stream = stream
+    def __init__(self, context: CudaContext, work: Callable[[], None]) -> None:
+        self._context, stream = context, context.stream
         # The mode is relaxed, since the compiler's threads keep running, and cuDNN may load a kernel.
         check(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
@@ -27,7 +26,7 @@ class CudaGraph:
             driver.cuGraphDestroy(graph)
 
     def replay(self) -> None:
-        check(driver.cuGraphLaunch(self._executable, self._stream))
+        check(driver.cuGraphLaunch(self._executable, self._context.stream))
 
     def close(self) -> None:
         check(driver.cuGraphExecDestroy(self._executable))

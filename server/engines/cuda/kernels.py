@@ -104,12 +104,12 @@ class Kernels:
         The blocks of a cooperative launch all run at once, and so may wait for each other.
         """
         kernel = self._function(variant, name)
-        pointer, stream = ctypes.pointer(arguments), self._context.stream
+        pointer, context = ctypes.pointer(arguments), self._context
         if cooperative:
             grid = min(blocks, _COOPERATIVE_BLOCKS_PER_PROCESSOR * self._context.processors)
             return lambda: check(
                 driver.cuLaunchCooperativeKernel(
-                    kernel, grid, 1, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(pointer)
+                    kernel, grid, 1, 1, THREADS, 1, 1, 0, context.stream, ctypes.addressof(pointer)
                 )
             )
         grid = min(blocks, _BLOCKS_PER_PROCESSOR * self._context.processors)
@@ -122,13 +122,17 @@ class Kernels:
         config, pointer = driver.CUlaunchConfig(), ctypes.pointer(arguments)
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.hStream = self._context.stream
         if overlaps and self._context.architecture >= _MIN_OVERLAPPING_ARCHITECTURE:
             attribute = driver.CUlaunchAttribute()
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
-        return lambda: check(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointer), 0))
+
+        def launch() -> None:
+            config.hStream = self._context.stream
+            check(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointer), 0))
+
+        return launch
 
     def cubin(self, source: str, options: Sequence[str] = ()) -> bytes:
         """From the cache if it is there. Any thread may call this."""

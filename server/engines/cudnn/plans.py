@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Softmax
 from convserve.server.engines.base import Recipe
+from convserve.server.engines.cuda.context import CudaContext
 from convserve.server.engines.cuda.kernels import THREADS, Kernels, Variant
 from convserve.server.engines.cudnn.compiler import Compiler
 from convserve.server.engines.cudnn.constants import Attr, Kind, Mode, Type
@@ -19,20 +20,42 @@ _MAX_PACKS = 16
 _WARP_THREADS = 32
 
 
+class Handle:
+    """The cuDNN handle that runs the plans."""
+
+    def __init__(self, library: Library, context: CudaContext) -> None:
+        self._library, self._context, self._stream = library, context, None
+        self._address = library.create_handle()
+
+    def on_stream(self) -> int:
+        """The handle, set to the stream that the device is using."""
+        if self._stream is not self._context.stream:
+            self._library.cudnnSetStream(self._address, int(self._context.stream))
+            self._stream = self._context.stream
+        return self._address
+
+    def close(self) -> None:
+        self._library.cudnnDestroy(self._address)
+
+
 class ConvolutionPlan:
-    def __init__(self, library: Library, handle: int, compiler: Compiler, problem: Convolution, recipe: Recipe) -> None:
+    def __init__(
+        self, library: Library, handle: Handle, compiler: Compiler, problem: Convolution, recipe: Recipe
+    ) -> None:
         self._library = library
         self._handle = handle
         self._uids = [UIDS[role] for role in (*problem.input_roles, problem.output_role)]
         self._packs: OrderedDict[tuple[int, ...], tuple[int, Descriptors]] = OrderedDict()
         with ExitStack() as cleanup:
             descriptors = cleanup.enter_context(Descriptors(library))
-            self._plan = compiler.execution_plan(descriptors, handle, problem, recipe)
+            self._plan = compiler.execution_plan(descriptors, handle.on_stream(), problem, recipe)
             self.workspace_bytes = descriptors.value(self._plan, Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
             self._cleanup = cleanup.pop_all()
 
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
-        self._library.cudnnBackendExecute(self._handle, self._plan, self._pack((*inputs, output, workspace)))
+        self._library.cudnnBackendExecute(
+            self._handle.on_stream(), self._plan, self._pack((*inputs, output, workspace))
+        )
 
     def close(self) -> None:
         while self._packs:
@@ -63,7 +86,7 @@ class ConvolutionPlan:
 class SoftmaxPlan:
     workspace_bytes = 0
 
-    def __init__(self, library: Library, handle: int, kernels: Kernels, problem: Softmax) -> None:
+    def __init__(self, library: Library, handle: Handle, kernels: Kernels, problem: Softmax) -> None:
         self._library = library
         self._handle = handle
         self._algorithm = Mode.SOFTMAX_LOG if problem.log else Mode.SOFTMAX_ACCURATE
@@ -82,7 +105,7 @@ class SoftmaxPlan:
 
     def run(self, inputs: Sequence[int], output: int, workspace: int) -> None:
         self._library.cudnnSoftmaxForward(
-            self._handle,
+            self._handle.on_stream(),
             self._algorithm,
             self._mode,
             self._one,

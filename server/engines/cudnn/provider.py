@@ -15,7 +15,7 @@ from convserve.server.engines.cudnn.configs import list_candidates, list_variati
 from convserve.server.engines.cudnn.errata import Platform, banned_engines
 from convserve.server.engines.cudnn.graph import is_native, operation_graph
 from convserve.server.engines.cudnn.library import Descriptors, Library, cublas_version
-from convserve.server.engines.cudnn.plans import ConvolutionPlan, SoftmaxPlan
+from convserve.server.engines.cudnn.plans import ConvolutionPlan, Handle, SoftmaxPlan
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.provider import KernelProvider, build_one
 
@@ -45,8 +45,7 @@ class CudnnProvider(KernelProvider):
     def start(self, fingerprint: str) -> None:
         self._compiler = Compiler(self._device, self._library, self._cache, fingerprint)
         try:
-            self._handle = self._library.create_handle()
-            self._library.cudnnSetStream(self._handle, int(self._device.stream))
+            self._handle = Handle(self._library, self._device)
             # cuDNN takes seconds to load, which would otherwise use up the first problem's tuning budget.
             problem = geometry.describe(
                 Direction.FORWARD, DType.FLOAT16, (1, 8, 8, 8), (8, 8, 3, 3), ConvSettings(), False
@@ -64,7 +63,7 @@ class CudnnProvider(KernelProvider):
             return []
         with Descriptors(self._library) as descriptors:
             try:
-                graph = operation_graph(descriptors, self._handle, problem)
+                graph = operation_graph(descriptors, self._handle.on_stream(), problem)
             except EngineError:
                 # cuDNN refuses a graph for which it has no engine. A rewrite may still lead to one.
                 return []
@@ -75,7 +74,7 @@ class CudnnProvider(KernelProvider):
         if isinstance(problem, Softmax):
             return []
         with Descriptors(self._library) as descriptors:
-            graph = operation_graph(descriptors, self._handle, problem)
+            graph = operation_graph(descriptors, self._handle.on_stream(), problem)
             return list_variations(
                 descriptors, graph, problem, self._device.estimator, recipe["engine"], recipe["knobs"]
             )
@@ -90,7 +89,7 @@ class CudnnProvider(KernelProvider):
 
     def close(self) -> None:
         self._compiler.close()
-        self._library.cudnnDestroy(self._handle)
+        self._handle.close()
 
 
 def _numbers(version: str | None) -> tuple[int, ...]:

@@ -57,7 +57,7 @@ def version(dll: ctypes.CDLL) -> str:
 class Transform:
     """A batch of unscaled FFTs. The inverse of a real transform overwrites its spectra."""
 
-    def __init__(self, dll: ctypes.CDLL, stream: int, dtype: DType, size: Shape, count: int, inverse: bool) -> None:
+    def __init__(self, dll: ctypes.CDLL, dtype: DType, size: Shape, count: int, inverse: bool) -> None:
         name = _TYPE_NAMES[dtype][inverse]
         self._direction = (INVERSE if inverse else FORWARD,) if dtype.is_complex else ()
         self._dll = dll
@@ -72,13 +72,13 @@ class Transform:
             dll.cufftMakePlanMany64(
                 self._handle, len(size), sizes, *dense, *dense, TYPES[name], count, byref(workspace)
             )
-            dll.cufftSetStream(self._handle, stream)
         except EngineError:
             self.close()
             raise
         self.workspace_bytes = workspace.value
 
-    def run(self, source: int, target: int, workspace: int) -> None:
+    def run(self, source: int, target: int, workspace: int, stream: int) -> None:
+        self._dll.cufftSetStream(self._handle, stream)
         if self.workspace_bytes:
             self._dll.cufftSetWorkArea(self._handle, workspace)
         self._execute(self._handle, source, target, *self._direction)

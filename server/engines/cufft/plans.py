@@ -55,7 +55,7 @@ class FftPlan(TwoStagePlan):
         with ExitStack() as cleanup:
             for role in self._roles:
                 inverse = role in Product.of(problem).inverted
-                transform = Transform(dll, int(device.stream), dtype, lengths, planes(problem, role), inverse)
+                transform = Transform(dll, dtype, lengths, planes(problem, role), inverse)
                 cleanup.callback(transform.close)
                 self._transforms[role] = transform
             self._cleanup = cleanup.pop_all()
@@ -74,7 +74,7 @@ class FftPlan(TwoStagePlan):
         self._multiply(spectra)
         role = self._roles[-1]
         signal = scratch + self._signal_offset
-        self._transforms[role].run(spectra[role], signal, scratch + self._library_offset)
+        self._transform(role, spectra[role], signal, scratch)
         self._guard.spread(signal, marks, spectra[role])
         copy = self._copies[role]
         self._copiers[role](output + copy.target.offset, signal + copy.source.offset, 0)
@@ -88,7 +88,10 @@ class FftPlan(TwoStagePlan):
         self._device.fill(signal, 0, self._signal_bytes[role])
         self._copiers[role](signal + copy.target.offset, address + copy.source.offset, 0)
         self._guard.mask(role, signal, marks)
-        self._transforms[role].run(signal, marks + self._mark_bytes[role], scratch + self._library_offset)
+        self._transform(role, signal, marks + self._mark_bytes[role], scratch)
+
+    def _transform(self, role: Role, source: int, target: int, scratch: int) -> None:
+        self._transforms[role].run(source, target, scratch + self._library_offset, int(self._device.stream))
 
 
 def _window(problem: Convolution, role: Role) -> list[slice]:

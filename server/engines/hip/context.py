@@ -37,7 +37,7 @@ def check(result: tuple[Any, ...]) -> Any:
 
 class HipContext:
     def __init__(self, ordinal: int) -> None:
-        self._ordinal = ordinal
+        self._ordinal = self._callers_ordinal = ordinal
         self.device_count = _count_devices()
         if ordinal >= self.device_count:
             raise EngineUnavailableError(
@@ -60,6 +60,13 @@ class HipContext:
         self.processors = int(properties.multiProcessorCount)
         slot = f"{properties.pciDomainID:04x}:{properties.pciBusID:02x}:{properties.pciDeviceID:02x}.0"
         self._busy_percent = Path("/sys/bus/pci/devices", slot, "gpu_busy_percent")
+
+    def push_context(self) -> None:
+        self._callers_ordinal = check(hip.hipGetDevice())
+        check(hip.hipSetDevice(self._ordinal))
+
+    def pop_context(self) -> None:
+        hip.hipSetDevice(self._callers_ordinal)
 
     def allocate(self, nbytes: int) -> int:
         return int(check(hip.hipMalloc(nbytes)))

@@ -18,10 +18,10 @@ from convserve.core.errors import InvalidArgumentError, ProgramNotFoundError, To
 from convserve.core.messages import DTYPES, INFERENCE_SERVICE
 from convserve.protos.v1 import inference_pb2 as oip
 from convserve.server.frontend.handlers import Context, Handler, handling, unary
-from convserve.server.frontend.services.programs import describe
 from convserve.server.metrics.programs import MAX_LABELLED, ProgramCounters
 from convserve.server.programs.store import StoredProgram
 from convserve.server.requests.app import AppContext
+from convserve.server.requests.descriptions import describe_program
 from convserve.server.requests.operands import OperandSource
 from convserve.server.requests.request import TensorRequest
 from convserve.server.requests.tracker import RequestInfo
@@ -81,7 +81,7 @@ class InferenceService:
 
     async def _model_metadata(self, info: RequestInfo, request: oip.ModelMetadataRequest) -> oip.ModelMetadataResponse:
         stored = self._find(request.name, request.version)
-        program = describe(stored)
+        program = describe_program(stored)
         inputs, outputs = (
             [{"name": each.name, "datatype": _datatype(each), "shape": each.shape} for each in tensors]
             for tensors in (program.inputs, program.outputs)
@@ -92,7 +92,7 @@ class InferenceService:
 
     async def _model_config(self, info: RequestInfo, request: oip.ModelConfigRequest) -> oip.ModelConfigResponse:
         stored = self._find(request.name, request.version)
-        program = describe(stored)
+        program = describe_program(stored)
         inputs, outputs = (
             [{"name": each.name, "data_type": f"TYPE_{_datatype(each)}", "dims": each.shape} for each in tensors]
             for tensors in (program.inputs, program.outputs)

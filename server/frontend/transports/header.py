@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from convserve.core.errors import ConvError, DeadlineExceededError, InvalidArgumentError
@@ -43,7 +43,9 @@ class Header(NamedTuple):
         """The caller must close the request."""
         if isinstance(self.call, Exception):
             raise self.call
-        call = self.call.prepare(app, info) if isinstance(self.call, ProgramCall) else self.call
+        call = self.call
+        if isinstance(call, ProgramCall):
+            call = call.prepare(app.programs, partial(app.attribute, info))
         spans = None
         if regions:
             spans = ClientSpans(regions, list(self.operand_spans), list(self.result_spans))

@@ -11,6 +11,7 @@ from convserve.server.requests.auth import Caller
 
 class Lanes:
     def __init__(self, app: AppContext, port: LanePort | None) -> None:
+        self._workers = app.workers
         self._tickets = Tickets()
         self._shm = ShmListener(app, self._tickets)
         self._tcp = TcpListener(app, self._tickets, port) if port else None
@@ -19,4 +20,7 @@ class Lanes:
         if not (self._shm.name or self._tcp):
             return pb.AttachReply()
         ticket, tcp = self._tickets.issue(caller), self._tcp.offer() if self._tcp else None
-        return pb.AttachReply(socket=self._shm.name, ticket=ticket, proof=self._tickets.proof(ticket), tcp=tcp)
+        gpus = [bytes.fromhex(each.gpu_uuid) for each in self._workers.infos.values() if each.gpu_uuid]
+        return pb.AttachReply(
+            socket=self._shm.name, ticket=ticket, proof=self._tickets.proof(ticket), tcp=tcp, gpus=gpus
+        )

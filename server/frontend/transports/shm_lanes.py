@@ -1,6 +1,7 @@
 """Shared-memory lanes: Exchange streams on a Unix socket, for clients on this host."""
 
 import asyncio
+import os
 import secrets
 import socket
 from collections.abc import AsyncIterator
@@ -144,7 +145,7 @@ class _Lane(Exchange):
             self._regions.unmap(frame.unmap)
         elif frame.HasField("map_bytes"):
             try:
-                self._map(frame)
+                await self._map(frame)
             except ConvError as error:
                 await self._send_error(frame.request_id, error)
         else:
@@ -157,14 +158,21 @@ class _Lane(Exchange):
         else:
             await super()._send_error(request_id, error)
 
-    def _map(self, frame: pb.ClientFrame) -> None:
+    async def _map(self, frame: pb.ClientFrame) -> None:
         self._app.auth.confirm(self._caller)
-        region, descriptor = self._regions.map(frame.map_bytes)
+        if frame.map_gpu:
+            region, descriptor = await self._regions.map_on_gpu(frame.map_gpu, frame.map_bytes)
+        else:
+            region, descriptor = self._regions.map(frame.map_bytes)
         try:
             self.socket.send(pb.ServerFrame(request_id=frame.request_id, mapped=region).SerializeToString(), descriptor)
         except OSError as error:
             self._regions.unmap(region)
             raise OverloadedError(f"the server cannot hand over shared memory: {error}") from error
+        finally:
+            # A descriptor would keep the device's memory from being freed.
+            if frame.map_gpu:
+                os.close(descriptor)
 
     def _take_message(self, message: bytes) -> None:
         # A client that sends without reading could otherwise fill this process's memory.

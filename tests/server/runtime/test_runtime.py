@@ -74,7 +74,7 @@ def test_shortage_stops_background_tuning_before_it_drops_a_program(runtime, tmp
     held = metrics.allocated_bytes.total()
     while metrics.allocated_bytes.total() == held:
         scheduler.run_next()
-    runtime._memory._capacity = metrics.allocated_bytes.total()
+    runtime.memory._capacity = metrics.allocated_bytes.total()
     scheduler.complete(Transfer(TensorSpec(DType.FLOAT32, large.shape)), on_host(large))
     assert (metrics.shortages.total(), metrics.program_bytes.total()) == (1, held)
     assert scheduler.background.next_priority() is None

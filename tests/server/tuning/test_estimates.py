@@ -146,7 +146,7 @@ def test_search_that_missed_a_plausible_family_goes_on_when_idle_also_after_a_re
 
     assert (chosen(start()), stored()) == ("plain", ("plain", False))
     restarted = start()
-    next(restarted.runtime._planner.choose(PROBLEM, Policy(tuning=Tuning.OFF)), None)
+    next(restarted.runtime.planner.choose(PROBLEM, Policy(tuning=Tuning.OFF)), None)
     assert not restarted.runtime.searches
     assert chosen(restarted) == "plain"
     while restarted.runtime.searches:

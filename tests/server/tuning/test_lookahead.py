@@ -41,7 +41,7 @@ class CompilingEngine(CpuEngine):
 
 
 def choose(runtime, tuning, is_final=False):
-    steps = runtime._planner.choose_layers(LAYERS, Policy(tuning=tuning), False, is_final)
+    steps = runtime.planner.choose_layers(LAYERS, Policy(tuning=tuning), False, is_final)
     try:
         while True:
             if search := next(steps):
