@@ -135,7 +135,7 @@ def _in_convserve(client: Client, layer: Workload, op: str, *operands: torch.Ten
 
 
 def _start(state_dir: Path) -> list[dict[str, Any]]:
-    """The first run fills the caches, the system's too. Each figure is the median of the three that follow."""
+    """Each figure is the median of three processes."""
     layers = workloads.read("^resnet50")
     shapes = [
         [*(tuple(each.shape) for each in layer.operands(torch.float16, "cuda")), layer.keywords] for layer in layers
@@ -143,7 +143,7 @@ def _start(state_dir: Path) -> list[dict[str, Any]]:
     rows = []
     for side in ("pytorch", str(state_dir)):
         command = [sys.executable, "-m", "benchmarks.first_pass", side, json.dumps(shapes)]
-        _, *runs = (json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout) for _ in range(4))
+        runs = [json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout) for _ in range(3)]
         medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
         rows.append({"": "PyTorch" if side == "pytorch" else "convserve", **medians})
     title = f"A new process's first pass over {len(layers)} layers in three directions, in seconds"

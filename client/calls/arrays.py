@@ -97,8 +97,10 @@ def check_out(out: Any, spec: TensorSpec) -> None:
             f"out is {out.dtype.name} of shape {out.shape}, but the result is {spec.dtype} of shape {spec.shape}"
         )
     if isinstance(out, GpuArray):
-        repeats = any(size > 1 and not stride for size, stride in zip(out.shape, out.strides, strict=True))
-        is_writeable = out.library.has_streams and not (repeats and out.nbytes)
+        repeats = not out.is_dense and any(
+            size > 1 and not step for size, step in zip(out.shape, out.strides, strict=True)
+        )
+        is_writeable = out.library.has_streams and not repeats
     else:
         is_writeable = out.flags.writeable
     if not is_writeable:

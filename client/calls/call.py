@@ -155,8 +155,8 @@ class TensorCall:
                 raise InvalidArgumentError("out and keep are both given; a kept result stays on the server")
             outs[name] = each = on_gpu("out", each) or each
             check_out(each, results[name])
-            on_host = (array for array in self.arrays if isinstance(array, np.ndarray))
             if isinstance(each, np.ndarray):
+                on_host = (array for array in self.arrays if isinstance(array, np.ndarray))
                 self.overwrites_operand |= any(np.may_share_memory(each, array) for array in on_host)
         return outs
 

@@ -1,6 +1,6 @@
 """Restates a channels-first call whose arrays lie channels-last on the GPU, so that none needs transposing."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convserve.client.calls.arrays import is_channels_last
@@ -23,13 +23,14 @@ class Restated(NamedTuple):
         return result != "db" and not (result == "dw" and self.keywords.get("filter_layout"))
 
 
-def restate(op: str, operands: Mapping[str, Any], argument: Any, keywords: Keywords) -> Restated | None:
+def restate(
+    op: str, operands: Mapping[str, Any], argument: Any, keywords: Keywords, outs: Sequence[Any]
+) -> Restated | None:
     """Takes a valid call."""
-    if op not in _CONVOLUTIONS:
-        return None
-    data = [operands[name] for name in ("x", "dy") if name in operands]
     first = next(iter(operands.values()))
-    if not (all(isinstance(each, GpuArray) for each in data) and is_channels_last(first.shape, first.strides)):
+    if not (isinstance(first, GpuArray) and is_channels_last(first.shape, first.strides) and op in _CONVOLUTIONS):
+        return None
+    if not all(each is None or isinstance(each, GpuArray) for each in (operands.get("x"), *outs)):
         return None
     w = operands.get("w")
     has_batch_axis = len(first.shape) == len(parse_ints("w_shape", argument) if w is None else w.shape)

@@ -36,35 +36,27 @@ class GpuCall(TensorCall):
     def __init__(self, op: str, operands: dict[str, Any], argument: Any, keywords: Keywords) -> None:
         super().__init__(op, operands, argument, keywords)
         outs: list[Any] = [download.out for download in self.downloads]
-        arrays = [each for each in (*operands.values(), *outs) if isinstance(each, GpuArray)]
-        self.library, self.ordinal, self.stream = arrays[0].library, arrays[0].ordinal, arrays[0].stream
-        self.gpu = driver.gpu_at(self.ordinal)
-        if others := {each.ordinal for each in arrays} - {self.ordinal}:
-            raise InvalidArgumentError(f"the arrays are on GPUs {self.ordinal} and {min(others)}; put them on one")
-        has_host_out = any(each is not None and not isinstance(each, GpuArray) for each in outs)
-        restated = None if has_host_out else channels_last.restate(op, operands, argument, keywords)
+        first, *others = [each for each in (*operands.values(), *outs) if type(each) is GpuArray]
+        self.library, self.ordinal, self.stream = first.library, first.ordinal, first.stream
+        self.gpu, self.is_on_gpu = driver.gpu_at(self.ordinal), True
+        restated = channels_last.restate(op, operands, argument, keywords, outs)
         if restated:
             self.prepared, operands = get_prepared(op, *restated), restated.operands
-        given = [operands[name] for name in self.prepared.uploads]
-        self._inputs = [each.dense() if isinstance(each, GpuArray) else each for each in given]
-        self._results: list[_Result | None] = []
-        for at, (name, spec) in enumerate(() if self.keep else self.prepared.results.items()):
-            if outs[at] is None or isinstance(outs[at], GpuArray):
-                self.downloads[at] = Download(spec, None)
-                self._results.append(self._result_for(spec, outs[at], bool(restated and restated.moves(name))))
-            else:
-                self._results.append(None)
         # Whether a kernel can use every array of the caller's as it is.
-        self.is_in_place = all(used is each for used, each in zip(self._inputs, given, strict=True)) and all(
-            each and each.view in (None, each.target) for each in self._results
-        )
+        self.is_in_place = True
+        self._inputs = [self._input_for(operands[name]) for name in self.prepared.uploads]
+        self._results: list[_Result | None] = []
+        for (name, spec), download in zip(self.prepared.results.items(), self.downloads, strict=False):
+            self._results.append(self._result_for(download, spec, bool(restated and restated.moves(name))))
         self._in_memory: list[Any] | None = None
-        self.is_on_gpu = True
-        # Each library orders its arrays' uses on its own stream alone.
-        libraries = {each.library for each in arrays}
-        self.has_one_stream = libraries == {self.library} and self.library.has_streams
-        for stream in {library.stream(self.ordinal) for library in libraries} - {self.stream}:
-            self.gpu.synchronize(stream)
+        self.has_one_stream = self.library.has_streams
+        for each in others:
+            if each.ordinal != self.ordinal:
+                raise InvalidArgumentError(f"the arrays are on GPUs {self.ordinal} and {each.ordinal}; put them on one")
+            # A library orders the uses of its arrays on its own stream alone.
+            if each.library is not self.library:
+                self.has_one_stream = False
+                self.gpu.synchronize(each.stream)
 
     def in_memory(self) -> list[Any]:
         if self._in_memory is None:
@@ -92,11 +84,22 @@ class GpuCall(TensorCall):
                 values[name] = _deliver(result)
         return values
 
-    def _result_for(self, spec: TensorSpec, out: GpuArray | None, is_channels_last: bool) -> _Result:
+    def _input_for(self, given: Any) -> Any:
+        if type(given) is not GpuArray or given.is_dense:
+            return given
+        self.is_in_place = False
+        return given.dense()
+
+    def _result_for(self, download: Download, spec: TensorSpec, is_channels_last: bool) -> _Result | None:
+        """None for an `out` in host memory, which stays with its download."""
+        out: Any = download.out
+        if not (out is None or type(out) is GpuArray):
+            return None
+        download.spec, download.out, download.buffer = spec, None, None
         view = out.permuted(channels_last.to_last(len(spec.shape))) if out and is_channels_last else out
-        inputs = (each for each in self._inputs if isinstance(each, GpuArray))
-        if view and view.is_dense and not any(map(view.overlaps, inputs)):
+        if view and view.is_dense and not any(type(each) is GpuArray and view.overlaps(each) for each in self._inputs):
             return _Result(view, out, view, is_channels_last)
+        self.is_in_place &= out is None
         return _Result(GpuArray.empty((out or self).library, spec, self.ordinal), out, view, is_channels_last)
 
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from convserve.client.gpu import driver
+from convserve.client.gpu.dlpack import dense_strides
 from convserve.client.gpu.libraries import Library, library_of
-from convserve.core.dtypes import Array, TensorSpec, parse_dtype
+from convserve.core.dtypes import Array, Shape, TensorSpec, parse_dtype
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.records import SPAN_ALIGNMENT
 
@@ -22,7 +24,10 @@ class GpuArray:
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
         # Whether a kernel can use its memory as it is. Algorithms are checked only at this alignment.
         self.is_dense = not self.nbytes or (
-            is_resolved and self.address > 0 and not self.address % SPAN_ALIGNMENT and self._is_row_major()
+            is_resolved
+            and self.address > 0
+            and not self.address % SPAN_ALIGNMENT
+            and _is_row_major(self.shape, self.strides)
         )
 
     @staticmethod
@@ -71,14 +76,6 @@ class GpuArray:
         gpu.synchronize(self.stream)
         return copy.source
 
-    def _is_row_major(self) -> bool:
-        step = 1
-        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
-            if size != 1 and stride != step:
-                return False
-            step *= size
-        return True
-
 
 def on_gpu(name: str, given: Any) -> GpuArray | None:
     """None for all but an array on an NVIDIA GPU."""
@@ -94,6 +91,13 @@ def on_gpu(name: str, given: Any) -> GpuArray | None:
 
 def address_of(array: Array | GpuArray) -> int:
     return array.address if isinstance(array, GpuArray) else array.ctypes.data
+
+
+@lru_cache(maxsize=4096)
+def _is_row_major(shape: Shape, strides: Shape) -> bool:
+    return all(
+        size == 1 or given == dense for size, given, dense in zip(shape, strides, dense_strides(shape), strict=True)
+    )
 
 
 def unreadable(name: str, given: Any, error: Exception) -> InvalidArgumentError:

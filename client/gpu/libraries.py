@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,7 +103,9 @@ class _PyTorch(StreamLibrary):
     def memory_of(self, array: Any) -> Memory:
         is_resolved = not (array.is_conj() or array.is_neg())
         dtype = _numpy_dtype(array.dtype)
-        return Memory(array.get_device(), array.data_ptr(), dtype, tuple(array.shape), array.stride(), is_resolved)
+        # Under torch.jit.trace, the sizes are tensors.
+        shape = tuple(map(int, array.shape))
+        return Memory(array.get_device(), array.data_ptr(), dtype, shape, array.stride(), is_resolved)
 
     def empty(self, spec: TensorSpec, ordinal: int) -> Any:
         return self._module.empty(spec.shape, dtype=getattr(self._module, spec.dtype), device=f"cuda:{ordinal}")
@@ -139,7 +141,16 @@ class _PyTorch(StreamLibrary):
         return array.data_ptr()  # type: ignore[no-any-return]
 
     def allocator(self, like: Any) -> Callable[[], Any]:
-        return partial(like.new_empty(0).new_empty_strided, tuple(like.shape), like.stride())
+        torch, dtype, (ordinal, _, _, shape, strides, _) = self._module, like.dtype, self.memory_of(like)
+        # This is what compiled models allocate with. It skips the dispatcher, and knows only the current device.
+        current_device, on_current = torch._C._cuda_getDevice, torch._C._dynamo.guards._empty_strided_cuda
+
+        def allocate() -> Any:
+            if current_device() == ordinal:
+                return on_current(shape, strides, dtype)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=f"cuda:{ordinal}")
+
+        return allocate
 
 
 class _CuPy(StreamLibrary):

@@ -13,7 +13,7 @@ from convserve.core.records import SPAN_ALIGNMENT
 _MAX_SHORTCUTS = 2048
 
 # For each type of array that has had a shortcut, `StreamLibrary.signature`.
-_signatures: dict[type, Callable[[Any], Hashable]] = {type(None): lambda nothing: None}
+_signatures: dict[type, Callable[[Any], Hashable]] = {}
 
 
 class _Shortcut:
@@ -89,9 +89,9 @@ def _key_of(op: str, operands: Mapping[str, Any], argument: Any, keywords: Keywo
     parts = [op, argument]
     try:
         for each in operands.values():
-            parts.append(_signatures[type(each)](each))
-        if "out" in keywords:
-            keywords = {**keywords, "out": _signatures[type(keywords["out"])](keywords["out"])}
+            parts.append(each if each is None else _signatures[type(each)](each))
+        if (out := keywords.get("out")) is not None:
+            keywords = {**keywords, "out": _signatures[type(out)](out)}
     except (KeyError, RuntimeError):
         return None
     return (*parts, *keywords, *keywords.values(), *map(type, keywords.values()))

@@ -327,8 +327,9 @@ def train(model, images, autocast=False):
 
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=slow)], ids=["eager", "compiled"])
 @pytest.mark.parametrize("mixed", [pytest.param(False, marks=slow), True], ids=["plain", "channels_last_autocast"])
-def test_converted_cnn_follows_pytorchs_loss_curve(request, client, calls, randn, device, mixed, compiles):
-    images, memory_format = randn(4, 3, 8, 8), torch.channels_last if mixed else torch.contiguous_format
+def test_converted_cnn_follows_pytorchs_loss_curve(request, client, calls, device, mixed, compiles):
+    images = torch.randn(4, 3, 8, 8, dtype=torch.float64).to(device)
+    memory_format = torch.channels_last if mixed else torch.contiguous_format
     expected, _ = train(small_cnn(device).double(), images)
     model = remote.convert(small_cnn(device).to(memory_format=memory_format), client=client)
     model = request.getfixturevalue("compiled")(model) if compiles else model
