@@ -140,3 +140,13 @@ def stub(stub_for, server):
 @pytest.fixture
 def saboteur(tmp_path):
     return Saboteur(tmp_path)
+
+
+@pytest.fixture
+def sigpy_restored(monkeypatch):
+    """Undoes `signal.install`, after which SigPy would be no independent reference."""
+    import sigpy
+
+    for module in (sigpy, sigpy.conv):
+        for name in sigpy.conv.__all__:
+            monkeypatch.setattr(module, name, getattr(module, name))

@@ -121,8 +121,10 @@ def arrays_in(given: Any) -> Iterator[Any]:
 def _deliver(result: _Result) -> Any:
     target, out, view, is_channels_last = result
     if out and view:
+        library = cast(StreamLibrary, out.library)
         if view is not target:
-            cast(StreamLibrary, out.library).assign(view.source, target.source)
+            library.assign(view.source, target.source)
+        library.note_written(out.source)
         return out.source
     if is_channels_last:
         return target.library.permute(target.source, channels_last.to_first(len(target.shape)))

@@ -13,7 +13,7 @@ import numpy as np
 from convserve.client.gpu import dlpack
 from convserve.core.dtypes import Shape, TensorSpec, parse_dtype
 
-_DEFAULT_STREAM = 0
+_DEFAULT_STREAM, _PER_THREAD_STREAM = 0, 2
 
 
 class Memory(NamedTuple):
@@ -70,6 +70,14 @@ class Library(ABC):
 
 class StreamLibrary(Library):
     has_streams = True
+    out_of_memory: type[Exception] = MemoryError
+
+    @abstractmethod
+    def empty_cache(self, ordinal: int) -> None:
+        """Gives the memory that its pool holds idle back to the driver."""
+
+    def note_written(self, array: Any) -> None:
+        """Called when the array was an `out`."""
 
     @abstractmethod
     def assign(self, target: Any, source: Any) -> None: ...
@@ -97,6 +105,7 @@ class StreamLibrary(Library):
 class _PyTorch(StreamLibrary):
     def __init__(self, torch: Any) -> None:
         super().__init__(torch)
+        self.out_of_memory = torch.cuda.OutOfMemoryError
         # The public way makes a Stream object, which takes 2 microseconds.
         self.stream = torch._C._cuda_getCurrentRawStream  # type: ignore[method-assign]
 
@@ -124,6 +133,13 @@ class _PyTorch(StreamLibrary):
 
     def current_stream(self, ordinal: int) -> Any:
         return self._module.cuda.stream(self._module.cuda.current_stream(ordinal))
+
+    def empty_cache(self, ordinal: int) -> None:
+        self._module.cuda.empty_cache()
+
+    def note_written(self, array: Any) -> None:
+        # Autograd then refuses a backward pass that had saved the old elements.
+        self._module.autograd.graph.increment_version(array)
 
     def assign(self, target: Any, source: Any) -> None:
         target.detach().copy_(source)
@@ -173,7 +189,13 @@ class _CuPy(StreamLibrary):
         return int(self._module.cuda.get_current_stream(ordinal).ptr)
 
     def current_stream(self, ordinal: int) -> Any:
-        return self._module.cuda.get_current_stream(ordinal)
+        stream = self._module.cuda.get_current_stream(ordinal)
+        # The per-thread stream is another on each thread, and the default stream is in order with them all.
+        return self._module.cuda.Stream.null if stream.ptr == _PER_THREAD_STREAM else stream
+
+    def empty_cache(self, ordinal: int) -> None:
+        with self._module.cuda.Device(ordinal):
+            self._module.get_default_memory_pool().free_all_blocks()
 
     def assign(self, target: Any, source: Any) -> None:
         with target.device:

@@ -23,6 +23,7 @@ class _Shortcut:
         assert call.launched
         library, (self._launch, workspace) = cast(StreamLibrary, call.library), call.launched
         self._address, self._stream, self._ordinal = library.address, library.stream, call.ordinal
+        self._note_written = library.note_written
         self._operands = list(call.prepared.uploads)
         self._sizes = [spec.nbytes for spec in (*call.prepared.uploads.values(), *call.prepared.downloads)]
         self._results = [(name, None if has_out else library.allocator(each)) for name, each in results.items()]
@@ -39,8 +40,10 @@ class _Shortcut:
         for each in addresses:
             if each % SPAN_ALIGNMENT or not each:
                 return None
-        if out is not None and self._overwrites_operand(addresses):
-            return None
+        if out is not None:
+            if self._overwrites_operand(addresses):
+                return None
+            self._note_written(out)
         if self._workspace:
             # It goes back to the library's pool on return, where only later work on this stream can get it.
             workspace = self._workspace()

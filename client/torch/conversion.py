@@ -1,5 +1,6 @@
 """Makes a model's convolution modules compute with convserve."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -44,8 +45,21 @@ def convert(model: _Model, *, client: Client | None = None, precision: str | Non
             is_inherited = any(getattr(type(module), name, None) is getattr(kind, name) for kind in kinds)
             earlier = vars(module).get(name)
             if is_inherited and (earlier is None or getattr(earlier, "func", None) is replacement):
-                setattr(module, name, partial(replacement, module, target))
+                _override(module, name, replacement, target)
     return model
+
+
+def _override(module: Any, name: str, replacement: Callable[..., Tensor], target: _Target) -> None:
+    """On the instance, since lazy modules and parametrizations change a module's class."""
+    setattr(module, name, partial(replacement, module, target))
+    module._replicate_for_data_parallel = partial(_replicate, module, name, replacement, target)
+
+
+def _replicate(module: Any, *override: Any) -> Any:
+    """A replica copies the module's attributes, and would otherwise compute with the original's weights."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    _override(replica, *override)
+    return replica
 
 
 def _conv_forward(module: Any, target: _Target, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

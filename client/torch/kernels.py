@@ -48,12 +48,14 @@ def compute(op: str, a: Tensor, b: Tensor, bias: Tensor | None, size: Sequence[i
         "padding": padding,
         "dilation": dilation,
         "groups": groups,
+        # With no layout, the SDK would follow the first operand's strides.
+        "layout": "channels_last" if channels_last else "channels_first",
         "precision": _default_precision(op, a, b, size) if precision is None else precision,
         "deterministic": torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic,
     }
     shape = () if op == "forward" else _result_shape(op, a, b, size, groups)
     if channels_last:
-        order, keywords["layout"] = _TO_CHANNELS_LAST[a.ndim], "channels_last"
+        order = _TO_CHANNELS_LAST[a.ndim]
         a, shape = a.permute(*order), shape and (shape[0], *size, shape[1])
         if op != "wgrad" and b.is_contiguous() and not b.is_contiguous(memory_format=_CHANNELS_LAST[a.ndim]):
             keywords["filter_layout"] = "channels_first"
@@ -115,6 +117,9 @@ def _default_precision(op: str, a: Tensor, b: Tensor, size: Sequence[int]) -> st
     """NaNs and infinities must end up where PyTorch's sums of products put them."""
     if a.is_cuda:
         taps = math.prod(size if op == "wgrad" else b.shape[2:])
-        if taps <= _MAX_UNCHECKED_TAPS or torch.cuda.is_current_stream_capturing():
+        if taps <= _MAX_UNCHECKED_TAPS:
             return "direct"
+        # A capture cannot look, and must use the algorithm that its warm-up has tuned.
+        if torch.cuda.is_current_stream_capturing():
+            return None
     return None if a.isfinite().all() & b.isfinite().all() else "direct"

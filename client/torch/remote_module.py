@@ -72,5 +72,5 @@ def load(
     if name is None:
         digest = hashlib.sha256(model.SerializeToString() + str(dtype).encode()).hexdigest()[:12]
         name = f"{re.sub('[^A-Za-z0-9]', '', type(module).__name__)[:64] or 'module'}-{digest}"
-    program = (client or default_client()).load_onnx(model, name=name, dtype=dtype, **keywords)
+    program = (client or default_client(examples[0])).load_onnx(model, name=name, dtype=dtype, **keywords)
     return RemoteModule(program, exported.exported_program)

@@ -19,7 +19,7 @@ from convserve.client.transport.shared_memory import SharedMemoryTransport
 from convserve.client.transport.shm_lane import ShmLane
 from convserve.client.transport.shm_pool import LanePool, Placement, Region, Span
 from convserve.core.dtypes import TensorSpec
-from convserve.core.errors import UnavailableError
+from convserve.core.errors import TooLargeError, UnavailableError
 from convserve.core.records import GPU_REGION_MULTIPLE
 from convserve.protos.v1 import convserve_pb2 as pb
 
@@ -64,20 +64,30 @@ class _OneGpu(SharedMemoryTransport):
         return _GpuPool(offer, deadline.expires_at, self._gpu) if self._gpu.uuid in offer.gpus else None
 
     def _with_pool(self, work: Callable[[LanePool, Deadline], _Result], deadline: Deadline) -> _Result | None:
-        for is_last in (os.getpid() not in self._pools, True):
+        def guarded(pool: LanePool, deadline: Deadline) -> _Result | None:
             try:
-                return super()._with_pool(work, deadline)
+                return work(pool, deadline)
             except _CannotMapError as error:
                 logging.getLogger("convserve").warning("GPU arrays will travel through host memory: %s", error)
                 self._enabled = False
-                self._pools.pop(os.getpid(), None)
-                break
+                self._discard(pool)
+            except TooLargeError:
+                # The bounce buffers count as resident, and may be what leaves a kept result no room.
+                pool.drop_idle_bounce_buffers()
+            except UnavailableError:
+                # The regions end with the worker that made them.
+                self._discard(pool)
+                raise
+            return None
+
+        if os.getpid() in self._pools:
+            try:
+                return super()._with_pool(guarded, deadline)
             except UnavailableError as error:
-                # The regions end with the worker that made them. Its successor may be serving already.
-                self._pools.pop(os.getpid(), None)
-                if is_last or isinstance(error, NotRetryableError):
+                # A new worker may be serving already.
+                if isinstance(error, NotRetryableError):
                     raise
-        return None
+        return super()._with_pool(guarded, deadline)
 
 
 class _CannotMapError(Exception):

@@ -12,10 +12,11 @@ from convserve.client.calls.gpu_call import GpuCall
 from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
 from convserve.client.gpu.array import GpuArray, address_of
+from convserve.client.gpu.libraries import StreamLibrary
 from convserve.client.transport.base import Transport
 from convserve.client.transport.channel import GrpcChannel
 from convserve.core.dtypes import DType, TensorSpec
-from convserve.core.errors import CancelledError, InvalidArgumentError, UnavailableError
+from convserve.core.errors import CancelledError, InvalidArgumentError, TooLargeError, UnavailableError
 from convserve.core.messages import JOB_SERVICE
 
 if TYPE_CHECKING:
@@ -99,8 +100,16 @@ class EmbeddedGpuTransport(EmbeddedTransport):
             return False
         if call.gpu.uuid.hex() != self._channel.service.info.gpu_uuid:
             return False
-        if not self._launch(call, deadline):
-            self._run(call, call.in_memory(), call.stream, deadline)
+        library = call.library
+        if isinstance(library, StreamLibrary):
+            try:
+                if not self._launch(call, deadline):
+                    self._run(call, call.in_memory(), call.stream, deadline)
+                return True
+            except (TooLargeError, library.out_of_memory):
+                # The library's pool may hold all that is free. If that is not enough, the runtime takes less workspace.
+                library.empty_cache(call.ordinal)
+        self._run(call, call.in_memory(), call.stream, deadline)
         return True
 
     def _launch(self, call: GpuCall, deadline: Deadline) -> bool:

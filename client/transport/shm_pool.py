@@ -148,6 +148,12 @@ class LanePool:
                 lane.bounce_bytes = len(lane.bounce_buffer or ())
         return lane.bounce_buffer is not None
 
+    def drop_idle_bounce_buffers(self) -> None:
+        with suppress(IndexError):
+            while True:
+                (lane := self._idle.pop()).drop_bounce_buffer()
+                lane.abort()
+
     def _span_at(self, address: int, nbytes: int) -> Span | None:
         for reference in self.array_regions.copy().values():
             region = reference()

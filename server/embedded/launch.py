@@ -3,6 +3,7 @@
 It uses nothing else of the runtime's but plans, so calls on different streams do not wait for each other.
 """
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +11,8 @@ from functools import partial
 from operator import itemgetter
 from typing import cast
 
-from convserve.server.embedded.session import LOCK, failure
+from convserve.server.embedded.session import failure
+from convserve.server.embedded.turns import turns
 from convserve.server.engines.base import DeviceLostError, EngineError
 from convserve.server.engines.device import CapturedGraph, SharedDevice
 from convserve.server.runtime.planner import Choice, Planner
@@ -45,32 +47,34 @@ class Launch:
 
     def __call__(self, addresses: tuple[int, ...], stream: int) -> bool:
         """The last address is the workspace's. Returns False, having done nothing, if its plans are out of date."""
-        gpu = self._gpu
-        with LOCK:
-            if self._revision != self._planner.revision:
-                return False
-            try:
-                gpu.push_context()
-                try:
-                    gpu.use_stream(stream)
-                    # A graph can be neither launched nor recorded in the caller's own capture.
-                    if not self._wants_graphs or gpu.is_capturing():
-                        self._enqueue(addresses)
-                    elif graph := self._graphs.get(addresses):
-                        graph.replay()
-                    else:
-                        self._enqueue(addresses)
-                        self._count(addresses)
-                finally:
-                    gpu.pop_context()
-            except (EngineError, DeviceLostError) as error:
-                raise failure(error) from error
-        return True
+        return turns.take(self._run, addresses, stream)
 
     def close(self) -> None:
         self._revision = -1
         while self._graphs:
             self._graphs.popitem()[1].close()
+
+    def _run(self, addresses: tuple[int, ...], stream: int) -> bool:
+        gpu = self._gpu
+        if self._revision != self._planner.revision:
+            return False
+        try:
+            gpu.push_context()
+            try:
+                gpu.use_stream(stream)
+                # A graph can be neither launched nor recorded in the caller's own capture.
+                if not self._wants_graphs or gpu.is_capturing():
+                    self._enqueue(addresses)
+                elif graph := self._graphs.get(addresses):
+                    graph.replay()
+                else:
+                    self._enqueue(addresses)
+                    self._count(addresses)
+            finally:
+                gpu.pop_context()
+        except (EngineError, DeviceLostError) as error:
+            raise failure(error) from error
+        return True
 
     def _enqueue(self, addresses: tuple[int, ...]) -> None:
         for run, operands_of in self._steps:
@@ -84,6 +88,8 @@ class Launch:
         if self._runs[addresses] < self._runs_for_a_graph:
             return
         del self._runs[addresses]
+        if _has_other_threads():
+            return
         if len(self._graphs) >= _MAX_GRAPHS:
             self._graphs.pop(next(iter(self._graphs))).close()
             # Otherwise a loop over more addresses than there are graphs would record for ever.
@@ -93,3 +99,9 @@ class Launch:
             if graph := self._gpu.capture_graph(partial(self._enqueue, addresses)):
                 self._graphs[addresses] = graph
         self._wants_graphs = addresses in self._graphs
+
+
+def _has_other_threads() -> bool:
+    """During any capture, CUDA fails a wait for the whole device, such as another thread's torch.cuda.synchronize()."""
+    this = threading.get_ident()
+    return any(each.ident != this and not each.name.startswith("convserve-") for each in threading.enumerate())

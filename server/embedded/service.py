@@ -1,8 +1,10 @@
 """The gRPC contract's calls, answered inside the caller's process. Messages come and go serialised."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, cast
 
 from convserve.core.chunks import decode_frame
@@ -12,6 +14,7 @@ from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.embedded.session import Session
 from convserve.server.embedded.settings import parse_config
 from convserve.server.embedded.tensor_calls import TensorCalls, without_background
+from convserve.server.embedded.turns import turns
 from convserve.server.programs.store import ProgramStore, storage_errors
 from convserve.server.requests.descriptions import (
     describe_devices,
@@ -25,22 +28,17 @@ from convserve.server.tasks import Ranking, TaskContext, WarmProgram
 
 _LIMITS = ("cache_entries", "tuning_seconds", "program_bytes", "program_shapes")
 
-# Of the services that were dropped without being closed. A finalizer may interrupt any code, so it cannot close them.
-_abandoned: list[tuple[Session, TensorCalls]] = []
-
 
 class Service:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         """Leaves the device's context current on this thread."""
         self._config = config = parse_config(settings)
-        with suppress(IndexError):
-            while True:
-                _close(*_abandoned.pop())
-        self._session = Session(config)
+        self._session = turns.take(Session, config)
         self._programs = ProgramStore(config)
         self.info = self._session.info
         self.tensor_calls = TensorCalls(self._session, self._programs)
-        weakref.finalize(self, _abandoned.append, (self._session, self.tensor_calls)).atexit = False
+        self._close = partial(_release, self._session, _close, self._session, self.tensor_calls)
+        weakref.finalize(self, turns.defer, self._close).atexit = False
 
     def unary(self, method: str, request: bytes, deadline: float) -> bytes:
         message = getattr(pb, f"{method}Request").FromString(request)
@@ -58,11 +56,11 @@ class Service:
             return describe_with_graph(upload.commit()).SerializeToString()
 
     def close(self) -> None:
-        _close(self._session, self.tensor_calls)
+        turns.take_or_defer(self._close)
 
     def _complete(self, task: Any, deadline: float) -> Any:
-        with self._session.entered(deadline) as runtime:
-            return self._session.complete(runtime.execute(task, (), TaskContext()), deadline)
+        session = self._session
+        return session.in_turn(deadline, session.complete, session.runtime.execute(task, (), TaskContext()), deadline)
 
     def _info(self, request: pb.InfoRequest, deadline: float) -> pb.InfoReply:
         reply = describe_devices([self.info])
@@ -77,15 +75,14 @@ class Service:
         return describe_ranking(cast(Ranking, self._complete(task, deadline)))
 
     def _free(self, request: pb.FreeRequest, deadline: float) -> pb.FreeReply:
-        # With no lease to run out, a timeout would leak the tensors.
-        with self._session.entered() as runtime:
-            for tensor_id in request.ids:
-                runtime.tensors.free(tensor_id)
+        for tensor_id in request.ids:
+            turns.take_or_defer(partial(_release, self._session, self._session.runtime.tensors.free, tensor_id))
         return pb.FreeReply()
 
     def _renew(self, request: pb.RenewRequest, deadline: float) -> pb.RenewReply:
-        with self._session.entered(deadline) as runtime:
-            return pb.RenewReply(unknown_ids=[each for each in request.ids if not runtime.tensors.renew(each, "")])
+        renew = self._session.runtime.tensors.renew
+        unknown = self._session.in_turn(deadline, lambda: [each for each in request.ids if not renew(each, "")])
+        return pb.RenewReply(unknown_ids=unknown)
 
     def _get_program(self, request: pb.GetProgramRequest, deadline: float) -> pb.Program:
         return describe_with_graph(self._programs.get(request.name))
@@ -109,11 +106,16 @@ _METHODS: dict[str, Callable[[Service, Any, float], Any]] = {
 }
 
 
+def _release(session: Session, work: Callable[..., None], *arguments: Any) -> None:
+    # What a forked child inherits is its parent's to release. The session may also be closed, or its device lost.
+    if session.process_id == os.getpid():
+        with suppress(ConvError):
+            session.on_device(work, *arguments)
+
+
 def _close(session: Session, tensor_calls: TensorCalls) -> None:
-    # It may be closed already, or its device lost.
-    with suppress(ConvError), session.entered() as runtime:
-        session.is_closed = True
-        if runtime.gpu:
-            runtime.gpu.synchronize_all()
-        tensor_calls.close()
-        runtime.close()
+    session.is_closed = True
+    if session.runtime.gpu:
+        session.runtime.gpu.synchronize_all()
+    tensor_calls.close()
+    session.runtime.close()

@@ -1,12 +1,9 @@
 """One runtime that the caller's threads take turns at. It has no thread of its own."""
 
-import math
 import os
-import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from convserve.core.errors import (
@@ -17,6 +14,7 @@ from convserve.core.errors import (
     UnavailableError,
 )
 from convserve.server.common.config import Config
+from convserve.server.embedded.turns import turns
 from convserve.server.engines.base import DeviceLostError, EngineError, EngineUnavailableError
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.registry import open_engine
@@ -29,39 +27,39 @@ from convserve.server.tuning.queue import Priority
 
 _Outcome = TypeVar("_Outcome")
 
-# One for all sessions: they share the compiler's expressions, and the CPU engine's hold on BLAS's threads.
-LOCK = threading.Lock()
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
-
 
 class Session:
     def __init__(self, config: Config) -> None:
-        """Leaves the device's context current on this thread."""
+        """Must have the turn. It leaves the device's context current on this thread."""
         kernels = KernelCache(config.state_dir / "kernels")
-        with LOCK:
-            try:
-                engine, reason = open_engine(config.engine, config.devices[0], kernels)
-            except (EngineUnavailableError, DeviceLostError) as error:
-                raise UnavailableError(f"the embedded runtime did not start: {error}") from None
-            self.runtime = Runtime(engine, kernels, config, DeviceMetrics())
+        try:
+            engine, reason = open_engine(config.engine, config.devices[0], kernels)
+        except (EngineUnavailableError, DeviceLostError) as error:
+            raise UnavailableError(f"the embedded runtime did not start: {error}") from None
+        self.runtime = Runtime(engine, kernels, config, DeviceMetrics())
         self.runtime.planner.has_background = False
         self.info = self.runtime.describe(config.devices[0], reason)
-        self.is_closed = False
+        self.process_id, self.is_closed = os.getpid(), False
 
-    @contextmanager
-    def entered(self, deadline: float = math.inf) -> Iterator[Runtime]:
-        """Gives this thread the runtime, on the device's own stream."""
-        if not LOCK.acquire(timeout=-1 if deadline == math.inf else max(deadline - time.monotonic(), 0)):
-            raise DeadlineExceededError("the call outlasted its timeout behind another thread's")
+    def in_turn(self, deadline: float, work: Callable[..., _Outcome], *arguments: Any) -> _Outcome:
+        turns.wait_until_free(deadline)
+        return turns.take(lambda: self.on_device(work, *arguments))
+
+    def on_device(self, work: Callable[..., _Outcome], *arguments: Any) -> _Outcome:
+        """Runs `work` on the device's own stream. Only it may use the runtime, or the methods below."""
+        if self.is_closed:
+            raise CancelledError("this client is closed")
+        device, gpu = self.runtime.engine.device, self.runtime.gpu
         try:
-            if self.is_closed:
-                raise CancelledError("this client is closed")
-            with _in_context(self.runtime):
-                yield self.runtime
+            device.push_context()
+            try:
+                if gpu:
+                    gpu.use_stream(None)
+                return work(*arguments)
+            finally:
+                device.pop_context()
         except (EngineError, DeviceLostError) as error:
             raise failure(error) from error
-        finally:
-            LOCK.release()
 
     def complete(self, steps: Steps[_Outcome], deadline: float, stream: int | None = None) -> _Outcome:
         """Takes all the steps, and runs the searches that they wait for, after the work on the caller's stream."""
@@ -119,15 +117,3 @@ def failure(error: EngineError | DeviceLostError) -> ConvError:
     if isinstance(error, DeviceLostError):
         return ConvError(f"{error}, for this work or for earlier work of this process. Only a new process recovers")
     return ConvError(f"the call failed on the device: {error}")
-
-
-@contextmanager
-def _in_context(runtime: Runtime) -> Iterator[None]:
-    device = runtime.engine.device
-    device.push_context()
-    try:
-        if runtime.gpu:
-            runtime.gpu.use_stream(None)
-        yield
-    finally:
-        device.pop_context()

@@ -44,25 +44,11 @@ class TensorCalls:
         `places` has the address of each chunked operand and then of each result, and whether that is on the GPU. The
         work comes after what is on `stream`, and before what follows there.
         """
-        session, submitted = self._session, time.monotonic()
-        prepared, sources, wants_stats = self._validate(header)
+        submitted, (prepared, sources, wants_stats) = time.monotonic(), self._validate(header)
         waits = wants_stats or stream is None or not all(is_on_gpu for _, is_on_gpu in places)
-        with session.entered(deadline) as runtime:
-            if stream is not None:
-                session.wait_for(stream, "a program, a resident tensor, a host array, a bias's gradient or on_stats")
-            runtime.housekeeping(submitted)
-            buffers: list[Operand] = [self._ones_of(prepared.specs[name], deadline) for name in prepared.inline]
-            buffers += [(DeviceOperand if is_on_gpu else HostOperand)(address) for address, is_on_gpu in places]
-            operands = [
-                ResidentOperand(sources[each].tensor_id) if isinstance(each, str) else buffers[each]
-                for each in prepared.operands
-            ]
-            context = TaskContext(submitted, wants_stats, waits=waits)
-            steps = runtime.execute(_task_of(prepared.task), operands, context)
-            results = cast(list[Result], session.complete(steps, deadline))
-            if stream is not None and not waits:
-                session.hand_back(stream)
-        origin = Origin(f"embedded.{next(self._numbers)}", session.info.device, _LEASE_SECONDS)
+        context = TaskContext(submitted, wants_stats, deadline=deadline, waits=waits)
+        results = self._session.in_turn(deadline, self._run, prepared, sources, places, stream, context)
+        origin = Origin(f"embedded.{next(self._numbers)}", self._session.info.device, _LEASE_SECONDS)
         return reply_to(prepared, results, origin, wants_stats).SerializeToString()
 
     def launch_for(self, header: bytes, stream: int, deadline: float) -> Launch | None:
@@ -71,31 +57,51 @@ class TensorCalls:
             return launch
         prepared = self._validate(header)[0]
         task = _task_of(prepared.task)
-        if prepared.inline or not isinstance(task, Compute):
+        if prepared.inline or not isinstance(task, Compute) or task.steps[0].operation.problem.is_empty:
             return None
-        if any(step.operation.problem.is_empty for step in task.steps):
-            return None
-        with self._session.entered(deadline) as runtime:
-            assert runtime.gpu
-            operands = [DeviceOperand(0)] * len(prepared.operands)
-            choices = cast(
-                list[Choice], self._session.complete(runtime.prepare(task, operands), deadline, stream).choices
-            )
-            self._drop_stale_launches()
-            if header not in self._launches:
-                places = cast(list[int], prepared.operands)
-                self._launches[header] = Launch(runtime.gpu, runtime.planner, task, choices, places)
-            return self._launches[header]
+        return self._session.in_turn(deadline, self._make_launch, header, task, prepared.operands, stream, deadline)
 
     def close(self) -> None:
         while self._launches:
             self._launches.popitem()[1].close()
 
-    def _drop_stale_launches(self) -> None:
-        """They go out of date all at once, so the oldest tells."""
+    def _run(
+        self,
+        prepared: PreparedRequest,
+        sources: Sources,
+        places: Sequence[tuple[int, bool]],
+        stream: int | None,
+        context: TaskContext,
+    ) -> list[Result]:
+        session, runtime = self._session, self._session.runtime
+        if stream is not None:
+            session.wait_for(stream, "a program, a resident tensor, a host array, a bias's gradient or on_stats")
+        runtime.housekeeping(context.submitted)
+        buffers: list[Operand] = [self._ones_of(prepared.specs[name], context.deadline) for name in prepared.inline]
+        buffers += [(DeviceOperand if is_on_gpu else HostOperand)(address) for address, is_on_gpu in places]
+        operands = [
+            ResidentOperand(sources[each].tensor_id) if isinstance(each, str) else buffers[each]
+            for each in prepared.operands
+        ]
+        try:
+            steps = runtime.execute(_task_of(prepared.task), operands, context)
+            return cast(list[Result], session.complete(steps, context.deadline))
+        finally:
+            if stream is not None and not context.waits:
+                session.hand_back(stream)
+
+    def _make_launch(self, header: bytes, task: Compute, places: list[int], stream: int, deadline: float) -> Launch:
+        runtime = self._session.runtime
+        assert runtime.gpu
+        handle = self._session.complete(runtime.prepare(task, [DeviceOperand(0)] * len(places)), deadline, stream)
+        # Launches go out of date all at once, so the oldest tells.
         oldest = next(iter(self._launches.values()), None)
         if oldest and (not oldest.is_current or len(self._launches) >= _MAX_LAUNCHES):
             self.close()
+        if header not in self._launches:
+            choices = cast(list[Choice], handle.choices)
+            self._launches[header] = Launch(runtime.gpu, runtime.planner, task, choices, places)
+        return self._launches[header]
 
     def _validate(self, header: bytes) -> tuple[PreparedRequest, Sources, bool]:
         call, wants_stats = _parse(header)

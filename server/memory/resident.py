@@ -1,5 +1,6 @@
 """Resident tensors: their ids, their leases, their byte budget, and the layout in which each is stored."""
 
+import math
 import secrets
 import time
 from collections import OrderedDict
@@ -50,10 +51,10 @@ class ResidentTensors:
     def use(self, tensor_id: str, owner: str = "") -> ResidentTensor:
         """Returns the tensor, and renews its lease."""
         if not self.renew(tensor_id, owner):
-            raise TensorNotFoundError(
-                f"no resident tensor has this id: it was freed, went {self._lease_seconds:g} s without use or "
-                "renewal, or belongs to another identity"
-            )
+            causes = f"went {self._lease_seconds:g} s without use or renewal, or belongs to another identity"
+            if self._lease_seconds == math.inf:
+                causes = "or belongs to a server, another process or another embedded client"
+            raise TensorNotFoundError(f"no resident tensor has this id: it was freed, {causes}")
         return self._by_id[tensor_id]
 
     def renew(self, tensor_id: str, owner: str) -> bool:

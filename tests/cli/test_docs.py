@@ -23,7 +23,9 @@ NOT_RUN = ("docs/programs.md", "CONTRIBUTING.md")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python") and page not in NOT_RUN])
+@pytest.mark.usefixtures("sigpy_restored")
 def test_python_examples(server, monkeypatch, page):
+    monkeypatch.setenv("CONVSERVE_STATE_DIR", str(server.state_dir))
     monkeypatch.setenv("CONVSERVE_ADDRESS", server.address)
     before = server.metric("convserve_requests_total", code="OK")
     exec("\n".join(code_blocks(page, "python")), {})

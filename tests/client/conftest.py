@@ -1,5 +1,6 @@
 import pytest
 
+from convserve.client import local_server
 from tests.support import simulated_gpu
 from tests.support.gpu_arrays import library_named
 from tests.support.servers import Server
@@ -28,3 +29,14 @@ def on_the_gpu(engine):
 def gpu_server(engine, on_the_gpu, tmp_path_factory):
     with Server(tmp_path_factory.mktemp("state"), engine=engine, tuning_seconds=0.3, **on_the_gpu) as server:
         yield server
+
+
+@pytest.fixture
+def default_clients(engine, tmp_path, monkeypatch):
+    """Those that the adapters open during the test."""
+    monkeypatch.setattr(local_server, "_default_clients", opened := {})
+    for name, value in {"STATE_DIR": tmp_path, "ENGINE": engine, "TUNING_SECONDS": 0.3}.items():
+        monkeypatch.setenv(f"CONVSERVE_{name}", str(value))
+    yield opened
+    for each in opened.values():
+        each.close()

@@ -113,6 +113,12 @@ def test_past_the_limit_arrays_go_through_host_memory(start_server, on_the_gpu, 
 
 
 @pytest.mark.slow
+def test_bounce_buffer_gives_way_to_a_resident_tensor(start_server, on_the_gpu, gpu):
+    array = np.arange(17 * MIB // 4, dtype="f4")
+    np.testing.assert_array_equal(start_server(resident_bytes="32MiB", **on_the_gpu).client.put(gpu.put(array)), array)
+
+
+@pytest.mark.slow
 def test_server_on_another_device_gets_them_through_host_memory(start_server, gpu):
     assert check(start_server(engine="cpu").client, gpu) == "shared_memory"
 

@@ -3,10 +3,12 @@
 import gc
 import multiprocessing
 import pickle
+import signal as signals
 import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -22,7 +24,6 @@ from convserve.client import (
     TooLargeError,
     UnavailableError,
     embedded,
-    local_server,
     signal,
 )
 from convserve.server.engines.cpu.threads import thread_count
@@ -152,6 +153,35 @@ def test_search_survives_a_timeout_and_an_interrupt(start, monkeypatch):
         assert not stats_of(client).cache_hit
 
 
+@pytest.mark.slow
+def test_interrupts_at_any_moment_leave_it_usable_by_other_threads(start):
+    def interrupt(number, frame):
+        raise KeyboardInterrupt
+
+    x, rng, earlier = np.zeros(2, "f4"), np.random.default_rng(0), signals.signal(signals.SIGVTALRM, interrupt)
+    with start() as client:
+        client.softmax(x)
+        try:
+            for _ in range(500):
+                with suppress(KeyboardInterrupt):
+                    signals.setitimer(signals.ITIMER_VIRTUAL, rng.uniform(1e-4, 1e-3))
+                    for _ in range(1000):
+                        client.softmax(x, timeout=5)
+        finally:
+            signals.setitimer(signals.ITIMER_VIRTUAL, 0)
+            signals.signal(signals.SIGVTALRM, earlier)
+        assert ThreadPoolExecutor(1).submit(client.softmax, x).result(10).tolist() == [0.5, 0.5]
+
+
+def test_finalizer_may_free_a_tensor_during_a_call(start, monkeypatch):
+    with start() as client:
+        resident, check = client.put(np.ones(1000, "f4")), Harness.check
+        monkeypatch.setattr(Harness, "check", lambda *arguments: resident.free() or check(*arguments))
+        for _ in range(2):
+            CASE.check(client, "forward", tuning="off")
+        assert not client.info().resident_bytes
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_pickled_and_forked_copies(start, engine):
     with start() as client:
@@ -171,13 +201,6 @@ def test_pickled_and_forked_copies(start, engine):
         assert child.exitcode == 0
 
 
-@pytest.fixture
-def sigpy_restored(monkeypatch):
-    for module in (sigpy, sigpy.conv):
-        for name in sigpy.conv.__all__:
-            monkeypatch.setattr(module, name, getattr(module, name))
-
-
 def test_sigpys_jsense_runs_here_after_install(start, engine, sigpy_restored):
     image = sigpy.shepp_logan((12, 12, 12))
     kspace = sigpy.fft(sigpy.mri.birdcage_maps((3, *image.shape)) * image, axes=(1, 2, 3)).astype("c16")
@@ -193,14 +216,9 @@ def test_sigpys_jsense_runs_here_after_install(start, engine, sigpy_restored):
     assert isinstance(failure.value.__cause__, CancelledError)
 
 
-def test_adapters_default_to_it_for_gpu_arrays(gpu, gpu_server, engine, tmp_path, monkeypatch):
-    monkeypatch.setattr(local_server, "_default_clients", defaults := {})
-    monkeypatch.setenv("CONVSERVE_STATE_DIR", str(tmp_path))
-    monkeypatch.setenv("CONVSERVE_ENGINE", engine)
+def test_adapters_default_to_it_for_gpu_arrays(gpu, gpu_server, default_clients, monkeypatch):
     ones = gpu.put(np.ones(2, "f4"))
     assert gpu.get(signal.convolve(ones, ones)).tolist() == pytest.approx([1, 2, 1])
     monkeypatch.setenv("CONVSERVE_ADDRESS", gpu_server.address)
     assert gpu.get(signal.convolve(ones, ones)).tolist() == pytest.approx([1, 2, 1])
-    assert [each.address for each in defaults.values()] == ["embedded", gpu_server.address]
-    for each in defaults.values():
-        each.close()
+    assert [each.address for each in default_clients.values()] == ["embedded", gpu_server.address]

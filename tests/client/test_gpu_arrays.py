@@ -11,6 +11,9 @@ import sigpy
 import torch
 
 from convserve.client import InvalidArgumentError, connect, connect_async, embedded, signal
+from convserve.client.gpu.libraries import library_of
+from convserve.server.common.errors import DeviceFullError
+from convserve.server.memory.pool import MemoryPool
 from tests.support.gpu_arrays import BUSY_CYCLES, CALLS_BEFORE_A_GRAPH
 from tests.support.graphs import Twin
 from tests.support.oracle import OPS, Case, assert_close, random_array, wide
@@ -266,6 +269,56 @@ def test_busy_stream_does_not_hold_up_another(by_route, gpu):
         with gpu.side_stream():
             assert_close(gpu.get(run(client, "forward", *given)), CASE.expected("forward", *operands), "float32")
         assert busy.is_busy()
+
+
+@pytest.mark.gpu
+def test_another_thread_may_wait_for_the_whole_device(by_route, gpu):
+    def synchronize():
+        while not ended:
+            torch.cuda.synchronize()
+
+    client, (x, w, _), ended, held = by_route["embedded"], map(gpu.put, CASE.operands()), False, []
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(synchronize)
+        try:
+            for _ in range(50):
+                # Each new address would get a graph.
+                held += [client.forward(x, w, padding=1) for _ in range(REPEATS)][-1:]
+                for _ in range(REPEATS):
+                    client.forward(x, w, padding=1)
+        finally:
+            ended = True
+        waiting.result()
+
+
+@pytest.mark.gpu
+def test_autograd_sees_that_out_was_written(by_route):
+    x, w, out = (torch.from_numpy(each).cuda() for each in CASE.operands())
+    for _ in range(2):
+        loss = (torch.ones(1, device="cuda", requires_grad=True) * out).sum()
+        by_route["embedded"].forward(x, w, padding=1, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with torch.inference_mode():
+        assert_close(
+            by_route["embedded"].forward(x, w, padding=1, out=out * 0).cpu().numpy(), wide(out.cpu().numpy()), "float32"
+        )
+
+
+def test_shortage_empties_the_librarys_cache(by_route, gpu, monkeypatch):
+    def refuse_once(pool, nbytes):
+        monkeypatch.undo()
+        raise DeviceFullError("the device is full")
+
+    case, emptied = Case((1, 2, 5, 23), (3, 2, 2, 2)), []
+    x, w, dy = case.operands()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(library_of(gpu.put(x))), "empty_cache", lambda library, ordinal: emptied.append(ordinal))
+        monkeypatch.setattr(MemoryPool, "acquire", refuse_once)
+        monkeypatch.setattr(MemoryPool, "allocate", refuse_once)
+        y = by_route["embedded"].forward(gpu.put(x), gpu.put(w))
+    assert_close(gpu.get(y), case.expected("forward", x, w, dy), "float32")
+    assert emptied == [0]
 
 
 @pytest.mark.gpu

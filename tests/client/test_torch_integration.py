@@ -303,6 +303,30 @@ def test_copies_of_a_converted_model_use_their_own_weights(client, calls, randn)
     assert_close(loaded(x), expected)
 
 
+def test_replica_for_data_parallel_uses_its_own_weight(client, randn, device):
+    module = remote.convert(nn.ConvTranspose1d(2, 2, 3, bias=False).to(device, torch.float64), client=client)
+    replica, x = module._replicate_for_data_parallel(), randn(1, 2, 4)
+    replica.weight, replica.bias = randn(2, 2, 3), None
+    assert_close(replica(x), F.conv_transpose1d(x, replica.weight))
+
+
+def test_result_for_a_transposed_sequence_can_be_changed_in_place(client, randn):
+    x, w = randn(2, 6, 3).transpose(1, 2), randn(1, 3, 2, requires_grad=True)
+    assert_close(remote.conv1d(x, w, client=client).relu_(), F.conv1d(x, w).relu_())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("taps", [3, 9])
+def test_converted_model_trains_as_a_cuda_graph(default_clients, taps):
+    original, x = nn.Conv2d(2, 3, taps).cuda().double(), torch.randn(2, 2, 12, 12, device="cuda").double()
+    model = remote.convert(copy.deepcopy(original))
+    graphed = torch.cuda.make_graphed_callables(model, (torch.zeros_like(x),))
+    for each in (original, graphed):
+        each(x).square().sum().backward()
+    assert_close(model.weight.grad, original.weight.grad)
+    assert [each.address for each in default_clients.values()] == ["embedded"]
+
+
 def small_cnn(device):
     torch.manual_seed(0)
     return nn.Sequential(
@@ -372,3 +396,12 @@ def test_converted_model_exports_and_loads(client, calls, randn, device):
     loaded = remote.load(model, x, client=client)
     assert_close(loaded(x), expected, rtol=1e-4, atol=1e-4)
     client.remove_program(loaded.program.name)
+
+
+@pytest.mark.gpu
+def test_cnn_converted_with_no_client_follows_pytorchs_loss_curve(default_clients, device):
+    images = torch.randn(4, 3, 8, 8, dtype=torch.float64).to(device)
+    expected, _ = train(small_cnn(device).double(), images)
+    losses, _ = train(remote.convert(small_cnn(device)), images.float())
+    assert losses == pytest.approx(expected, rel=1e-3)
+    assert [each.address for each in default_clients.values()] == ["embedded"]

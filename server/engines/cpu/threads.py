@@ -49,7 +49,7 @@ def run_all(tasks: Sequence[Callable[[], T]]) -> list[T]:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(thread_count(), "cpu-engine")
+    return ThreadPoolExecutor(thread_count(), "convserve-cpu")
 
 
 # An embedded runtime's process may fork, and the child has none of the threads.

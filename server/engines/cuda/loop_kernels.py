@@ -30,7 +30,7 @@ def _source(kernel: Kernel) -> str:
 class LoopCompiler:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
-        self._threads = ThreadPoolExecutor(min(host.cpu_count(), _MAX_THREADS), "nvrtc")
+        self._threads = ThreadPoolExecutor(min(host.cpu_count(), _MAX_THREADS), "convserve-nvrtc")
 
     def start(self, kernel: Kernel) -> Future[None]:
         # Expressions are built on one thread only, since equal ones must be one object.

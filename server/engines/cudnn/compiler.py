@@ -28,7 +28,7 @@ class Compiler:
         self._cache = cache
         self._fingerprint = fingerprint
         self._handles: dict[int, int] = {}
-        self._threads = ThreadPoolExecutor(min(max(host.cpu_count() // 2, 1), _MAX_THREADS), "compiler")
+        self._threads = ThreadPoolExecutor(min(max(host.cpu_count() // 2, 1), _MAX_THREADS), "convserve-compiler")
 
     def start(self, problem: Convolution, recipe: Recipe) -> Future[None]:
         return self._threads.submit(self._compile, problem, recipe)

@@ -119,6 +119,7 @@ vars(CUPY).update(
     empty=empty,
     asarray=asarray,
     broadcast_to=lambda array, shape: _over(np.broadcast_to(array.host, shape)),
+    get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=lambda: None),
     isfinite=lambda array: np.isfinite(array.get()),
     cuda=SimpleNamespace(
         Device=lambda ordinal: nullcontext(), Stream=Stream, get_current_stream=get_current_stream, alloc=_alloc
