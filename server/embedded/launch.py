@@ -11,6 +11,7 @@ from functools import partial
 from operator import itemgetter
 from typing import cast
 
+from convserve.server.embedded import interrupts
 from convserve.server.embedded.session import failure
 from convserve.server.embedded.turns import turns
 from convserve.server.engines.base import DeviceLostError, EngineError
@@ -96,7 +97,7 @@ class Launch:
             self._runs_for_a_graph += 1
         self._gpu.use_stream(None)
         with suppress(EngineError):
-            if graph := self._gpu.capture_graph(partial(self._enqueue, addresses)):
+            if graph := interrupts.hold_during(self._gpu.capture_graph, partial(self._enqueue, addresses)):
                 self._graphs[addresses] = graph
         self._wants_graphs = addresses in self._graphs
 

@@ -14,6 +14,7 @@ from convserve.core.errors import (
     UnavailableError,
 )
 from convserve.server.common.config import Config
+from convserve.server.embedded import interrupts
 from convserve.server.embedded.turns import turns
 from convserve.server.engines.base import DeviceLostError, EngineError, EngineUnavailableError
 from convserve.server.engines.kernel_cache import KernelCache
@@ -55,7 +56,7 @@ class Session:
             try:
                 if gpu:
                     gpu.use_stream(None)
-                return work(*arguments)
+                return interrupts.hold_during(work, *arguments)
             finally:
                 device.pop_context()
         except (EngineError, DeviceLostError) as error:
@@ -68,6 +69,7 @@ class Session:
         has_searched = False
         try:
             while not outcomes:
+                interrupts.deliver()
                 if time.monotonic() > deadline:
                     raise DeadlineExceededError("the call outlasted its timeout while it tuned")
                 if queue:
@@ -80,7 +82,7 @@ class Session:
                 searches.step(Priority.REQUEST)
         except BaseException as error:
             task.cancel()
-            # After a timeout, the next call goes on with the search. An interrupt has ended it.
+            # After a timeout, the next call goes on with the search. An interrupt may have ended it.
             if not isinstance(error, DeadlineExceededError):
                 searches.close()
             raise

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -155,21 +154,29 @@ def test_search_survives_a_timeout_and_an_interrupt(start, monkeypatch):
 
 @pytest.mark.slow
 def test_interrupts_at_any_moment_leave_it_usable_by_other_threads(start):
-    def interrupt(number, frame):
-        raise KeyboardInterrupt
-
-    x, rng, earlier = np.zeros(2, "f4"), np.random.default_rng(0), signals.signal(signals.SIGVTALRM, interrupt)
+    x, rng, interrupts = np.zeros(2, "f4"), np.random.default_rng(0), 0
+    handlers = {
+        signals.SIGINT: signals.default_int_handler,
+        signals.SIGVTALRM: lambda *details: signals.raise_signal(signals.SIGINT),
+    }
+    earlier = {number: signals.signal(number, handler) for number, handler in handlers.items()}
     with start() as client:
-        client.softmax(x)
+        client.forward(x[None], x[None, None], tuning="off")
         try:
             for _ in range(500):
-                with suppress(KeyboardInterrupt):
+                try:
                     signals.setitimer(signals.ITIMER_VIRTUAL, rng.uniform(1e-4, 1e-3))
-                    for _ in range(1000):
-                        client.softmax(x, timeout=5)
+                    for _ in range(10_000):
+                        client.forward(x[None], x[None, None], tuning="off", timeout=5)
+                except KeyboardInterrupt:
+                    interrupts += 1
+            assert signals.getsignal(signals.SIGINT) is signals.default_int_handler
         finally:
             signals.setitimer(signals.ITIMER_VIRTUAL, 0)
-            signals.signal(signals.SIGVTALRM, earlier)
+            for number, handler in earlier.items():
+                signals.signal(number, handler)
+        # Python drops one that comes during a finalizer.
+        assert interrupts > 490
         assert ThreadPoolExecutor(1).submit(client.softmax, x).result(10).tolist() == [0.5, 0.5]
 
 

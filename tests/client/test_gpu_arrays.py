@@ -310,7 +310,8 @@ def test_shortage_empties_the_librarys_cache(by_route, gpu, monkeypatch):
         monkeypatch.undo()
         raise DeviceFullError("the device is full")
 
-    case, emptied = Case((1, 2, 5, 23), (3, 2, 2, 2)), []
+    # Each library needs a shape that has yet to be tuned.
+    case, emptied = Case((1, 2, 5, 23 + (gpu.type is torch.Tensor)), (3, 2, 2, 2)), []
     x, w, dy = case.operands()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(library_of(gpu.put(x))), "empty_cache", lambda library, ordinal: emptied.append(ordinal))
