@@ -39,6 +39,7 @@ def run(server, tmp_path, monkeypatch):
         ("wgrad", ["dy.npy", "x.npy", "--w-shape", "4,3,3,3"]),
     ],
 )
+@pytest.mark.slow
 def test_run(run, op, arguments):
     run("run", op, *arguments, "-o", "result", *OPTIONS)
     assert_close(np.load("result"), CASE.expected(op, *CASE.operands()), "float32")
@@ -65,6 +66,7 @@ def test_run_on_bfloat16_files(run):
         (["wgrad", "dy.npy", "x.npy", "--w-shape=4x3x3x3", "--bias=x.npy"], "--bias has no meaning for wgrad"),
     ],
 )
+@pytest.mark.slow
 def test_failed_run_names_the_cause_and_leaves_files_alone(run, tmp_path, arguments, message):
     (tmp_path / "cut.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-8])
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}

@@ -266,6 +266,7 @@ def check_in_child(client, w, expected):
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 @every_transport
+@pytest.mark.slow
 def test_forks_use_the_parents_client_and_tensors_while_its_threads_call(server, connect_to):
     x, w, dy = LARGE.operands()
     expected, stop = LARGE.expected("forward", x, w, dy), threading.Event()

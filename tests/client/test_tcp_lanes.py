@@ -49,6 +49,7 @@ def test_stats_name_the_transport(client, transport):
     assert transport_of(client) == NAMES[transport]
 
 
+@pytest.mark.slow
 def test_client_finds_the_lanes_of_its_own_front_end_by_itself(start_server):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -161,6 +161,7 @@ LISTS = ("w_shape", "stride", "padding", "dilation", "output_padding", "window")
 
 @settings(max_examples=150)
 @given(seed=st.integers(0, 5), data=st.data())
+@pytest.mark.slow
 def test_any_damaged_graph_gets_a_clear_answer(server, channel_for, seed, data):
     stub, (twin, rank) = ProgramServiceStub(channel_for(server)), random_network(seed, "float32")
     graph, weights = on_the_wire(twin)

@@ -72,6 +72,7 @@ def test_no_buffer_is_overwritten_before_its_last_use(storage):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("limits", [{}, {"max_batch": 1}])
+@pytest.mark.slow
 def test_every_route_of_a_fused_step(activation, limits):
     engine = CpuEngine()
     engine.traits = replace(GPU_TRAITS, **limits)

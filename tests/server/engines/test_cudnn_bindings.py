@@ -149,5 +149,6 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
         kernels.Variant("cudnn/log_softmax.cu", DType.FLOAT64, DType.FLOAT64),
     ],
 )
+@pytest.mark.slow
 def test_helper_kernel_compiles(variant, architecture):
     assert kernels.compile_source(kernels.source_of(variant), architecture).startswith(b"\x7fELF")

@@ -199,6 +199,7 @@ def test_mutual_tls_admits_and_names_clients(start_server, authority, tmp_path):
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "[::]"])
+@pytest.mark.slow
 def test_listening_beyond_loopback_needs_authentication_or_insecure(start_server, host):
     with pytest.raises(RuntimeError, match=r"--token-file or --tls-client-ca, or pass --insecure"):
         start_server(listen=f"{host}:0")

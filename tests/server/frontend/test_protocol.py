@@ -181,6 +181,7 @@ def test_reused_request_id_ends_the_stream(stub):
 
 
 @pytest.mark.parametrize("stage", ["uploading", "downloading"])
+@pytest.mark.slow
 def test_vanished_client_holds_no_memory(start_server, stub_for, stage):
     server = start_server(inflight_bytes="100MB")
     x, w = np.ones((1, 1, 1000, 1000), "f4"), np.ones((20, 1, 1, 1), "f4")

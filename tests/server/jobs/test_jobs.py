@@ -29,7 +29,9 @@ from tests.support.oracle import Case, assert_close
 from tests.support.servers import eventually
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", *(pytest.param(each, marks=pytest.mark.slow) for each in ("float32", "complex64"))]
+)
 def test_three_directions_with_shared_and_own_arguments_and_shapes(client, dtype, small_segments):
     cases = [Case((1 + n % 2, 3, 7 + n % 3, 8), CASE.w, dtype, stride=2, padding=1) for n in range(6)]
     given = [case.operands(seed) for seed, case in enumerate(cases)]
@@ -168,6 +170,7 @@ def test_key_resumes_an_upload_finds_its_job_and_refuses_other_content(start_ser
     assert len(client.jobs()) == 2
 
 
+@pytest.mark.slow
 def test_cancel_delete_and_requests_going_first(start_server, saboteur):
     server, case = start_server(environment=saboteur.environment), Case((7, 3, 9, 8), CASE.w, stride=2, padding=1)
     client, xs = server.client, inputs(30, case)
@@ -199,6 +202,7 @@ def test_cancel_delete_and_requests_going_first(start_server, saboteur):
     eventually(lambda: server.metric("convserve_resident_bytes") + server.metric("convserve_inflight_bytes") == 0)
 
 
+@pytest.mark.slow
 def test_jobs_belong_to_an_identity_with_a_quota_and_expire(start_server, tmp_path, small_segments):
     (tmp_path / "tokens").write_text("first first-secret-0123456789\nsecond second-secret-0123456789")
     flags = {"token_file": tmp_path / "tokens", "job_bytes": 95_000, "job_days": 3 / 86_400}

@@ -44,6 +44,7 @@ def test_freed_tensor_is_gone_and_ids_are_long_and_secret(client):
             use()
 
 
+@pytest.mark.slow
 def test_lease_lasts_while_the_object_lives(start_server, stub_for):
     server = start_server(lease_seconds=1.5)
     held = server.client.put(np.arange(4.0))

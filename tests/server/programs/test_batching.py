@@ -147,6 +147,7 @@ def test_fft_is_not_shared_between_callers(server, clients, load):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+@pytest.mark.slow
 def test_results_are_right_under_cancellations_and_a_killed_worker(start_server, seed):
     server, twin, sample = start_server(), block(seed=seed, channels=16), (3, 24, 24)
     server.client.load_program(twin.graph, name="net", max_batch=8, warm=[(1, *sample)])

@@ -31,6 +31,7 @@ SHAPE = (2, 3, 6, 5)
 FIRST, SECOND = block(seed=1), block(seed=2)
 
 
+@pytest.mark.slow
 def test_versions_survive_a_kill_and_only_the_owner_changes_them(start_server, tmp_path):
     (tokens := tmp_path / "tokens").write_text("owner owners-secret-0123456789\nother others-secret-0123456789\n")
     flags = {"token_file": tokens, "credentials": {"token": "owners-secret-0123456789"}}

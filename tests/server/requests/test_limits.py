@@ -126,6 +126,7 @@ def test_expired_and_cancelled_requests_never_run(start_server, saboteur, stub_f
     assert len(saboteur.victims()) == 1
 
 
+@pytest.mark.slow
 def test_client_that_stalls_holds_nothing_for_long(start_server, stub_for):
     server = start_server(stall_seconds=0.4)
     x, w = np.ones((1, 1, 1000, 1000), "f4"), np.ones((40, 1, 1, 1), "f4")

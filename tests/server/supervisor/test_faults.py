@@ -204,6 +204,7 @@ def test_lost_tensor_has_its_own_error_or_is_restored(start_server, connect_to):
 
 
 @pytest.mark.parametrize("ending", ["its front end dies", "the drain runs out"])
+@pytest.mark.slow
 def test_call_with_a_shared_out_is_not_repeated_while_its_worker_may_write(start_server, saboteur, ending):
     server = start_server(environment=saboteur.environment, frontends=1, drain_seconds=0)
     x, w, dy = VICTIM.operands()
@@ -289,6 +290,7 @@ def fill_disk_for(server):
 
 
 @pytest.mark.parametrize("whole_group", [False, True])
+@pytest.mark.slow
 def test_sigterm_drains(start_server, saboteur, whole_group):
     # A front end with no request exits at once, and would end a health check that it had just accepted.
     server = start_server(environment=saboteur.environment, health_listen=0, frontends=1)

@@ -61,6 +61,7 @@ def test_concurrent_misses_tune_once(start_server):
     assert server.metric("convserve_tunings_total") == 1
 
 
+@pytest.mark.slow
 def test_cached_requests_are_served_between_trials(start_server):
     server = start_server(tuning_seconds=20)
     stats_of(server.client)
@@ -81,6 +82,7 @@ def test_tuning_goes_on_after_its_request_times_out(start_server):
     assert server.metric("convserve_requests_total", op="tune", code="DEADLINE_EXCEEDED") == 1
 
 
+@pytest.mark.slow
 def test_full_queue_is_overload_but_tensors_can_be_freed(start_server):
     server = start_server(queue_length=1, tuning_seconds=2)
     with ThreadPoolExecutor(1) as pool:
@@ -165,6 +167,7 @@ def test_deterministic_bits_do_not_depend_on_transport_timing_or_cache(start_ser
     assert len(results) == 1
 
 
+@pytest.mark.slow
 def test_cache_survives_kill_9_and_is_shared(start_server):
     first, beside = start_server(), start_server()
     chosen = [stats_of(first.client, op=op).algorithm_id for op in OPS]
@@ -208,6 +211,7 @@ DAMAGES = [
 ]
 
 
+@pytest.mark.slow
 def test_damaged_entries_are_misses_and_get_mended(start_server):
     cases = [Case((1, 2, 5 + index), (2, 2, 3)) for index in range(len(DAMAGES))]
     with start_server(tuning_seconds=0) as server:
