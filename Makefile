@@ -26,14 +26,14 @@ test-slow: $(VENV)/.dev
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
 
 test-embedded: $(VENV)/.dev
-	$(PYTEST) -n 2 --dist worksteal --routes embedded -m "conformance and not slow and not soak" $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal --routes embedded -m "conformance and not soak" $(ARGS)
 
 test-gpu: $(VENV)/.networks
 	$(PYTEST) --engine cudnn --every-transport -m "(gpu or conformance) and not soak" $(ARGS)
 	$(PYTEST) --engine cudnn --routes $(GPU_ROUTES) -m "conformance and not soak" $(ARGS)
 	$(PYTEST) --engine cudnn -m "not slow" tests/client tests/server tests/cli/test_job_* $(ARGS)
-	$(PYTEST) --engine cudnn -m slow tests/client/programs tests/client/test_sdk.py tests/client/test_routing.py \
-		tests/server/programs tests/server/worker tests/server/supervisor/test_faults.py \
+	$(PYTEST) --engine cudnn -m slow tests/client --ignore tests/client/test_dask.py tests/server/programs \
+		tests/server/worker tests/server/tuning tests/server/memory tests/server/supervisor/test_faults.py \
 		tests/server/supervisor/test_processes.py $(ARGS)
 
 test-miopen: $(VENV)/.rocm

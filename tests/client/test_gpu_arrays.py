@@ -13,6 +13,7 @@ import torch
 from convserve.client import InvalidArgumentError, connect, connect_async, embedded, signal
 from convserve.client.gpu.libraries import library_of
 from convserve.server.common.errors import DeviceFullError
+from convserve.server.embedded import launch
 from convserve.server.memory.pool import MemoryPool
 from tests.support.gpu_arrays import BUSY_CYCLES, CALLS_BEFORE_A_GRAPH
 from tests.support.graphs import Twin
@@ -269,6 +270,26 @@ def test_busy_stream_does_not_hold_up_another(by_route, gpu):
         with gpu.side_stream():
             assert_close(gpu.get(run(client, "forward", *given)), CASE.expected("forward", *operands), "float32")
         assert busy.is_busy()
+
+
+@pytest.mark.gpu
+def test_call_on_the_same_addresses_becomes_a_graph_on_the_callers_stream(by_route, gpu, monkeypatch):
+    from convserve.server.engines.cuda.graph import CudaGraph
+
+    replays, replay = [], CudaGraph.replay
+    monkeypatch.setattr(launch, "_has_other_threads", lambda: False)
+    monkeypatch.setattr(CudaGraph, "replay", lambda graph: replays.append(replay(graph)))
+    x, w, out = map(gpu.put, CASE.operands())
+    torch.cuda.synchronize()
+    with gpu.side_stream() as stream:
+        source = gpu.put(CASE.operands()[0])
+        for seed in range(2 * REPEATS):
+            source[...] = gpu.put(values := CASE.operands(seed)[0])
+            stream.occupy()
+            x[...] = source
+            by_route["embedded"].forward(x, w, padding=1, out=out)
+            assert_close(gpu.get(out), CASE.expected("forward", values, *CASE.operands()[1:]), "float32")
+    assert replays
 
 
 @pytest.mark.gpu

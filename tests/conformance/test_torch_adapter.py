@@ -24,7 +24,7 @@ CALLS = [
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("dtype", [torch.float64, pytest.param(torch.complex128, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call[0])
 def test_matches_pytorch_and_passes_gradcheck(client, served_or_refused, call, dtype):
     name, *shapes, arguments = call
