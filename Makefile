@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 PYTEST := $(BIN)/python -P -m pytest
+# pytest-timeout cannot end a hang in C. This ends the run with every thread's stack, after the longest test's timeout.
+WATCHDOG := -o faulthandler_timeout=1260 -o faulthandler_exit_on_timeout=true
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iconvserve/protos=protos --python_out=build/stubs --pyi_out=build/stubs
 PACKAGES := cli client core protos server
 CUDA := cuda,pinned
@@ -23,7 +25,7 @@ test: lint
 	$(PYTEST) -n 2 --dist worksteal -m "not slow and not soak" $(ARGS)
 
 test-slow: $(VENV)/.dev
-	$(PYTEST) -m "slow and not gpu" $(ARGS)
+	$(PYTEST) $(WATCHDOG) -m "slow and not gpu" $(ARGS)
 
 test-embedded: $(VENV)/.dev
 	$(PYTEST) -n 2 --dist worksteal --routes embedded -m "conformance and not soak" $(ARGS)

@@ -23,6 +23,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Several servers and test processes share the cores, and the idle threads of BLAS spin.
+# This process has loaded BLAS already, so a run without `-n` keeps its threads.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 for name in [name for name in os.environ if name.startswith("CONVSERVE_")]:

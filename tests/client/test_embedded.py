@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import pickle
 import signal as signals
 import subprocess
@@ -206,6 +207,39 @@ def test_pickled_and_forked_copies(start, engine):
         (child := multiprocessing.get_context("fork").Process(target=in_child)).start()
         child.join(60)
         assert child.exitcode == 0
+
+
+@pytest.mark.slow
+def test_forks_wait_for_other_threads_to_leave_blas(tmp_path):
+    """A fork hangs any thread that is inside a threaded OpenBLAS, as the CPU engine is for most of a call."""
+    program = f"""
+import os, signal, threading
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np
+from convserve.client import embedded
+c, stop = embedded(engine="cpu", state_dir={str(tmp_path)!r}), threading.Event()
+def call(batch):
+    y = c.forward(np.ones((batch, 64, 24, 24), "f4"), np.ones((64, 64, 3, 3), "f4"), tuning="off")
+    assert abs(y - 64 * 9).max() < 0.01
+def keep_calling(batch):
+    while not stop.is_set():
+        call(batch)
+call(1), call(8)
+with ThreadPoolExecutor(2) as pool:
+    callers = [pool.submit(keep_calling, batch) for batch in (1, 8)]
+    try:
+        for _ in range(20):
+            if not os.fork():
+                signal.alarm(30)
+                call(8)
+                os._exit(0)
+            assert os.wait()[1] == 0
+    finally:
+        stop.set()
+    [each.result() for each in callers]
+"""
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-P", "-c", program], env=environment, check=True, timeout=90)
 
 
 def test_sigpys_jsense_runs_here_after_install(start, engine, sigpy_restored):
