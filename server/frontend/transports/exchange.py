@@ -42,6 +42,7 @@ class Exchange:
         self._caller = caller
         self._reading: asyncio.Task[None] | None = None
         self._ending: ConvError | None = None
+        self._was_ended_here = False
         self._writes = 0
         self._write_at_last_check: int | None = None
         self._write = write
@@ -67,7 +68,7 @@ class Exchange:
 
     def end(self, error: ConvError) -> None:
         if self._reading:
-            self._ending = error
+            self._ending, self._was_ended_here = error, True
             self._reading.cancel()
 
     def check_token(self) -> None:
@@ -162,13 +163,14 @@ class Exchange:
         reply = serialised_reply(request, results, header.wants_stats)
         has_chunks = request.outgoing and not request.prepared.options.as_values
         first, *others = request.outgoing if has_chunks else [NO_BYTES]
-        await self._send(encode_head(request_id, reply, first[:CHUNK_BYTES]))
-        for payload in (first[CHUNK_BYTES:], *others):
-            await self._send_chunks(request_id, payload)
+        chunks = _split(first[CHUNK_BYTES:], *others)
+        await self._send(encode_head(request_id, reply, first[:CHUNK_BYTES]), ends_reply=not chunks)
+        for chunk in chunks:
+            await self._send(encode_chunk(request_id, chunk), ends_reply=chunk is chunks[-1])
 
     async def _send_chunks(self, request_id: int, payload: memoryview) -> None:
-        for start in range(0, payload.nbytes, CHUNK_BYTES):
-            await self._send(encode_chunk(request_id, payload[start : start + CHUNK_BYTES]))
+        for chunk in _split(payload):
+            await self._send(encode_chunk(request_id, chunk))
 
     async def _send_error(self, request_id: int, error: ConvError) -> None:
         await self._send(error_frame(request_id, error, self._log_id(request_id)))
@@ -177,11 +179,16 @@ class Exchange:
         """The id that logs and errors show. The client's own `request_id` is unique only on its stream."""
         return f"{self._stream_id}.{request_id}"
 
-    async def _send(self, frame: bytes) -> None:
+    async def _send(self, frame: bytes, ends_reply: bool = False) -> None:
         async with self._write_lock:
             self._writes += 1
             try:
                 await self._write(frame)
-            except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError) as error:
-                # The client has gone.
-                raise asyncio.CancelledError from error
+            except (asyncio.CancelledError, grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError) as error:
+                # The stream is over. A client may read its whole reply and go before gRPC reports the last write.
+                if self._was_ended_here or not ends_reply:
+                    raise asyncio.CancelledError from error
+
+
+def _split(*payloads: memoryview) -> list[memoryview]:
+    return [each[start : start + CHUNK_BYTES] for each in payloads for start in range(0, each.nbytes, CHUNK_BYTES)]

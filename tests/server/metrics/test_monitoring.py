@@ -1,6 +1,8 @@
 """Metrics and logs tell the truth about requests whose cost is known."""
 
+import queue
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -8,7 +10,10 @@ import pytest
 
 from convserve.client import InvalidArgumentError
 from convserve.protos.v1 import convserve_pb2 as pb
+from convserve.protos.v1.convserve_pb2_grpc import ConvServiceStub
+from tests.support.frames import inline, start
 from tests.support.servers import eventually
+from tests.support.transports import connect_by
 
 
 def series(server):
@@ -38,6 +43,34 @@ def test_counts_times_and_labels(start_server, connect_to):
     assert server.metric("convserve_device_info", engine=server.client.info().engine) == 1
     assert server.metric("convserve_process_private_bytes", role="worker") > 2**20
     assert {name for name in series(server) - before if "utilization" not in name} == set()
+
+
+@pytest.mark.slow
+def test_client_that_closes_as_soon_as_it_has_its_result_is_no_failure(start_server):
+    server = start_server(frontends=3)
+    x, w = np.ones((2, 3, 400, 300), "f4"), np.ones((4, 3, 3, 3), "f4")
+
+    def call(_):
+        with connect_by("grpc", server.address) as client:
+            client.forward(x, w)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(call, range(1600)))
+    eventually(lambda: server.metric("convserve_requests_total", op="forward") == 1600)
+    assert server.metric("convserve_requests_total", op="forward", code="OK") == 1600
+
+
+@pytest.mark.slow
+def test_reply_of_one_frame_that_is_never_read_is_a_failure(start_server):
+    server, outbox = start_server(stall_seconds=0.5), queue.SimpleQueue()
+    outbox.put(start(1, inline(np.ones((1, 1, 100, 100), "f4")), inline(np.ones((20, 1, 1, 1), "f4"))))
+    # Without probing, the client's window stays smaller than the reply.
+    with grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
+        call = ConvServiceStub(channel).Exchange(iter(outbox.get, None))
+        eventually(lambda: server.metric("convserve_requests_total", op="forward") == 1)
+        call.cancel()
+        outbox.put(None)
+    assert server.metric("convserve_requests_total", op="forward", code="OK") == 0
 
 
 def test_failures_are_logged_under_the_id_that_the_client_sees(start_server, stub_for, connect_to, tmp_path):
