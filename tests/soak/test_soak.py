@@ -206,8 +206,8 @@ def test_host_memory_threads_and_descriptors_stay_flat(start_server):
     server = start_server(
         engine="cpu", frontends=1, cache_entries=2000, lease_seconds=2, tuning_seconds=0.05, program_shapes=4
     )
-    # Enough to fill every bounded cache before the middle.
-    growth = soak(server, 100_000, new_shapes=90)
+    # The worker's bounded caches settle after about 13,000 shapes, which must come before the middle.
+    growth = soak(server, 100_000, new_shapes=270)
     print("growth", growth)
     # A leak of 60 bytes a request would exceed this. A front end's heap of chunk buffers varies by a few MiB.
     assert all(growth[f"{role} MiB"] < (5 if role == "frontend" else 2) for role in ROLES)
