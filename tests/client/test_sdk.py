@@ -273,8 +273,7 @@ def test_forks_use_the_parents_client_and_tensors_while_its_threads_call(server,
 
     def keep_calling():
         while not stop.is_set():
-            # Not `assert_close`, whose norm is BLAS's: a fork hangs any thread that is inside a threaded OpenBLAS.
-            assert abs(client.forward(x, resident) - expected).max() <= 1e-4 * abs(expected).max()
+            assert_close(client.forward(x, resident), expected, "float32")
 
     with connect_to(server, timeout=60) as client, ThreadPoolExecutor(2) as pool:
         resident = client.put(w)

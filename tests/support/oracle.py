@@ -37,8 +37,14 @@ def wide(array):
     return np.array(array, np.complex128 if np.iscomplexobj(array) else np.float64, order="C")
 
 
+def _norm(array):
+    """Not NumPy's, which calls BLAS: a fork hangs any thread that is inside a threaded OpenBLAS."""
+    parts = wide(array).ravel().view(np.float64)
+    return np.sqrt(np.einsum("i,i", parts, parts))
+
+
 def relative_error(actual, expected):
-    return np.linalg.norm(wide(actual) - expected) / max(np.linalg.norm(expected), 1e-300)
+    return _norm(wide(actual) - expected) / max(_norm(expected), 1e-300)
 
 
 def assert_close(actual, expected, dtype, precision="full"):

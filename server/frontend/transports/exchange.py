@@ -42,7 +42,7 @@ class Exchange:
         self._caller = caller
         self._reading: asyncio.Task[None] | None = None
         self._ending: ConvError | None = None
-        self._was_ended_here = False
+        self._ended_by_server = False
         self._writes = 0
         self._write_at_last_check: int | None = None
         self._write = write
@@ -68,7 +68,7 @@ class Exchange:
 
     def end(self, error: ConvError) -> None:
         if self._reading:
-            self._ending, self._was_ended_here = error, True
+            self._ending, self._ended_by_server = error, True
             self._reading.cancel()
 
     def check_token(self) -> None:
@@ -186,7 +186,7 @@ class Exchange:
                 await self._write(frame)
             except (asyncio.CancelledError, grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError) as error:
                 # The stream is over. A client may read its whole reply and go before gRPC reports the last write.
-                if self._was_ended_here or not ends_reply:
+                if self._ended_by_server or not ends_reply:
                     raise asyncio.CancelledError from error
 
 
