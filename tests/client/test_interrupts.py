@@ -1,4 +1,4 @@
-"""A KeyboardInterrupt at any line of a lane's code leaves the client right."""
+"""A KeyboardInterrupt at any moment of a call leaves the client right."""
 
 import itertools
 import sys
@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 
-from tests.support.transports import connect_by
+from tests.support.transports import connect_by, run_against
 
 FILES = ("_lane.py", "handles.py", "direct_socket.py", "tcp_socket.py", "framing.py", "waiting.py")
 W = np.ones((1, 1, 1), "f4")
@@ -58,3 +58,20 @@ def test_calls_after_an_interrupt_are_right(server, transport):
         if not happened:
             break
     assert line_number > 100
+
+
+@pytest.mark.every_transport
+@pytest.mark.slow
+def test_client_works_after_ctrl_c_at_any_moment(server, transport):
+    program = """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+random.seed(0)
+for turn in range(100):
+    try:
+        threading.Timer(random.uniform(0.002, 0.02), os.kill, (os.getpid(), signal.SIGINT)).start()
+        for _ in range(10_000):
+            call(200 if turn % 2 else 8)
+    except KeyboardInterrupt:
+        call(200), call(8)
+"""
+    run_against(server, transport, program)

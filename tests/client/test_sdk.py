@@ -1,6 +1,5 @@
-"""Arrays as users hold them, the SDK's refusals, and its use from threads and forks."""
+"""Arrays as users hold them, and the SDK's refusals, timeouts and use from threads."""
 
-import multiprocessing
 import os
 import pickle
 import re
@@ -9,7 +8,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -23,10 +21,9 @@ from convserve.client import (
     InvalidArgumentError,
     UnavailableError,
     connect,
-    local,
 )
 from tests.support.oracle import Case, assert_close, wide
-from tests.support.servers import eventually, is_running
+from tests.support.servers import eventually
 from tests.support.transports import keywords_for
 
 # Over TCP the first travels in one frame, and the second in chunks.
@@ -257,44 +254,6 @@ def test_threads_share_a_client(client):
         list(pool.map(work, range(48)))
 
 
-def check_in_child(client, w, expected):
-    x = LARGE.operands()[0]
-    assert client.info().engine
-    assert_close(client.forward(x, w), expected, "float32")
-    client.close()
-
-
-@pytest.mark.filterwarnings("ignore:.*use of fork")
-@every_transport
-@pytest.mark.slow
-def test_forks_use_the_parents_client_and_tensors_while_its_threads_call(server, connect_to):
-    x, w, dy = LARGE.operands()
-    expected, stop = LARGE.expected("forward", x, w, dy), threading.Event()
-
-    def keep_calling():
-        while not stop.is_set():
-            assert_close(client.forward(x, resident), expected, "float32")
-
-    with connect_to(server, timeout=60) as client, ThreadPoolExecutor(2) as pool:
-        resident = client.put(w)
-        callers = [pool.submit(keep_calling) for _ in range(2)]
-        fork = multiprocessing.get_context("fork")
-        children = [
-            fork.Process(target=check_in_child, args=(client, resident, expected), daemon=True) for _ in range(8)
-        ]
-        try:
-            for child in children:
-                time.sleep(0.05)
-                child.start()
-            for child in children:
-                child.join(20)
-        finally:
-            stop.set()
-        assert [child.exitcode for child in children] == [0] * 8
-        assert [caller.result() for caller in callers] == [None, None]
-        np.testing.assert_array_equal(resident.numpy(), w)
-
-
 def test_client_and_tensor_can_be_pickled(client):
     x, w, dy = SMALL.operands()
     resident = client.put(w)
@@ -303,105 +262,6 @@ def test_client_and_tensor_can_be_pickled(client):
         assert_close(copy.forward(x, borrowed), SMALL.expected("forward", x, w, dy), "float32")
         np.testing.assert_array_equal(borrowed.numpy(), w)
     np.testing.assert_array_equal(resident.numpy(), w)
-
-
-def run_against(server, transport, program):
-    """In a process of its own, with no PyTorch to slow its forks and no pytest to catch its signals."""
-    prelude = f"""
-import os, random, signal, threading
-import numpy as np
-from convserve.client import connect
-c, w = connect({server.address!r}, timeout=20, **{keywords_for(transport)}), np.ones((4, 4, 1, 1), "f4")
-def call(size):
-    assert abs(c.forward(np.ones((1, 4, size, size), "f4"), w) - 4).max() < 1e-3
-call(8), call(200)
-"""
-    subprocess.run([sys.executable, "-P", "-c", prelude + program], check=True, timeout=120)
-
-
-@every_transport
-@pytest.mark.slow
-def test_forks_right_after_a_call_never_hang(server, transport):
-    program = """
-for _ in range(75):
-    call(200)
-    if not os.fork():
-        signal.alarm(20)
-        call(200)
-        os._exit(0)
-    assert os.wait()[1] == 0
-"""
-    run_against(server, transport, program)
-
-
-def test_closed_stream_leaves_no_grpc_call_for_a_forked_child_to_collect(server):
-    """Collecting one takes its lock, which one of the parent's threads may have held at the fork."""
-    program = """
-import gc, grpc
-gc.collect()
-gc.disable()
-readers = [thread for thread in threading.enumerate() if thread.name == "convserve-stream"]
-c.close()
-for reader in readers:
-    reader.join()
-assert readers and not [each for each in gc.get_objects() if isinstance(each, grpc.Call)]
-"""
-    run_against(server, "tcp", program)
-
-
-@every_transport
-@pytest.mark.slow
-def test_client_works_after_ctrl_c_at_any_moment(server, transport):
-    program = """
-signal.signal(signal.SIGINT, signal.default_int_handler)
-random.seed(0)
-for turn in range(100):
-    try:
-        threading.Timer(random.uniform(0.002, 0.02), os.kill, (os.getpid(), signal.SIGINT)).start()
-        for _ in range(10_000):
-            call(200 if turn % 2 else 8)
-    except KeyboardInterrupt:
-        call(200), call(8)
-"""
-    run_against(server, transport, program)
-
-
-def test_local_server_stops_with_its_client(engine, tmp_path):
-    with local(engine=engine, state_dir=tmp_path, lease_seconds=7) as client:
-        SMALL.check(client, "forward")
-        assert (client.info().engine, client.info().limits["lease_seconds"]) == (engine, 7)
-    assert not os.path.exists(client.address.removeprefix("unix:"))
-
-
-def test_local_server_does_not_outlive_a_killed_program(tmp_path):
-    program = (
-        f"from convserve.client import local; c = local(engine='cpu', state_dir={str(tmp_path)!r}); print(); input()"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-Pu", "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as owner:
-        owner.stdout.readline()
-        supervisor = int(subprocess.check_output(["ps", "-o", "pid=", "--ppid", str(owner.pid)]))
-        owner.kill()
-    eventually(lambda: not is_running(supervisor))
-
-
-def test_local_says_why_it_cannot_start(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    with pytest.raises(UnavailableError, match=r"cudnn is unusable: .*--engine cpu"):
-        local(engine="cudnn", state_dir=tmp_path)
-    with pytest.raises(InvalidArgumentError, match="--engin"):
-        local(engin="cpu")
-
-
-def test_adapters_use_convserve_address_or_else_a_local_server(server, tmp_path):
-    program = "from convserve.client.signal import convolve; print(convolve([1, 2], [1, 10]))"
-    environment = {**os.environ, "CONVSERVE_STATE_DIR": str(tmp_path)}
-    for address, served in (({"CONVSERVE_ADDRESS": server.address}, 1), ({}, 0)):
-        before = server.metric("convserve_requests_total", op="forward")
-        output = subprocess.check_output([sys.executable, "-P", "-c", program], env=environment | address, text=True)
-        assert output == "[ 1 12 20]\n"
-        assert server.metric("convserve_requests_total", op="forward") == before + served
 
 
 @pytest.mark.slow

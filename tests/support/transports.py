@@ -1,6 +1,8 @@
 """Clients that take a chosen transport."""
 
 import copy
+import subprocess
+import sys
 
 import numpy as np
 
@@ -53,3 +55,17 @@ def replaying(client, max_bytes):
 
     server.connection.run = run_after_others
     return client
+
+
+def run_against(server, transport, program):
+    """In a process of its own, with no PyTorch to slow its forks and no pytest to catch its signals."""
+    prelude = f"""
+import os, random, signal, threading
+import numpy as np
+from convserve.client import connect
+c, w = connect({server.address!r}, timeout=20, **{keywords_for(transport)}), np.ones((4, 4, 1, 1), "f4")
+def call(size):
+    assert abs(c.forward(np.ones((1, 4, size, size), "f4"), w) - 4).max() < 1e-3
+call(8), call(200)
+"""
+    subprocess.run([sys.executable, "-P", "-c", prelude + program], check=True, timeout=120)
