@@ -19,8 +19,10 @@ _signatures: dict[type, Callable[[Any], Hashable]] = {}
 class _Shortcut:
     """For the calls whose arrays and keywords differ from this one's only in their addresses."""
 
-    def __init__(self, call: GpuCall, results: Mapping[str, Any], has_out: bool) -> None:
+    def __init__(self, call: GpuCall, results: Mapping[str, Any], argument: Any, keywords: Keywords) -> None:
         assert call.launched
+        has_out, given = keywords.get("out") is not None, {"": argument, **keywords}
+        self._sequences = [(name, each, _types_in(each)) for name, each in given.items() if _is_sequence(each)]
         library, (self._launch, workspace) = cast(StreamLibrary, call.library), call.launched
         self._address, self._stream, self._ordinal = library.address, library.stream, call.ordinal
         self._note_written = library.note_written
@@ -29,8 +31,13 @@ class _Shortcut:
         self._results = [(name, None if has_out else library.allocator(each)) for name, each in results.items()]
         self._workspace = library.allocator(workspace) if self._launch.workspace_bytes else None
 
-    def run(self, operands: Mapping[str, Any], out: Any) -> dict[str, Any] | None:
+    def run(self, operands: Mapping[str, Any], argument: Any, keywords: Keywords, out: Any) -> dict[str, Any] | None:
         """None if this call must take the long way after all."""
+        # The key leaves out the types inside sequences, since a loop mostly passes the very same tuples.
+        for name, known, types in self._sequences:
+            given = keywords[name] if name else argument
+            if given is not known and _types_in(given) != types:
+                return None
         address, addresses, results = self._address, [], {}
         for name in self._operands:
             addresses.append(address(operands[name]))
@@ -67,7 +74,7 @@ class EmbeddedRouter(TensorRouter):
         except TypeError:
             shortcut = self._shortcuts.get(key := _hashable(key))
         out = keywords.get("out")
-        if shortcut and (results := shortcut.run(operands, out)):
+        if shortcut and (results := shortcut.run(operands, argument, keywords, out)):
             return results
         call = new_call(op, dict(operands), argument, keywords)
         results = self.run(call)
@@ -78,7 +85,7 @@ class EmbeddedRouter(TensorRouter):
             if len(self._shortcuts) >= _MAX_SHORTCUTS:
                 self._shortcuts.clear()
             if key := _hashable(_key_of(op, operands, argument, keywords)):
-                self._shortcuts[key] = _Shortcut(call, results, out is not None)
+                self._shortcuts[key] = _Shortcut(call, results, argument, keywords)
         return results
 
 
@@ -98,6 +105,14 @@ def _key_of(op: str, operands: Mapping[str, Any], argument: Any, keywords: Keywo
     except (KeyError, RuntimeError):
         return None
     return (*parts, *keywords, *keywords.values(), *map(type, keywords.values()))
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list)
+
+
+def _types_in(value: Any) -> Any:
+    return tuple(map(_types_in, value)) if _is_sequence(value) else type(value)
 
 
 def _hashable(key: Any) -> Hashable:

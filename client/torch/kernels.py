@@ -12,16 +12,15 @@ import torch
 from torch import Tensor
 
 from convserve.client.api import Client, clients_by_key
+from convserve.client.calls.channels_last import to_first, to_last
 from convserve.client.local_server import default_client
 from convserve.core.dtypes import Array, DType
 from convserve.core.errors import InvalidArgumentError
 
 # Up to this many taps, FFT gains too little to be worth a wait for the GPU.
 _MAX_UNCHECKED_TAPS = 64
-# These are by the number of axes.
+# By the number of axes.
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_TO_CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
-_TO_CHANNELS_FIRST = {4: (0, 3, 1, 2), 5: (0, 4, 1, 2, 3)}
 
 
 class Settings(NamedTuple):
@@ -55,7 +54,7 @@ def compute(op: str, a: Tensor, b: Tensor, bias: Tensor | None, size: Sequence[i
     }
     shape = () if op == "forward" else _result_shape(op, a, b, size, groups)
     if channels_last:
-        order = _TO_CHANNELS_LAST[a.ndim]
+        order = to_last(a.ndim)
         a, shape = a.permute(*order), shape and (shape[0], *size, shape[1])
         if op != "wgrad" and b.is_contiguous() and not b.is_contiguous(memory_format=_CHANNELS_LAST[a.ndim]):
             keywords["filter_layout"] = "channels_first"
@@ -70,7 +69,7 @@ def compute(op: str, a: Tensor, b: Tensor, bias: Tensor | None, size: Sequence[i
     if not channels_last:
         return result.contiguous()
     # Autograd forbids changing a function's result in place if it is a view, which a detached tensor is not.
-    return result.contiguous().permute(*_TO_CHANNELS_FIRST[a.ndim]).detach()
+    return result.contiguous().permute(*to_first(a.ndim)).detach()
 
 
 def fake(op: str, a: Tensor, b: Tensor, bias: Tensor | None, size: Sequence[int], settings: Settings) -> Tensor:

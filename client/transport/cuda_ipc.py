@@ -116,6 +116,9 @@ class _GpuRegion:
 
 
 class _GpuPool(LanePool):
+    # The other transports would take the arrays through host memory.
+    _exceeds_bounce_limit = True
+
     def __init__(self, offer: pb.AttachReply, expires_at: float | None, gpu: driver.Gpu) -> None:
         super().__init__(offer, expires_at)
         self._gpu, self.gpu_uuid = gpu, gpu.uuid

@@ -115,7 +115,13 @@ class EmbeddedGpuTransport(EmbeddedTransport):
     def _launch(self, call: GpuCall, deadline: Deadline) -> bool:
         """Enqueues the call on its own stream, if it needs none of the runtime's memory."""
         arrays, calls = call.in_memory(), self._channel.service.tensor_calls
-        if call.resident or call.keep or call.wants_stats or not call.has_one_stream:
+        if (
+            call.prepared.op == "run_program"
+            or call.resident
+            or call.keep
+            or call.wants_stats
+            or not call.has_one_stream
+        ):
             return False
         if not all(isinstance(each, GpuArray) for each in arrays):
             return False

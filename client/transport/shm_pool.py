@@ -76,6 +76,8 @@ class LanePool:
 
     # The GPU whose memory the regions are in. They are in the host's if this is empty.
     gpu_uuid = b""
+    # Whether a call that does not fit `MAX_BOUNCE_BYTES` gets a buffer for itself, rather than another transport.
+    _exceeds_bounce_limit = False
 
     def __init__(self, offer: pb.AttachReply, expires_at: float | None) -> None:
         self._offer = offer
@@ -133,8 +135,7 @@ class LanePool:
                 copy_into(download.buffer, view)
 
     def reserve_bounce_buffer(self, lane: PooledLane, nbytes: int, expires_at: float | None) -> bool:
-        """A call that is too large for the limit has no better way on a GPU, so there it gets a buffer for itself."""
-        if nbytes > MAX_BOUNCE_BYTES and not self.gpu_uuid:
+        if nbytes > MAX_BOUNCE_BYTES and not self._exceeds_bounce_limit:
             return False
         if lane.bounce_buffer is None or len(lane.bounce_buffer) < nbytes:
             size = nbytes if nbytes > MAX_BOUNCE_BYTES else max(1 << (nbytes - 1).bit_length(), _MIN_BOUNCE_BYTES)
@@ -142,7 +143,7 @@ class LanePool:
             lane.drop_bounce_buffer(size)
             try:
                 lane.keeps_bounce_buffer = size <= MAX_BOUNCE_BYTES and self._evict_idle_lanes()
-                if lane.keeps_bounce_buffer or self.gpu_uuid:
+                if lane.keeps_bounce_buffer or self._exceeds_bounce_limit:
                     lane.bounce_buffer = self._map(lane, size, expires_at)
             finally:
                 lane.bounce_bytes = len(lane.bounce_buffer or ())

@@ -130,8 +130,10 @@ def test_refusals_name_their_cause(by_route, gpu):
     client = by_route["embedded"]
     for _ in range(2):
         client.forward(x, w, padding=1)
+        client.forward(x, w, padding=(1, 1))
     for cause, keywords in (
         ("padding is 1.0", {"padding": 1.0}),
+        (r"padding\[1\] is True", {"padding": (1, True)}),
         (r"out is float32 of shape \(2, 8, 9, 7\)", {"padding": 1, "out": x}),
         ("out is read-only", {"padding": 1, "out": gpu.broadcast(dy[:1], dy.shape)}),
         ("out and keep", {"padding": 1, "out": dy, "keep": True}),
