@@ -1,4 +1,4 @@
-"""One-channel filtering with filters of every size, in three directions: device time against CuPy's fftconvolve."""
+"""One-channel filtering with filters of every size, in three directions: device time against CuPy's FFT and ndimage."""
 
 import re
 import statistics
@@ -16,9 +16,21 @@ from convserve.core.dtypes import Array, Shape
 
 _DIRECTIONS = ("forward", "dgrad", "wgrad")
 _RUNS = 7
+# ndimage's time grows with the taps, and past this it is many times the FFT's.
+_MAX_NDIMAGE_TAPS = 1000
 _HIDING_CYCLES = 4_000_000
 _TOLERANCES = {"float16": 2e-3, "float32": 1e-4, "complex64": 1e-4, "float64": 1e-12}
-_HEADINGS = ("case", "taps", "convserve", "with NaNs", "CuPy", "against it", "first call, s", "algorithm")
+_HEADINGS = (
+    "case",
+    "taps",
+    "convserve",
+    "with NaNs",
+    "fftconvolve",
+    "ndimage",
+    "against the better",
+    "first call, s",
+    "algorithm",
+)
 
 
 class _Case(NamedTuple):
@@ -88,8 +100,14 @@ def _measure(client: Client, case: _Case, direction: str) -> list[Any]:
     expected = _by_cupy(direction, case.taps, first.astype(wide), second.astype(wide))().get()
     timing.check(f"{direction} {case}", result, expected, _TOLERANCES[case.dtype])
     mine, theirs = our_microseconds(), _microseconds(_by_cupy(direction, case.taps, first, second))
+    direct = None
+    if direction != "wgrad" and second.size <= _MAX_NDIMAGE_TAPS:
+        by_ndimage = _by_ndimage(direction, first, second)
+        timing.check(f"ndimage's {direction} {case}", by_ndimage().get(), expected, _TOLERANCES[case.dtype])
+        direct = _microseconds(by_ndimage)
     first.flat[random.integers(first.size, size=100)] = np.nan
-    return [mine, our_microseconds(), theirs, theirs / mine, first_call, reports[0].algorithm]
+    ratio = min(theirs, direct or theirs) / mine
+    return [mine, our_microseconds(), theirs, direct or "", ratio, first_call, reports[0].algorithm]
 
 
 def _padding(direction: str, taps: int) -> tuple[int, int]:
@@ -113,6 +131,14 @@ def _by_cupy(direction: str, taps: int, first: Array, second: Array) -> Callable
     else:
         operands, mode = (first, np.flip(second) if direction == "forward" else second.conj()), "same"
     return partial(fftconvolve, *(cupy.asarray(np.ascontiguousarray(each)) for each in operands), mode)
+
+
+def _by_ndimage(direction: str, first: Array, second: Array) -> Callable[[], Any]:
+    import cupy
+    from cupyx.scipy.ndimage import correlate
+
+    weights = second if direction == "forward" else np.flip(second)
+    return partial(correlate, cupy.asarray(first), cupy.asarray(np.ascontiguousarray(weights)), mode="constant")
 
 
 def _microseconds(call: Callable[[], Any]) -> float:

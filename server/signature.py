@@ -11,7 +11,7 @@ from convserve.core.problem import Problem
 from convserve.server.common.problem_format import problem_from_json, problem_to_json
 
 # Raise this when a change to the tuner, a rewrite or an engine should make old results be tuned again.
-TUNER_VERSION = 5
+TUNER_VERSION = 6
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,11 @@ class Signature:
     # Whether the choice is the fastest candidate that passes the check, and not just the first.
     timed: bool
     pin: str | None = None
+
+    @property
+    def wants_split_tf32(self) -> bool:
+        """Whether to list three TF32 products for one of float32. Where plain TF32 is allowed, they cannot win."""
+        return self.precision is Precision.FULL or self.pin is not None
 
     def to_json(self) -> dict[str, Any]:
         """The digest of this is the cache key, so any change to what is written orphans every entry."""

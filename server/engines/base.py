@@ -36,6 +36,8 @@ class Note(StrEnum):
 
     TENSOR_CORE = "tensor-core"
     TF32 = "tf32"
+    # Each float32 product is three TF32 products of its operands' leading and trailing bits.
+    SPLIT_TF32 = "split-tf32"
     DOWN_CONVERTS = "down-converts"
     REDUCED_PRECISION = "reduced-precision"
     FFT = "fft"
@@ -82,6 +84,8 @@ class Traits:
     step_seconds: float = 1e-5
     # The engine's FFT takes complex operands and uneven padding as they are, but needs tiles to save workspace.
     has_fft_route: bool = False
+    # Its TF32 kernels are so much faster than its float32 ones that three times the products may pay.
+    splits_tf32: bool = False
 
 
 class Plan(Protocol):

@@ -13,9 +13,9 @@ from convserve.server.engines.kernel_cache import KernelCache
 def _open_cudnn(ordinal: int, cache: KernelCache) -> Engine:
     try:
         from convserve.server.engines.cuda.device import CudaDevice
-        from convserve.server.engines.cuda.direct_provider import DirectProvider
         from convserve.server.engines.cudnn.provider import CudnnProvider
         from convserve.server.engines.cufft.provider import CufftProvider
+        from convserve.server.engines.direct.provider import DirectProvider
     except ImportError as error:
         raise EngineUnavailableError(
             f"the Python package {error.name!r} is missing. For an NVIDIA GPU, run {install_command('cuda')}"

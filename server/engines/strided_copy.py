@@ -21,6 +21,9 @@ class Copy:
     addend: View | None = None
     negate: bool = False
     activation: ActivationFunction | None = None
+    # For float32, in place of the three above. The target gets the bits that TF32 keeps. These many bytes from it go
+    # the same bits again, and what TF32 keeps of the rest; both are 0 for a NaN or an infinity.
+    tf32_offsets: tuple[int, int] | None = None
 
 
 # Takes the addresses of the first elements of a copy's target, source and addend: each an aligned address plus

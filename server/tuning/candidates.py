@@ -23,7 +23,7 @@ _ROUNDING = {Note.TF32, Note.REDUCED_PRECISION}
 _FORBIDDEN_NOTES = {
     Precision.FAST: _NEVER,
     Precision.FULL: _NEVER | _ROUNDING | {Note.SPREADS_NAN},
-    Precision.DIRECT: _NEVER | _ROUNDING | {Note.FFT, Note.SPREADS_NAN, Note.WINOGRAD, Note.ZERO_TAPS},
+    Precision.DIRECT: _NEVER | _ROUNDING | {Note.FFT, Note.SPREADS_NAN, Note.WINOGRAD, Note.ZERO_TAPS, Note.SPLIT_TF32},
 }
 
 

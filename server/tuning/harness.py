@@ -24,6 +24,8 @@ GUARD_BYTES = 16384
 _SCAN_BYTES = 4 * 2**20
 # A Winograd tile or a fold carries a NaN at most this many pixels beyond the results that depend on it.
 _TILE_PIXELS = 32
+# A tensor core truncates as it adds, so this error grows in proportion to the length of the sum.
+_MAX_SPLIT_TF32_ERROR = 1e-5
 # A NaN in every floating-point type.
 NAN_BYTE = 0xFF
 # As an int32, beyond any sum of int8 products.
@@ -133,6 +135,8 @@ class Harness:
         scale = math.hypot(*(sample.scale for sample in self._samples)) or 1e-100
         error = float(np.linalg.norm(scan.sampled - expected)) / scale
         allowed = tolerance(self._problem, self._signature.precision)
+        if Note.SPLIT_TF32 in notes:
+            allowed = min(allowed, _MAX_SPLIT_TF32_ERROR)
         if error > allowed:
             return CheckResult(error, f"its error is {error:.1e}, and {allowed:.1e} is allowed")
         if self._signature.deterministic and self._run_and_scan(plan).checksum != scan.checksum:

@@ -68,10 +68,10 @@ class Lookahead:
         key, guard = replace(signature, timed=True), self._guards.of(signature.problem)
         if (listed := self._listings.get(key)) is None:
             guard.check_not_quarantined()
-            tier = []
-            for route in next(recipes.route_tiers(self._engine, signature.problem, signature.workspace_limit)):
+            tier, problem, limit = [], signature.problem, signature.workspace_limit
+            for route in next(recipes.route_tiers(self._engine, problem, limit, signature.wants_split_tf32)):
                 guard.begin()
-                tier.append(recipes.route_candidates(self._engine, signature.problem, route, signature.workspace_limit))
+                tier.append(recipes.route_candidates(self._engine, problem, route, limit))
                 yield
             allowed = [each for each in recipes.by_estimate(tier) if not rejection_of(each, signature, guard)]
             listed = self._listings[key] = by_kind(allowed)

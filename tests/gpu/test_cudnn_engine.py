@@ -20,20 +20,13 @@ from convserve.server.engines.registry import open_engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View
-from tests.support.graphs import ACTIVATIONS, direct_case, fused_case
-from tests.support.inprocess import inputs_of, problem_of
+from tests.support.graphs import ACTIVATIONS, fused_case
+from tests.support.inprocess import inputs_of, on_device, problem_of, run_on_device
 from tests.support.nonfinite import LARGE_FILTERS, assert_confined, poisoned
 from tests.support.oracle import OPS, Case, assert_close, random_array, relative_error
 from tests.support.servers import run_command
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(scope="module")
-def gpu():
-    engine, _ = open_engine("cudnn", 0)
-    yield engine
-    engine.close()
 
 
 def test_capture_that_fails_leaves_the_device_usable(gpu):
@@ -43,12 +36,6 @@ def test_capture_that_fails_leaves_the_device_usable(gpu):
     gpu.device.download(copy.ctypes.data, address, copy.nbytes)
     gpu.device.synchronize()
     assert copy.tolist() == [0, 1, 2, 3]
-
-
-def on_device(gpu, array):
-    address = gpu.device.allocate(array.nbytes)
-    gpu.device.upload(address, array.ctypes.data, array.nbytes)
-    return address
 
 
 @pytest.mark.parametrize(
@@ -108,20 +95,6 @@ def test_copy_in_wide_accesses(gpu, dtype, start, addend_axis):
     gpu.device.synchronize()
     expected = stored[tuple(window)] + (np.expand_dims(addend, 2 - addend_axis) if addend_axis else 0)
     np.testing.assert_array_equal(target, expected)
-
-
-def run_on_device(gpu, plan, problem, inputs):
-    result = np.full(problem.output.nbytes, 0xFF, "u1")
-    *addresses, output = (on_device(gpu, array) for array in (*inputs, result))
-    workspace = gpu.device.allocate(plan.workspace_bytes + 1)
-    gpu.device.fill(workspace, 0xFF, plan.workspace_bytes)
-    plan.run(addresses, output, workspace)
-    gpu.device.download(result.ctypes.data, output, result.nbytes)
-    gpu.device.synchronize()
-    for address in (*addresses, output, workspace):
-        gpu.device.free(address)
-    plan.close()
-    return result.view(problem.output.dtype.numpy).reshape(problem.output.shape)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -232,16 +205,6 @@ def test_folds_equal_pytorch(gpu, case, op):
         plan = recipes.build(gpu, problem, candidate.recipe)
         actual = run_on_device(gpu, plan, problem, inputs_of(case, op, *operands))
         assert_close(actual, case.expected(op, *operands), case.dtype)
-
-
-@pytest.mark.parametrize("seed", range(36))
-def test_every_direct_kernel_equals_pytorch(gpu, seed, monkeypatch):
-    monkeypatch.setattr("convserve.server.engines.cuda.direct_provider._MIN_THREADS", 0)
-    problem, inputs, expected = direct_case(seed)
-    direct = [each for each in gpu.candidates(problem, 0) if each.name.startswith("direct")]
-    assert direct
-    for candidate in direct:
-        assert_close(run_on_device(gpu, gpu.build(problem, candidate.recipe), problem, inputs), expected, problem.dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])

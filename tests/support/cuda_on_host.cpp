@@ -5,10 +5,11 @@
 #include <ucontext.h>
 
 #define __device__
+#define __host__
 #define __global__
 #define __forceinline__ inline
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 static struct { unsigned x; } blockIdx, threadIdx;
 static ucontext_t scheduler, threads[256];
@@ -20,6 +21,7 @@ inline double __longlong_as_double(long long bits) { return bits_as<double>(bits
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
 inline float half_to_float(unsigned short bits) { return bits_as<_Float16>(bits); }
+inline float half_of_pair_to_float(unsigned bits, bool is_second) { return half_to_float(bits >> 16 * is_second); }
 inline unsigned short float_to_half(float value) { return bits_as<unsigned short>((_Float16)value); }
 inline void wait_for_earlier_kernels() {}
 
@@ -39,14 +41,15 @@ template <typename T> T __shfl_xor_sync(unsigned, T value, int bit) {
 
 static Arguments given;
 static bool has_ended[256];
-static void run_thread() { generated(given), has_ended[threadIdx.x] = true; }
+static void (*function)(Arguments);
+static void run_thread() { function(given), has_ended[threadIdx.x] = true; }
 
-extern "C" void launch(const Arguments* arguments, unsigned blocks, bool has_barriers) {
-    static char stacks[BLOCK][1 << 16];
-    given = *arguments;
+extern "C" void launch(void (*kernel)(Arguments), const Arguments* arguments, unsigned blocks, unsigned block, bool has_barriers) {
+    static char stacks[256][1 << 16];
+    function = kernel, given = *arguments;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-        for (threadIdx.x = 0; threadIdx.x < BLOCK; ++threadIdx.x) {
-            if (!has_barriers) { generated(given); continue; }
+        for (threadIdx.x = 0; threadIdx.x < block; ++threadIdx.x) {
+            if (!has_barriers) { function(given); continue; }
             ucontext_t& thread = threads[threadIdx.x];
             getcontext(&thread);
             thread.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
@@ -56,7 +59,7 @@ extern "C" void launch(const Arguments* arguments, unsigned blocks, bool has_bar
         }
         for (bool is_running = has_barriers; is_running;) {
             is_running = false;
-            for (threadIdx.x = 0; threadIdx.x < BLOCK; ++threadIdx.x)
+            for (threadIdx.x = 0; threadIdx.x < block; ++threadIdx.x)
                 if (!has_ended[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]), is_running = true;
         }
     }

@@ -190,30 +190,6 @@ def fused_case(activation, residual, last, dtype, channels=16):
     return problem, [x, w, bias, addend][: 3 + residual], expected
 
 
-def direct_case(seed):
-    """A random channels-last layer that is depthwise, thin or small, as a problem, its inputs and PyTorch's result."""
-    twin = Twin(("float16", "float32", "bfloat16", "float16")[seed // 3 % 4], seed)
-    rng, rank = twin.rng, 2 + (seed % 7 == 0)
-    filters, taps = int(rng.choice([6, 16, 24, 35])), int(rng.choice([2, 3, 5, 7] if rank == 2 else [3]))
-    stride, dilation, padding = int(rng.integers(1, 3)), int(rng.integers(1, 3)), int(rng.integers(taps))
-    channels, groups = ((filters, filters), (3 if taps**rank <= 16 else 1, 1), (int(rng.choice([20, 200])), 1))[
-        seed % 3
-    ]
-    if seed % 3 == 2:
-        taps, stride, padding = 1, 1, 0
-    size = rng.integers(3, 30 if rank == 2 and taps > 1 else 6, rank) + dilation * (taps - 1)
-    shapes = (2, channels, *map(int, size)), (filters, channels // groups, *[taps] * rank)
-    keywords = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    case = Case(*shapes, twin.dtype, layout="channels_last", bias=True, **keywords)
-    x, w, bias = twin.array(case.x), twin.array(case.w, np.prod(case.w[1:]) ** -0.5), twin.array((filters,))
-    y = REFERENCES["conv"](doubles(x), doubles(w), doubles(bias), **keywords)
-    activation, residual, addend = list(ACTIVATIONS)[seed % len(ACTIVATIONS)], seed % 2 == 1, twin.array(y.shape)
-    y = ACTIVATIONS[activation](y + doubles(addend) * residual).numpy()
-    x, w, addend, expected = (np.ascontiguousarray(to_layout(each, case.layout)) for each in (x, w, addend, y))
-    problem = replace(problem_of(case, "forward"), residual=residual, activation=activation)
-    return problem, [x, w, bias, addend][: 3 + residual], expected
-
-
 def store(config, name, twin, policy, max_batch=32):
     """Stores the program with no server."""
     graph, weights = twin.graph._finished()

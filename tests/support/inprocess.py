@@ -41,6 +41,26 @@ def run_plan(plan, problem, inputs):
     return output.view(problem.output.dtype.numpy).reshape(problem.output.shape)
 
 
+def on_device(gpu, array):
+    address = gpu.device.allocate(array.nbytes)
+    gpu.device.upload(address, array.ctypes.data, array.nbytes)
+    return address
+
+
+def run_on_device(gpu, plan, problem, inputs):
+    result = np.full(problem.output.nbytes, 0xFF, "u1")
+    *addresses, output = (on_device(gpu, array) for array in (*inputs, result))
+    workspace = gpu.device.allocate(plan.workspace_bytes + 1)
+    gpu.device.fill(workspace, 0xFF, plan.workspace_bytes)
+    plan.run(addresses, output, workspace)
+    gpu.device.download(result.ctypes.data, output, result.nbytes)
+    gpu.device.synchronize()
+    for address in (*addresses, output, workspace):
+        gpu.device.free(address)
+    plan.close()
+    return result.view(problem.output.dtype.numpy).reshape(problem.output.shape)
+
+
 def outcome_of(steps):
     """Runs a generator to its end, and returns what it returns."""
     while True:

@@ -23,8 +23,9 @@ from convserve.server.engines.loops.kernel import Kernel
 from convserve.server.engines.rewrites import recipes
 from tests.support.inprocess import CpuEngine, outcome_of
 
-# A vector that is not aligned ends the process, as it would end a worker.
-FLAGS = ("-shared", "-fPIC", "-w", "-ffp-contract=off", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
+# A vector that is not aligned ends the process, as it would end a worker. So does an index outside a kernel's arrays.
+CHECKS = ("-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error")
+FLAGS = ("-shared", "-fPIC", "-w", "-ffp-contract=off", *CHECKS)
 
 
 @cache
@@ -45,13 +46,27 @@ class EmulatedLauncher:
     def run(self, addresses):
         pointers = [*addresses, *(table.elements.ctypes.data for table in self.schedule.kernel.tables)]
         arguments = (ctypes.c_void_p * len(pointers))(*pointers)
-        self.library.launch(arguments, self.schedule.blocks, bool(self.kernel.reductions))
+        shape = self.schedule.blocks, self.schedule.block
+        self.library.launch(self.library.generated, arguments, *shape, bool(self.kernel.reductions))
+
+    def close(self):
+        pass
+
+
+class EmulatedModule:
+    def __init__(self, source):
+        self.library = compiled(source)
+
+    def launcher(self, name, blocks, threads, arguments):
+        return lambda: self.library.launch(getattr(self.library, name), arguments, blocks, threads, True)
 
     def close(self):
         pass
 
 
 class EmulatedCuda(CpuDevice):
+    load_module = EmulatedModule
+
     def launcher(self, kernel):
         return EmulatedLauncher(kernel)
 

@@ -19,6 +19,7 @@ Buffers = Mapping[str, tuple[Shape, np.dtype[Any]]]
 
 # NumPy goes through rows of this many elements as fast as through a flat array.
 LONG_ROW = 1024
+_TF32_BITS = 0xFFFFE000
 
 # One ctypes type for every array: ctypes never frees the type that it makes for each length.
 _Memory: Any = ctypes.c_char * 2**60
@@ -80,7 +81,7 @@ def activate(array: Array, activation: ActivationFunction) -> None:
 
 
 def copier(copy: Copy) -> Copier:
-    """Every step casts through NumPy's small buffers, so a copy makes no temporary of its own size."""
+    """Every step casts through NumPy's small buffers, so only a split makes a temporary of the copy's size."""
     rounds = copy.target.dtype.is_integer and not copy.source.dtype.is_integer
     working = copy.target.dtype.accumulator.numpy
 
@@ -88,7 +89,11 @@ def copier(copy: Copy) -> Copier:
         target = strided_array(target_address, copy.target)
         source = strided_array(source_address, copy.source)
         with np.errstate(all="ignore"):
-            if copy.addend is not None:
+            if copy.tf32_offsets:
+                _split_tf32(
+                    source, target, *(strided_array(target_address + at, copy.target) for at in copy.tf32_offsets)
+                )
+            elif copy.addend is not None:
                 combine = np.subtract if copy.negate else np.add
                 addend = strided_array(addend_address, copy.addend)
                 combine(addend, source, out=target, dtype=working, casting="unsafe")
@@ -103,6 +108,16 @@ def copier(copy: Copy) -> Copier:
                 activate(target, copy.activation)
 
     return run
+
+
+def _split_tf32(source: Array, leading: Array, finite: Array, trailing: Array) -> None:
+    np.bitwise_and(source.view("u4"), _TF32_BITS, out=leading.view("u4"))
+    np.subtract(source, leading, out=trailing)
+    trailing.view("u4")[...] &= _TF32_BITS
+    finite[...] = leading
+    is_special = ~np.isfinite(source)
+    finite[is_special] = trailing[is_special] = 0
+    leading[np.isnan(source)] = np.nan
 
 
 def working_dtype(dtype: DType) -> np.dtype[Any]:

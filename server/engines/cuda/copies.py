@@ -27,6 +27,7 @@ class _Arguments(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("count", "rank", "negate", "has_activation", "sigmoid")),
         *((name, ctypes.c_double) for name in ("slope", "low", "high")),
         ("axes", _KernelAxis * _MAX_AXES),
+        ("tf32_offsets", ctypes.c_int64 * 2),
     )
 
 
@@ -55,13 +56,15 @@ def copier(kernels: Kernels, copy: Copy) -> Copier:
         name = "elementwise"
         blocks = -(-math.prod(steps) // THREADS)
     kernel_axes = tuple((*axis, *_magic_number(count)) for axis, count in zip(axes, steps, strict=True))
-    activation = _activation_fields(copy.activation)
-    arguments = _Arguments(None, None, None, math.prod(steps), len(axes), copy.negate, *activation, kernel_axes)
-    moves_bits = copy.target.dtype is copy.source.dtype and not (copy.addend or copy.negate or copy.activation)
-    gate = copy.activation.gate if copy.activation else None
-    variant = Variant(
-        "cuda/copy.cu", copy.target.dtype, copy.source.dtype, math.prod(steps) >= 2**31, vector_width, moves_bits, gate
+    activation, count = _activation_fields(copy.activation), math.prod(steps)
+    arguments = _Arguments(
+        None, None, None, count, len(axes), copy.negate, *activation, kernel_axes, _tf32_offsets(copy)
     )
+    computes = copy.addend or copy.negate or copy.activation or copy.tf32_offsets
+    moves_bits = copy.target.dtype is copy.source.dtype and not computes
+    gate = copy.activation.gate if copy.activation else None
+    types = copy.target.dtype, copy.source.dtype
+    variant = Variant("cuda/copy.cu", *types, count >= 2**31, vector_width, moves_bits, gate, bool(copy.tf32_offsets))
     launch = kernels.launcher(variant, name, blocks, arguments, overlaps=True)
 
     def run(target: int, source: int, addend: int) -> None:
@@ -80,6 +83,11 @@ def _activation_fields(activation: ActivationFunction | None) -> tuple[bool, boo
     return True, activation.sigmoid, activation.slope, low, high
 
 
+def _tf32_offsets(copy: Copy) -> tuple[int, ...]:
+    """In elements."""
+    return tuple(offset // copy.target.dtype.itemsize for offset in copy.tf32_offsets or ())
+
+
 def _vector_width(copy: Copy, axes: list[Axis]) -> int:
     """How many neighbouring elements one aligned access can take, in every view."""
     first, *outer = axes
@@ -88,6 +96,7 @@ def _vector_width(copy: Copy, axes: list[Axis]) -> int:
     views = (copy.target, copy.source, copy.addend or copy.target)[: 3 if first.addend else 2]
     return math.gcd(
         first.size,
+        *_tf32_offsets(copy),
         *(_MAX_ACCESS_BYTES // view.dtype.itemsize for view in views),
         *(view.offset // view.dtype.itemsize for view in views),
         *(stride for axis in outer for stride in axis[1 : 1 + len(views)]),

@@ -14,6 +14,7 @@ struct Arguments {
     long long count, rank, negate, has_activation, sigmoid;
     double slope, low, high;
     Axis axes[MAX_AXES];
+    long long tf32_offsets[2];
 };
 
 struct Offsets { long long target, source, addend; };
@@ -65,6 +66,24 @@ __device__ __forceinline__ TARGET combined(const Arguments& a, SOURCE source, co
 #endif
 }
 
+__device__ __forceinline__ void put(const Arguments& a, TARGET* at, Pack<TARGET> values) {
+#ifdef SPLITS_TF32
+    Pack<float> finite, trailing;
+#pragma unroll
+    for (int k = 0; k < VECTOR_WIDTH; ++k) {
+        // Rounding could overflow, so the bits are cut. That could turn a NaN into an infinity.
+        const float value = values.element[k], leading = __uint_as_float(__float_as_uint(value) & 0xffffe000);
+        const float rest = __uint_as_float(__float_as_uint(value - leading) & 0xffffe000);
+        finite.element[k] = isfinite(value) ? leading : 0;
+        trailing.element[k] = isfinite(value) ? rest : 0;
+        values.element[k] = isnan(value) ? __uint_as_float(0x7fc00000) : leading;
+    }
+    *(Pack<float>*)(at + a.tf32_offsets[0]) = finite;
+    *(Pack<float>*)(at + a.tf32_offsets[1]) = trailing;
+#endif
+    *(Pack<TARGET>*)at = values;
+}
+
 // Each thread copies packs of VECTOR_WIDTH elements. The size of axis 0 and `count` are in packs.
 // An addend whose stride along axis 0 is 0 is broadcast over the pack.
 extern "C" __global__ void elementwise(const Arguments a) {
@@ -83,7 +102,7 @@ extern "C" __global__ void elementwise(const Arguments a) {
 #pragma unroll
         for (int k = 0; k < VECTOR_WIDTH; ++k)
             target.element[k] = combined(a, source.element[k], &addend.element[k]);
-        *(Pack<TARGET>*)(a.target + at.target) = target;
+        put(a, a.target + at.target, target);
     }
 }
 
@@ -116,7 +135,7 @@ extern "C" __global__ void transposing(const Arguments a) {
         const TARGET* addend = a.addend + at.addend + (first0 + column) * across.addend + (first1 + row) * down.addend;
 #pragma unroll
         for (int r = row; r < SQUARE + row; r += rows, target += rows * down.target, addend += rows * down.addend)
-            if (column < size0 && r < size1) *target = combined(a, square[column][r], addend);
+            if (column < size0 && r < size1) put(a, target, {combined(a, square[column][r], addend)});
         __syncthreads();
     }
 }

@@ -14,7 +14,7 @@ from convserve.server.engines.cuda.exported import allocate_exported
 from convserve.server.engines.cuda.graph import CudaGraph
 from convserve.server.engines.cuda.kernels import Kernels, nvrtc_version
 from convserve.server.engines.cuda.load import LoadReader
-from convserve.server.engines.cuda.loop_kernels import CudaLauncher, LoopCompiler
+from convserve.server.engines.cuda.loop_kernels import CudaLauncher, LoopCompiler, Module
 from convserve.server.engines.cuda.pooling import PoolingPlan
 from convserve.server.engines.cuda.stream_pause import StreamPause
 from convserve.server.engines.device import Load
@@ -66,6 +66,9 @@ class CudaDevice(CudaContext):
             return CopyLauncher(copy, self.copier(copy))
         with self._cache.persisting():
             return CudaLauncher(self, self.kernels, kernel)
+
+    def load_module(self, source: str) -> Module:
+        return Module(self, self.kernels, source)
 
     def capture_graph(self, work: Callable[[], None]) -> CudaGraph:
         return CudaGraph(self, work)

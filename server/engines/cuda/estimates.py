@@ -1,4 +1,4 @@
-"""Rough times of cuDNN's kernels and of the FFT route, from the problem's shape and the GPU's size.
+"""Rough times of cuDNN's kernels, our own and the FFT route, from the problem's shape and the GPU's size.
 
 They need only be right within a small factor, and must not vary between runs, since they order the candidates of a
 deterministic choice. The rates are those of an H100.
@@ -61,8 +61,12 @@ class Estimator(NamedTuple):
 
     def kernel_seconds(self, problem: Convolution, method: Method) -> float:
         launching = LAUNCH_SECONDS * (_PLAIN_LAUNCHES if method is Method.PLAIN_LOOPS else 1)
-        moving = sum(spec.nbytes for spec in (*problem.inputs, problem.output)) / self.bytes_per_second
-        return launching + moving + problem.operations / (_share_of_peak(problem, method) * self._peak(problem))
+        computing = problem.operations / (_share_of_peak(problem, method) * self._peak(problem))
+        return launching + self._moving_seconds(problem) + computing
+
+    def counted_seconds(self, problem: Convolution, launches: int, instructions: float) -> float:
+        """For a kernel of our own, given the instructions of all its threads."""
+        return launches * LAUNCH_SECONDS + self._moving_seconds(problem) + instructions / self._peak(problem)
 
     def worst_kernel_seconds(self, problem: Convolution) -> float:
         return max(
@@ -77,6 +81,9 @@ class Estimator(NamedTuple):
         products = problem.batch * problem.filters * problem.group_channels
         moved = signal_bytes * (_FFT_PASSES * signals + products)
         return _FFT_LAUNCHES * LAUNCH_SECONDS + moved / self.bytes_per_second
+
+    def _moving_seconds(self, problem: Convolution) -> float:
+        return sum(spec.nbytes for spec in (*problem.inputs, problem.output)) / self.bytes_per_second
 
     def _peak(self, problem: Convolution) -> float:
         return _FLOAT32_OPERATIONS * self.processors / (self.float64_slowdown if problem.dtype is DType.FLOAT64 else 1)

@@ -6,6 +6,12 @@ __device__ __forceinline__ float half_to_float(unsigned short bits) {
     return value;
 }
 
+__device__ __forceinline__ float half_of_pair_to_float(unsigned bits, bool is_second) {
+    float first, second;
+    asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}" : "=f"(first), "=f"(second) : "r"(bits));
+    return is_second ? second : first;
+}
+
 __device__ __forceinline__ unsigned short float_to_half(float value) {
     unsigned short bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));

@@ -39,6 +39,7 @@ class Variant(NamedTuple):
     moves_bits: bool = False
     # What the macro GATE(x) computes.
     gate: Gate | None = None
+    splits_tf32: bool = False
 
 
 def nvrtc_version() -> str:
@@ -61,6 +62,8 @@ def source_of(variant: Variant) -> str:
         f"typedef unsigned {'long long' if variant.wide_index else 'int'} INDEX;"
     )
     constants = [f"#define VECTOR_WIDTH {variant.vector_width}", f"#define MOVES_BITS {variant.moves_bits:d}"]
+    if variant.splits_tf32:
+        constants.append("#define SPLITS_TF32")
     if variant.gate:
         x = argument(0, DType.FLOAT64 if needs_double else DType.FLOAT32)
         constants.append(f"#define GATE(x) {formula_text(activate(ActivationFunction(gate=variant.gate), x))}")

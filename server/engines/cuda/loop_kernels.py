@@ -1,9 +1,10 @@
-"""Compiles loop kernels on threads, and launches them."""
+"""Compiles generated kernels on threads, and launches them."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from cuda.bindings import driver
@@ -34,13 +35,34 @@ class LoopCompiler:
 
     def start(self, kernel: Kernel) -> Future[None]:
         # Expressions are built on one thread only, since equal ones must be one object.
-        return self._threads.submit(self._compile, _source(kernel))
+        return self.start_source(_source(kernel))
+
+    def start_source(self, source: str) -> Future[None]:
+        return self._threads.submit(self._compile, source)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
     def _compile(self, source: str) -> None:
         self._kernels.cubin(source, OPTIONS)
+
+
+class Module:
+    """A generated source, loaded. Its kernels overlap the ones before them."""
+
+    def __init__(self, context: CudaContext, kernels: Kernels, source: str) -> None:
+        self._context, self._kernels = context, kernels
+        self._handle = check(driver.cuModuleLoadData(kernels.cubin(source, OPTIONS)))
+
+    def launcher(self, name: str, blocks: int, threads: int, arguments: Any) -> Callable[[], None]:
+        function = check(driver.cuModuleGetFunction(self._handle, name.encode()))
+        return self._kernels.function_launcher(function, blocks, threads, arguments, True)
+
+    def close(self) -> None:
+        try:
+            self._context.synchronize()
+        finally:
+            check(driver.cuModuleUnload(self._handle))
 
 
 class CudaLauncher:
@@ -50,16 +72,13 @@ class CudaLauncher:
         self._count = len(kernel.buffers)
         self._addresses = (ctypes.c_void_p * (self._count + len(tables)))()
         with ExitStack() as cleanup:
-            module = check(driver.cuModuleLoadData(kernels.cubin(_source(kernel), OPTIONS)))
-            cleanup.callback(lambda: check(driver.cuModuleUnload(module)))
             for at, table in enumerate(tables, self._count):
                 self._addresses[at] = address = context.allocate(table.elements.nbytes)
                 cleanup.callback(context.free, address)
                 context.upload(address, table.elements.ctypes.data, table.elements.nbytes)
                 context.synchronize()
-            function = check(driver.cuModuleGetFunction(module, NAME.encode()))
-            self._launch = kernels.function_launcher(function, schedule.blocks, schedule.block, self._addresses, True)
-            cleanup.callback(context.synchronize)
+            module = cleanup.enter_context(closing(Module(context, kernels, _source(kernel))))
+            self._launch = module.launcher(NAME, schedule.blocks, schedule.block, self._addresses)
             self._cleanup = cleanup.pop_all()
 
     def run(self, addresses: Sequence[int]) -> None:

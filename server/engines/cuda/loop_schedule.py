@@ -7,7 +7,7 @@ from typing import NamedTuple
 from convserve.server.engines.loops.indexes import Atom, Index, variable
 from convserve.server.engines.loops.kernel import Kernel, count_of
 
-_MAX_ACCESS_BYTES = 16
+_MAX_ACCESS_BYTES, _MAX_LANES = 16, 8
 _POINTWISE_BLOCK, _REDUCING_BLOCK = 128, 256
 # Threads share a row until each has at most this many steps. Along an outer axis, sharing makes accesses narrower.
 _ROW_STEPS, _COLUMN_STEPS = 4, 16
@@ -43,7 +43,7 @@ def schedule_of(kernel: Kernel) -> Schedule:
     nests = [kernel.inner_loops, *(each.detail.variables for each in kernel.reductions)]
     innermost: list[Atom] = [nest[-1] for nest in ([kernel.outer_loops] if lanes_are_rows else nests) if nest]
     widest = _MAX_ACCESS_BYTES // min(access.dtype.itemsize for access in kernel.accesses)
-    lanes = math.gcd(widest, kernel.max_vector, *(loop.extent for loop in innermost)) if innermost else 1
+    lanes = math.gcd(widest, _MAX_LANES, *(loop.extent for loop in innermost)) if innermost else 1
     rows = count_of(kernel.outer_loops) // (lanes if lanes_are_rows else 1)
     if not kernel.reductions:
         return Schedule(kernel, lanes, True, rows, 1, _POINTWISE_BLOCK)

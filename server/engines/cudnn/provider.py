@@ -19,6 +19,8 @@ from convserve.server.engines.cudnn.plans import ConvolutionPlan, Handle, Softma
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.provider import KernelProvider, build_one
 
+_MIN_TF32_ARCHITECTURE = 80
+
 
 class CudnnProvider(KernelProvider):
     name = "cudnn"
@@ -40,6 +42,7 @@ class CudnnProvider(KernelProvider):
             max_batch=2**16 - 1,
             bytes_per_second=device.estimator.bytes_per_second,
             step_seconds=LAUNCH_SECONDS,
+            splits_tf32=device.architecture >= _MIN_TF32_ARCHITECTURE,
         )
 
     def start(self, fingerprint: str) -> None:

@@ -34,8 +34,6 @@ class Kernel:
     # The innermost is last.
     loops: tuple[Atom, ...]
     stores: tuple[Store, ...]
-    # The most neighbouring elements that one thread should take.
-    max_vector: int = 8
 
     @cached_property
     def expressions(self) -> list[Expr]:

@@ -12,7 +12,7 @@ from typing import Any
 from convserve.core.dtypes import DType
 from convserve.core.errors import NoAlgorithmError
 from convserve.core.problem import Convolution, Direction, Problem, StorageOrder
-from convserve.server.engines.base import Candidate, EngineError, OutOfMemoryError, Plan, Recipe, Traits
+from convserve.server.engines.base import Candidate, EngineError, Note, OutOfMemoryError, Plan, Recipe, Traits
 from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
 from convserve.server.engines.rewrites.repack import Repack
@@ -22,6 +22,7 @@ from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
 from convserve.server.engines.rewrites.space_to_depth import SpaceToDepth
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
+from convserve.server.engines.rewrites.split_tf32 import SplitTf32
 
 # Each rewrite's stored name and stored fields. They make an algorithm's id, by which it is pinned or barred.
 _REWRITES: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -34,6 +35,7 @@ _REWRITES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "skip_padding": (SkipPadding, ()),
     "split": (Split, ("tile",)),
     "split_softmax": (SplitSoftmax, ("outer", "inner")),
+    "split_tf32": (SplitTf32, ("storage", "channel_multiple", "pad_x")),
     "unvector": (Unvector, ()),
 }
 _NAMES = {kind: name for name, (kind, _) in _REWRITES.items()}
@@ -45,19 +47,21 @@ _COMPILE_PENALTY = 4.0
 log = logging.getLogger(__name__)
 
 
-def candidate_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> Iterator[list[Candidate]]:
+def candidate_tiers(
+    engine: Engine, problem: Problem, workspace_limit: int, splits_tf32: bool = True
+) -> Iterator[list[Candidate]]:
     """Yields each tier's candidates, best estimate first. An untimed or deterministic choice is the first to pass."""
-    for routes in route_tiers(engine, problem, workspace_limit):
+    for routes in route_tiers(engine, problem, workspace_limit, splits_tf32):
         yield by_estimate(route_candidates(engine, problem, route, workspace_limit) for route in routes)
 
 
-def route_tiers(engine: Engine, problem: Problem, workspace_limit: int) -> Iterator[list[Route]]:
+def route_tiers(engine: Engine, problem: Problem, workspace_limit: int, splits_tf32: bool) -> Iterator[list[Route]]:
     if problem.output.dtype.real is DType.FLOAT64 and not engine.traits.computes_float64:
         raise NoAlgorithmError(
             f"the {engine.info.name} engine cannot solve {problem}: it does not compute in float64 or "
             "complex128. Use float32 or complex64, or a server with another engine"
         )
-    return tiers(problem, engine.traits, workspace_limit)
+    return tiers(problem, engine.traits if splits_tf32 else replace(engine.traits, splits_tf32=False), workspace_limit)
 
 
 def by_estimate(by_route: Iterable[Sequence[Candidate]]) -> list[Candidate]:
@@ -150,6 +154,9 @@ def kernel_of(recipe: Recipe) -> str:
 def _with_route(route: Route, inner: RewrittenProblem, traits: Traits, kernels: Sequence[Candidate]) -> list[Candidate]:
     rewrites = list(map(_rewrite_to_json, route))
     copying = inner.steps * traits.step_seconds + inner.moved_bytes / traits.bytes_per_second
+    if Note.SPLIT_TF32 in inner.notes:
+        # TF32 rounds nothing here, and is the only reason for the route.
+        kernels = [replace(each, notes=each.notes - {Note.TF32}) for each in kernels if Note.TF32 in each.notes]
     return [
         replace(
             kernel,

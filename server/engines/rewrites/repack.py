@@ -47,17 +47,22 @@ class Repack:
         *inputs, output = zip(roles(problem), script.operands, operands, strict=True)
         for role, given, staged in inputs:
             if staged is not given:
-                source, target = self._common(problem, inner, role, given, staged)
-                if target.shape != _grouped(staged, inner, role).shape:
+                whole, tf32_offsets = self._destination(inner, role, _grouped(staged, inner, role))
+                source, target = self._common(problem, role, given, whole)
+                if target.shape != whole.shape:
                     script.zero(staged)
-                script.copy(target, source)
+                script.copy(target, source, tf32_offsets=tf32_offsets)
         script.solve(inner, operands)
         role, given, staged = output
         if staged is not given:
-            target, source = self._common(problem, inner, role, given, staged)
+            target, source = self._common(problem, role, given, _grouped(staged, inner, role))
             if target.shape != _grouped(given, problem, role).shape:
                 script.zero(given)
             script.copy(target, source)
+
+    def _destination(self, inner: Convolution, role: Role, staged: View) -> tuple[View, tuple[int, int] | None]:
+        """Where an input goes in its staged, grouped operand, and the copy's `tf32_offsets`."""
+        return staged, None
 
     def _usable_as_is(self, problem: Convolution, inner: Convolution, role: Role) -> bool:
         if role is Role.X and inner.padding != problem.padding:
@@ -65,11 +70,9 @@ class Repack:
         given, staged = (_grouped(View.dense(each.spec(role)), each, role) for each in (problem, inner))
         return given.lies_like(staged)
 
-    def _common(
-        self, problem: Convolution, inner: Convolution, role: Role, given: View, staged: View
-    ) -> tuple[View, View]:
-        """Views of the given and of the staged operand, cut to the elements that both have."""
-        given, staged = _grouped(given, problem, role), _grouped(staged, inner, role)
+    def _common(self, problem: Convolution, role: Role, given: View, staged: View) -> tuple[View, View]:
+        """Views of the given and of the staged, grouped operand, cut to the elements that both have."""
+        given = _grouped(given, problem, role)
         if role is Role.X and self.pad_x:
             staged = staged[[slice(None)] * 3 + [slice(before, None) for before, _ in problem.padding]]
         window = [slice(min(sizes)) for sizes in zip(given.shape, staged.shape, strict=True)]

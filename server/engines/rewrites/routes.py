@@ -17,6 +17,7 @@ from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
 from convserve.server.engines.rewrites.space_to_depth import SpaceToDepth, supports_space_to_depth
 from convserve.server.engines.rewrites.split import Split, SplitSoftmax
+from convserve.server.engines.rewrites.split_tf32 import SplitTf32, may_gain_from_tf32
 from convserve.server.engines.tiles import MAX_TILES, count_tiles, fit_tile, whole
 
 # A chain of rewrites, outermost first. The engine solves the problem that the last one leaves.
@@ -134,7 +135,8 @@ def _routes(problem: Convolution, traits: Traits, fallback: bool) -> list[Route]
         for repack in repacks:
             routes.append((*first, *_if_needed(repack, lowered), *last))
         if not fallback:
-            routes += [(*first, *route, *last) for route in _space_to_depth_routes(lowered, traits)]
+            for_speed = _space_to_depth_routes(lowered, traits) + _split_tf32_routes(lowered, traits)
+            routes += [(*first, *route, *last) for route in for_speed]
     return list(dict.fromkeys(routes))
 
 
@@ -199,6 +201,14 @@ def _space_to_depth_choices(problem: Convolution, vector_width: int) -> list[Spa
         # With enough channels already, space-to-depth cannot gain as much as a copy of x costs.
         and (problem.channels <= _FULL_TILE_CHANNELS or rewrite.leaves_x_in_place(problem))
     ]
+
+
+def _split_tf32_routes(problem: Convolution, traits: Traits) -> list[Route]:
+    if not (traits.splits_tf32 and may_gain_from_tf32(problem)):
+        return []
+    plain = SplitTf32(StorageOrder.CHANNELS_LAST, pad_x=_pads_x(problem, traits))
+    split = (*_channel_padding(problem, plain, traits), plain)[0]
+    return [(split,)] if _within_limits(split.inner(problem), traits) else []
 
 
 def _pads_x(problem: Convolution, traits: Traits) -> bool:

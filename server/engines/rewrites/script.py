@@ -58,6 +58,7 @@ class Script:
         """The bytes that the script's copies and fills read and write."""
         views = [step.target for step in self.steps if not isinstance(step, _Solve)]
         views += [step.source for step in self.steps if isinstance(step, Copy)]
+        views += [step.target for step in self.steps if isinstance(step, Copy) for _ in step.tf32_offsets or ()]
         return sum(TensorSpec(view.dtype, view.shape).nbytes for view in views)
 
     def scratch(self, spec: TensorSpec, role: Role | None = None) -> View:
@@ -80,9 +81,11 @@ class Script:
         addend: View | None = None,
         negate: bool = False,
         activation: ActivationFunction | None = None,
+        tf32_offsets: tuple[int, int] | None = None,
     ) -> None:
         if 0 not in target.shape:
-            self.steps.append(Copy(target.as_real(), source.as_real(), addend and addend.as_real(), negate, activation))
+            views = target.as_real(), source.as_real(), addend and addend.as_real()
+            self.steps.append(Copy(*views, negate, activation, tf32_offsets))
 
     def solve(self, problem: Problem, operands: Sequence[View]) -> None:
         """Adds an inner problem. Its operands are dense and aligned: the inputs, then the output."""

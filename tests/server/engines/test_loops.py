@@ -1,30 +1,24 @@
 """Loop kernels: their indexes, their CUDA source on the CPU and under NVRTC, and their check."""
 
-import itertools
 import operator
 import re
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from convserve.client.onnx import read_graph
 from convserve.core.expressions import FUNCTIONS
-from convserve.core.problem import StorageOrder
 from convserve.server.engines.cpu.device import CpuDevice
 from convserve.server.engines.cuda.loop_schedule import schedule_of
 from convserve.server.engines.cuda.loop_source import source_of
 from convserve.server.engines.cuda.sources import prelude
-from convserve.server.engines.loops import convolutions
 from convserve.server.engines.loops.indexes import Index, flattened, unflattened, variable
 from convserve.server.memory.pool import MemoryPool
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.tuning.kernel_check import find_fault
-from tests.support.graphs import direct_case
 from tests.support.lowered import EmulatedCuda, EmulatedLauncher, lowered_for, run_lowered
 from tests.support.operator_cases import CASES, assert_right, case
-from tests.support.oracle import assert_close
 from tests.support.random_onnx import RandomGraph, assert_like, run_onnxruntime
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
@@ -112,25 +106,3 @@ def test_check_finds_a_wrong_kernel(name, old, new, fault):
     (graph, x, _), device = case(name, "float16"), CpuDevice()
     device.launcher = lambda kernel: EmulatedLauncher(kernel, edit)
     assert fault in fault_of(lowered_for(graph, [x]).kernels[-1], device)
-
-
-@pytest.mark.parametrize(
-    ("device", "seeds"),
-    [(CpuDevice, range(24)), pytest.param(EmulatedCuda, range(12), marks=[needs_compiler, pytest.mark.slow])],
-)
-def test_convolution_as_a_loop_kernel(device, seeds):
-    for seed, tile in zip(seeds, itertools.cycle([(1, 1), (2, 4), (1, 7), (1, 2), (2, 2)]), strict=False):
-        problem, (x, w, *others), expected = direct_case(seed)
-        assert convolutions.can_dot(problem) or convolutions.can_unroll(problem)
-        assert not convolutions.is_plain(replace(problem, data_storage=StorageOrder.CHANNELS_FIRST))
-        if convolutions.can_dot(problem):
-            kernel = convolutions.dot_products(problem)
-        else:
-            kernel, w = convolutions.unrolled(problem, tile, 8), w.reshape(len(w), -1).T
-        runner, arrays = device(), [x, np.ascontiguousarray(w), *others, np.full(expected.shape, np.nan, x.dtype)]
-        addresses = [runner.allocate(each.nbytes) for each in arrays]
-        for address, array in zip(addresses, arrays, strict=True):
-            runner.upload(address, array.ctypes.data, array.nbytes)
-        runner.launcher(kernel).run(addresses)
-        runner.download(arrays[-1].ctypes.data, addresses[-1], arrays[-1].nbytes)
-        assert_close(arrays[-1], expected, problem.dtype)

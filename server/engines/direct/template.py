@@ -1,0 +1,189 @@
+"""Turns a template and a problem into CUDA C++, in which every size is a constant. `template.cu` has its twins."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from convserve.core.dtypes import Shape
+from convserve.core.expressions import argument
+from convserve.core.formulas import activate
+from convserve.core.problem import Convolution, Direction, Role
+from convserve.server.engines.cuda.sources import STORED_TYPES, WORKING_TYPES, formula_text, packaged, prelude
+from convserve.server.engines.views import View, channels_first
+
+# A window that hangs over a tensor's edge has offsets beyond its size.
+_MAX_NARROW_SIZE = 2**29
+# Positions along an axis are 32-bit.
+_MAX_EXTENT, _MAX_STEP = 2**30, 2**10
+_IDLE_THREADS = 192
+# The code of one thread has at most this many products, which take NVRTC half a second.
+MAX_UNROLLED_PRODUCTS = 1600
+# A longer window would not fit the registers, and its loops take long to compile even where they are empty.
+MAX_WINDOW = 64
+
+# The sizes that a template leaves open, such as the rows and columns of results that one thread computes.
+Tiling = tuple[int, ...]
+
+
+class Launch(NamedTuple):
+    function: str
+    blocks: int
+    threads: int
+
+
+class Kernel(NamedTuple):
+    source: str
+    launches: tuple[Launch, ...]
+    scratch_bytes: int = 0
+    # The filter in the order that the kernel wants, if that is not the given one.
+    filter_order: View | None = None
+
+
+class Work(NamedTuple):
+    """What a tiling costs, as far as that can be counted."""
+
+    threads: int
+    # Of each thread. A load or a conversion counts as the instructions that could have run in its place.
+    instructions: float
+
+    def cost(self, processors: int) -> float:
+        """In instructions. With few threads, the length of each decides the time."""
+        return self.instructions * (self.threads + _IDLE_THREADS * processors)
+
+
+class Axis(NamedTuple):
+    source: int = 1
+    result: int = 1
+    taps: int = 1
+    down: int = 1
+    up: int = 1
+    dilation: int = 1
+    before: int = 0
+    # A multiple of `up`.
+    tile: int = 1
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.result // self.tile)
+
+    @property
+    def step(self) -> int:
+        return self.tile * self.down // self.up
+
+    @property
+    def first(self) -> int:
+        return -(self.before // self.up)
+
+    @property
+    def window(self) -> int:
+        last = (self.tile - 1) * self.down + (self.taps - 1) * self.dilation - self.before
+        return last // self.up - self.first + 1
+
+    @property
+    def products(self) -> int:
+        return self.tile * self.taps // self.up
+
+    @property
+    def loads(self) -> int:
+        """The positions of the window that are used, or a few more."""
+        return min(self.window, self.products)
+
+
+def is_supported(problem: Convolution) -> bool:
+    return (
+        problem.dtype.is_real_float
+        and problem.out_dtype is problem.dtype
+        and problem.data_storage is problem.filter_storage
+        and not (problem.flip or problem.data_storage.vector)
+        and max(*problem.stride, *problem.dilation) <= _MAX_STEP
+        and max(problem.batch, problem.spec(Role.W).size, *problem.padded_size, *problem.x_size) < _MAX_EXTENT
+    )
+
+
+def axes_of(problem: Convolution, tile: Sequence[int]) -> list[Axis]:
+    """Always three. dgrad is a forward convolution of dy, spread out by the stride, with the reversed filter."""
+    axes = [Axis()] * (3 - problem.rank)
+    for at, size in enumerate(tile[-problem.rank :]):
+        x, y, taps, stride = problem.x_size[at], problem.y_size[at], problem.w_size[at], problem.stride[at]
+        dilation, before = problem.dilation[at], problem.padding[at][0]
+        size = min(size, problem.extents(Role.X if problem.direction is Direction.DGRAD else Role.Y)[2][at])
+        if problem.direction is Direction.DGRAD:
+            axes.append(Axis(y, x, taps, 1, stride, dilation, problem.span[at] - 1 - before, size + -size % stride))
+        else:
+            axes.append(Axis(x, y, taps, stride, 1, dilation, before, size))
+    return axes
+
+
+def group_sizes(problem: Convolution) -> tuple[int, int]:
+    """A group's channels in the source, and in the result."""
+    sizes = problem.group_channels, problem.group_filters
+    return sizes[::-1] if problem.direction is Direction.DGRAD else sizes
+
+
+def fitting_lanes(problem: Convolution, most: int) -> int:
+    """How many of the result's channels a thread can take, so that they are whole groups or lie in one."""
+    results = group_sizes(problem)[1]
+    return max(
+        lanes
+        for lanes in range(1, most + 1)
+        if problem.groups * results % lanes == 0 and (lanes % results == 0 or results % lanes == 0)
+        if lanes.bit_count() == 1 or lanes == results
+    )
+
+
+def source_lanes(problem: Convolution, lanes: int, channels: int) -> int:
+    """The source's channels that these lanes need, given how many they take of each group."""
+    return -(-lanes // group_sizes(problem)[1]) * channels
+
+
+def filter_view(problem: Convolution) -> View:
+    """The axes are the groups, a group's results, its sources, and the taps in the order that `axes_of` has them."""
+    view = channels_first(View.dense(problem.spec(Role.W)), problem.filter_storage).split(0, problem.groups)
+    taps = problem.spec(Role.W).size // (problem.filters * problem.group_channels)
+    view = View(view.dtype, (*view.shape[:3], taps), (*view.strides[:3], view.strides[-1]))
+    return (
+        view.move(1, 2)[[slice(None)] * 3 + [slice(None, None, -1)]] if problem.direction is Direction.DGRAD else view
+    )
+
+
+def source_of(file: str, problem: Convolution, axes: Sequence[Axis], constants: Mapping[str, int]) -> str:
+    roles = (Role.Y, Role.X) if problem.direction is Direction.DGRAD else (Role.X, Role.Y)
+    largest = max(problem.spec(role).size * _overhang(axes) for role in roles)
+    integer, working = "int" if largest < _MAX_NARROW_SIZE else "long long", problem.dtype.accumulator
+    sources, results = group_sizes(problem)
+    shared = {"BATCH": problem.batch, "GROUPS": problem.groups, "GROUP_SOURCES": sources, "GROUP_RESULTS": results}
+    shared |= {"RESULT_CHANNELS": problem.groups * results, "HAS_BIAS": problem.bias, "HAS_RESIDUAL": problem.residual}
+    x = argument(0, working)
+    return "\n".join(
+        [
+            prelude(),
+            f"typedef {STORED_TYPES[problem.dtype]} STORED; typedef {WORKING_TYPES[working]} WORKING;",
+            f"typedef {integer} INDEX; typedef unsigned {integer} UNSIGNED;",
+            f"#define ACTIVATION {formula_text(activate(problem.activation, x) if problem.activation else x)}",
+            *(f"constexpr int {name} = {value:d};" for name, value in {**shared, **constants}.items()),
+            packaged("direct/template.cu"),
+            *(f"typedef Axis<{_listed(axis)}> {name};" for name, axis in zip("ZYX", axes, strict=True)),
+            *(
+                f"typedef Strides<{_listed(_strides(problem, role))}> {name};"
+                for name, role in zip(("Source", "Result", "Weights"), (*roles, Role.W), strict=True)
+            ),
+            packaged(f"direct/{file}"),
+        ]
+    )
+
+
+def _overhang(axes: Sequence[Axis]) -> int:
+    """How many times a tensor's size an offset can be, at a position in the padding."""
+    return 1 + max((abs(axis.before) + axis.result * axis.down + axis.window) // (2 * axis.source) for axis in axes)
+
+
+def _strides(problem: Convolution, role: Role) -> Shape:
+    """In elements. An axis of one has none, so that layouts that lie alike have the same source."""
+    view = channels_first(View.dense(problem.spec(role)), problem.storage(role))
+    strides = [
+        stride // view.dtype.itemsize * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)
+    ]
+    return (*strides[:2], *[0] * (3 - problem.rank), *strides[2:])
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    return ", ".join(map(str, numbers))

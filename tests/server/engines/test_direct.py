@@ -1,0 +1,111 @@
+"""Our own convolution kernels, compiled for the CPU and by NVRTC. `tests/gpu/test_direct.py` runs them on a GPU."""
+
+import shutil
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from convserve.server.engines.cpu.device import CpuDevice
+from convserve.server.engines.cuda.estimates import Estimator
+from convserve.server.engines.direct import dot_products
+from tests.support.direct import TEMPLATES, dot_products_case, every_recipe, template_case, with_epilogue
+from tests.support.inprocess import inputs_of, on_device, problem_of, run_on_device
+from tests.support.lowered import EmulatedCuda
+from tests.support.nonfinite import assert_confined, poisoned
+from tests.support.oracle import Case, assert_close
+
+provider = pytest.importorskip("convserve.server.engines.direct.provider")
+kernels = pytest.importorskip("convserve.server.engines.cuda.kernels")
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
+
+
+def seeds(quick, count):
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(count)]
+
+
+def emulated(name, problem, inputs, seed):
+    """The result of one of the template's tilings."""
+    device = EmulatedCuda()
+    device.processors = 2
+    recipes = every_recipe(name, problem, device.processors)
+    plan = provider.DirectProvider(device).build(problem, recipes[seed * 5 % len(recipes)])
+    return run_on_device(SimpleNamespace(device=device), plan, problem, inputs)
+
+
+def listed(case, op):
+    device = SimpleNamespace(processors=132, estimator=Estimator(132, 2))
+    return provider.DirectProvider(device).candidates(problem_of(case, op), 2**30)
+
+
+@needs_compiler
+@pytest.mark.parametrize("seed", seeds(1, 24))
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_template_equals_pytorch(name, seed):
+    problem, inputs, expected = with_epilogue(*template_case(name, seed), seed)
+    assert_close(emulated(name, problem, inputs, seed), expected, problem.dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize("seed", seeds(0, 6))
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_nan_reaches_exactly_the_results_that_depend_on_it(name, seed):
+    case, op = template_case(name, 100 + seed)
+    operands, expected = poisoned(case, op, [op == "wgrad"])
+    inputs = inputs_of(case, op, *operands, case.bias_for(op))
+    assert_confined(emulated(name, problem_of(case, op), inputs, seed), expected, case.dtype)
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_wgrad_keeps_a_nan_from_the_taps_that_meet_it_only_past_the_last_result():
+    case = Case((1, 1, 7, 7), (1, 1, 3, 3))
+    x, _, dy = case.operands()
+    x[0, 0, -1, -1] = np.nan
+    for seed in range(3):
+        actual = emulated("wgrad", problem_of(case, "wgrad"), [dy, x], seed)
+        assert np.isnan(actual).ravel().tolist() == [False] * 8 + [True]
+
+
+@pytest.mark.parametrize("device", [CpuDevice, pytest.param(EmulatedCuda, marks=[needs_compiler, pytest.mark.slow])])
+@pytest.mark.parametrize("seed", range(4))
+def test_dot_products_equal_pytorch(device, seed):
+    problem, inputs, expected = with_epilogue(dot_products_case(seed), "forward", seed)
+    assert dot_products.is_suited(problem)
+    engine, actual = SimpleNamespace(device=device()), np.full(expected.shape, np.nan, inputs[0].dtype)
+    addresses = [on_device(engine, each) for each in (*inputs, actual)]
+    with closing(engine.device.launcher(dot_products.kernel(problem))) as launcher:
+        launcher.run(addresses)
+    engine.device.download(actual.ctypes.data, addresses[-1], actual.nbytes)
+    assert_close(actual, expected, problem.dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_template_compiles(name, architecture):
+    for seed in range(architecture, architecture + 8, 2):
+        problem, _, _ = with_epilogue(*template_case(name, seed), seed)
+        tiling = tuple(every_recipe(name, problem, 100)[-1]["tiling"])
+        source = provider.TEMPLATES[name].kernel(problem, tiling, 100).source
+        assert kernels.compile_source(source, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("case", "op", "templates"),
+    [
+        (Case((32, 96, 56, 56), (96, 1, 7, 7), groups=96, layout="channels_last"), "dgrad", {"grouped"}),
+        (Case((32, 96, 56, 56), (96, 1, 31, 31), groups=96, layout="channels_last"), "forward", {"grouped"}),
+        (Case((32, 96, 56, 56), (96, 1, 7, 7), groups=96), "forward", {"tiled"}),
+        (Case((1, 1, 2**14, 2**15), (1, 1, 15, 15)), "dgrad", {"tiled"}),
+        (Case((8, 3, 224, 224), (64, 3, 7, 7), stride=2), "wgrad", {"wgrad"}),
+        (Case((1, 1, 900, 900), (1, 1, 255, 255)), "forward", set()),
+        (Case((1, 1, 9000, 9), (1, 1, 3, 3), dilation=(4000, 1)), "forward", set()),
+        *((Case((32, 64, 56, 56), (64, 64, 3, 3), layout="channels_last"), op, set()) for op in ("forward", "wgrad")),
+    ],
+)
+def test_templates_are_listed_only_where_they_may_win(case, op, templates):
+    candidates = listed(case, op)
+    assert {each.recipe["template"] for each in candidates} == templates
+    assert len(candidates) <= 4

@@ -1,0 +1,73 @@
+"""Random problems for each of our own kernels, with PyTorch's results."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from tests.support.graphs import ACTIVATIONS
+from tests.support.inprocess import inputs_of, problem_of
+from tests.support.oracle import FLOATS, Case, random_array, wide
+
+TEMPLATES = ("grouped", "tiled", "wgrad")
+
+
+def template_case(name, seed):
+    """A case that the template takes, and its direction. Sizes are mostly odd, but aligned for every third seed."""
+    rng = np.random.default_rng([seed, TEMPLATES.index(name)])
+    drawn = (_random_case(name, seed, rng) for _ in range(3))
+    return next(each for each in drawn if every_recipe(name, problem_of(*each), 1))
+
+
+def _random_case(name, seed, rng):
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    rank, op = pick(1, 2, 2, 2, 3), "wgrad" if name == "wgrad" else pick("forward", "dgrad")
+    layout = "channels_last" if name == "grouped" else pick("channels_first", "channels_last")
+    taps = [pick(1, 2, 3, 3, *(4, 5, 7)[: 9 - 3 * rank]) for _ in range(rank)]
+    stride, dilation = ([pick(1, 1, 1, 2, 3 if rank < 3 else 1) for _ in range(rank)] for _ in range(2))
+    groups, sources, results = pick(2, 3, 8, 24, 35), *pick((1, 1), (1, 1), (1, 2), (2, 1), (3, 3), (4, 4), (2, 4))
+    if name == "tiled" and layout == "channels_last":
+        groups = 4 // max(sources, results) // pick(1, 1, 4) or 1
+    elif name != "tiled" and np.prod(taps) <= 16 and pick(True, False):
+        groups, sources, results = 1, pick(1, 3), pick(6, 16, 35)
+    if name != "grouped" and rank < 3 and seed % 4 == 1:
+        taps[-1], dilation[-1] = pick(32, 37, 70), pick(1, 1, 2)
+    padding = [pick((0, 0), (size // 2,) * 2, (pick(0, 1, 4), pick(0, 3))) for size in taps]
+    size = [max(d * (k - 1) + 1 - sum(pair), 1) for k, d, pair in zip(taps, dilation, padding, strict=True)]
+    extra = rng.integers({1: [1500], 2: [45, 150], 3: [7, 12, 40]}[rank]) // (3 if groups > 3 else 1)
+    size = [int(each) for each in size + extra]
+    size[-1] += -size[-1] % (1 if seed % 3 else 8)
+    channels, filters = (results, sources) if op == "dgrad" else (sources, results)
+    shapes = (pick(1, 2, 3), groups * channels, *size), (groups * filters, channels, *taps)
+    geometry = tuple(stride), tuple(padding), tuple(dilation), groups
+    return Case(*shapes, FLOATS[seed // 2 % 4], *geometry, layout, bias=pick(True, False)), op
+
+
+def dot_products_case(seed):
+    rng = np.random.default_rng(seed)
+    channels, filters, size = int(rng.choice([20, 200])), int(rng.choice([6, 16, 35])), rng.integers(3, 6, 2).tolist()
+    return Case((2, channels, *size), (filters, channels, 1, 1), FLOATS[seed % 3], layout="channels_last", bias=True)
+
+
+def with_epilogue(case, op, seed):
+    """The problem, with any activation and perhaps a residual; its inputs; and its result."""
+    problem, (x, w, dy) = problem_of(case, op), case.operands()
+    operands = x, (wide(w) * problem.reduction_length**-0.5).astype(w.dtype), dy, case.bias_for(op)
+    inputs, expected = inputs_of(case, op, *operands), case.expected(op, *operands)
+    if op == "wgrad":
+        return problem, inputs, expected
+    activation, residual = list(ACTIVATIONS)[seed % len(ACTIVATIONS)], op == "forward" and seed % 2 == 1
+    if residual:
+        inputs.append(random_array(np.random.default_rng(seed), expected.shape, case.dtype))
+        expected = expected + wide(inputs[-1])
+    expected = ACTIVATIONS[activation](torch.from_numpy(np.ascontiguousarray(expected))).numpy()
+    return replace(problem, residual=residual, activation=activation), inputs, expected
+
+
+def every_recipe(name, problem, processors):
+    """Also the tilings that the provider would rank too low to list."""
+    from convserve.server.engines.direct.provider import TEMPLATES
+
+    return [{"template": name, "tiling": list(each)} for each in TEMPLATES[name].tilings(problem, processors)]
