@@ -4,7 +4,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,9 +38,11 @@ class _Case(NamedTuple):
     # Along every axis.
     taps: int
     dtype: str = "float32"
+    # Otherwise the filter is random.
+    is_gaussian: bool = False
 
     def __str__(self) -> str:
-        return f"{'x'.join(map(str, self.size))} by {self.taps} {self.dtype}"
+        return f"{'x'.join(map(str, self.size))} by {self.taps} {self.dtype}{' Gaussian' * self.is_gaussian}"
 
 
 _CASES = (
@@ -52,6 +54,8 @@ _CASES = (
     _Case((64, 512, 512), 33),
     _Case((60, 70, 80), 9),
     *(_Case((2000, 3000), 45, dtype) for dtype in ("float64", "complex64")),
+    *(_Case((4096, 4096), taps, is_gaussian=True) for taps in (15, 63)),
+    _Case((256, 256, 256), 7, is_gaussian=True),
 )
 
 
@@ -63,7 +67,7 @@ def main(arguments: list[str]) -> None:
     report.require_gpu()
     with servers.convserve(engine="cudnn", state_dir=given.state_dir) as server, connect(server.address) as client:
         for case in _CASES:
-            for direction in _DIRECTIONS:
+            for direction in _DIRECTIONS[: 1 if case.is_gaussian else None]:
                 if re.search(given.only, name := f"{direction} {case}"):
                     rows.append([name, case.taps ** len(case.size), *_measure(client, case, direction)])
         machine = report.machine(
@@ -78,6 +82,8 @@ def _measure(client: Client, case: _Case, direction: str) -> list[Any]:
     random = np.random.default_rng(0)
     first = _random(random, case.size, case.dtype)
     second = _random(random, case.size if direction == "wgrad" else (case.taps,) * len(case.size), case.dtype)
+    if case.is_gaussian:
+        second = reduce(np.multiply.outer, [_gaussian(case.taps)] * first.ndim).astype(case.dtype)
     reports: list[Stats] = []
 
     def ours() -> Array:
@@ -101,8 +107,8 @@ def _measure(client: Client, case: _Case, direction: str) -> list[Any]:
     timing.check(f"{direction} {case}", result, expected, _TOLERANCES[case.dtype])
     mine, theirs = our_microseconds(), _microseconds(_by_cupy(direction, case.taps, first, second))
     direct = None
-    if direction != "wgrad" and second.size <= _MAX_NDIMAGE_TAPS:
-        by_ndimage = _by_ndimage(direction, first, second)
+    if direction != "wgrad" and (second.size <= _MAX_NDIMAGE_TAPS or case.is_gaussian):
+        by_ndimage = _in_passes(first, case.taps) if case.is_gaussian else _by_ndimage(direction, first, second)
         timing.check(f"ndimage's {direction} {case}", by_ndimage().get(), expected, _TOLERANCES[case.dtype])
         direct = _microseconds(by_ndimage)
     first.flat[random.integers(first.size, size=100)] = np.nan
@@ -139,6 +145,20 @@ def _by_ndimage(direction: str, first: Array, second: Array) -> Callable[[], Any
 
     weights = second if direction == "forward" else np.flip(second)
     return partial(correlate, cupy.asarray(first), cupy.asarray(np.ascontiguousarray(weights)), mode="constant")
+
+
+def _gaussian(taps: int) -> Array:
+    """It ends at three standard deviations."""
+    return np.exp(-(np.linspace(-3, 3, taps) ** 2) / 2)
+
+
+def _in_passes(first: Array, taps: int) -> Callable[[], Any]:
+    """ndimage is told that the filter is separable, and convserve is not."""
+    import cupy
+    from cupyx.scipy.ndimage import correlate1d
+
+    x, line = cupy.asarray(first), cupy.asarray(_gaussian(taps), first.dtype)
+    return lambda: reduce(lambda y, axis: correlate1d(y, line, axis, mode="constant"), range(x.ndim), x)
 
 
 def _microseconds(call: Callable[[], Any]) -> float:

@@ -46,6 +46,8 @@ class Note(StrEnum):
     WINOGRAD = "winograd"
     # The filter gains zeros, which carry a NaN or an infinity to neighbouring results.
     ZERO_TAPS = "zero-taps"
+    # It runs a filter that is separable to within rounding in passes, and any other as it is.
+    SEPARABLE = "separable"
     NONDETERMINISTIC = "nondeterministic"
 
 

@@ -5,7 +5,7 @@ import time
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Self
 
@@ -127,6 +127,21 @@ class Harness:
         return self._device.seconds_between(start, end) / runs
 
     def check(self, plan: Plan, notes: Collection[str]) -> CheckResult:
+        result = self._check(plan, notes)
+        if result.failure or Note.SEPARABLE not in notes:
+            return result
+        # Such a filter takes another path through the kernel.
+        usual = self._reference, self._samples
+        self._reference = Reference(self._problem, separable=True)
+        self._samples = list(self._reference.samples())
+        try:
+            failure = self._check(plan, notes).failure
+        finally:
+            self._reference, self._samples = usual
+            self._reset(0)
+        return replace(result, failure=failure and f"on a separable filter, {failure}")
+
+    def _check(self, plan: Plan, notes: Collection[str]) -> CheckResult:
         scan = self._run_and_scan(plan)
         if failure := self._memory_errors(plan, scan):
             return CheckResult(None, failure)

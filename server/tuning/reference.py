@@ -67,7 +67,7 @@ def tolerance(problem: Problem, precision: Precision) -> float:
 
 
 class Reference:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, separable: bool = False) -> None:
         self._problem = problem
         # Seeded, so that a check has the same result on every run.
         self._random = np.random.default_rng(0)
@@ -75,6 +75,8 @@ class Reference:
             self._pattern(spec.dtype, min(spec.size, period), position)
             for position, (spec, period) in enumerate(zip(problem.inputs, _PERIODS, strict=False))
         ]
+        if separable and isinstance(problem, Convolution):
+            self.patterns[1] = self._separable_filter(problem)
         wide = np.complex128 if problem.dtype.is_complex else np.float64
         # Two periods, so that the sum of two offsets within one needs no division.
         self._values = [np.tile(pattern.astype(wide), 2) for pattern in self.patterns]
@@ -109,6 +111,14 @@ class Reference:
                 values *= problem.activation.high
             values *= problem.reduction_length**-0.25 if position < 2 else 1
         return values.astype(dtype.numpy)
+
+    def _separable_filter(self, problem: Convolution) -> Array:
+        """For one channel in a group. The factors have so few bits that every dtype holds their products exactly."""
+        shapes = (problem.filters, math.prod(problem.w_size[:-1]), 1), (problem.filters, 1, problem.w_size[-1])
+        rows, columns = (self._random.choice([-1, 1], shape) * self._random.integers(1, 16, shape) for shape in shapes)
+        scale = 2.0 ** round(math.log2(problem.reduction_length**-0.25 / 80))
+        values: Array = (rows * columns * scale).ravel().astype(problem.dtype.numpy)
+        return values
 
     def _points(self, extents: Shape, terms_each: int) -> Iterator[Shape]:
         """The last element, the first, and random ones that favour the borders."""

@@ -22,7 +22,7 @@ from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View
 from tests.support.graphs import ACTIVATIONS, fused_case
 from tests.support.inprocess import inputs_of, on_device, problem_of, run_on_device
-from tests.support.nonfinite import LARGE_FILTERS, assert_confined, poisoned
+from tests.support.nonfinite import BLOCKS, LARGE_FILTERS, assert_confined, poisoned
 from tests.support.oracle import OPS, Case, assert_close, random_array, relative_error
 from tests.support.servers import run_command
 
@@ -157,6 +157,17 @@ def test_cufft_confines_nans_and_infinities_also_when_replayed(gpu, case, op):
         gpu.device.free(address)
 
 
+@pytest.mark.parametrize("op", ["forward", "dgrad"])
+@pytest.mark.parametrize(("case", "size"), BLOCKS)
+def test_cufft_in_blocks_equals_pytorch_and_confines_nans(gpu, case, size, op):
+    problem = problem_of(case, op)
+    for which in ([], [0]):
+        operands, expected = poisoned(case, op, which)
+        plan = gpu.build(problem, {"library": "cufft", "block": size})
+        actual = run_on_device(gpu, plan, problem, inputs_of(case, op, *operands, None))
+        assert_confined(actual, expected, case.dtype)
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_large_filter_gets_cufft_in_tiles_when_the_workspace_is_too_small_for_all(gpu, op):
     case, limit = Case((2, 1, 700, 300), (1, 1, 31, 31), padding=15), 4 * 2**20
@@ -176,7 +187,7 @@ def test_large_filter_gets_cufft_in_tiles_when_the_workspace_is_too_small_for_al
 )
 def test_cufft_comes_first_for_a_large_filter(gpu, x, w, op):
     problem = problem_of(Case((1, 1, *x), (1, 1, *w), padding=w[0] // 2), op)
-    assert next(recipes.candidate_tiers(gpu, problem, 2**32))[0].name == "cuFFT"
+    assert next(recipes.candidate_tiers(gpu, problem, 2**32))[0].name.startswith("cuFFT")
 
 
 def test_banned_engine_is_not_offered(gpu, monkeypatch):

@@ -7,7 +7,14 @@ import pytest
 from convserve.client import InvalidArgumentError
 from convserve.server.engines.base import Note
 from convserve.server.engines.rewrites import recipes
-from tests.support.direct import TEMPLATES, dot_products_case, every_recipe, template_case, with_epilogue
+from tests.support.direct import (
+    TEMPLATES,
+    dot_products_case,
+    every_recipe,
+    separable_case,
+    template_case,
+    with_epilogue,
+)
 from tests.support.inprocess import inputs_of, problem_of, run_on_device
 from tests.support.nonfinite import assert_confined, poisoned
 from tests.support.oracle import OPS, Case, assert_close, relative_error
@@ -44,6 +51,13 @@ def test_nan_reaches_exactly_the_results_that_depend_on_it(gpu, name, seed):
     operands, expected = poisoned(case, op, [op == "wgrad"])
     for actual in results(gpu, name, problem_of(case, op), inputs_of(case, op, *operands, case.bias_for(op)), 9):
         assert_confined(actual, expected, case.dtype)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_separable_filter_equals_pytorch(gpu, seed):
+    case, op, operands = separable_case(seed)
+    for actual in results(gpu, "tiled", problem_of(case, op), inputs_of(case, op, *operands, None), 3):
+        assert_close(actual, case.expected(op, *operands), case.dtype)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -1,5 +1,6 @@
 """Random problems for each of our own kernels, with PyTorch's results."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -71,3 +72,19 @@ def every_recipe(name, problem, processors):
     from convserve.server.engines.direct.provider import TEMPLATES
 
     return [{"template": name, "tiling": list(each)} for each in TEMPLATES[name].tilings(problem, processors)]
+
+
+def separable_case(seed):
+    """A case whose filter is an outer product, rounded; its direction; and x, w and dy."""
+    rng = np.random.default_rng(seed)
+    size, taps = [((40, 150), (7, 9)), ((9, 20, 31), (2, 7, 8)), ((31, 70), (12, 37))][seed % 3]
+    groups, layout = ((1, "channels_first"), (3, "channels_last"))[seed // 3 % 2]
+    dtype, stride = ("float32", "float64")[seed % 5 == 4], 1 + (seed % 4 == 3)
+    case = Case((2, groups, *size), (groups, 1, *taps), dtype, stride, 3, groups=groups, layout=layout)
+    x, w, dy = case.operands()
+    factors = [
+        rng.standard_normal((groups, 1, *[1] * axis, n, *[1] * (len(taps) - axis - 1))) for axis, n in enumerate(taps)
+    ]
+    # As in a derivative.
+    factors[-1][..., (taps[-1] - 1) // 2] *= seed % 2
+    return case, ("forward", "dgrad")[seed // 2 % 2], [x, math.prod(factors).astype(w.dtype), dy]

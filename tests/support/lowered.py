@@ -65,8 +65,6 @@ class EmulatedModule:
 
 
 class EmulatedCuda(CpuDevice):
-    load_module = EmulatedModule
-
     def launcher(self, kernel):
         return EmulatedLauncher(kernel)
 

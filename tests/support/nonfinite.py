@@ -18,6 +18,14 @@ LARGE_FILTERS = [
     Case((2, 1, 13, 14, 15), (2, 1, 4, 3, 5), padding=1, dilation=(2, 1, 1)),
 ]
 
+# Cases for an FFT in blocks, each with the size of a block.
+BLOCKS = [
+    (Case((2, 1, 1, 1001), (1, 1, 1, 65), padding=((0, 0), (32, 32))), (1, 256)),
+    (Case((1, 4, 70, 61), (6, 2, 9, 8), "float16", 1, ((3, 12), (11, 1)), (1, 2), 2, "channels_last"), (32, 48)),
+    (Case((2, 2, 30, 145), (3, 2, 6, 7), "complex64", padding=2, layout="channels_last"), (40, 32)),
+    (Case((1, 1, 23, 34, 45), (2, 1, 4, 3, 5), "float64", padding=1), (8, 36, 32)),
+]
+
 
 def poisoned(case, op, which, seed=0):
     """x, w and dy with three non-finite values in each of these inputs of `op`, and the result with NaNs for them."""

@@ -5,34 +5,30 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from convserve.core.dtypes import Shape, TensorSpec
+from convserve.core.dtypes import Shape
 from convserve.core.problem import Convolution, Direction, Role
 from convserve.server.common.alignment import aligned
 from convserve.server.engines.base import TwoStagePlan
-from convserve.server.engines.cuda.copies import copier
 from convserve.server.engines.cuda.device import CudaDevice
 from convserve.server.engines.cufft.library import Transform
 from convserve.server.engines.cufft.nonfinite import NonFiniteGuard
+from convserve.server.engines.cufft.signals import Signals, window
 from convserve.server.engines.cufft.spectra import Product, multiplier
-from convserve.server.engines.fourier import planes, signal_size
-from convserve.server.engines.strided_copy import Copy
-from convserve.server.engines.views import View, channels_first
+from convserve.server.engines.fourier import planes
 
 
 class FftPlan(TwoStagePlan):
     """The scratch memory holds each operand's marks and spectra, then one operand's signals, then cuFFT's own."""
 
-    def __init__(self, device: CudaDevice, dll: ctypes.CDLL, problem: Convolution, tight: bool) -> None:
+    def __init__(self, device: CudaDevice, dll: ctypes.CDLL, signals: Signals, cleanup: ExitStack) -> None:
+        """Takes over `cleanup`, unless it raises."""
         self._device = device
-        kernels = device.kernels
+        kernels, (problem, size, self._movers) = device.kernels, signals
         self._roles = (*problem.input_roles, problem.output_role)
         dtype = problem.dtype.accumulator
-        size = signal_size(problem, tight)
         lengths = tuple(length for length in size if length > 1)
         frequencies = math.prod(lengths[:-1]) * (lengths[-1] if dtype.is_complex else lengths[-1] // 2 + 1)
-        self._signal_bytes = {role: planes(problem, role) * math.prod(size) * dtype.itemsize for role in self._roles}
-        self._copies = {role: _signal_copy(problem, role, size) for role in self._roles}
-        self._copiers = {role: copier(kernels, copy) for role, copy in self._copies.items()}
+        signal_bytes = max(planes(problem, role) for role in self._roles) * math.prod(size) * dtype.itemsize
         self._multiply = multiplier(kernels, problem, frequencies, 1 / math.prod(size))
         used = {role: _used_points(problem, role, size) for role in problem.input_roles}
         self._guard = NonFiniteGuard(device, kernels, problem, size, used)
@@ -49,16 +45,14 @@ class FftPlan(TwoStagePlan):
             else:
                 self._offsets[role] = self._signal_offset
                 self._signal_offset += nbytes
-        self._library_offset = self._signal_offset + aligned(max(self._signal_bytes.values()))
+        self._library_offset = self._signal_offset + aligned(signal_bytes)
 
         self._transforms: dict[Role, Transform] = {}
-        with ExitStack() as cleanup:
-            for role in self._roles:
-                inverse = role in Product.of(problem).inverted
-                transform = Transform(dll, dtype, lengths, planes(problem, role), inverse)
-                cleanup.callback(transform.close)
-                self._transforms[role] = transform
-            self._cleanup = cleanup.pop_all()
+        for role in self._roles:
+            inverse = role in Product.of(problem).inverted
+            self._transforms[role] = Transform(dll, dtype, lengths, planes(problem, role), inverse)
+            cleanup.callback(self._transforms[role].close)
+        self._cleanup = cleanup.pop_all()
         self.scratch_bytes = self._library_offset + max(each.workspace_bytes for each in self._transforms.values())
 
     def transform_filter(self, w: int, transformed: int, scratch: int) -> None:
@@ -76,17 +70,14 @@ class FftPlan(TwoStagePlan):
         signal = scratch + self._signal_offset
         self._transform(role, spectra[role], signal, scratch)
         self._guard.spread(signal, marks, spectra[role])
-        copy = self._copies[role]
-        self._copiers[role](output + copy.target.offset, signal + copy.source.offset, 0)
+        self._movers[role](output, signal)
 
     def close(self) -> None:
         self._cleanup.close()
 
     def _to_spectrum(self, role: Role, address: int, marks: int, scratch: int) -> None:
         signal = scratch + self._signal_offset
-        copy = self._copies[role]
-        self._device.fill(signal, 0, self._signal_bytes[role])
-        self._copiers[role](signal + copy.target.offset, address + copy.source.offset, 0)
+        self._movers[role](address, signal)
         self._guard.mask(role, signal, marks)
         self._transform(role, signal, marks + self._mark_bytes[role], scratch)
 
@@ -94,21 +85,5 @@ class FftPlan(TwoStagePlan):
         self._transforms[role].run(source, target, scratch + self._library_offset, int(self._device.stream))
 
 
-def _window(problem: Convolution, role: Role) -> list[slice]:
-    """The slices of the zero-padded signals that hold an operand's elements."""
-    starts = [before if role is Role.X else 0 for before, _ in problem.padding]
-    steps = {Role.X: (1,) * problem.rank, Role.W: problem.dilation, Role.Y: problem.stride}[role]
-    axes = zip(starts, problem.extents(role)[2], steps, strict=True)
-    return [slice(at, at + (count - 1) * step + 1, step) for at, count, step in axes]
-
-
 def _used_points(problem: Convolution, role: Role, size: Shape) -> int:
-    return 1 + sum((part.stop - 1) * math.prod(size[axis + 1 :]) for axis, part in enumerate(_window(problem, role)))
-
-
-def _signal_copy(problem: Convolution, role: Role, size: Shape) -> Copy:
-    outer, channels, _ = problem.extents(role)
-    signals = View.dense(TensorSpec(problem.dtype.accumulator, (outer, channels, *size)))
-    signal = signals[[slice(None)] * 2 + _window(problem, role)].as_real()
-    operand = channels_first(View.dense(problem.spec(role)), problem.storage(role)).as_real()
-    return Copy(operand, signal) if role is problem.output_role else Copy(signal, operand)
+    return 1 + sum((part.stop - 1) * math.prod(size[axis + 1 :]) for axis, part in enumerate(window(problem, role)))

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import cast
 
 from convserve.core.problem import Convolution, Direction, Problem
-from convserve.server.engines.base import Candidate, Plan, Recipe
+from convserve.server.engines.base import Candidate, Note, Plan, Recipe
 from convserve.server.engines.cuda.device import CudaDevice
 from convserve.server.engines.cuda.estimates import Method
 from convserve.server.engines.cuda.loop_kernels import CudaLauncher
@@ -44,8 +44,17 @@ class DirectProvider(KernelProvider):
             for cost, tiling in sorted(costs)[:_TILINGS_PER_TEMPLATE]:
                 seconds = estimator.counted_seconds(problem, 1 + (problem.direction is Direction.WGRAD), cost)
                 found.append((seconds, f"{name} {'x'.join(map(str, tiling))}", {"template": name, "tiling": [*tiling]}))
+        notes = {"tiled": frozenset({Note.SEPARABLE})} if tiled.finds_factors(problem) else {}
         return [
-            Candidate(f"direct {name}", recipe, frozenset(), True, seconds, seconds, _COMPILE_SECONDS)
+            Candidate(
+                f"direct {name}",
+                recipe,
+                notes.get(recipe.get("template", ""), frozenset()),
+                True,
+                seconds,
+                seconds,
+                _COMPILE_SECONDS,
+            )
             for seconds, name, recipe in sorted(found, key=lambda each: each[0])
         ]
 

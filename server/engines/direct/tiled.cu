@@ -17,30 +17,83 @@ typedef Chunk Row[CHUNKS_PER_STEP][PITCH];
 typedef Chunk Filter[GROUP_RESULTS][TAP_ROWS][TAP_CHUNKS];
 typedef WORKING Sums[GROUP_RESULTS][Y::TILE][X::TILE];
 
+// A filter is separable if each row is a multiple of one of them, the pivot's, to within the rounding of every weight.
+struct Factors { WORKING of_row[FINDS_FACTORS ? TAP_ROWS : 1]; int pivot_row; bool is_separable; };
+
+INLINE WORKING weight_at(const Filter& filter, int row, int tap) { return filter[0][row][tap / CHUNK].element[tap % CHUNK]; }
+
+// The whole team calls this once `is_separable` is true, and its results hold after the next barrier.
+INLINE void find_factors(Factors& factors, const Filter& filter, int member) {
+    // The pivot is the largest weight near the centre, where a derivative has a zero. It need not be the largest of all.
+    int pivot_row = 0, pivot_tap = 0;
+    WORKING pivot = 0;
+    UNROLLED for (int corner = 0; corner < 8; ++corner) {
+        const int z = (Z::TAPS - 1 + corner / 4 * 2 * (Z::TAPS > 1)) / 2, y = (Y::TAPS - 1) / 2 + corner / 2 % 2;
+        const int row = z * Y::TAPS + y, tap = (X::TAPS - 1) / 2 + corner % 2;
+        if (fabs(weight_at(filter, row, tap)) > fabs(pivot)) pivot = weight_at(filter, row, tap), pivot_row = row, pivot_tap = tap;
+    }
+    if (member == 0) factors.pivot_row = pivot_row;
+    constexpr WORKING ROUNDING = sizeof(WORKING) == 4 ? 0x1p-19 : 0x1p-47, UNDERFLOW = 0x1p-100, MAX_FACTOR = 1024;
+    for (int i = member; i < TAP_ROWS * X::TAPS; i += TEAM) {
+        const int row = i / X::TAPS, tap = i % X::TAPS;
+        const WORKING factor = weight_at(filter, row, pivot_tap) / pivot, weight = weight_at(filter, row, tap);
+        const WORKING error = fabs(fma(factor, weight_at(filter, pivot_row, tap), -weight));
+        if (tap == 0) factors.of_row[row] = factor;
+        // A NaN or an infinity anywhere fails this test.
+        const bool is_close = error - ROUNDING * fabs(weight) <= UNDERFLOW * fabs(pivot) && fabs(factor) <= MAX_FACTOR;
+        if (!is_close) factors.is_separable = false;
+    }
+}
+
 // Adds COUNT taps of each row of the filter's plane `tap_z`. They start at a chunk, and their window at a step.
-template <int COUNT>
-INLINE void accumulate(Sums& sums, const Row* rows, int step, const Filter& filter, int tap_z, int first_chunk) {
+// IN_PASSES, each row of the window is filtered once, by the pivot's row, and then scaled for each result.
+template <int COUNT, bool IN_PASSES>
+INLINE void accumulate(Sums& sums, const Row* rows, int step, const Filter& filter, const Factors& factors, int tap_z, int first_chunk) {
     constexpr int CHUNKS = ceil_divide(SKEW + X::WINDOW_OF<COUNT>, CHUNK);
     repeat<Y::WINDOW, IS_UNROLLED>([&](int y) INLINED {
         Chunk row[CHUNKS];
         UNROLLED for (int i = 0; i < CHUNKS; ++i) row[i] = rows[y][i % CHUNKS_PER_STEP][step + i / CHUNKS_PER_STEP];
-        UNROLLED for (int ry = 0; ry < Y::TILE; ++ry) {
-            if (Y::tap(y, ry) < 0) continue;
-            UNROLLED for (int k = 0; k < GROUP_RESULTS; ++k) UNROLLED for (int first = 0; first < COUNT; first += CHUNK) {
-                const Chunk weights = filter[k][tap_z * Y::TAPS + Y::tap(y, ry)][first_chunk + first / CHUNK];
+        const auto add_row = [&](WORKING* totals, const Chunk* taps) INLINED {
+            UNROLLED for (int first = 0; first < COUNT; first += CHUNK) {
+                const Chunk weights = taps[first_chunk + first / CHUNK];
                 UNROLLED for (int i = 0; i < CHUNK; ++i) UNROLLED for (int rx = 0; rx < X::TILE; ++rx) {
                     if (first + i >= COUNT || X::position(rx, first + i) < 0) continue;
                     const int at = SKEW + X::position(rx, first + i);
-                    sums[k][ry][rx] = fma(row[at / CHUNK].element[at % CHUNK], weights.element[i], sums[k][ry][rx]);
+                    totals[rx] = fma(row[at / CHUNK].element[at % CHUNK], weights.element[i], totals[rx]);
                 }
+            }
+        };
+        WORKING filtered[X::TILE] = {};
+        if constexpr (IN_PASSES) add_row(filtered, filter[0][factors.pivot_row]);
+        UNROLLED for (int ry = 0; ry < Y::TILE; ++ry) {
+            if (Y::tap(y, ry) < 0) continue;
+            const int tap_row = tap_z * Y::TAPS + Y::tap(y, ry);
+            if constexpr (IN_PASSES) {
+                UNROLLED for (int rx = 0; rx < X::TILE; ++rx) sums[0][ry][rx] = fma(filtered[rx], factors.of_row[tap_row], sums[0][ry][rx]);
+            } else {
+                UNROLLED for (int k = 0; k < GROUP_RESULTS; ++k) add_row(sums[k][ry], filter[k][tap_row]);
             }
         }
     });
 }
 
+// A long row of taps goes in segments, which bounds the code and the registers.
+template <bool IN_PASSES>
+INLINE void add_plane(Sums& sums, const Row* rows, int step, const Filter& filter, const Factors& factors, int tap_z) {
+    constexpr int SEGMENTS = X::TAPS / SEGMENT, REST = X::TAPS % SEGMENT, CHUNKS = SEGMENT / CHUNK;
+    if constexpr (SEGMENTS > 0) {
+#pragma unroll 1
+        for (int i = 0; i < SEGMENTS; ++i)
+            accumulate<SEGMENT, IN_PASSES>(sums, rows, step + i * SEGMENT_STEPS, filter, factors, tap_z, i * CHUNKS);
+    }
+    if constexpr (REST > 0)
+        accumulate<REST, IN_PASSES>(sums, rows, step + SEGMENTS * SEGMENT_STEPS, filter, factors, tap_z, SEGMENTS * CHUNKS);
+}
+
 extern "C" __global__ void __launch_bounds__(BLOCK) convolve(const Arguments a) {
     __shared__ Row planes[TEAMS][ROWS];
     __shared__ Filter filters[TEAMS][GROUP_SOURCES];
+    __shared__ Factors factors[TEAMS];
     wait_for_earlier_kernels();
     const int team = TEAMS > 1 ? threadIdx.x / TEAM : 0, member = TEAMS > 1 ? threadIdx.x % TEAM : threadIdx.x;
     const int member_x = member % TEAM_COLUMNS, member_y = member / TEAM_COLUMNS;
@@ -73,6 +126,11 @@ extern "C" __global__ void __launch_bounds__(BLOCK) convolve(const Arguments a) 
         const int offset = FILTER_START + group * FILTER_GROUP + k * FILTER_RESULT + c * FILTER_SOURCE;
         filters[team][c][k][row][tap / CHUNK].element[tap % CHUNK] = widen(a.filter[offset + (row * X::TAPS + tap) * FILTER_TAP]);
     }
+    if constexpr (FINDS_FACTORS) {
+        if (member == 0) factors[team].is_separable = true;
+        __syncthreads();
+        find_factors(factors[team], filters[team][0], member);
+    }
 
     Sums sums[Z::TILE] = {};
 #pragma unroll 1
@@ -91,15 +149,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK) convolve(const Arguments a) 
         UNROLLED for (int rz = 0; rz < Z::TILE; ++rz) {
             const int tap_z = Z::tap(pass % Z::WINDOW, rz);
             if (tap_z < 0) continue;
-            // A long row of taps goes in segments, which bounds the code and the registers.
-            constexpr int SEGMENTS = X::TAPS / SEGMENT, STEPS = SEGMENT_STEPS, CHUNKS = SEGMENT / CHUNK;
-            if constexpr (SEGMENTS > 0) {
-#pragma unroll 1
-                for (int i = 0; i < SEGMENTS; ++i)
-                    accumulate<SEGMENT>(sums[rz], rows, member_x + i * STEPS, filter, tap_z, i * CHUNKS);
-            }
-            if constexpr (X::TAPS % SEGMENT > 0)
-                accumulate<X::TAPS % SEGMENT>(sums[rz], rows, member_x + SEGMENTS * STEPS, filter, tap_z, SEGMENTS * CHUNKS);
+            if (FINDS_FACTORS && factors[team].is_separable) add_plane<FINDS_FACTORS>(sums[rz], rows, member_x, filter, factors[team], tap_z);
+            else add_plane<false>(sums[rz], rows, member_x, filter, factors[team], tap_z);
         }
     }
 

@@ -28,6 +28,8 @@ _MAX_TERMS = 4096
 _SHARED_BYTES = 48 * 2**10
 _CHUNK_BYTES = 16
 _SEGMENT_TAPS = 32
+# With fewer along an axis, memory sets the time.
+_MIN_SEPARABLE_TAPS = 7
 _MAX_SUMS, _MAX_LOADS = 64, 24
 
 
@@ -68,6 +70,12 @@ def tilings(problem: Convolution, processors: int) -> dict[Tiling, Work]:
     return found
 
 
+def finds_factors(problem: Convolution) -> bool:
+    """Whether the kernel tests its filter, and runs a separable one in passes. A network's filters never are."""
+    is_one_channel = group_sizes(problem) == (1, 1) and problem.groups <= _MAX_CHANNELS
+    return is_one_channel and problem.rank > 1 and min(problem.w_size[-2:]) >= _MIN_SEPARABLE_TAPS
+
+
 def kernel(problem: Convolution, tiling: Tiling, processors: int) -> Kernel:
     team = _team(problem, tiling)
     z, y, x = team.axes
@@ -81,6 +89,7 @@ def kernel(problem: Convolution, tiling: Tiling, processors: int) -> Kernel:
         "TEAM_ROWS": team.rows,
         "TEAM_COLUMNS": team.columns,
         "IS_UNROLLED": products <= MAX_UNROLLED_PRODUCTS and y.window <= MAX_WINDOW,
+        "FINDS_FACTORS": finds_factors(problem),
         "SEGMENT": _segment(x),
         "SEGMENT_STEPS": _segment(x) * x.dilation // (x.up * x.step),
         **{f"FILTER_{name}": nbytes // w.dtype.itemsize for name, nbytes in places.items()},
@@ -99,7 +108,8 @@ def _team(problem: Convolution, tiling: Tiling) -> _Team:
     step_chunks, window_chunks = x.step // chunk, -(-(x.first % chunk + x.window) // chunk)
     plane_rows, row_chunks = (rows - 1) * y.step + y.window, (columns - 1) * step_chunks + window_chunks
     filter_chunks = math.prod(group_sizes(problem)) * z.taps * y.taps * -(-x.taps // chunk)
-    nbytes = _CHUNK_BYTES * (plane_rows * (row_chunks + -row_chunks % step_chunks) + filter_chunks)
+    factor_chunks = 2 + z.taps * y.taps // chunk * finds_factors(problem)
+    nbytes = _CHUNK_BYTES * (plane_rows * (row_chunks + -row_chunks % step_chunks) + filter_chunks + factor_chunks)
     return _Team([z, y, x], rows, columns, nbytes, -(-plane_rows * row_chunks // (rows * columns)), window_chunks)
 
 

@@ -7,14 +7,26 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from convserve.core.options import Precision
 from convserve.server.engines.cpu.device import CpuDevice
 from convserve.server.engines.cuda.estimates import Estimator
 from convserve.server.engines.direct import dot_products
-from tests.support.direct import TEMPLATES, dot_products_case, every_recipe, template_case, with_epilogue
+from convserve.server.memory.pool import MemoryPool
+from convserve.server.metrics.registry import DeviceMetrics
+from convserve.server.signature import Signature
+from convserve.server.tuning.harness import Harness
+from tests.support.direct import (
+    TEMPLATES,
+    dot_products_case,
+    every_recipe,
+    separable_case,
+    template_case,
+    with_epilogue,
+)
 from tests.support.inprocess import inputs_of, on_device, problem_of, run_on_device
-from tests.support.lowered import EmulatedCuda
+from tests.support.lowered import EmulatedCuda, EmulatedModule
 from tests.support.nonfinite import assert_confined, poisoned
-from tests.support.oracle import Case, assert_close
+from tests.support.oracle import Case, assert_close, relative_error
 
 provider = pytest.importorskip("convserve.server.engines.direct.provider")
 kernels = pytest.importorskip("convserve.server.engines.cuda.kernels")
@@ -25,12 +37,21 @@ def seeds(quick, count):
     return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(count)]
 
 
-def emulated(name, problem, inputs, seed):
-    """The result of one of the template's tilings."""
+def built(name, problem, seed, edit=str):
+    """A device, and the plan of one of the template's tilings."""
     device = EmulatedCuda()
-    device.processors = 2
+    device.processors, device.load_module = 2, lambda source: EmulatedModule(edit(source))
     recipes = every_recipe(name, problem, device.processors)
-    plan = provider.DirectProvider(device).build(problem, recipes[seed * 5 % len(recipes)])
+    return device, provider.DirectProvider(device).build(problem, recipes[seed * 5 % len(recipes)])
+
+
+def with_wrong_passes(source):
+    assert "factors.of_row[row] = factor;" in source
+    return source.replace("factors.of_row[row] = factor;", "factors.of_row[row] = 2 * factor;")
+
+
+def emulated(name, problem, inputs, seed, edit=str):
+    device, plan = built(name, problem, seed, edit)
     return run_on_device(SimpleNamespace(device=device), plan, problem, inputs)
 
 
@@ -66,6 +87,48 @@ def test_wgrad_keeps_a_nan_from_the_taps_that_meet_it_only_past_the_last_result(
     for seed in range(3):
         actual = emulated("wgrad", problem_of(case, "wgrad"), [dy, x], seed)
         assert np.isnan(actual).ravel().tolist() == [False] * 8 + [True]
+
+
+@needs_compiler
+@pytest.mark.parametrize("seed", seeds(0, 10))
+def test_only_a_separable_filter_runs_in_passes(seed):
+    case, op, (x, w, dy) = separable_case(seed)
+
+    def error(edit):
+        actual = emulated("tiled", problem_of(case, op), inputs_of(case, op, x, w, dy, None), seed, edit)
+        return relative_error(actual, case.expected(op, x, w, dy))
+
+    tolerance = 2e-6 if case.dtype == "float32" else 1e-14
+    assert error(str) < tolerance
+    assert error(with_wrong_passes) == pytest.approx(1)
+    w[..., 1, 1] *= 1 + 10 * tolerance
+    assert error(with_wrong_passes) < tolerance
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("weight", [0, np.nan, np.inf])
+def test_filter_with_no_factors_is_used_as_it_is(weight):
+    case, op, (x, w, dy) = separable_case(0)
+    w[..., 2:5, 3:6] = 0 if weight == 0 else w[..., 2:5, 3:6]
+    w[..., 0, 0], x = weight, np.abs(x)
+    actual = emulated("tiled", problem_of(case, op), [x, w], 0, with_wrong_passes)
+    np.testing.assert_allclose(actual[..., 3:, 3:], case.expected(op, x, w, dy)[..., 3:, 3:], atol=1e-4)
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("edit", [str, with_wrong_passes])
+def test_tuner_checks_the_passes_too(edit, dtype):
+    case = Case((1, 2, 20, 30), (2, 1, 7, 8), dtype, groups=2, bias=True, relu=True)
+    device, plan = built("tiled", problem := problem_of(case, "forward"), 0, edit)
+    signature = Signature(problem, Precision.DIRECT, False, 2**30, "test", timed=True)
+    with Harness(device, MemoryPool(device, DeviceMetrics()), signature) as harness:
+        list(harness.compute_reference())
+        failure = harness.check(plan, listed(case, "forward")[0].notes).failure
+        assert failure is None if edit is str else failure.startswith("on a separable filter, its error is")
+        assert harness.check(plan, ()).failure is None
 
 
 @pytest.mark.parametrize("device", [CpuDevice, pytest.param(EmulatedCuda, marks=[needs_compiler, pytest.mark.slow])])
