@@ -4,7 +4,6 @@ import math
 
 from convserve.core.problem import Convolution, Direction, StorageOrder
 from convserve.server.engines.direct.template import (
-    MAX_UNROLLED_PRODUCTS,
     MAX_WINDOW,
     Axis,
     Kernel,
@@ -12,6 +11,7 @@ from convserve.server.engines.direct.template import (
     Tiling,
     Work,
     axes_of,
+    can_unroll,
     filter_view,
     fitting_lanes,
     group_sizes,
@@ -46,7 +46,7 @@ def tilings(problem: Convolution, processors: int) -> dict[Tiling, Work]:
             z.tile * y.tile * x.tile * lanes <= _MAX_SUMS
             and x.loads * loaded * problem.dtype.itemsize <= 4 * _MAX_ROW_VALUES
             and max(z.window, y.window, x.window) <= MAX_WINDOW
-            and lanes * sources * z.tile * y.tile * x.products <= MAX_UNROLLED_PRODUCTS
+            and can_unroll((), x, lanes * sources * z.tile * y.tile)
         )
         if fits:
             filters = (
@@ -69,7 +69,7 @@ def kernel(problem: Convolution, tiling: Tiling, processors: int) -> Kernel:
 
 
 def _is_unrolled(problem: Convolution, axes: list[Axis], lanes: int) -> bool:
-    return _products(problem, axes, lanes) <= MAX_UNROLLED_PRODUCTS and axes[0].window * axes[1].window <= MAX_WINDOW
+    return can_unroll(axes[:2], axes[2], lanes * group_sizes(problem)[0])
 
 
 def _products(problem: Convolution, axes: list[Axis], lanes: int) -> int:

@@ -1,5 +1,6 @@
 """Turns a template and a problem into CUDA C++, in which every size is a constant. `template.cu` has its twins."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ _MAX_EXTENT, _MAX_STEP = 2**30, 2**10
 _IDLE_THREADS = 192
 # The code of one thread has at most this many products, which take NVRTC half a second.
 MAX_UNROLLED_PRODUCTS = 1600
+# It also goes through the steps at which a result meets no tap, before it finds that they are empty.
+_MAX_UNROLLED_STEPS = 3600
 # A longer window would not fit the registers, and its loops take long to compile even where they are empty.
 MAX_WINDOW = 64
 
@@ -111,6 +114,17 @@ def axes_of(problem: Convolution, tile: Sequence[int]) -> list[Axis]:
         else:
             axes.append(Axis(x, y, taps, stride, 1, dilation, before, size))
     return axes
+
+
+def can_unroll(outer: Sequence[Axis], x: Axis, repeats: int) -> bool:
+    """Whether the loops over these axes' windows may be written out, around a row's taps, `repeats` times."""
+    products = repeats * math.prod(axis.products for axis in (*outer, x))
+    steps = repeats * math.prod(axis.window * axis.tile for axis in outer) * x.tile * x.taps
+    return (
+        products <= MAX_UNROLLED_PRODUCTS
+        and steps <= _MAX_UNROLLED_STEPS
+        and math.prod(axis.window for axis in outer) <= MAX_WINDOW
+    )
 
 
 def group_sizes(problem: Convolution) -> tuple[int, int]:

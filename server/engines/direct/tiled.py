@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from convserve.core.problem import Convolution, Direction, StorageOrder
 from convserve.server.engines.direct.template import (
-    MAX_UNROLLED_PRODUCTS,
     MAX_WINDOW,
     Axis,
     Kernel,
@@ -13,12 +12,13 @@ from convserve.server.engines.direct.template import (
     Tiling,
     Work,
     axes_of,
+    can_unroll,
     filter_view,
     group_sizes,
     source_of,
 )
 
-_BLOCK, _TEAM_COLUMNS = 128, 16
+_BLOCK, _TEAM_SIZES, _TEAM_COLUMNS = 128, (128, 64), 16
 # The planes, rows and columns of results that one thread computes.
 _TILINGS = ((1, 1, 4), (1, 2, 4), (1, 4, 4), (1, 8, 4), (1, 1, 8), (1, 2, 8), (1, 4, 8), (1, 1, 16), (2, 4, 4))
 _MAX_CHANNELS = 4
@@ -61,7 +61,7 @@ def tilings(problem: Convolution, processors: int) -> dict[Tiling, Work]:
             and team.loads <= _MAX_LOADS
             and results * z.tile * y.tile * x.tile <= _MAX_SUMS
             and segment.window <= 2 * MAX_WINDOW
-            and results * z.tile * y.tile * segment.products <= MAX_UNROLLED_PRODUCTS
+            and can_unroll((), segment, results * z.tile * y.tile)
         )
         if fits:
             rows = z.products * (y.window * 8 * team.window_chunks + y.products * results * (x.products + x.taps + 4))
@@ -83,12 +83,11 @@ def kernel(problem: Convolution, tiling: Tiling, processors: int) -> Kernel:
     block, w = teams * team.rows * team.columns, filter_view(problem)
     steps = (stride * (size > 1) for size, stride in zip(w.shape, w.strides, strict=True))
     places = dict(zip(("START", "GROUP", "RESULT", "SOURCE", "TAP"), (w.offset, *steps), strict=True))
-    products = group_sizes(problem)[1] * z.tile * y.products * x.products
     constants = {
         "BLOCK": block,
         "TEAM_ROWS": team.rows,
         "TEAM_COLUMNS": team.columns,
-        "IS_UNROLLED": products <= MAX_UNROLLED_PRODUCTS and y.window <= MAX_WINDOW,
+        "IS_UNROLLED": can_unroll([y], x, group_sizes(problem)[1] * z.tile),
         "FINDS_FACTORS": finds_factors(problem),
         "SEGMENT": _segment(x),
         "SEGMENT_STEPS": _segment(x) * x.dilation // (x.up * x.step),
@@ -99,12 +98,20 @@ def kernel(problem: Convolution, tiling: Tiling, processors: int) -> Kernel:
 
 
 def _team(problem: Convolution, tiling: Tiling) -> _Team:
+    """The largest that fits the shared memory, or else the smallest."""
+    for threads in _TEAM_SIZES:
+        if (team := _team_of(problem, tiling, threads)).shared_bytes <= _SHARED_BYTES:
+            break
+    return team
+
+
+def _team_of(problem: Convolution, tiling: Tiling, threads: int) -> _Team:
     chunk = _CHUNK_BYTES // problem.dtype.accumulator.itemsize
     z, y, x = axes_of(problem, tiling)
     # A step must be whole chunks.
     x = x._replace(tile=x.tile + -x.tile % (x.up * chunk // math.gcd(chunk, x.down)))
-    columns = min(x.tiles, max(_TEAM_COLUMNS, _BLOCK // y.tiles))
-    rows = -(-y.tiles // -(-y.tiles // (_BLOCK // columns)))
+    columns = min(x.tiles, max(_TEAM_COLUMNS, threads // y.tiles))
+    rows = -(-y.tiles // -(-y.tiles // (threads // columns)))
     step_chunks, window_chunks = x.step // chunk, -(-(x.first % chunk + x.window) // chunk)
     plane_rows, row_chunks = (rows - 1) * y.step + y.window, (columns - 1) * step_chunks + window_chunks
     filter_chunks = math.prod(group_sizes(problem)) * z.taps * y.taps * -(-x.taps // chunk)

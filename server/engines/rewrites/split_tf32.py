@@ -18,7 +18,7 @@ _SUMMED_AXES = {Direction.FORWARD: (2, 2), Direction.DGRAD: (2, 1), Direction.WG
 
 @dataclass(frozen=True)
 class SplitTf32(Repack):
-    """If a1 is what TF32 keeps of a, and a2 the rest, then ab is a2 b1 + a1 b2 + a1 b1 to within 2**-18.
+    """If a1 is what TF32 keeps of a, and a2 the rest, then ab is a2 b1 + a1 b2 + a1 b1 to within 2**-18, bar underflow.
 
     So along the summed axis, the first operand becomes (a2, a1, a1) and the second (b1, b2, b1).
     """

@@ -172,3 +172,17 @@ def test_templates_are_listed_only_where_they_may_win(case, op, templates):
     candidates = listed(case, op)
     assert {each.recipe["template"] for each in candidates} == templates
     assert len(candidates) <= 4
+
+
+@pytest.mark.slow
+def test_tiling_still_compiles_for_a_shorter_piece_of_the_problem():
+    whole, last = (problem_of(Case((1, 1, rows, 50000), (1, 1, 15, 15), stride=2), "forward") for rows in (19, 17))
+    for recipe in every_recipe("tiled", whole, 132):
+        source = provider.TEMPLATES["tiled"].kernel(last, tuple(recipe["tiling"]), 132).source
+        assert kernels.compile_source(source, 75).startswith(b"\x7fELF")
+
+
+def test_large_stride_in_dgrad_is_not_written_out_for_the_compiler():
+    upsampling = Case((8, 21, 512, 512), (21, 1, 16, 16), "float16", 8, 4, groups=21, layout="channels_last")
+    assert listed(upsampling, "dgrad")
+    assert not listed(Case((8, 8, 16000), (8, 1, 127), stride=32, groups=8, layout="channels_last"), "dgrad")
