@@ -20,7 +20,7 @@ from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.tuning.budget import TimeBudget
 from convserve.server.tuning.candidates import CandidateSet
-from convserve.server.tuning.compile_costs import may_repay_compiling
+from convserve.server.tuning.compile_costs import compiles_quickly, may_repay_compiling
 from convserve.server.tuning.harness import Harness
 from convserve.server.tuning.probes import FAR_SLOWER, LONG_TRIAL_SECONDS, is_hopeless, may_win_by_far, probes_of
 
@@ -32,6 +32,8 @@ Family = tuple[str, bool, bool]
 _LISTED_SHARE, _VARIATIONS_SHARE, _COMPILED_SHARE = 0.55, 0.7, 0.8
 _OVERRUN_SHARE = 1.2
 _OPENING_TRIALS = 3
+# The estimates of our own kernels are up to this much too long.
+_RIVAL_RATIO = 2.0
 _FINALISTS, _FINAL_ROUNDS, _CLOSE_RATIO = 4, 5, 1.5
 # Unless it has to load something, a trial takes about this many runs, plus this many seconds.
 _RUNS_PER_TRIAL, _USUAL_TRIAL_SECONDS = 4, 0.02
@@ -138,6 +140,11 @@ class SearchStrategy:
         """Whether this is the best FFT at its other transform length. A quick one is timed past the budget."""
         leads = self._best_by_family.get(self._family(key)) == self._best
         return leads and self._best < LONG_TRIAL_SECONDS and self._admitted[key].notes == {Note.FFT}
+
+    def _is_quick_rival(self, key: str) -> bool:
+        """Whether this is a kernel of our own that may win. Its trial is short, so it runs past the budget."""
+        limit = min(_RIVAL_RATIO * self._best, LONG_TRIAL_SECONDS)
+        return compiles_quickly(self._admitted[key]) and self._expected(key) < limit
 
     def _start_compiling(
         self, admitted: dict[str, Candidate], compiling: dict[Future[None], str], best: float, ready: float
@@ -308,7 +315,9 @@ class SearchStrategy:
                 ready, _ = wait(compiling, _COMPILER_POLL_SECONDS, FIRST_COMPLETED)
             # A candidate that has finished compiling is worth going over the budget for.
             if not self._budget.allows(share=_OVERRUN_SHARE if ready else _COMPILED_SHARE):
-                return
+                ready = {each for each in ready if self._is_quick_rival(compiling[each])}
+                if not ready:
+                    return
             yield from self._budget.pause()
             if ready:
                 future = next(each for each in compiling if each in ready)

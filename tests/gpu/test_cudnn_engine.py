@@ -132,7 +132,7 @@ def test_cufft_leaves_the_filter_of_a_complex_transposed_convolution_unconjugate
 def test_cufft_confines_nans_and_infinities_also_when_replayed(gpu, case, op):
     problem = problem_of(case, op)
     listed = next(recipes.candidate_tiers(gpu, problem, 2**30))
-    recipe = next(each for each in listed if "cuFFT" in each.name and "as real" not in each.name).recipe
+    recipe = next(each for each in listed if each.name.endswith("cuFFT") and "as real" not in each.name).recipe
     plan = recipes.build(gpu, problem, recipe)
     *inputs, output = (gpu.device.allocate(spec.nbytes) for spec in (*problem.inputs, problem.output))
     workspace, actual = (
@@ -161,10 +161,16 @@ def test_cufft_confines_nans_and_infinities_also_when_replayed(gpu, case, op):
 @pytest.mark.parametrize(("case", "size"), BLOCKS)
 def test_cufft_in_blocks_equals_pytorch_and_confines_nans(gpu, case, size, op):
     problem = problem_of(case, op)
-    for which in ([], [0]):
+    for which in ([], [0], [1]):
         operands, expected = poisoned(case, op, which)
         plan = gpu.build(problem, {"library": "cufft", "block": size})
         actual = run_on_device(gpu, plan, problem, inputs_of(case, op, *operands, None))
+        if which == [1]:
+            # A NaN in the filter also meets the zeros around dy, so it fills its whole channel.
+            axes = tuple(
+                axis for axis in range(actual.ndim) if axis != (actual.ndim - 1 if "last" in case.layout else 1)
+            )
+            expected = np.where(np.isnan(expected).any(axes, keepdims=True), np.nan, expected)
         assert_confined(actual, expected, case.dtype)
 
 

@@ -193,3 +193,11 @@ def test_one_broken_candidate_at_start_up_does_not_disable_the_engine():
     build_one(engine, PROBLEM, engine.listed)
     with pytest.raises(EngineError, match="first is broken"):
         build_one(engine, PROBLEM, engine.listed[:1])
+
+
+@pytest.mark.parametrize(("estimate", "chosen"), [(0.015, "own"), (0.021, "ready")])
+def test_own_kernel_that_may_win_is_timed_although_another_trial_used_up_the_budget(estimate, chosen):
+    own = kernel("own", 0.007, estimate, compiles=True, compile_seconds=0.2)
+    engine = SimulatedEngine(kernel("ready", 0.5, 0.012), own)
+    engine.compiling.append(Future())
+    assert engine.search(budget=0.2).chosen.name == chosen
