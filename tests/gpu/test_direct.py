@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from convserve.client import InvalidArgumentError
+from convserve.core.dtypes import DType
 from convserve.server.engines.base import Note
 from convserve.server.engines.rewrites import recipes
+from convserve.server.engines.strided_copy import Copy
+from convserve.server.engines.views import View
 from tests.support.direct import (
     TEMPLATES,
     dot_products_case,
@@ -15,7 +19,7 @@ from tests.support.direct import (
     template_case,
     with_epilogue,
 )
-from tests.support.inprocess import inputs_of, problem_of, run_on_device
+from tests.support.inprocess import inputs_of, on_device, problem_of, run_on_device
 from tests.support.nonfinite import assert_confined, poisoned
 from tests.support.oracle import OPS, Case, assert_close, relative_error
 
@@ -75,6 +79,24 @@ def test_template_pinned_through_the_server(gpu, client, name, seed):
     own, reports = next(each for each in listed if f"direct {name}" in each.name), []
     case.check(client, op, algo=recipes.algorithm_id(own.recipe), precision="direct", on_stats=reports.append)
     assert reports[0].algorithm == own.name
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
+@pytest.mark.parametrize("length", [64, 67])
+def test_split_copy_keeps_22_bits_in_two_tf32_numbers(gpu, order, length):
+    stored = np.random.default_rng(0).standard_normal((3, 72, length), "f4")
+    stored.flat[:4] = np.inf, -np.inf, np.nan, np.finfo("f4").max
+    source = stored.transpose(order)
+    parts = np.full((3, *source.shape), np.nan, "f4")
+    views = (View(DType.FLOAT32, each.shape, each.strides) for each in (parts[0], source))
+    target, given = on_device(gpu, parts), on_device(gpu, stored)
+    gpu.device.copier(Copy(*views, tf32_offsets=(stored.nbytes, 2 * stored.nbytes)))(target, given, 0)
+    gpu.device.download(parts.ctypes.data, target, parts.nbytes)
+    gpu.device.synchronize()
+    leading, finite, trailing = parts
+    assert not (parts.view("u4") & 0x1FFF).any()
+    np.testing.assert_allclose(leading.astype("f8") + trailing, source, 2**-21)
+    np.testing.assert_array_equal(finite, np.where(np.isfinite(source), leading, 0))
 
 
 def split_candidate(gpu, case, op):
