@@ -35,7 +35,7 @@ _REWRITES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "skip_padding": (SkipPadding, ()),
     "split": (Split, ("tile",)),
     "split_softmax": (SplitSoftmax, ("outer", "inner")),
-    "split_tf32": (SplitTf32, ("storage", "channel_multiple", "pad_x")),
+    "split_tf32": (SplitTf32, ("storage", "channel_multiple", "dtype", "pad_x")),
     "unvector": (Unvector, ()),
 }
 _NAMES = {kind: name for name, (kind, _) in _REWRITES.items()}
