@@ -186,3 +186,18 @@ def test_large_stride_in_dgrad_is_not_written_out_for_the_compiler():
     upsampling = Case((8, 21, 512, 512), (21, 1, 16, 16), "float16", 8, 4, groups=21, layout="channels_last")
     assert listed(upsampling, "dgrad")
     assert not listed(Case((8, 8, 16000), (8, 1, 127), stride=32, groups=8, layout="channels_last"), "dgrad")
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_template_with_the_64_bit_offsets_of_a_huge_tensor(name, monkeypatch):
+    monkeypatch.setattr("convserve.server.engines.direct.template._MAX_NARROW_SIZE", 0)
+
+    def compiled_too(source):
+        assert "typedef long long INDEX" in source
+        assert kernels.compile_source(source, 90).startswith(b"\x7fELF")
+        return source
+
+    problem, inputs, expected = with_epilogue(*template_case(name, 3), 3)
+    assert_close(emulated(name, problem, inputs, 3, compiled_too), expected, problem.dtype)
