@@ -1,4 +1,4 @@
-"""Turns a template and a problem into CUDA C++, in which every size is a constant. `template.cu` has its twins."""
+"""Turns a template and a problem into CUDA C++, in which every size is a constant."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,7 @@ from convserve.server.engines.views import View, channels_first
 _MAX_NARROW_SIZE = 2**29
 # Positions along an axis are 32-bit.
 _MAX_EXTENT, _MAX_STEP = 2**30, 2**10
+# A processor with fewer threads than about this waits for latencies, so those that it lacks count as work too.
 _IDLE_THREADS = 192
 # The code of one thread has at most this many products, which take NVRTC half a second.
 MAX_UNROLLED_PRODUCTS = 1600
@@ -42,7 +43,7 @@ class Kernel(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What a tiling costs, as far as that can be counted."""
+    """What a tiling costs. The templates' weights for loads and set-up are rough, and suit an H200."""
 
     threads: int
     # Of each thread. A load or a conversion counts as the instructions that could have run in its place.
@@ -54,6 +55,8 @@ class Work(NamedTuple):
 
 
 class Axis(NamedTuple):
+    """At tap t, result r meets the source at (r * down + t * dilation - before) / up, if that is whole."""
+
     source: int = 1
     result: int = 1
     taps: int = 1
