@@ -30,9 +30,10 @@ class Engine:
         for provider in providers:
             provider.start(self.info.fingerprint)
 
-    def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
+    def candidates(self, problem: Problem, workspace_limit: int, is_workaround: bool = False) -> list[Candidate]:
         """Lists the main provider's best candidate, then the other providers' few, and then its remaining ones."""
-        main, *others = (self._labelled(each, each.candidates(problem, workspace_limit)) for each in self.providers)
+        asked = (each for each in self.providers if each.needs_workarounds or not is_workaround)
+        main, *others = (self._labelled(each, each.candidates(problem, workspace_limit)) for each in asked)
         return [*main[:1], *(candidate for listed in others for candidate in listed), *main[1:]]
 
     def variations(self, problem: Problem, recipe: Recipe) -> list[Candidate]:

@@ -16,6 +16,8 @@ class KernelProvider(ABC):
     name: str
     # All that decides which algorithms exist and what they compute. A change has every problem tuned again.
     versions: Mapping[str, str]
+    # Whether it may gain from the rewrites that split off an epilogue, or give a layer more channels.
+    needs_workarounds = True
 
     def start(self, fingerprint: str) -> None:  # noqa: B027
         """Called once, before any other method. Raises EngineUnavailableError if the provider cannot work here.

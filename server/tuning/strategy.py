@@ -88,6 +88,8 @@ class SearchStrategy:
             self._start_compiling(admitted, compiling, ready, ready)
             postponed = yield from self._try_postponed(postponed, compiling.values())
             if with_variations:
+                # Where one of our own kernels wins by far, no variation is worth its time.
+                yield from self._try_compiled(compiling, only_quick=True)
                 yield from self._try_variations(admitted)
             yield from self._try_compiled(compiling)
             yield from self._try_postponed(postponed, ())
@@ -151,6 +153,8 @@ class SearchStrategy:
     ) -> None:
         for key, candidate in admitted.items():
             if self._is_layer and not may_repay_compiling(candidate, ready):
+                continue
+            if compiles_quickly(candidate) and self._expected(key) > _RIVAL_RATIO * best:
                 continue
             is_new = candidate.compiles and key not in compiling.values()
             if is_new and self._budget.allows() and not is_hopeless(self._expected(key), best):
@@ -273,7 +277,10 @@ class SearchStrategy:
     def _try_variations(self, admitted: dict[str, Candidate]) -> Steps:
         """Hill-climbs from the fastest candidates, and keeps only the variations that gain."""
         leaders = [key for key in self.fastest_on_resident_tensors() or self.fastest_first() if key in admitted]
-        leaders = [key for key in leaders if self._seconds(key, resident=True) <= FAR_SLOWER * self._best]
+        limit = _CLOSE_RATIO * min((self._seconds(key, resident=True) for key in leaders), default=0)
+        leaders = [
+            key for key in leaders if self._seconds(key, resident=True) <= limit and not compiles_quickly(admitted[key])
+        ]
         varied = leaders[:_VARIED_LEADERS]
         if self._is_layer and leaders:
             # A shortlist has one setting of most kinds, so a family that is close may win at another.
@@ -309,10 +316,11 @@ class SearchStrategy:
                 return list(admitted)
         return []
 
-    def _try_compiled(self, compiling: dict[Future[None], str]) -> Steps:
-        while any(self._expected(key) <= FAR_SLOWER * self._best for key in compiling.values()):
+    def _try_compiled(self, compiling: dict[Future[None], str], only_quick: bool = False) -> Steps:
+        awaited = {each for each, key in compiling.items() if compiles_quickly(self._admitted[key]) or not only_quick}
+        while any(self._expected(compiling[each]) <= FAR_SLOWER * self._best for each in awaited):
             with self._budget.waiting():
-                ready, _ = wait(compiling, _COMPILER_POLL_SECONDS, FIRST_COMPLETED)
+                ready, _ = wait(awaited, _COMPILER_POLL_SECONDS, FIRST_COMPLETED)
             # A candidate that has finished compiling is worth going over the budget for.
             if not self._budget.allows(share=_OVERRUN_SHARE if ready else _COMPILED_SHARE):
                 ready = {each for each in ready if self._is_quick_rival(compiling[each])}
@@ -322,6 +330,7 @@ class SearchStrategy:
             if ready:
                 future = next(each for each in compiling if each in ready)
                 key = compiling.pop(future)
+                awaited.remove(future)
                 with self._candidates.rejecting_on_failure(key):
                     future.result()
                     if not is_hopeless(self._expected(key), self._best):

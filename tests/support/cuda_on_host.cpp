@@ -1,4 +1,4 @@
-// Just enough of CUDA to run a generated kernel on the CPU. A block's threads take turns, and switch at each barrier.
+// Just enough of CUDA to run a generated kernel on the CPU. A block's threads take turns, and switch while they wait.
 
 #include <math.h>
 #include <string.h>
@@ -12,7 +12,8 @@
 #define __launch_bounds__(...)
 
 static struct { unsigned x; } blockIdx, threadIdx;
-static ucontext_t scheduler, threads[256];
+static ucontext_t scheduler, threads[1024];
+static unsigned running;
 
 template <typename To, typename From> To bits_as(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
 inline float __uint_as_float(unsigned bits) { return bits_as<float>(bits); }
@@ -25,7 +26,18 @@ inline float half_of_pair_to_float(unsigned bits, bool is_second) { return half_
 inline unsigned short float_to_half(float value) { return bits_as<unsigned short>((_Float16)value); }
 inline void wait_for_earlier_kernels() {}
 
-inline void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
+struct Barrier {
+    unsigned arrived, passed;
+    void wait(const unsigned& threads_to_come) {
+        ++arrived;
+        for (const unsigned before = passed; passed == before;) {
+            if (arrived >= threads_to_come) arrived = 0, ++passed;
+            swapcontext(&threads[threadIdx.x], &scheduler);
+        }
+    }
+};
+static Barrier block_barrier;
+inline void __syncthreads() { block_barrier.wait(running); }
 
 template <typename T> T __shfl_xor_sync(unsigned, T value, int bit) {
     static T values[256];
@@ -37,17 +49,20 @@ template <typename T> T __shfl_xor_sync(unsigned, T value, int bit) {
     return value;
 }
 
+#include "tensor_cores_on_host.cpp"
 #include KERNEL
 
 static Arguments given;
-static bool has_ended[256];
+static bool has_ended[1024];
 static void (*function)(Arguments);
-static void run_thread() { function(given), has_ended[threadIdx.x] = true; }
+static void run_thread() { function(given), has_ended[threadIdx.x] = true, --running; }
 
-extern "C" void launch(void (*kernel)(Arguments), const Arguments* arguments, unsigned blocks, unsigned block, bool has_barriers) {
-    static char stacks[256][1 << 16];
+extern "C" void launch(void (*kernel)(Arguments), const Arguments* arguments, unsigned blocks, unsigned block, bool has_barriers, unsigned shared) {
+    static char stacks[1024][1 << 16];
     function = kernel, given = *arguments;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+        running = block;
+        memset(dynamic_shared, 0xff, dynamic_bytes = shared);
         for (threadIdx.x = 0; threadIdx.x < block; ++threadIdx.x) {
             if (!has_barriers) { function(given); continue; }
             ucontext_t& thread = threads[threadIdx.x];

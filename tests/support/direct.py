@@ -6,18 +6,22 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from convserve.server.engines.direct.template import Gpu
 from tests.support.graphs import ACTIVATIONS
 from tests.support.inprocess import inputs_of, problem_of
 from tests.support.oracle import FLOATS, Case, random_array, wide
 
-TEMPLATES = ("grouped", "tiled", "wgrad")
+ON_TENSOR_CORES = ("mma", "mma_wgrad")
+TEMPLATES = ("grouped", "tiled", "wgrad", *ON_TENSOR_CORES)
+# The emulated one has few processors, so that a block of wgrad takes several rounds.
+SMALL_GPU, H200 = Gpu(2, 90, 227 * 2**10), Gpu(132, 90, 227 * 2**10)
 
 
 def template_case(name, seed):
     """A case that the template takes, and its direction. Sizes are mostly odd, but aligned for every third seed."""
     rng = np.random.default_rng([seed, TEMPLATES.index(name)])
-    drawn = (_random_case(name, seed, rng) for _ in range(3))
-    return next(each for each in drawn if every_recipe(name, problem_of(*each), 1))
+    drawn = ((_tensor_core_case if name in ON_TENSOR_CORES else _random_case)(name, seed, rng) for _ in range(9))
+    return next(each for each in drawn if every_recipe(name, problem_of(*each), SMALL_GPU))
 
 
 def _random_case(name, seed, rng):
@@ -46,6 +50,30 @@ def _random_case(name, seed, rng):
     return Case(*shapes, FLOATS[seed // 2 % 4], *geometry, layout, bias=pick(True, False)), op
 
 
+def _tensor_core_case(name, seed, rng):
+    """By turns, the source's channels are whole chunks, are few, or the result's are few."""
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    rank, op = pick(1, 2, 2, 2, 3), "wgrad" if name == "mma_wgrad" else pick("forward", "dgrad")
+    taps = [pick(1, 2, 3, 3, *(4, 5, 7)[: 9 - 3 * rank]) for _ in range(rank)]
+    stride, dilation = ([pick(1, 1, 1, 2, 2, 3 if rank < 3 else 1) for _ in range(rank)] for _ in range(2))
+    groups, sources, results = pick(1, 1, 1, 3), pick(8, 16, 24, 40, 72), pick(8, 16, 24, 40, 72)
+    if seed % 4 == 1:
+        sources = pick(1, 2, 3, 5)
+    elif seed % 4 == 2 and op != "wgrad":
+        results = pick(1, 1, 2, 3, 4, 5, 35)
+    padding = [pick((0, 0), (size // 2,) * 2, (pick(0, 1, 4), pick(0, 3))) for size in taps]
+    size = [max(d * (k - 1) + 1 - sum(pair), 1) for k, d, pair in zip(taps, dilation, padding, strict=True)]
+    size = [int(each) for each in size + rng.integers({1: [700], 2: [20, 45], 3: [4, 9, 20]}[rank])]
+    channels, filters = (results, sources) if op == "dgrad" else (sources, results)
+    shapes = (pick(1, 2, 3), groups * channels, *size), (groups * filters, channels, *taps)
+    geometry = tuple(stride), tuple(padding), tuple(dilation), groups
+    dtype = ("float16", "float32", "bfloat16")[seed % 3]
+    return Case(*shapes, dtype, *geometry, "channels_last", bias=pick(True, False)), op
+
+
 def dot_products_case(seed):
     rng = np.random.default_rng(seed)
     channels, filters, size = int(rng.choice([20, 200])), int(rng.choice([6, 16, 35])), rng.integers(3, 6, 2).tolist()
@@ -67,11 +95,11 @@ def with_epilogue(case, op, seed):
     return replace(problem, residual=residual, activation=activation), inputs, expected
 
 
-def every_recipe(name, problem, processors):
+def every_recipe(name, problem, gpu):
     """Also the tilings that the provider would rank too low to list."""
     from convserve.server.engines.direct.provider import TEMPLATES
 
-    return [{"template": name, "tiling": list(each)} for each in TEMPLATES[name].tilings(problem, processors)]
+    return [{"template": name, "tiling": list(each)} for each in TEMPLATES[name].tilings(problem, gpu)]
 
 
 def separable_case(seed):

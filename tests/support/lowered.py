@@ -32,7 +32,9 @@ FLAGS = ("-shared", "-fPIC", "-w", "-ffp-contract=off", *CHECKS)
 def compiled(source):
     with tempfile.TemporaryDirectory() as folder:
         kernel, library = Path(folder, "kernel.cu"), Path(folder, "kernel.so")
-        kernel.write_text(source.replace(packaged("cuda/hardware.cu"), ""))
+        kernel.write_text(
+            source.replace(packaged("cuda/hardware.cu"), "").replace(packaged("cuda/tensor_cores.cu"), "")
+        )
         shim = Path(__file__).with_name("cuda_on_host.cpp")
         subprocess.run(["g++", *FLAGS, "-fno-gnu-unique", f'-DKERNEL="{kernel}"', shim, "-o", library], check=True)
         return ctypes.CDLL(str(library))
@@ -47,7 +49,7 @@ class EmulatedLauncher:
         pointers = [*addresses, *(table.elements.ctypes.data for table in self.schedule.kernel.tables)]
         arguments = (ctypes.c_void_p * len(pointers))(*pointers)
         shape = self.schedule.blocks, self.schedule.block
-        self.library.launch(self.library.generated, arguments, *shape, bool(self.kernel.reductions))
+        self.library.launch(self.library.generated, arguments, *shape, bool(self.kernel.reductions), 0)
 
     def close(self):
         pass
@@ -57,8 +59,8 @@ class EmulatedModule:
     def __init__(self, source):
         self.library = compiled(source)
 
-    def launcher(self, name, blocks, threads, arguments):
-        return lambda: self.library.launch(getattr(self.library, name), arguments, blocks, threads, True)
+    def launcher(self, arguments, name, blocks, threads, shared_bytes):
+        return lambda: self.library.launch(getattr(self.library, name), arguments, blocks, threads, True, shared_bytes)
 
     def close(self):
         pass

@@ -75,6 +75,7 @@ class CudaContext(CudaStream):
         self.uuid = uuid.UUID(bytes=check(driver.cuDeviceGetUuid(self._device)).bytes)
         self.device_count = int(check(driver.cuDeviceGetCount()))
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.float64_slowdown = self._attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")
         major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.architecture = 10 * major + minor

@@ -119,12 +119,13 @@ class Kernels:
         return self.function_launcher(kernel, grid, THREADS, arguments, overlaps)
 
     def function_launcher(
-        self, function: Any, blocks: int, threads: int, arguments: Any, overlaps: bool
+        self, function: Any, blocks: int, threads: int, arguments: Any, overlaps: bool, shared_bytes: int = 0
     ) -> Callable[[], None]:
         """A kernel that overlaps starts while the one before it ends, and must call `wait_for_earlier_kernels`."""
         config, pointer = driver.CUlaunchConfig(), ctypes.pointer(arguments)
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
         if overlaps and self._context.architecture >= _MIN_OVERLAPPING_ARCHITECTURE:
             attribute = driver.CUlaunchAttribute()
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -1,6 +1,7 @@
 """Compiles generated kernels on threads, and launches them."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -32,6 +33,7 @@ class LoopCompiler:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
         self._threads = ThreadPoolExecutor(min(host.cpu_count(), _MAX_THREADS), "convserve-nvrtc")
+        self._locks: dict[str, threading.Lock] = {}
 
     def start(self, kernel: Kernel) -> Future[None]:
         # Expressions are built on one thread only, since equal ones must be one object.
@@ -44,7 +46,12 @@ class LoopCompiler:
         self._threads.shutdown(cancel_futures=True)
 
     def _compile(self, source: str) -> None:
-        self._kernels.cubin(source, OPTIONS)
+        # Two routes may lead to one source, and then the second waits for the first.
+        with self._locks.setdefault(source, threading.Lock()):
+            try:
+                self._kernels.cubin(source, OPTIONS)
+            finally:
+                self._locks.pop(source, None)
 
 
 class Module:
@@ -54,9 +61,14 @@ class Module:
         self._context, self._kernels = context, kernels
         self._handle = check(driver.cuModuleLoadData(kernels.cubin(source, OPTIONS)))
 
-    def launcher(self, name: str, blocks: int, threads: int, arguments: Any) -> Callable[[], None]:
+    def launcher(
+        self, arguments: Any, name: str, blocks: int, threads: int, shared_bytes: int = 0
+    ) -> Callable[[], None]:
         function = check(driver.cuModuleGetFunction(self._handle, name.encode()))
-        return self._kernels.function_launcher(function, blocks, threads, arguments, True)
+        if shared_bytes:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+        return self._kernels.function_launcher(function, blocks, threads, arguments, True, shared_bytes)
 
     def close(self) -> None:
         try:
@@ -78,7 +90,7 @@ class CudaLauncher:
                 context.upload(address, table.elements.ctypes.data, table.elements.nbytes)
                 context.synchronize()
             module = cleanup.enter_context(closing(Module(context, kernels, _source(kernel))))
-            self._launch = module.launcher(NAME, schedule.blocks, schedule.block, self._addresses)
+            self._launch = module.launcher(self._addresses, NAME, schedule.blocks, schedule.block)
             self._cleanup = cleanup.pop_all()
 
     def run(self, addresses: Sequence[int]) -> None:

@@ -1,8 +1,16 @@
 // Forward and dgrad, channels-last. A thread computes LANES neighbouring channels of a tile in registers.
-// The filter is taps x GROUP_SOURCES x RESULT_CHANNELS, and is reversed for dgrad.
 
 // LANES is a multiple or a divisor of GROUP_RESULTS.
 constexpr int SOURCE_LANES = ceil_divide(LANES, GROUP_RESULTS) * GROUP_SOURCES;
+
+// The arranged filter is taps x GROUP_SOURCES x RESULT_CHANNELS.
+extern "C" __global__ void arrange_filter(const Arguments a) {
+    wait_for_earlier_kernels();
+    const unsigned number = blockIdx.x * ARRANGING_BLOCK + threadIdx.x;
+    unsigned rest = number;
+    const int result = take<GROUP_RESULTS>(rest), group = take<GROUPS>(rest), source = take<GROUP_SOURCES>(rest);
+    if (rest < Z::TAPS * Y::TAPS * X::TAPS) a.result[number] = a.filter[filter_offset(group, result, source, rest)];
+}
 
 extern "C" __global__ void __launch_bounds__(BLOCK) convolve(const Arguments a) {
     wait_for_earlier_kernels();

@@ -2,17 +2,18 @@
 
 import math
 
-from convserve.core.problem import Convolution, Direction, StorageOrder
+from convserve.core.problem import Convolution, Direction, Role, StorageOrder
+from convserve.server.engines.base import Note
 from convserve.server.engines.direct.template import (
     MAX_WINDOW,
     Axis,
-    Kernel,
+    Gpu,
+    Instance,
     Launch,
     Tiling,
-    Work,
     axes_of,
     can_unroll,
-    filter_view,
+    cost_of,
     fitting_lanes,
     group_sizes,
     source_lanes,
@@ -31,13 +32,13 @@ _MAX_DENSE_TERMS, _MAX_GROUP_SOURCES = 49, 8
 _MAX_SUMS, _MAX_ROW_VALUES = 64, 160
 
 
-def tilings(problem: Convolution, processors: int) -> dict[Tiling, Work]:
+def tilings(problem: Convolution, gpu: Gpu) -> dict[Tiling, float]:
     sources, results = group_sizes(problem)
     is_thin = sources <= _MAX_GROUP_SOURCES if problem.groups > 1 else problem.reduction_length <= _MAX_DENSE_TERMS
     is_last = problem.data_storage is StorageOrder.CHANNELS_LAST
     if problem.direction is Direction.WGRAD or not (is_last and is_thin and problem.groups * results > 1):
         return {}
-    found: dict[Tiling, Work] = {}
+    found: dict[Tiling, float] = {}
     for rows, columns, most in _TILINGS:
         lanes = fitting_lanes(problem, most)
         z, y, x = axes = axes_of(problem, (1, rows, columns))
@@ -53,19 +54,23 @@ def tilings(problem: Convolution, processors: int) -> dict[Tiling, Work]:
                 sources * x.taps * (z.taps * y.taps if _is_unrolled(problem, axes, lanes) else z.products * y.products)
             )
             loads = z.loads * y.loads * x.loads * (loaded + 4) + (filters + z.tile * y.tile * x.tile) * (lanes + 2)
-            found[y.tile, x.tile, lanes] = Work(
-                _threads(problem, axes, lanes), 40 + loads + _products(problem, axes, lanes)
+            found[y.tile, x.tile, lanes] = cost_of(
+                _threads(problem, axes, lanes), 40 + loads + _products(problem, axes, lanes), gpu
             )
     return found
 
 
-def kernel(problem: Convolution, tiling: Tiling, processors: int) -> Kernel:
+def notes(problem: Convolution, tiling: Tiling) -> frozenset[Note]:
+    return frozenset()
+
+
+def instance(problem: Convolution, tiling: Tiling, gpu: Gpu) -> Instance:
     rows, columns, lanes = tiling
     axes = axes_of(problem, (1, rows, columns))
     constants = {"BLOCK": _BLOCK, "LANES": lanes, "IS_UNROLLED": _is_unrolled(problem, axes, lanes)}
     launch = Launch("convolve", -(-_threads(problem, axes, lanes) // _BLOCK), _BLOCK)
-    order = filter_view(problem).move(3, 0).move(3, 1)
-    return Kernel(source_of("grouped.cu", problem, axes, constants), (launch,), filter_order=order)
+    weights = problem.spec(Role.W).size
+    return Instance(source_of(["direct/grouped.cu"], problem, axes, constants), (launch,), arranged_weights=weights)
 
 
 def _is_unrolled(problem: Convolution, axes: list[Axis], lanes: int) -> bool:

@@ -4,7 +4,7 @@
 #define UNROLLED _Pragma("unroll")
 #define CONSTANT __host__ __device__ constexpr
 
-// A pointer is null where the problem has no such operand.
+// A pointer is null where the problem has no such operand. A kernel `arrange_filter` writes its filter to `result`.
 struct Arguments { STORED *source, *filter, *bias, *residual, *result; WORKING* partial; };
 
 CONSTANT int floor_divide(int a, int b) { return a / b - (a % b < 0); }
@@ -30,6 +30,11 @@ template <int SOURCE_, int RESULT_, int TAPS_, int DOWN, int UP, int DILATION_, 
         const int reach = result * DOWN + tap * DILATION - BEFORE;
         return reach % UP ? -1 : reach / UP - FIRST;
     }
+    static INLINE bool is_used(int position) {
+        bool has_tap = false;
+        UNROLLED for (int result = 0; result < TILE; ++result) has_tap |= tap(position, result) >= 0;
+        return has_tap;
+    }
     static INLINE bool has_source(int at) { return (unsigned)at < (unsigned)SOURCE; }
     static INLINE bool has_result(int at) { return RESULT % TILE == 0 || at < RESULT; }
 };
@@ -40,6 +45,11 @@ template <INDEX SAMPLE, INDEX CHANNEL_, INDEX Z, INDEX Y, INDEX X_> struct Strid
         return sample * SAMPLE + channel * CHANNEL + z * Z + y * Y + x * X;
     }
 };
+
+// Taps are numbered across the axes, and backwards for dgrad.
+INLINE int filter_offset(int group, int result, int source, int tap) {
+    return FILTER_START + group * FILTER_GROUP + result * FILTER_RESULT + source * FILTER_SOURCE + tap * FILTER_TAP;
+}
 
 template <typename T, int WIDTH> struct alignas(sizeof(T) * WIDTH) Pack { T element[WIDTH]; };
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from convserve.core.dtypes import Shape
 from convserve.core.expressions import argument
 from convserve.core.formulas import activate
 from convserve.core.problem import Convolution, Direction, Role
+from convserve.server.engines.base import Note
 from convserve.server.engines.cuda.sources import STORED_TYPES, WORKING_TYPES, formula_text, packaged, prelude
 from convserve.server.engines.views import View, channels_first
 
@@ -23,35 +24,49 @@ MAX_UNROLLED_PRODUCTS = 1600
 _MAX_UNROLLED_STEPS = 3600
 # A longer window would not fit the registers, and its loops take long to compile even where they are empty.
 MAX_WINDOW = 64
+ARRANGING_BLOCK = 256
+_ADDING_BLOCK = 256
+# A thread that adds up splits takes at least this many.
+_MIN_ADDENDS, _MAX_ADDERS = 4, 32
 
 # The sizes that a template leaves open, such as the rows and columns of results that one thread computes.
 Tiling = tuple[int, ...]
+
+
+class Gpu(NamedTuple):
+    processors: int
+    architecture: int
+    # The most that one block may have.
+    shared_bytes: int
 
 
 class Launch(NamedTuple):
     function: str
     blocks: int
     threads: int
+    dynamic_shared_bytes: int = 0
 
 
-class Kernel(NamedTuple):
+class Instance(NamedTuple):
+    """A template, filled in for one problem and tiling."""
+
     source: str
     launches: tuple[Launch, ...]
     scratch_bytes: int = 0
-    # The filter in the order that the kernel wants, if that is not the given one.
-    filter_order: View | None = None
+    # The size of what its kernel `arrange_filter` writes, if it has one.
+    arranged_weights: int = 0
 
 
-class Work(NamedTuple):
-    """What a tiling costs. The templates' weights for loads and set-up are rough, and suit an H200."""
+class Template(Protocol):
+    """The module of a template."""
 
-    threads: int
-    # Of each thread. A load or a conversion counts as the instructions that could have run in its place.
-    instructions: float
+    def tilings(self, problem: Convolution, gpu: Gpu) -> dict[Tiling, float]:
+        """Those that fit, each with its cost in instructions. The weights in a cost are rough, and suit an H200."""
 
-    def cost(self, processors: int) -> float:
-        """In instructions. With few threads, the length of each decides the time."""
-        return self.instructions * (self.threads + _IDLE_THREADS * processors)
+    def notes(self, problem: Convolution, tiling: Tiling) -> frozenset[Note]: ...
+
+    def instance(self, problem: Convolution, tiling: Tiling, gpu: Gpu) -> Instance:
+        """The tiling may be that of a larger problem, of which this is a piece."""
 
 
 class Axis(NamedTuple):
@@ -105,13 +120,23 @@ def is_supported(problem: Convolution) -> bool:
     )
 
 
+def cost_of(threads: int, instructions: float, gpu: Gpu) -> float:
+    """A load counts as the instructions that could have run in its place. With few threads, their length decides."""
+    return instructions * (threads + _IDLE_THREADS * gpu.processors)
+
+
+def roles_of(problem: Convolution) -> tuple[Role, Role]:
+    """The source's and the result's."""
+    return (Role.Y, Role.X) if problem.direction is Direction.DGRAD else (Role.X, Role.Y)
+
+
 def axes_of(problem: Convolution, tile: Sequence[int]) -> list[Axis]:
     """Always three. dgrad is a forward convolution of dy, spread out by the stride, with the reversed filter."""
     axes = [Axis()] * (3 - problem.rank)
     for at, size in enumerate(tile[-problem.rank :]):
         x, y, taps, stride = problem.x_size[at], problem.y_size[at], problem.w_size[at], problem.stride[at]
         dilation, before = problem.dilation[at], problem.padding[at][0]
-        size = min(size, problem.extents(Role.X if problem.direction is Direction.DGRAD else Role.Y)[2][at])
+        size = min(size, problem.extents(roles_of(problem)[1])[2][at])
         if problem.direction is Direction.DGRAD:
             axes.append(Axis(y, x, taps, 1, stride, dilation, problem.span[at] - 1 - before, size + -size % stride))
         else:
@@ -152,23 +177,22 @@ def source_lanes(problem: Convolution, lanes: int, channels: int) -> int:
     return -(-lanes // group_sizes(problem)[1]) * channels
 
 
-def filter_view(problem: Convolution) -> View:
-    """The axes are the groups, a group's results, its sources, and the taps in the order that `axes_of` has them."""
-    view = channels_first(View.dense(problem.spec(Role.W)), problem.filter_storage).split(0, problem.groups)
-    taps = problem.spec(Role.W).size // (problem.filters * problem.group_channels)
-    view = View(view.dtype, (*view.shape[:3], taps), (*view.strides[:3], view.strides[-1]))
-    return (
-        view.move(1, 2)[[slice(None)] * 3 + [slice(None, None, -1)]] if problem.direction is Direction.DGRAD else view
-    )
+def adding_splits(weights: int, splits: int) -> tuple[dict[str, int], Launch]:
+    """The constants and the launch of `splits.cu`."""
+    totals = _ADDING_BLOCK // min(1 << (-(-splits // _MIN_ADDENDS) - 1).bit_length(), _MAX_ADDERS)
+    constants = {"SPLITS": splits, "ADDING_BLOCK": _ADDING_BLOCK, "TOTALS": totals}
+    return constants, Launch("add_splits", -(-weights // totals), _ADDING_BLOCK)
 
 
-def source_of(file: str, problem: Convolution, axes: Sequence[Axis], constants: Mapping[str, int]) -> str:
-    roles = (Role.Y, Role.X) if problem.direction is Direction.DGRAD else (Role.X, Role.Y)
+def source_of(files: Sequence[str], problem: Convolution, axes: Sequence[Axis], constants: Mapping[str, int]) -> str:
+    """A fourth axis is `Unmerged`, for mma.cu."""
+    roles = roles_of(problem)
     largest = max(problem.spec(role).size * _overhang(axes) for role in roles)
     integer, working = "int" if largest < _MAX_NARROW_SIZE else "long long", problem.dtype.accumulator
     sources, results = group_sizes(problem)
     shared = {"BATCH": problem.batch, "GROUPS": problem.groups, "GROUP_SOURCES": sources, "GROUP_RESULTS": results}
     shared |= {"RESULT_CHANNELS": problem.groups * results, "HAS_BIAS": problem.bias, "HAS_RESIDUAL": problem.residual}
+    shared |= {"ARRANGING_BLOCK": ARRANGING_BLOCK, **_filter_offsets(problem)}
     x = argument(0, working)
     return "\n".join(
         [
@@ -178,14 +202,25 @@ def source_of(file: str, problem: Convolution, axes: Sequence[Axis], constants: 
             f"#define ACTIVATION {formula_text(activate(problem.activation, x) if problem.activation else x)}",
             *(f"constexpr int {name} = {value:d};" for name, value in {**shared, **constants}.items()),
             packaged("direct/template.cu"),
-            *(f"typedef Axis<{_listed(axis)}> {name};" for name, axis in zip("ZYX", axes, strict=True)),
+            *(f"typedef Axis<{_listed(axis)}> {name};" for name, axis in zip((*"ZYX", "Unmerged"), axes, strict=False)),
             *(
                 f"typedef Strides<{_listed(_strides(problem, role))}> {name};"
                 for name, role in zip(("Source", "Result", "Weights"), (*roles, Role.W), strict=True)
             ),
-            packaged(f"direct/{file}"),
+            packaged(*files),
         ]
     )
+
+
+def _filter_offsets(problem: Convolution) -> dict[str, int]:
+    """The constants of `filter_offset` in template.cu."""
+    w = channels_first(View.dense(problem.spec(Role.W)), problem.filter_storage).split(0, problem.groups)
+    w = View(w.dtype, (*w.shape[:3], math.prod(problem.w_size)), (*w.strides[:3], w.strides[-1]))
+    if problem.direction is Direction.DGRAD:
+        w = w.move(1, 2)[[slice(None)] * 3 + [slice(None, None, -1)]]
+    steps = (stride * (size > 1) for size, stride in zip(w.shape, w.strides, strict=True))
+    offsets = zip(("START", "GROUP", "RESULT", "SOURCE", "TAP"), (w.offset, *steps), strict=True)
+    return {f"FILTER_{name}": nbytes // w.dtype.itemsize for name, nbytes in offsets}
 
 
 def _overhang(axes: Sequence[Axis]) -> int:

@@ -123,8 +123,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) convolve(const Arguments a) 
     for (int i = member; i < GROUP_SOURCES * GROUP_RESULTS * TAP_ROWS * X::TAPS; i += TEAM) {
         unsigned rest = i;
         const int tap = take<X::TAPS>(rest), row = take<TAP_ROWS>(rest), k = take<GROUP_RESULTS>(rest), c = rest;
-        const int offset = FILTER_START + group * FILTER_GROUP + k * FILTER_RESULT + c * FILTER_SOURCE;
-        filters[team][c][k][row][tap / CHUNK].element[tap % CHUNK] = widen(a.filter[offset + (row * X::TAPS + tap) * FILTER_TAP]);
+        filters[team][c][k][row][tap / CHUNK].element[tap % CHUNK] = widen(a.filter[filter_offset(group, k, c, row * X::TAPS + tap)]);
     }
     if constexpr (FINDS_FACTORS) {
         if (member == 0) factors[team].is_separable = true;

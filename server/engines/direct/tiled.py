@@ -4,16 +4,17 @@ import math
 from typing import NamedTuple
 
 from convserve.core.problem import Convolution, Direction, StorageOrder
+from convserve.server.engines.base import Note
 from convserve.server.engines.direct.template import (
     MAX_WINDOW,
     Axis,
-    Kernel,
+    Gpu,
+    Instance,
     Launch,
     Tiling,
-    Work,
     axes_of,
     can_unroll,
-    filter_view,
+    cost_of,
     group_sizes,
     source_of,
 )
@@ -45,13 +46,13 @@ class _Team(NamedTuple):
     window_chunks: int
 
 
-def tilings(problem: Convolution, processors: int) -> dict[Tiling, Work]:
+def tilings(problem: Convolution, gpu: Gpu) -> dict[Tiling, float]:
     sources, results = group_sizes(problem)
     is_planar = problem.data_storage is StorageOrder.CHANNELS_FIRST
     channels = max(sources, results) * (1 if is_planar else problem.groups)
     if problem.direction is Direction.WGRAD or channels > _MAX_CHANNELS or problem.reduction_length > _MAX_TERMS:
         return {}
-    found: dict[Tiling, Work] = {}
+    found: dict[Tiling, float] = {}
     for tiling in _TILINGS:
         team = _team(problem, tiling)
         z, y, x = team.axes
@@ -66,35 +67,36 @@ def tilings(problem: Convolution, processors: int) -> dict[Tiling, Work]:
         if fits:
             rows = z.products * (y.window * 8 * team.window_chunks + y.products * results * (x.products + x.taps + 4))
             instructions = 100 + sources * (z.window * (40 + 30 * team.loads) + rows) + results * y.tile * x.tile**2 / 4
-            found[z.tile, y.tile, x.tile] = Work(_teams(problem, team) * team.rows * team.columns, instructions)
+            found[z.tile, y.tile, x.tile] = cost_of(_teams(problem, team) * team.rows * team.columns, instructions, gpu)
     return found
 
 
-def finds_factors(problem: Convolution) -> bool:
+def _finds_factors(problem: Convolution) -> bool:
     """Whether the kernel tests its filter, and runs a separable one in passes. A network's filters never are."""
     is_one_channel = group_sizes(problem) == (1, 1) and problem.groups <= _MAX_CHANNELS
     return is_one_channel and problem.rank > 1 and min(problem.w_size[-2:]) >= _MIN_SEPARABLE_TAPS
 
 
-def kernel(problem: Convolution, tiling: Tiling, processors: int) -> Kernel:
+def notes(problem: Convolution, tiling: Tiling) -> frozenset[Note]:
+    return frozenset([Note.SEPARABLE] if _finds_factors(problem) else [])
+
+
+def instance(problem: Convolution, tiling: Tiling, gpu: Gpu) -> Instance:
     team = _team(problem, tiling)
     z, y, x = team.axes
     teams = max(min(_BLOCK // (team.rows * team.columns), _SHARED_BYTES // team.shared_bytes), 1)
-    block, w = teams * team.rows * team.columns, filter_view(problem)
-    steps = (stride * (size > 1) for size, stride in zip(w.shape, w.strides, strict=True))
-    places = dict(zip(("START", "GROUP", "RESULT", "SOURCE", "TAP"), (w.offset, *steps), strict=True))
+    block = teams * team.rows * team.columns
     constants = {
         "BLOCK": block,
         "TEAM_ROWS": team.rows,
         "TEAM_COLUMNS": team.columns,
         "IS_UNROLLED": can_unroll([y], x, group_sizes(problem)[1] * z.tile),
-        "FINDS_FACTORS": finds_factors(problem),
+        "FINDS_FACTORS": _finds_factors(problem),
         "SEGMENT": _segment(x),
         "SEGMENT_STEPS": _segment(x) * x.dilation // (x.up * x.step),
-        **{f"FILTER_{name}": nbytes // w.dtype.itemsize for name, nbytes in places.items()},
     }
     launch = Launch("convolve", -(-_teams(problem, team) // teams), block)
-    return Kernel(source_of("tiled.cu", problem, team.axes, constants), (launch,))
+    return Instance(source_of(["direct/tiled.cu"], problem, team.axes, constants), (launch,))
 
 
 def _team(problem: Convolution, tiling: Tiling) -> _Team:
@@ -115,7 +117,7 @@ def _team_of(problem: Convolution, tiling: Tiling, threads: int) -> _Team:
     step_chunks, window_chunks = x.step // chunk, -(-(x.first % chunk + x.window) // chunk)
     plane_rows, row_chunks = (rows - 1) * y.step + y.window, (columns - 1) * step_chunks + window_chunks
     filter_chunks = math.prod(group_sizes(problem)) * z.taps * y.taps * -(-x.taps // chunk)
-    factor_chunks = 2 + z.taps * y.taps // chunk * finds_factors(problem)
+    factor_chunks = 2 + z.taps * y.taps // chunk * _finds_factors(problem)
     nbytes = _CHUNK_BYTES * (plane_rows * (row_chunks + -row_chunks % step_chunks) + filter_chunks + factor_chunks)
     return _Team([z, y, x], rows, columns, nbytes, -(-plane_rows * row_chunks // (rows * columns)), window_chunks)
 

@@ -1,6 +1,6 @@
 // wgrad of a small filter over many pixels, in any layout. A thread sums one part of the filter in registers: LANES
 // filters, PART_CHANNELS channels and the axes' TAPS. A block has WIDTH parts, whose threads share the tiles of dy, and
-// SPLITS blocks share each part. A second kernel adds up their sums in a fixed order, so the result is deterministic.
+// SPLITS blocks share each part.
 
 // LANES is a multiple or a divisor of GROUP_RESULTS. If it spans groups, PART_CHANNELS is GROUP_SOURCES.
 constexpr int SOURCE_LANES = ceil_divide(LANES, GROUP_RESULTS) * PART_CHANNELS;
@@ -81,23 +81,11 @@ extern "C" __global__ void __launch_bounds__(BLOCK, BLOCKS_PER_PROCESSOR) sum_pa
     }
 }
 
-// A block adds up TOTALS weights.
 extern "C" __global__ void __launch_bounds__(ADDING_BLOCK) add_splits(const Arguments a) {
-    __shared__ WORKING shared[ADDING_BLOCK];
-    wait_for_earlier_kernels();
-    constexpr int ADDERS = ADDING_BLOCK / TOTALS;
-    unsigned rest = blockIdx.x * TOTALS + threadIdx.x % TOTALS;
-    WORKING total = 0;
-#pragma unroll 8
-    for (int split = threadIdx.x / TOTALS; split < SPLITS && rest < WEIGHTS; split += ADDERS)
-        total += a.partial[(INDEX)split * WEIGHTS + rest];
-    shared[threadIdx.x] = total;
-    __syncthreads();
-    if (threadIdx.x >= TOTALS || rest >= WEIGHTS) return;
-    UNROLLED for (int adder = 1; adder < ADDERS; ++adder) total += shared[adder * TOTALS + threadIdx.x];
-
-    const int within = take<WIDTH>(rest), lane = take<LANES>(rest), c = take<PART_CHANNELS>(rest);
-    const int x = take<X::TAPS>(rest), y = take<Y::TAPS>(rest), z = take<Z::TAPS>(rest);
-    const Part part(rest * WIDTH + within);
-    a.filter[Weights::of(part.filter + lane, part.channel + c, part.z + z, part.y + y, part.x + x)] = Narrow<STORED>::of(total);
+    add_up_splits<WEIGHTS>(a.partial, [&](unsigned rest, WORKING total) {
+        const int within = take<WIDTH>(rest), lane = take<LANES>(rest), c = take<PART_CHANNELS>(rest);
+        const int x = take<X::TAPS>(rest), y = take<Y::TAPS>(rest), z = take<Z::TAPS>(rest);
+        const Part part(rest * WIDTH + within);
+        a.filter[Weights::of(part.filter + lane, part.channel + c, part.z + z, part.y + y, part.x + x)] = Narrow<STORED>::of(total);
+    });
 }

@@ -5,21 +5,24 @@ import math
 from typing import NamedTuple
 
 from convserve.core.problem import Convolution, Direction, StorageOrder
+from convserve.server.engines.base import Note
 from convserve.server.engines.direct.template import (
     MAX_UNROLLED_PRODUCTS,
     MAX_WINDOW,
     Axis,
-    Kernel,
+    Gpu,
+    Instance,
     Launch,
     Tiling,
-    Work,
+    adding_splits,
     axes_of,
+    cost_of,
     fitting_lanes,
     source_lanes,
     source_of,
 )
 
-_BLOCK, _ADDING_BLOCK = 128, 256
+_BLOCK = 128
 # The rows and columns of dy that a thread takes at once; and its filters, and the most sums that it keeps.
 _TILES = ((1, 4), (1, 7), (1, 8), (2, 4), (2, 7), (4, 4), (4, 7), (7, 2))
 _LANES = ((2, 30), (2, 100), (4, 60), (4, 112), (8, 80))
@@ -30,8 +33,6 @@ _MAX_TAPS = 4096
 _MAX_WIDTH = 16
 _REGISTERS_PER_PROCESSOR, _MAX_REGISTERS = 2**16, 200
 _MIN_RESIDENT, _MAX_RESIDENT = 2, 8
-# A thread of the second kernel adds at least this many sums.
-_MIN_ADDENDS, _MAX_ADDERS = 4, 32
 
 
 class _Division(NamedTuple):
@@ -52,15 +53,15 @@ class _Division(NamedTuple):
     resident: int
 
 
-def tilings(problem: Convolution, processors: int) -> dict[Tiling, Work]:
+def tilings(problem: Convolution, gpu: Gpu) -> dict[Tiling, float]:
     is_thin = problem.group_channels <= (_MAX_GROUP_CHANNELS if problem.groups > 1 else _MAX_DENSE_CHANNELS)
     if problem.direction is not Direction.WGRAD or not is_thin or math.prod(problem.w_size) > _MAX_TAPS:
         return {}
     is_last = problem.data_storage is StorageOrder.CHANNELS_LAST
-    found: dict[Tiling, Work] = {}
+    found: dict[Tiling, float] = {}
     for tile, (most, max_sums) in itertools.product(_TILES, _LANES):
         lanes = fitting_lanes(problem, most if is_last else min(most, problem.group_filters))
-        division = _divide(problem, (*tile, lanes, max_sums), processors)
+        division = _divide(problem, (*tile, lanes, max_sums), gpu)
         z, y, x = division.axes
         products, window = division.sums * y.tile * x.tile, max(z.taps * y.window, x.window)
         if products > MAX_UNROLLED_PRODUCTS or division.registers > _MAX_REGISTERS or window > MAX_WINDOW:
@@ -70,34 +71,34 @@ def tilings(problem: Convolution, processors: int) -> dict[Tiling, Work]:
         loads = z.taps * y.loads * x.loads * (source_lanes(problem, lanes, division.channels) + load)
         instructions = division.rounds * (40 + products + loads + y.tile * x.tile * (lanes + load)) + 5 * division.sums
         threads = division.parts * division.splits * (_BLOCK // division.width)
-        found[y.tile, x.tile, lanes, division.sums] = Work(threads, instructions)
+        found[y.tile, x.tile, lanes, division.sums] = cost_of(threads, instructions, gpu)
     return found
 
 
-def kernel(problem: Convolution, tiling: Tiling, processors: int) -> Kernel:
-    axes, channels, _, parts, width, splits, *_, resident = _divide(problem, tiling, processors)
+def notes(problem: Convolution, tiling: Tiling) -> frozenset[Note]:
+    return frozenset()
+
+
+def instance(problem: Convolution, tiling: Tiling, gpu: Gpu) -> Instance:
+    axes, channels, _, parts, width, splits, *_, resident = _divide(problem, tiling, gpu)
     block, weights = _BLOCK // width * width, problem.output.size
-    totals = _ADDING_BLOCK // min(1 << (-(-splits // _MIN_ADDENDS) - 1).bit_length(), _MAX_ADDERS)
-    constants = {
+    constants, adding = adding_splits(weights, splits)
+    constants |= {
         "BLOCK": block,
         "BLOCKS_PER_PROCESSOR": resident,
         "LANES": tiling[2],
         "PART_CHANNELS": channels,
         "WIDTH": width,
-        "SPLITS": splits,
-        "ADDING_BLOCK": _ADDING_BLOCK,
-        "TOTALS": totals,
         **{f"FILTER_{name}": taps for name, taps in zip("ZYX", (1, 1, *problem.w_size)[-3:], strict=True)},
     }
-    launches = (
-        Launch("sum_parts", parts // width * splits, block),
-        Launch("add_splits", -(-weights // totals), _ADDING_BLOCK),
-    )
+    launches = Launch("sum_parts", parts // width * splits, block), adding
     scratch_bytes = splits * weights * problem.dtype.accumulator.itemsize
-    return Kernel(source_of("wgrad.cu", problem, axes, constants), launches, scratch_bytes)
+    return Instance(
+        source_of(["direct/splits.cu", "direct/wgrad.cu"], problem, axes, constants), launches, scratch_bytes
+    )
 
 
-def _divide(problem: Convolution, tiling: Tiling, processors: int) -> _Division:
+def _divide(problem: Convolution, tiling: Tiling, gpu: Gpu) -> _Division:
     rows, columns, lanes, max_sums = tiling
     z, y, x = axes_of(problem, (1, rows, columns))
     # Lanes that span groups load all their channels as one vector.
@@ -115,7 +116,7 @@ def _divide(problem: Convolution, tiling: Tiling, processors: int) -> _Division:
     registers = 30 + values * problem.dtype.accumulator.itemsize / 4
     resident = min(max(int(_REGISTERS_PER_PROCESSOR / registers) // _BLOCK, _MIN_RESIDENT), _MAX_RESIDENT)
     turns = -(-problem.batch * z.tiles * y.tiles * x.tiles // (_BLOCK // width))
-    rounds = -(-turns // max(processors * resident // (parts // width), 1))
+    rounds = -(-turns // max(gpu.processors * resident // (parts // width), 1))
     return _Division([z, y, x], channels, sums, parts, width, -(-turns // rounds), rounds, registers, resident)
 
 

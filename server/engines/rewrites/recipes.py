@@ -16,7 +16,7 @@ from convserve.server.engines.base import Candidate, EngineError, Note, OutOfMem
 from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
 from convserve.server.engines.rewrites.repack import Repack
-from convserve.server.engines.rewrites.routes import RewrittenProblem, Route, follow, tiers
+from convserve.server.engines.rewrites.routes import RewrittenProblem, Route, follow, is_workaround, tiers
 from convserve.server.engines.rewrites.script import Script, ScriptPlan
 from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
@@ -79,7 +79,9 @@ def by_estimate(by_route: Iterable[Sequence[Candidate]]) -> list[Candidate]:
 def route_candidates(engine: Engine, problem: Problem, route: Route, workspace_limit: int) -> list[Candidate]:
     inner = follow(problem, route)
     try:
-        kernels = engine.candidates(inner.problem, max(workspace_limit - inner.workspace_bytes, 0))
+        kernels = engine.candidates(
+            inner.problem, max(workspace_limit - inner.workspace_bytes, 0), is_workaround(problem, route)
+        )
     except OutOfMemoryError:
         # A shortage of memory is temporary, and must not change the order that deterministic choices follow.
         raise

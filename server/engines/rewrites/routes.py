@@ -74,6 +74,16 @@ def follow(problem: Problem, route: Route) -> RewrittenProblem:
     return reached
 
 
+def is_workaround(problem: Problem, route: Route) -> bool:
+    """Whether the route only suits the problem to a library. A kernel that is compiled for it needs no such help."""
+    kinds = set(map(type, route))
+    if kinds & {SpaceToDepth, SplitTf32}:
+        return True
+    if Split in kinds or not isinstance(problem, Convolution):
+        return False
+    return Residual in kinds or (Epilogue in kinds and not _must_separate_epilogue(problem))
+
+
 def _convolution_tiers(problem: Convolution, traits: Traits, workspace_limit: int) -> Iterator[list[Route]]:
     for_fft = _routes_to_fft_in_tiles(problem, traits, workspace_limit)
     if _within_limits(problem, traits):
@@ -117,9 +127,12 @@ def _epilogue_routes(problem: Convolution) -> list[Route]:
         return [(), *((Residual(), *rest) for rest in _epilogue_routes(Residual().inner(problem)))]
     if not problem.has_epilogue:
         return [()]
-    # An integer bias must be added in integers, and any bias also to the rows that a negative padding crops.
-    must_separate = problem.dtype.is_integer or any(after < 0 for _, after in problem.padding)
-    return [(Epilogue(),)] if must_separate else [(), (Epilogue(),)]
+    return [(Epilogue(),)] if _must_separate_epilogue(problem) else [(), (Epilogue(),)]
+
+
+def _must_separate_epilogue(problem: Convolution) -> bool:
+    """An integer bias must be added in integers, and any bias also to the rows that a negative padding crops."""
+    return problem.dtype.is_integer or any(after < 0 for _, after in problem.padding)
 
 
 def _routes(problem: Convolution, traits: Traits, fallback: bool) -> list[Route]:

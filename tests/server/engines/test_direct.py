@@ -16,6 +16,8 @@ from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature
 from convserve.server.tuning.harness import Harness
 from tests.support.direct import (
+    H200,
+    SMALL_GPU,
     TEMPLATES,
     dot_products_case,
     every_recipe,
@@ -40,9 +42,9 @@ def seeds(quick, count):
 def built(name, problem, seed, edit=str):
     """A device, and the plan of one of the template's tilings."""
     device = EmulatedCuda()
-    device.processors, device.load_module = 2, lambda source: EmulatedModule(edit(source))
-    recipes = every_recipe(name, problem, device.processors)
-    return device, provider.DirectProvider(device).build(problem, recipes[seed * 5 % len(recipes)])
+    vars(device).update(SMALL_GPU._asdict(), load_module=lambda source: EmulatedModule(edit(source)))
+    recipes = every_recipe(name, problem, SMALL_GPU)
+    return device, provider.DirectProvider(device).build(problem, recipes[seed * 101 % len(recipes)])
 
 
 def with_wrong_passes(source):
@@ -56,7 +58,7 @@ def emulated(name, problem, inputs, seed, edit=str):
 
 
 def listed(case, op):
-    device = SimpleNamespace(processors=132, estimator=Estimator(132, 2))
+    device = SimpleNamespace(**H200._asdict(), estimator=Estimator(132, 2))
     return provider.DirectProvider(device).candidates(problem_of(case, op), 2**30)
 
 

@@ -115,7 +115,7 @@ def test_problem_past_the_engines_limits_is_only_offered_in_tiles(op, limits):
     engine.traits = Traits(**limits)
     offered = []
     listing = engine.candidates
-    engine.candidates = lambda problem, limit: offered.append(problem) or listing(problem, limit)
+    engine.candidates = lambda problem, limit, _: offered.append(problem) or listing(problem, limit)
     check_all(engine, case, op, next(recipes.candidate_tiers(engine, problem_of(case, op), 2**30)))
     for problem in offered:
         assert problem.batch <= engine.traits.max_batch

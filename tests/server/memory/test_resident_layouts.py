@@ -43,7 +43,7 @@ class Rig:
             return run
 
         engine.traits, engine.device.copier = GPU_TRAITS, counting
-        engine.candidates = lambda problem, limit: listing(problem, limit)[: problem.data_storage is self.storage]
+        engine.candidates = lambda problem, limit, _: listing(problem, limit)[: problem.data_storage is self.storage]
         self.metrics = DeviceMetrics()
         self.scheduler = Scheduler(Runtime(engine, KernelCache(), Config(state_dir=folder, **settings), self.metrics))
 

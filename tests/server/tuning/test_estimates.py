@@ -47,7 +47,7 @@ class SimulatedEngine(CpuEngine):
         self.now += 1e-4
         return self.now
 
-    def candidates(self, problem, workspace_limit):
+    def candidates(self, problem, workspace_limit, is_workaround=False):
         return list(self.listed)
 
     def precompile(self, problem, recipe):
@@ -160,7 +160,7 @@ def test_untimed_choice_counts_a_rewrites_copies_and_a_fallback_kernel():
 
     def first(fused):
         engine = SimulatedEngine()
-        engine.candidates = lambda problem, _: [kernel("k", 1, fused if problem.has_epilogue else 1e-5)]
+        engine.candidates = lambda problem, *_: [kernel("k", 1, fused if problem.has_epilogue else 1e-5)]
         return next(recipes.candidate_tiers(engine, problem_of(case, "forward"), 2**30))[0].name
 
     assert (first(fused=3e-5), first(fused=3e-4)) == ("k", "separate epilogue > k")

@@ -39,7 +39,7 @@ class PlantedEngine(CpuEngine):
         super().__init__()
         self.fault, self.notes, self.open_plans = fault, frozenset(notes), 0
 
-    def candidates(self, problem, workspace_limit):
+    def candidates(self, problem, workspace_limit, is_workaround=False):
         right = next(each for each in super().candidates(problem, workspace_limit) if not each.notes)
         return [Candidate("planted", {**right.recipe, "planted": True}, self.notes), replace(right, name="right")]
 
@@ -183,7 +183,7 @@ def overwrites_the_filter(run, w, **_):
 def test_fault_that_staged_copies_would_hide_from_resident_tensors(fault, cause):
     engine = PlantedEngine(fault)
     listing, engine.traits = engine.candidates, Traits(StorageOrder.CHANNELS_LAST)
-    engine.candidates = lambda problem, limit: (
+    engine.candidates = lambda problem, limit, _: (
         listing(problem, limit) * (problem.data_storage is StorageOrder.CHANNELS_LAST)
     )
     right, planted = search(engine).trials
@@ -194,7 +194,7 @@ def test_fault_that_staged_copies_would_hide_from_resident_tensors(fault, cause)
 def test_route_that_cannot_be_listed_leaves_the_others():
     engine = PlantedEngine(lambda run, **_: run())
     listing, engine.traits = engine.candidates, Traits(StorageOrder.CHANNELS_LAST)
-    engine.candidates = lambda problem, limit: (
+    engine.candidates = lambda problem, limit, _: (
         fails(None) if problem == problem_of(CASE, "forward") else listing(problem, limit)
     )
     assert search(engine).chosen.name == "channels-last > planted"
@@ -269,7 +269,7 @@ class TimedEngine(CpuEngine):
         self.listed, self.near, self.now, self.compiled = listed, dict(near), 0.0, []
         self.open_plans, self.device.record_event = 0, lambda: self.now
 
-    def candidates(self, problem, workspace_limit):
+    def candidates(self, problem, workspace_limit, is_workaround=False):
         self.kernel = next(each for each in super().candidates(problem, workspace_limit) if not each.notes).recipe
         return self.offered(self.listed)
 

@@ -1,0 +1,215 @@
+"""The tilings of `mma.cu`, for forward and dgrad on tensor cores."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from convserve.core.dtypes import DType
+from convserve.core.problem import Convolution, Direction
+from convserve.server.engines.base import Note
+from convserve.server.engines.direct import fragments
+from convserve.server.engines.direct.fragments import CHUNK_BYTES, WARP, Box
+from convserve.server.engines.direct.template import (
+    MAX_WINDOW,
+    Axis,
+    Gpu,
+    Instance,
+    Launch,
+    Tiling,
+    axes_of,
+    group_sizes,
+    source_of,
+)
+
+_OCTET, _OCTET_BYTES = 8, 256
+_MAX_UNROLLED_PRODUCTS, _MAX_UNROLLED_TAPS, _MAX_UNROLLED_GATHERS = 320, 32, 16
+
+
+class _Tiling(NamedTuple):
+    # A tile of results.
+    planes: int
+    rows: int
+    columns: int
+    merged: int
+    octets: int
+    tile_warps: int
+    result_warps: int
+    # The depth of a slab, in matrix products.
+    steps: int
+    stages: int
+    box_samples: int = 0
+    box_rows: int = 0
+    box_columns: int = 0
+
+
+class _Block(NamedTuple):
+    axes: tuple[Axis, ...]
+    box: Box
+    threads: int
+    blocks: int
+    rounds: int
+    pitch: int
+    source_bytes: int
+    slice_bytes: int
+    # The slices of one block.
+    slices: int
+    shared_bytes: int
+    resident: int
+    # A warp's matrix products at one tap along x and one step.
+    products: int
+    sums: int
+
+
+def tilings(problem: Convolution, gpu: Gpu) -> dict[Tiling, float]:
+    if problem.direction is Direction.WGRAD or not fragments.takes(problem, gpu):
+        return {}
+    sources, results = group_sizes(problem)
+    depth, gathers = 2 * fragments.chunk_of(problem), fragments.is_gathered(problem)
+    axes = axes_of(problem, (1, 1, 1))
+    if gathers and not (fragments.can_gather(problem) and all(axis.up == 1 for axis in axes)):
+        return {}
+    mergings = [1]
+    if not gathers and problem.groups == 1 and results <= _OCTET // 2:
+        mergings = [
+            each
+            for each in range(2, _OCTET // results + 1)
+            if (each % axes[2].up == 0 and each not in (5, 6, 7)) or each == axes[2].up
+        ] or [1]
+    all_steps = -(-sources * (math.prod(problem.w_size) if gathers else 1) // depth)
+    found: dict[Tiling, float] = {}
+    for merged in mergings:
+        octets = -(-merged * results // _OCTET)
+        tiles = {
+            tuple(axis.tile for axis in _axes(problem, (planes, rows, columns), merged)[:3])
+            for planes in (1, 2, 4)[: 1 if gathers else 3]
+            for rows, columns in ((1, 1), (2, 1), (4, 1), (7, 1), (8, 1), (1, 2), (1, 4))
+        }
+        for tile, own, (tile_warps, result_warps), steps, stages in itertools.product(
+            sorted(tiles),
+            sorted({min(octets, each) for each in (2, 4, 8)}),
+            ((4, 1), (8, 1), (2, 2), (4, 2), (1, 4), (2, 4)),
+            [all_steps] if gathers else sorted({min(all_steps, each) for each in (1, 2, 4)}),
+            (1,) if gathers else (1, 2, 3),
+        ):
+            if own * (result_warps - 1) >= octets:
+                continue
+            box = fragments.best_box(problem.batch, _axes(problem, tile, merged), 16 * tile_warps, False)
+            tiling = _Tiling(tile[0], tile[1], tile[2], merged, own, tile_warps, result_warps, steps, stages, *box)
+            block = _block(problem, tiling, gpu)
+            if block.resident and stages <= block.rounds:
+                found[tiling] = _cycles(problem, tiling, block, gpu) * gpu.processors * fragments.INSTRUCTIONS_PER_CYCLE
+    return found
+
+
+def notes(problem: Convolution, tiling: Tiling) -> frozenset[Note]:
+    return fragments.arithmetic_notes(problem) | frozenset([Note.ZERO_TAPS] if _Tiling(*tiling).merged > 1 else [])
+
+
+def instance(problem: Convolution, tiling: Tiling, gpu: Gpu) -> Instance:
+    given = _Tiling(*tiling)
+    block, gathers = _block(problem, given, gpu), fragments.is_gathered(problem)
+    x = block.axes[2]
+    per_step = block.products * (1 if gathers else x.taps) * given.planes
+    constants = {
+        "BLOCK": block.threads,
+        "BLOCKS_PER_PROCESSOR": max(block.resident, 1),
+        "IS_GATHERED": gathers,
+        "MERGED": given.merged,
+        "OCTETS": given.octets,
+        "TILE_WARPS": given.tile_warps,
+        "RESULT_WARPS": given.result_warps,
+        "SLAB": given.steps * 2 * fragments.chunk_of(problem),
+        "STAGES": given.stages,
+        "SOURCE_PITCH": block.pitch,
+        "SHARED_BYTES": block.shared_bytes,
+        "UNROLLS_TAPS": (per_step <= _MAX_UNROLLED_PRODUCTS or x.up > 1) and x.taps <= _MAX_UNROLLED_TAPS,
+        "UNROLLS_STEPS": per_step * given.steps <= _MAX_UNROLLED_PRODUCTS
+        and gathers * given.steps * given.rows * given.columns <= _MAX_UNROLLED_GATHERS,
+        **block.box.constants,
+    }
+    source = source_of([*fragments.FILES, "direct/mma.cu"], problem, block.axes, constants)
+    slices = block.blocks // block.box.needed(problem.batch, block.axes) * block.slices
+    launch = Launch("convolve", block.blocks, block.threads, block.shared_bytes)
+    return Instance(source, (launch,), arranged_weights=slices * block.slice_bytes // problem.dtype.itemsize)
+
+
+def _axes(problem: Convolution, tile: Tiling, merged: int) -> tuple[Axis, ...]:
+    """The last is x before its results were merged."""
+    z, y, x = axes_of(problem, tile)
+    if merged == 1:
+        return z, y, x, x
+    given = x._replace(tile=merged)
+    return z, y, Axis(x.source, given.tiles, given.window, given.step, before=-given.first, tile=tile[2]), given
+
+
+def _block(problem: Convolution, tiling: _Tiling, gpu: Gpu) -> _Block:
+    axes, box = _axes(problem, tiling[:3], tiling.merged), Box(*tiling[-3:])
+    z, y, x = axes[:3]
+    (sources, results), itemsize = group_sizes(problem), problem.dtype.itemsize
+    threads, octets = WARP * tiling.tile_warps * tiling.result_warps, tiling.octets * tiling.result_warps
+    pitch, is_split = (2 * tiling.steps + 1) * CHUNK_BYTES, problem.dtype is DType.FLOAT32
+    if fragments.is_gathered(problem):
+        elements = box.pixels(y, x) * z.window * sources
+        source_bytes, taps, rounds, slices = elements * itemsize + -elements * itemsize % CHUNK_BYTES, 1, 1, 1
+        products, weights = y.tile * x.tile * tiling.octets, tiling.octets
+        fits = elements <= fragments.MAX_GATHERED * threads
+    else:
+        slabs = -(-sources * itemsize // (2 * CHUNK_BYTES * tiling.steps))
+        source_bytes, taps = box.pixels(y, x, True) * pitch, y.taps * x.taps
+        rounds, slices = slabs * z.window, slabs * z.taps
+        products, weights = y.products * x.tile // x.up * tiling.octets, y.taps * tiling.octets
+        fits = (
+            max(y.window, x.window) <= MAX_WINDOW
+            and products * z.tile * x.taps ** (x.up > 1) <= 2 * _MAX_UNROLLED_PRODUCTS
+        )
+    slice_bytes = taps * tiling.steps * octets * _OCTET_BYTES
+    shared_bytes = tiling.stages * (source_bytes + z.tile * slice_bytes)
+    sums = z.tile * y.tile * x.tile * tiling.octets * 4 * (1 + is_split)
+    resident = fragments.resident_blocks(threads, 40 + sums + 2 * weights * (1 + is_split), shared_bytes, gpu)
+    blocks = box.needed(problem.batch, axes) * problem.groups * -(-tiling.merged * results // (_OCTET * octets))
+    resident *= fits and sums <= fragments.MAX_SUMS
+    return _Block(
+        axes,
+        box,
+        threads,
+        blocks,
+        rounds,
+        pitch,
+        source_bytes,
+        slice_bytes,
+        slices,
+        shared_bytes,
+        resident,
+        products * (1 + 2 * is_split),
+        sums // (1 + is_split),
+    )
+
+
+def _loads(problem: Convolution, tiling: _Tiling, block: _Block) -> tuple[float, ...]:
+    """A block's cycles in the tensor cores, in shared memory, in the L2 cache and in other instructions."""
+    z, y, x = block.axes[:3]
+    warps, itemsize = block.threads // WARP, problem.dtype.itemsize
+    fetched = block.slice_bytes * block.slices * z.tile / z.up
+    if fragments.is_gathered(problem):
+        turns: float = tiling.steps * warps
+        shared = 1.0 * turns * (y.tile * x.tile * 16 / itemsize + 2 * tiling.octets)
+        other = block.source_bytes / itemsize / WARP * 20 + turns * (40 + y.tile * x.tile * 14)
+        fetched += block.source_bytes
+    else:
+        turns = block.slices * z.tile / z.up * tiling.steps * x.taps * warps
+        shared = turns * (4 * y.loads * x.tile / x.up + 2 * y.taps * tiling.octets)
+        source = block.rounds * block.source_bytes * (1 - CHUNK_BYTES / block.pitch)
+        other = (source * 20 + fetched * 4) / (CHUNK_BYTES * WARP) + shared / 3 * (1 + 8 * (itemsize == 4))
+        fetched += source
+    return (
+        1.6 * turns * block.products,
+        shared + fetched / 128,
+        fetched / 32,
+        (other + warps * (100 + 3 * block.sums)) / 4,
+    )
+
+
+def _cycles(problem: Convolution, tiling: _Tiling, block: _Block, gpu: Gpu) -> float:
+    loads, turns = _loads(problem, tiling, block), -(-block.blocks // gpu.processors)
+    latency = 1000 * (1 + block.rounds / tiling.stages**2)
+    return turns * (0.6 * max(loads) + 0.4 * sum(loads)) + -(-turns // block.resident) * (latency + 0.2 * sum(loads))

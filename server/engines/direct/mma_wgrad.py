@@ -1,0 +1,190 @@
+"""The tilings of `mma_wgrad.cu`, for wgrad on tensor cores."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from convserve.core.dtypes import DType
+from convserve.core.problem import Convolution, Direction
+from convserve.server.engines.base import Note
+from convserve.server.engines.direct import fragments
+from convserve.server.engines.direct.fragments import CHUNK_BYTES, WARP, Box
+from convserve.server.engines.direct.template import (
+    MAX_WINDOW,
+    Axis,
+    Gpu,
+    Instance,
+    Launch,
+    Tiling,
+    adding_splits,
+    axes_of,
+    source_of,
+)
+
+_FRAGMENT_ROWS = 16
+_MIN_WARPS, _MAX_WARPS = 4, 16
+_MAX_UNROLLED_PRODUCTS = 480
+
+
+class _Tiling(NamedTuple):
+    # Of dy, in a tile.
+    rows: int
+    filter_fragments: int
+    term_fragments: int
+    filter_warps: int
+    # The channels of a part.
+    slab: int
+    sharers: int
+    stages: int
+    box_samples: int
+    box_rows: int
+    box_columns: int
+
+
+class _Block(NamedTuple):
+    axes: list[Axis]
+    box: Box
+    threads: int
+    parts: int
+    splits: int
+    rounds: int
+    # The source's and dy's.
+    pitches: tuple[int, int]
+    shared_bytes: int
+    resident: int
+    # Of each thread.
+    sums: int
+
+
+def tilings(problem: Convolution, gpu: Gpu) -> dict[Tiling, float]:
+    chunk, gathers = fragments.chunk_of(problem), fragments.is_gathered(problem)
+    if problem.direction is not Direction.WGRAD or not fragments.takes(problem, gpu):
+        return {}
+    if problem.group_filters % chunk or (gathers and not fragments.can_gather(problem)):
+        return {}
+    channels, filter_fragments = problem.group_channels, -(-problem.group_filters // _FRAGMENT_ROWS)
+    found: dict[Tiling, float] = {}
+    for axes, own, filter_warps, slab, terms in itertools.product(
+        sorted({tuple(axes_of(problem, (1, rows, 1))) for rows in (2, 4, 7, 8)}),
+        sorted({min(filter_fragments, each) for each in (1, 2, 4)}),
+        (1, 2, 4),
+        [channels] if gathers else sorted({min(channels, each) for each in (16, 32, 64, 128)}),
+        (1, 2, 3, 4),
+    ):
+        term_fragments = -(-_terms(problem, slab) // _FRAGMENT_ROWS)
+        term_warps = -(-term_fragments // terms)
+        if own * (filter_warps - 1) >= filter_fragments or -(-term_fragments // term_warps) != terms:
+            continue
+        for sharers, turns, stages in itertools.product((1, 2, 4, 8), (1, 2, 4), (2, 3)):
+            if (
+                _MIN_WARPS <= sharers * filter_warps * term_warps <= _MAX_WARPS
+                and sharers * turns <= 32 // axes[1].tile
+            ):
+                box = fragments.best_box(problem.batch, axes, 2 * chunk * sharers * turns, True)
+                tiling = _Tiling(axes[1].tile, own, terms, filter_warps, slab, sharers, stages, *box)
+                if (block := _block(problem, tiling, gpu)).resident:
+                    found[tiling] = (
+                        _cycles(problem, tiling, block, gpu) * gpu.processors * fragments.INSTRUCTIONS_PER_CYCLE
+                    )
+    return found
+
+
+def notes(problem: Convolution, tiling: Tiling) -> frozenset[Note]:
+    """Past the edge of dy, a box multiplies x by zeros."""
+    return fragments.arithmetic_notes(problem) | {Note.ZERO_TAPS}
+
+
+def instance(problem: Convolution, tiling: Tiling, gpu: Gpu) -> Instance:
+    given = _Tiling(*tiling)
+    block = _block(problem, given, gpu)
+    weights = block.parts * block.sums * block.threads // given.sharers
+    constants, adding = adding_splits(weights, block.splits)
+    constants |= {
+        "BLOCK": block.threads,
+        "BLOCKS_PER_PROCESSOR": max(block.resident, 1),
+        "IS_GATHERED": fragments.is_gathered(problem),
+        "FILTER_FRAGMENTS": given.filter_fragments,
+        "TERM_FRAGMENTS": given.term_fragments,
+        "FILTER_WARPS": given.filter_warps,
+        "SLAB": given.slab,
+        "SHARERS": given.sharers,
+        "STAGES": given.stages,
+        "SOURCE_PITCH": block.pitches[0],
+        "RESULT_PITCH": block.pitches[1],
+        "SHARED_BYTES": block.shared_bytes,
+        **block.box.constants,
+    }
+    source = source_of([*fragments.FILES, "direct/splits.cu", "direct/mma_wgrad.cu"], problem, block.axes, constants)
+    summing = Launch("sum_parts", block.parts * block.splits, block.threads, block.shared_bytes)
+    return Instance(source, (summing, adding), block.splits * weights * DType.FLOAT32.itemsize)
+
+
+def _terms(problem: Convolution, slab: int) -> int:
+    return slab * (math.prod(problem.w_size) if fragments.is_gathered(problem) else problem.w_size[-1])
+
+
+def _pitch(channels: int, itemsize: int) -> int:
+    """Eight pixels of 16 bytes, or in float32 four of 32, must lie in different banks."""
+    unit = CHUNK_BYTES * itemsize // 2
+    return (-(-channels * itemsize // unit) | 1) * unit
+
+
+def _block(problem: Convolution, tiling: _Tiling, gpu: Gpu) -> _Block:
+    z, y, x = axes = axes_of(problem, (1, tiling.rows, 1))
+    box, itemsize, gathers = Box(*tiling[-3:]), problem.dtype.itemsize, fragments.is_gathered(problem)
+    term_warps = -(-_terms(problem, tiling.slab) // (_FRAGMENT_ROWS * tiling.term_fragments))
+    threads = WARP * tiling.filter_warps * term_warps * tiling.sharers
+    filters = tiling.filter_warps * tiling.filter_fragments * _FRAGMENT_ROWS
+    pitches = _pitch(tiling.slab, itemsize), _pitch(filters, itemsize)
+    taps, is_split = 1 if gathers else y.taps, problem.dtype is DType.FLOAT32
+    sums = taps * tiling.filter_fragments * tiling.term_fragments * 8
+    parts = problem.groups * -(-problem.group_filters // filters)
+    shared_bytes, gathered = tiling.stages * math.prod(box) * y.tile * pitches[1], 0
+    if gathers:
+        elements = box.pixels(y, x) * z.window * tiling.slab
+        shared_bytes, gathered = shared_bytes + elements * itemsize + CHUNK_BYTES, -(-elements // threads)
+    else:
+        shared_bytes += tiling.stages * box.pixels(y, x, True) * pitches[0]
+        parts *= -(-problem.group_channels // tiling.slab) * z.taps
+    shared_bytes = max(shared_bytes, (tiling.sharers > 1) * sums * 4 * threads // tiling.sharers)
+    operands = 4 * (min(taps, y.tile) * tiling.filter_fragments + tiling.term_fragments)
+    resident = fragments.resident_blocks(
+        threads, 40 + (sums + operands) * (1 + is_split) + 2 * gathered, shared_bytes, gpu
+    )
+    resident *= (
+        sums * (1 + is_split) <= fragments.MAX_SUMS
+        and gathered <= fragments.MAX_GATHERED // 2
+        and y.window <= MAX_WINDOW
+        and y.tile * sums // 4 * (1 + 2 * is_split) <= _MAX_UNROLLED_PRODUCTS
+    )
+    # All blocks must run at once, or the last few would double the time.
+    boxes = box.needed(problem.batch, axes)
+    rounds = -(-boxes // max(gpu.processors * resident // parts, 1))
+    return _Block(axes, box, threads, parts, -(-boxes // rounds), rounds, pitches, shared_bytes, resident, sums)
+
+
+def _loads(problem: Convolution, tiling: _Tiling, block: _Block) -> tuple[float, ...]:
+    """A round's cycles in the tensor cores, in shared memory, in the L2 cache and in other instructions."""
+    z, y, x = block.axes
+    itemsize, tiles = problem.dtype.itemsize, math.prod(block.box)
+    turns = block.threads // WARP * tiles * itemsize / (2 * CHUNK_BYTES * tiling.sharers)
+    fetched = tiles * y.tile * tiling.filter_warps * tiling.filter_fragments * _FRAGMENT_ROWS * itemsize
+    source, other = block.box.pixels(y, x) * tiling.slab * itemsize, 0.0
+    if fragments.is_gathered(problem):
+        source, rows = source * z.window, y.tile * 4 / itemsize
+        other = source / itemsize / WARP * 20 + turns * tiling.term_fragments * (30 + 14 * y.tile)
+    else:
+        rows = y.loads
+    shared = turns * 4 * (rows * tiling.term_fragments + y.tile * tiling.filter_fragments)
+    fetched += source
+    other += fetched * 20 / (CHUNK_BYTES * WARP) + shared / 4 * (1 + 15 * (itemsize == 4)) + block.threads / WARP * 60
+    return 1.6 * turns * y.tile * block.sums / 4 * (itemsize - 1), shared + fetched / 128, fetched / 32, other / 4
+
+
+def _cycles(problem: Convolution, tiling: _Tiling, block: _Block, gpu: Gpu) -> float:
+    loads, turns = _loads(problem, tiling, block), -(-block.parts * block.splits // gpu.processors)
+    partial = turns * block.sums * 4 * block.threads / tiling.sharers / 10 + 200 * tiling.sharers
+    waiting = block.rounds * (500 / tiling.stages + 0.2 * sum(loads)) + loads[2]
+    return (
+        turns * block.rounds * (0.6 * max(loads) + 0.4 * sum(loads)) + -(-turns // block.resident) * waiting + partial
+    )
