@@ -11,7 +11,7 @@ from convserve.core.problem import Problem
 from convserve.server.common.problem_format import problem_from_json, problem_to_json
 
 # Raise this when a change to the tuner, a rewrite or an engine should make old results be tuned again.
-TUNER_VERSION = 6
+TUNER_VERSION = 7
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Flag, StrEnum, auto
 from typing import Any, Protocol
 
 from convserve.core.problem import StorageOrder
@@ -49,6 +49,19 @@ class Note(StrEnum):
     # It runs a filter that is separable to within rounding in passes, and any other as it is.
     SEPARABLE = "separable"
     NONDETERMINISTIC = "nondeterministic"
+
+
+class Purpose(Flag):
+    """What a route of rewrites is for, where it is not needed to solve the problem at all."""
+
+    SEPARATE_EPILOGUE = auto()
+    STRIDES_AS_CHANNELS = auto()
+    PADDED_CHANNELS = auto()
+    # Any other form that only a library's matrix products gain from.
+    MATRIX_SHAPE = auto()
+
+
+NO_PURPOSE = Purpose(0)
 
 
 @dataclass(frozen=True)

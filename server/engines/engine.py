@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from convserve.core.problem import Problem
 from convserve.server.common.engine_info import EngineInfo
-from convserve.server.engines.base import Candidate, EngineError, Plan, Recipe, Traits
+from convserve.server.engines.base import NO_PURPOSE, Candidate, EngineError, Plan, Purpose, Recipe, Traits
 from convserve.server.engines.device import Device
 from convserve.server.engines.provider import KernelProvider
 
@@ -30,9 +30,9 @@ class Engine:
         for provider in providers:
             provider.start(self.info.fingerprint)
 
-    def candidates(self, problem: Problem, workspace_limit: int, is_workaround: bool = False) -> list[Candidate]:
+    def candidates(self, problem: Problem, workspace_limit: int, purposes: Purpose = NO_PURPOSE) -> list[Candidate]:
         """Lists the main provider's best candidate, then the other providers' few, and then its remaining ones."""
-        asked = (each for each in self.providers if each.needs_workarounds or not is_workaround)
+        asked = (each for each in self.providers if not each.gains_nothing_from & purposes)
         main, *others = (self._labelled(each, each.candidates(problem, workspace_limit)) for each in asked)
         return [*main[:1], *(candidate for listed in others for candidate in listed), *main[1:]]
 

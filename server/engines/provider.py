@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 
 from convserve.core.problem import Problem
-from convserve.server.engines.base import Candidate, EngineError, Plan, Recipe
+from convserve.server.engines.base import NO_PURPOSE, Candidate, EngineError, Plan, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -16,8 +16,8 @@ class KernelProvider(ABC):
     name: str
     # All that decides which algorithms exist and what they compute. A change has every problem tuned again.
     versions: Mapping[str, str]
-    # Whether it may gain from the rewrites that split off an epilogue, or give a layer more channels.
-    needs_workarounds = True
+    # It is not asked for candidates behind a route that has one of these purposes.
+    gains_nothing_from = NO_PURPOSE
 
     def start(self, fingerprint: str) -> None:  # noqa: B027
         """Called once, before any other method. Raises EngineUnavailableError if the provider cannot work here.

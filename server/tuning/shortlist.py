@@ -16,6 +16,7 @@ from convserve.server.tuning.probes import FAR_SLOWER
 
 # A kind is left out once it has been this far behind the winner on this many similar problems, and never closer.
 _CLOSE_RATIO, _MIN_LOSSES = 1.2, 2
+_LARGE_GAIN_SHARE = 0.5
 _SETTINGS_PER_KIND, _COMPILED_KINDS = 4, 3
 # Problems whose operations differ by more than this factor say nothing about each other.
 _SIMILAR_OPERATIONS = 16
@@ -61,8 +62,14 @@ def worth_compiling_ahead(listed: Sequence[Listed]) -> list[Listed]:
 
 def for_first_choice(listed: Sequence[Listed]) -> list[Listed]:
     """The best by estimate, and a generated kernel if there is one: estimates cannot tell where that wins."""
-    generated = next((each for each in listed if compiles_quickly(each.candidate)), None)
+    generated = next((each for each in listed if _may_beat(each.candidate, listed[0].candidate)), None)
     return [*listed[:1], *([generated] if generated and generated is not listed[0] else [])]
+
+
+def _may_beat(candidate: Candidate, first: Candidate) -> bool:
+    """A kernel for tensor cores is listed for most small layers, which could not all wait for a compiler."""
+    gains_much = (candidate.estimate or 0) < _LARGE_GAIN_SHARE * (first.estimate or math.inf)
+    return compiles_quickly(candidate) and (gains_much or Note.TENSOR_CORE not in candidate.notes)
 
 
 class SimilarProblems:

@@ -34,6 +34,7 @@ _OVERRUN_SHARE = 1.2
 _OPENING_TRIALS = 3
 # The estimates of our own kernels are up to this much too long.
 _RIVAL_RATIO = 2.0
+_LOSING_FFT_RATIO = 4.0
 _FINALISTS, _FINAL_ROUNDS, _CLOSE_RATIO = 4, 5, 1.5
 # Unless it has to load something, a trial takes about this many runs, plus this many seconds.
 _RUNS_PER_TRIAL, _USUAL_TRIAL_SECONDS = 4, 0.02
@@ -100,9 +101,9 @@ class SearchStrategy:
         yield from self._run_finals(self.fastest_on_resident_tensors(), resident=True)
 
     def why_untimed(self, key: str, last: bool) -> str:
-        if is_hopeless(self._expected(key), self._best):
+        if is_hopeless(self._expected(key), self._best) or self._is_losing_fft(key):
             return f"not tried: it should take about {format_seconds(self._expected(key))}, far more than another"
-        if self._is_layer and self._admitted[key].compiles and not may_repay_compiling(self._admitted[key], self._best):
+        if not self._is_worth_compiling(key, self._best, self._best):
             return "not tried: it could gain too little to be worth compiling"
         if self._is_promising_untried_family(key) and not last:
             return UNFINISHED
@@ -143,6 +144,10 @@ class SearchStrategy:
         leads = self._best_by_family.get(self._family(key)) == self._best
         return leads and self._best < LONG_TRIAL_SECONDS and self._admitted[key].notes == {Note.FFT}
 
+    def _is_losing_fft(self, key: str) -> bool:
+        """Its plan takes far longer to build than to run, and its estimate is better than a matrix product's."""
+        return self._admitted[key].notes == {Note.FFT} and self._expected(key) > _LOSING_FFT_RATIO * self._best
+
     def _is_quick_rival(self, key: str) -> bool:
         """Whether this is a kernel of our own that may win. Its trial is short, so it runs past the budget."""
         limit = min(_RIVAL_RATIO * self._best, LONG_TRIAL_SECONDS)
@@ -152,13 +157,17 @@ class SearchStrategy:
         self, admitted: dict[str, Candidate], compiling: dict[Future[None], str], best: float, ready: float
     ) -> None:
         for key, candidate in admitted.items():
-            if self._is_layer and not may_repay_compiling(candidate, ready):
-                continue
-            if compiles_quickly(candidate) and self._expected(key) > _RIVAL_RATIO * best:
-                continue
             is_new = candidate.compiles and key not in compiling.values()
-            if is_new and self._budget.allows() and not is_hopeless(self._expected(key), best):
+            is_likely = self._is_worth_compiling(key, best, ready) and not is_hopeless(self._expected(key), best)
+            if is_new and is_likely and self._budget.allows():
                 compiling[self._precompile(self._problem, candidate.recipe)] = key
+
+    def _is_worth_compiling(self, key: str, best: float, ready: float) -> bool:
+        """`ready` is the best time among the candidates that need no compiler."""
+        candidate = self._admitted[key]
+        if compiles_quickly(candidate):
+            return self._expected(key) <= _RIVAL_RATIO * best
+        return not (self._is_layer and candidate.compiles) or may_repay_compiling(candidate, ready)
 
     def _try_listed(self, keys: list[str], share: float) -> Generator[None, None, list[str]]:
         """Times the candidates. Returns, untimed, those whose probe predicts a long trial."""
@@ -212,7 +221,7 @@ class SearchStrategy:
     def _is_worth_a_trial(self, key: str, share: float) -> bool:
         """A trial cannot be interrupted, so one that is hopeless or would overrun the budget must not begin."""
         seconds, fastest = self._expected(key), next(iter(self.fastest_first()), None)
-        if is_hopeless(seconds, self._best):
+        if is_hopeless(seconds, self._best) or self._is_losing_fft(key):
             return False
         if fastest and key not in self._extrapolated and (known := self._admitted[fastest].estimate):
             # Estimates are scaled by how far the fastest one's was off.

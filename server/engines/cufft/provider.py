@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from convserve.core.problem import Convolution, Problem, Role
-from convserve.server.engines.base import Candidate, EngineError, Note, Plan, Recipe
+from convserve.server.engines.base import Candidate, EngineError, Note, Plan, Purpose, Recipe
 from convserve.server.engines.cuda.device import CudaDevice
 from convserve.server.engines.cuda.estimates import Estimator, Method
 from convserve.server.engines.cuda.loop_kernels import CudaLauncher
@@ -29,6 +29,7 @@ class CufftProvider(KernelProvider):
     """Lists nothing where cuFFT is not installed."""
 
     name = "cufft"
+    gains_nothing_from = Purpose.PADDED_CHANNELS | Purpose.MATRIX_SHAPE
 
     def __init__(self, device: CudaDevice) -> None:
         self._device = device

@@ -8,19 +8,23 @@ from typing import NamedTuple
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, StorageOrder
 from convserve.server.engines.base import Note
-from convserve.server.engines.direct.template import Axis, Gpu, group_sizes
+from convserve.server.engines.direct.template import Axis, Gpu, group_sizes, roles_of
 
 FILES = ("cuda/tensor_cores.cu", "direct/fragments.cu")
 CHUNK_BYTES, WARP = 16, 32
-# A thread has at most this many registers for sums, and for elements on their way to shared memory.
-MAX_SUMS, MAX_GATHERED = 128, 40
-# A processor runs this many instructions in a cycle.
-INSTRUCTIONS_PER_CYCLE = 128
+# A thread has at most this many registers for sums, and fetches at most this many elements or chunks at a time.
+MAX_SUMS, MAX_FETCHES = 128, 48
 
 _MIN_ARCHITECTURES = {DType.FLOAT16: 75, DType.BFLOAT16: 80, DType.FLOAT32: 80}
 _MAX_GATHERED_CHANNELS, _MAX_GATHERED_TERMS = 7, 512
 _REGISTERS_PER_PROCESSOR, _MAX_REGISTERS, _MAX_THREADS = 2**16, 255, 1024
 _RESERVED_SHARED_BYTES = 1024
+_INSTRUCTIONS_PER_CYCLE, _BYTES_PER_CYCLE = 128, 10
+_MIN_CHANNELS = 8
+# In 16 bits, cuDNN wins on a layer with more channels and filters than this, unless it is small.
+_MAX_THIN_CHANNELS, _MAX_SMALL_OPERATIONS = 96, 2**30
+# The tilings whose depth and stages are varied.
+VARIED_TILINGS = 8
 
 
 class Box(NamedTuple):
@@ -34,10 +38,20 @@ class Box(NamedTuple):
         z, y, x = axes[:3]
         return -(-batch // self.samples) * z.tiles * -(-y.tiles // self.rows) * -(-x.tiles // self.columns)
 
+    def window(self, y: Axis, x: Axis) -> tuple[int, int]:
+        """The rows and columns that it needs of one plane of a sample."""
+        return (self.rows - 1) * y.step + y.window, (self.columns - 1) * x.step + x.window
+
     def pixels(self, y: Axis, x: Axis, whole_steps: bool = False) -> int:
-        """Those that it needs of one plane of the source."""
-        columns = (self.columns - 1) * x.step + x.window
-        return self.samples * ((self.rows - 1) * y.step + y.window) * (columns + -columns % x.step * whole_steps)
+        rows, columns = self.window(y, x)
+        return self.samples * rows * (columns + -columns % x.step * whole_steps)
+
+    def fetches(self, y: Axis, x: Axis, planes: int, per_pixel: int, threads: int) -> int:
+        """The turns of `Spread`."""
+        (rows, columns), turns = self.window(y, x), 1
+        for count in (columns * per_pixel, rows, self.samples * planes):
+            turns, threads = turns * -(-count // threads), max(threads // count, 1)
+        return turns
 
     @property
     def constants(self) -> dict[str, int]:
@@ -46,7 +60,18 @@ class Box(NamedTuple):
 
 def takes(problem: Convolution, gpu: Gpu) -> bool:
     is_last = problem.data_storage is StorageOrder.CHANNELS_LAST
-    return is_last and gpu.architecture >= _MIN_ARCHITECTURES.get(problem.dtype, math.inf)
+    is_thin = min(group_sizes(problem)) <= _MAX_THIN_CHANNELS
+    may_win = is_thin or problem.dtype is DType.FLOAT32 or problem.operations <= _MAX_SMALL_OPERATIONS
+    is_filled = max(group_sizes(problem)) >= _MIN_CHANNELS
+    return is_last and may_win and is_filled and gpu.architecture >= _MIN_ARCHITECTURES.get(problem.dtype, math.inf)
+
+
+def cost_of(problem: Convolution, cycles: float, gpu: Gpu) -> float:
+    """Given the cycles of the busiest processor. Those count the waits for memory, which an estimate adds by itself."""
+    nbytes = sum(problem.spec(role).nbytes for role in roles_of(problem))
+    return _INSTRUCTIONS_PER_CYCLE * max(
+        cycles * gpu.processors - nbytes / _BYTES_PER_CYCLE, cycles * gpu.processors / 8
+    )
 
 
 def chunk_of(problem: Convolution) -> int:

@@ -13,7 +13,9 @@ constexpr int TAPS_Z = IS_GATHERED ? 1 : Z::TAPS, TAPS_Y = IS_GATHERED ? 1 : Y::
 typedef Pack<unsigned, 2> Octet[32];
 typedef Octet Slice[TAPS_X][STEPS][TAPS_Y][BLOCK_OCTETS];
 typedef Plane<Y, X, Source, SLAB, SOURCE_PITCH> SourcePlane;
-constexpr int STAGE_BYTES = Z::TILE * sizeof(Slice) + (IS_GATHERED ? Volume::BYTES : SourcePlane::BYTES);
+// A stage has the slices, and then the plane, or the volume and each term's offset in it.
+constexpr int SOURCE = Z::TILE * sizeof(Slice), TERM_OFFSETS = SOURCE + Volume::BYTES;
+constexpr int STAGE_BYTES = IS_GATHERED ? TERM_OFFSETS + SLAB * sizeof(int) : SOURCE + SourcePlane::BYTES;
 static_assert(STAGES * STAGE_BYTES == SHARED_BYTES);
 
 INLINE int result_of(int part, int octet, int column) {
@@ -35,7 +37,7 @@ extern "C" __global__ void arrange_filter(const Arguments a) {
     a.result[number] = has_weight ? a.filter[filter_offset(group, result % GROUP_RESULTS, term % GROUP_SOURCES, tap)] : STORED{};
 }
 
-typedef Sums PlaneSums[Y::TILE][X::TILE][OCTETS];
+typedef SumsOf<STORED, false> PlaneSums[Y::TILE][X::TILE][OCTETS];
 
 // A row of the source is loaded once for all the taps along y that meet it.
 INLINE void add_plane(PlaneSums& sums, int plane, const Slice& slice, int first_octet) {
@@ -59,15 +61,16 @@ INLINE void add_plane(PlaneSums& sums, int plane, const Slice& slice, int first_
     });
 }
 
-INLINE void add_volume(PlaneSums& sums, int volume, const Slice& slice, int first_octet) {
+INLINE void add_volume(PlaneSums& sums, int first_octet) {
+    const Slice& slice = shared_at<Slice>(0);
     const auto add_step = [&](int step, int end) INLINED {
         Pack<unsigned, 2> weights[OCTETS];
         UNROLLED for (int octet = 0; octet < OCTETS; ++octet) weights[octet] = slice[0][step][0][first_octet + octet][lane_number()];
         UNROLLED for (int ry = 0; ry < Y::TILE; ++ry) UNROLLED for (int rx = 0; rx < X::TILE; ++rx) {
-            const int window = volume + Y::position(ry, 0) * Volume::ROW_BYTES + X::position(rx, 0) * Volume::PITCH;
+            const int window = SOURCE + Y::position(ry, 0) * Volume::ROW_BYTES + X::position(rx, 0) * Volume::PITCH;
             const Fragment terms = gather(
                 [&](int row) { return window + Volume::of(Tile(threadIdx.x / 32 % TILE_WARPS * 16 + row)); },
-                [&](int depth) { return Volume::of_term(step * DEPTH + depth); }, end);
+                [&](int depth) { return shared_at<int>(TERM_OFFSETS + (step * DEPTH + depth) * 4); }, end);
             UNROLLED for (int octet = 0; octet < OCTETS; ++octet) sums[ry][rx][octet].add(terms, weights[octet].element);
         }
     };
@@ -79,36 +82,36 @@ extern "C" __global__ void __launch_bounds__(BLOCK, BLOCKS_PER_PROCESSOR) convol
     UNSIGNED rest = blockIdx.x;
     const int part = take<PARTS>(rest), group = take<GROUPS>(rest), first_octet = threadIdx.x / 32 / TILE_WARPS * OCTETS;
     const Box box(rest);
-    const auto tap_z = [](int round, int rz) { return IS_GATHERED ? 0 : Z::tap(round / SLABS, rz); };
+    const auto fetch_slice = [&](int to, int slab, int tap_z) INLINED {
+        const char* const slice = (const char*)((const Slice*)a.filter + ((group * PARTS + part) * SLABS + slab) * TAPS_Z + tap_z);
+        Spread<1, 1, sizeof(Slice) / 16>::each([&](int, int, int, int at) INLINED { start_copy(to + at * 16, slice + at * 16, true); });
+    };
     PlaneSums sums[Z::TILE] = {};
     wait_for_earlier_kernels();
 
-    const auto fetch = [&](int round, int stage) INLINED {
-        const int slab = round % SLABS, z = box.z * Z::STEP + Z::FIRST + round / SLABS, source = stage * STAGE_BYTES + Z::TILE * sizeof(Slice);
-        if constexpr (!IS_GATHERED)
-            SourcePlane::fetch(source, a.source, box, group * GROUP_SOURCES + slab * SLAB, GROUP_SOURCES - slab * SLAB, z, Z::has_source(z));
-        UNROLLED for (int rz = 0; rz < Z::TILE; ++rz) {
-            if (tap_z(round, rz) < 0) continue;
-            const char* const slice = (const char*)((const Slice*)a.filter + ((group * PARTS + part) * SLABS + slab) * TAPS_Z + tap_z(round, rz));
-#pragma unroll 4
-            for (int at = threadIdx.x * 16; at < sizeof(Slice); at += BLOCK * 16)
-                start_copy(stage * STAGE_BYTES + rz * sizeof(Slice) + at, slice + at, true);
-        }
-        if constexpr (IS_GATHERED) {
-            Volume volume;
-            volume.fetch(a.source, box, group);
-            volume.store(source);
-        }
-    };
-    in_stages(IS_GATHERED ? 1 : SLABS * Z::WINDOW, fetch, [&](int round, int stage) INLINED {
+    if constexpr (IS_GATHERED) {
+        Volume volume;
+        volume.fetch(a.source, box, group);
+        fetch_slice(0, 0, 0);
+        end_group_of_copies();
+        for (int term = threadIdx.x; term < SLAB; term += BLOCK) shared_at<int>(TERM_OFFSETS + term * 4) = Volume::of_term(term);
+        volume.store(SOURCE);
+        finish_copies<0>();
         __syncthreads();
-        const int source = stage * STAGE_BYTES + Z::TILE * sizeof(Slice);
-        UNROLLED for (int rz = 0; rz < Z::TILE; ++rz) {
-            const Slice& slice = shared_at<Slice>(stage * STAGE_BYTES + rz * sizeof(Slice));
-            if constexpr (IS_GATHERED) add_volume(sums[rz], source, slice, first_octet);
-            else if (tap_z(round, rz) >= 0) add_plane(sums[rz], source, slice, first_octet);
-        }
-    });
+        add_volume(sums[0], first_octet);
+    } else {
+        const auto fetch = [&](int round, int stage) INLINED {
+            const int slab = round % SLABS, z = box.z * Z::STEP + Z::FIRST + round / SLABS, to = stage * STAGE_BYTES;
+            SourcePlane::fetch(to + SOURCE, a.source, box, group * GROUP_SOURCES + slab * SLAB, GROUP_SOURCES - slab * SLAB, z, Z::has_source(z));
+            UNROLLED for (int rz = 0; rz < Z::TILE; ++rz)
+                if (Z::tap(round / SLABS, rz) >= 0) fetch_slice(to + rz * sizeof(Slice), slab, Z::tap(round / SLABS, rz));
+        };
+        in_stages(SLABS * Z::WINDOW, fetch, [&](int round, int stage) INLINED {
+            __syncthreads();
+            UNROLLED for (int rz = 0; rz < Z::TILE; ++rz) if (Z::tap(round / SLABS, rz) >= 0)
+                add_plane(sums[rz], stage * STAGE_BYTES + SOURCE, shared_at<Slice>(stage * STAGE_BYTES + rz * sizeof(Slice)), first_octet);
+        });
+    }
 
     UNROLLED for (int half = 0; half < 2; ++half) UNROLLED for (int octet = 0; octet < OCTETS; octet += INTERLEAVED) {
         const int number = threadIdx.x / 32 % TILE_WARPS * 16 + lane_number() / 4 + 8 * half;
@@ -122,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, BLOCKS_PER_PROCESSOR) convol
         UNROLLED for (int rz = 0; rz < Z::TILE; ++rz) UNROLLED for (int ry = 0; ry < Y::TILE; ++ry)
         UNROLLED for (int rx = 0; rx < X::TILE; ++rx) {
             const int z = box.z * Z::TILE + rz, y = (box.y + tile.y) * Y::TILE + ry, x = ((box.x + tile.x) * X::TILE + rx) * MERGED;
-            const bool has_row = number < Box::TILES && box.sample + tile.sample < BATCH && Z::has_result(z) && y < Y::RESULT;
+            const bool has_row = number < Box::TILES && box.has_sample(tile.sample) && Z::has_result(z) && y < Y::RESULT;
             const auto is_inside = [&](int at) { return has_row && first + at < WIDTH && x + (MERGED > 1) * (first + at) / GROUP_RESULTS < Unmerged::RESULT; };
             const INDEX offset = Result::of(box.sample + tile.sample, group * GROUP_RESULTS, z, y, x) + first;
             auto& residual = residuals[rz][ry][rx];

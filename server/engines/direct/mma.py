@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from convserve.core.dtypes import DType
@@ -21,7 +23,10 @@ from convserve.server.engines.direct.template import (
     source_of,
 )
 
-_OCTET, _OCTET_BYTES = 8, 256
+_OCTET, _OCTET_BYTES, _OFFSET_BYTES = 8, 256, 4
+# The rows and columns of a tile, and the warps across a box's tiles and across a pixel's results.
+_TILES = ((1, 1), (2, 1), (4, 1), (7, 1), (8, 1), (1, 2), (1, 4))
+_WARPS = ((4, 1), (8, 1), (2, 2), (4, 2), (1, 4))
 _MAX_UNROLLED_PRODUCTS, _MAX_UNROLLED_TAPS, _MAX_UNROLLED_GATHERS = 320, 32, 16
 
 
@@ -37,9 +42,9 @@ class _Tiling(NamedTuple):
     # The depth of a slab, in matrix products.
     steps: int
     stages: int
-    box_samples: int = 0
-    box_rows: int = 0
-    box_columns: int = 0
+    box_samples: int
+    box_rows: int
+    box_columns: int
 
 
 class _Block(NamedTuple):
@@ -48,6 +53,8 @@ class _Block(NamedTuple):
     threads: int
     blocks: int
     rounds: int
+    # Of the source, by each thread in a round.
+    fetches: int
     pitch: int
     source_bytes: int
     slice_bytes: int
@@ -63,42 +70,26 @@ class _Block(NamedTuple):
 def tilings(problem: Convolution, gpu: Gpu) -> dict[Tiling, float]:
     if problem.direction is Direction.WGRAD or not fragments.takes(problem, gpu):
         return {}
-    sources, results = group_sizes(problem)
-    depth, gathers = 2 * fragments.chunk_of(problem), fragments.is_gathered(problem)
-    axes = axes_of(problem, (1, 1, 1))
-    if gathers and not (fragments.can_gather(problem) and all(axis.up == 1 for axis in axes)):
+    gathers = fragments.is_gathered(problem)
+    if gathers and not (fragments.can_gather(problem) and all(axis.up == 1 for axis in axes_of(problem, (1, 1, 1)))):
         return {}
-    mergings = [1]
-    if not gathers and problem.groups == 1 and results <= _OCTET // 2:
-        mergings = [
-            each
-            for each in range(2, _OCTET // results + 1)
-            if (each % axes[2].up == 0 and each not in (5, 6, 7)) or each == axes[2].up
-        ] or [1]
-    all_steps = -(-sources * (math.prod(problem.w_size) if gathers else 1) // depth)
-    found: dict[Tiling, float] = {}
-    for merged in mergings:
-        octets = -(-merged * results // _OCTET)
-        tiles = {
-            tuple(axis.tile for axis in _axes(problem, (planes, rows, columns), merged)[:3])
-            for planes in (1, 2, 4)[: 1 if gathers else 3]
-            for rows, columns in ((1, 1), (2, 1), (4, 1), (7, 1), (8, 1), (1, 2), (1, 4))
-        }
-        for tile, own, (tile_warps, result_warps), steps, stages in itertools.product(
-            sorted(tiles),
-            sorted({min(octets, each) for each in (2, 4, 8)}),
-            ((4, 1), (8, 1), (2, 2), (4, 2), (1, 4), (2, 4)),
-            [all_steps] if gathers else sorted({min(all_steps, each) for each in (1, 2, 4)}),
-            (1,) if gathers else (1, 2, 3),
-        ):
-            if own * (result_warps - 1) >= octets:
-                continue
-            box = fragments.best_box(problem.batch, _axes(problem, tile, merged), 16 * tile_warps, False)
-            tiling = _Tiling(tile[0], tile[1], tile[2], merged, own, tile_warps, result_warps, steps, stages, *box)
-            block = _block(problem, tiling, gpu)
-            if block.resident and stages <= block.rounds:
-                found[tiling] = _cycles(problem, tiling, block, gpu) * gpu.processors * fragments.INSTRUCTIONS_PER_CYCLE
-    return found
+    terms = group_sizes(problem)[0] * (math.prod(problem.w_size) if gathers else 1)
+    all_steps = -(-terms // (2 * fragments.chunk_of(problem)))
+    found: dict[_Tiling, float] = {}
+
+    def add(tiling: _Tiling) -> bool:
+        block = _block(problem, tiling, gpu)
+        if fits := block.resident > 0 and tiling.stages <= block.rounds:
+            found[tiling] = _cycles(problem, tiling, block, gpu)
+        return fits
+
+    for tiling in _shapes(problem):
+        trials = [(all_steps, 1)] if gathers else [(min(all_steps, 2), 2), (1, 2), (1, 1)]
+        any(add(tiling._replace(steps=steps, stages=stages)) for steps, stages in trials)
+    for tiling in [] if gathers else sorted(found, key=found.__getitem__)[: fragments.VARIED_TILINGS]:
+        for steps, stages in itertools.product((1, 2, 4), (1, 2, 3)):
+            add(tiling._replace(steps=min(all_steps, steps), stages=stages))
+    return {tiling: fragments.cost_of(problem, cycles, gpu) for tiling, cycles in found.items()}
 
 
 def notes(problem: Convolution, tiling: Tiling) -> frozenset[Note]:
@@ -133,13 +124,36 @@ def instance(problem: Convolution, tiling: Tiling, gpu: Gpu) -> Instance:
     return Instance(source, (launch,), arranged_weights=slices * block.slice_bytes // problem.dtype.itemsize)
 
 
+def _shapes(problem: Convolution) -> Iterator[_Tiling]:
+    """The ways to divide the result, whatever the steps and stages."""
+    results, gathers, up = group_sizes(problem)[1], fragments.is_gathered(problem), axes_of(problem, (1, 1, 1))[2].up
+    can_merge = problem.groups == 1 and not gathers
+    mergings = {each + -each % up for each in (2, 4, 8) if can_merge and (each + -each % up) * results <= _OCTET}
+    for merged in sorted(mergings or {1}):
+        octets = -(-merged * results // _OCTET)
+        wanted = itertools.product((1,) if gathers else (1, 2, 4), _TILES)
+        tiles = {_axes(problem, (planes, *tile), merged) for planes, tile in wanted}
+        for axes, own in itertools.product(sorted(tiles), sorted({min(octets, each) for each in (2, 4, 8)})):
+            z, y, x = axes[:3]
+            for tile_warps, result_warps in _WARPS if 4 * own * z.tile * y.tile * x.tile <= fragments.MAX_SUMS else ():
+                if own * (result_warps - 1) < octets:
+                    box = fragments.best_box(problem.batch, axes, 16 * tile_warps, False)
+                    yield _Tiling(z.tile, y.tile, x.tile, merged, own, tile_warps, result_warps, 0, 0, *box)
+
+
+@lru_cache(maxsize=256)
 def _axes(problem: Convolution, tile: Tiling, merged: int) -> tuple[Axis, ...]:
     """The last is x before its results were merged."""
     z, y, x = axes_of(problem, tile)
     if merged == 1:
         return z, y, x, x
     given = x._replace(tile=merged)
-    return z, y, Axis(x.source, given.tiles, given.window, given.step, before=-given.first, tile=tile[2]), given
+    return (
+        z,
+        y,
+        Axis(x.source, given.tiles, given.window, given.step, before=-given.first, tile=min(tile[2], given.tiles)),
+        given,
+    )
 
 
 def _block(problem: Convolution, tiling: _Tiling, gpu: Gpu) -> _Block:
@@ -149,31 +163,30 @@ def _block(problem: Convolution, tiling: _Tiling, gpu: Gpu) -> _Block:
     threads, octets = WARP * tiling.tile_warps * tiling.result_warps, tiling.octets * tiling.result_warps
     pitch, is_split = (2 * tiling.steps + 1) * CHUNK_BYTES, problem.dtype is DType.FLOAT32
     if fragments.is_gathered(problem):
-        elements = box.pixels(y, x) * z.window * sources
-        source_bytes, taps, rounds, slices = elements * itemsize + -elements * itemsize % CHUNK_BYTES, 1, 1, 1
-        products, weights = y.tile * x.tile * tiling.octets, tiling.octets
-        fits = elements <= fragments.MAX_GATHERED * threads
+        nbytes = box.pixels(y, x) * z.window * sources * itemsize
+        source_bytes = nbytes + -nbytes % CHUNK_BYTES + tiling.steps * 2 * fragments.chunk_of(problem) * _OFFSET_BYTES
+        taps, rounds, slices, fetches = 1, 1, 1, box.fetches(y, x, z.window, sources, threads)
+        products, weights, fits = y.tile * x.tile * tiling.octets, tiling.octets, True
     else:
         slabs = -(-sources * itemsize // (2 * CHUNK_BYTES * tiling.steps))
         source_bytes, taps = box.pixels(y, x, True) * pitch, y.taps * x.taps
-        rounds, slices = slabs * z.window, slabs * z.taps
+        rounds, slices, fetches = slabs * z.window, slabs * z.taps, box.fetches(y, x, 1, 2 * tiling.steps, threads)
         products, weights = y.products * x.tile // x.up * tiling.octets, y.taps * tiling.octets
-        fits = (
-            max(y.window, x.window) <= MAX_WINDOW
-            and products * z.tile * x.taps ** (x.up > 1) <= 2 * _MAX_UNROLLED_PRODUCTS
-        )
+        unrolled = products * z.tile * (x.taps if x.up > 1 else 1)
+        fits = max(y.window, x.window) <= MAX_WINDOW and unrolled <= 2 * _MAX_UNROLLED_PRODUCTS
     slice_bytes = taps * tiling.steps * octets * _OCTET_BYTES
     shared_bytes = tiling.stages * (source_bytes + z.tile * slice_bytes)
     sums = z.tile * y.tile * x.tile * tiling.octets * 4 * (1 + is_split)
     resident = fragments.resident_blocks(threads, 40 + sums + 2 * weights * (1 + is_split), shared_bytes, gpu)
     blocks = box.needed(problem.batch, axes) * problem.groups * -(-tiling.merged * results // (_OCTET * octets))
-    resident *= fits and sums <= fragments.MAX_SUMS
+    resident *= fits and sums <= fragments.MAX_SUMS and fetches <= fragments.MAX_FETCHES
     return _Block(
         axes,
         box,
         threads,
         blocks,
         rounds,
+        fetches,
         pitch,
         source_bytes,
         slice_bytes,
@@ -192,14 +205,14 @@ def _loads(problem: Convolution, tiling: _Tiling, block: _Block) -> tuple[float,
     fetched = block.slice_bytes * block.slices * z.tile / z.up
     if fragments.is_gathered(problem):
         turns: float = tiling.steps * warps
-        shared = 1.0 * turns * (y.tile * x.tile * 16 / itemsize + 2 * tiling.octets)
-        other = block.source_bytes / itemsize / WARP * 20 + turns * (40 + y.tile * x.tile * 14)
+        shared = turns * (y.tile * x.tile * 16 / itemsize + 2 * tiling.octets)
+        other = warps * (150 + 8 * block.fetches) + turns * (10 + y.tile * x.tile * 18)
         fetched += block.source_bytes
     else:
         turns = block.slices * z.tile / z.up * tiling.steps * x.taps * warps
         shared = turns * (4 * y.loads * x.tile / x.up + 2 * y.taps * tiling.octets)
         source = block.rounds * block.source_bytes * (1 - CHUNK_BYTES / block.pitch)
-        other = (source * 20 + fetched * 4) / (CHUNK_BYTES * WARP) + shared / 3 * (1 + 8 * (itemsize == 4))
+        other = warps * block.rounds * (40 + 8 * block.fetches) + fetched / 256 + shared / 3 * (1 + 8 * (itemsize == 4))
         fetched += source
     return (
         1.6 * turns * block.products,

@@ -35,7 +35,11 @@ template <bool IS_IN_CHUNKS, typename Row, typename Depth> INLINE Fragment load_
     }
 }
 
-typedef Sums TapSums[FILTER_FRAGMENTS][TERM_FRAGMENTS][2];
+typedef SumsOf<STORED, true> TapSums[FILTER_FRAGMENTS][TERM_FRAGMENTS][2];
+
+INLINE SumsOf<STORED, true>& octet_of(TapSums* sums, int i) {
+    return sums[i / 2 / TERM_FRAGMENTS / FILTER_FRAGMENTS][i / 2 / TERM_FRAGMENTS % FILTER_FRAGMENTS][i / 2 % TERM_FRAGMENTS][i % 2];
+}
 
 INLINE int offset_of_term(unsigned number) {
     const unsigned term = number < TERMS ? number : 0;
@@ -63,6 +67,7 @@ INLINE void add_tiles(TapSums* sums, const Part& part, int results, int source, 
             }
         }
     });
+    UNROLLED for (int i = 0; i < SUMS / 4; ++i) octet_of(sums, i).carry();
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, BLOCKS_PER_PROCESSOR) sum_parts(const Arguments a) {
@@ -102,9 +107,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, BLOCKS_PER_PROCESSOR) sum_pa
         if (SHARERS > 1) __syncthreads();
         if (turn != sharer) continue;
         UNROLLED for (int i = 0; i < SUMS; ++i) {
-            constexpr int PER_FILTER = 8 * TERM_FRAGMENTS, PER_TAP = PER_FILTER * FILTER_FRAGMENTS;
             const int at = (i * SHARER_THREADS + thread) * 4;
-            float total = sums[i / PER_TAP][i % PER_TAP / PER_FILTER][i % PER_FILTER / 8][i / 4 % 2][i % 4];
+            float total = octet_of(sums, i / 4)[i % 4];
             if (turn) total += shared_at<float>(at);
             if (turn + 1 < SHARERS) shared_at<float>(at) = total;
             else partial[i * SHARER_THREADS] = total;

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from convserve.core.dtypes import DType
@@ -48,6 +49,8 @@ class _Block(NamedTuple):
     parts: int
     splits: int
     rounds: int
+    # By each thread in a round.
+    fetches: int
     # The source's and dy's.
     pitches: tuple[int, int]
     shared_bytes: int
@@ -62,31 +65,23 @@ def tilings(problem: Convolution, gpu: Gpu) -> dict[Tiling, float]:
         return {}
     if problem.group_filters % chunk or (gathers and not fragments.can_gather(problem)):
         return {}
-    channels, filter_fragments = problem.group_channels, -(-problem.group_filters // _FRAGMENT_ROWS)
-    found: dict[Tiling, float] = {}
-    for axes, own, filter_warps, slab, terms in itertools.product(
-        sorted({tuple(axes_of(problem, (1, rows, 1))) for rows in (2, 4, 7, 8)}),
-        sorted({min(filter_fragments, each) for each in (1, 2, 4)}),
-        (1, 2, 4),
-        [channels] if gathers else sorted({min(channels, each) for each in (16, 32, 64, 128)}),
-        (1, 2, 3, 4),
-    ):
-        term_fragments = -(-_terms(problem, slab) // _FRAGMENT_ROWS)
-        term_warps = -(-term_fragments // terms)
-        if own * (filter_warps - 1) >= filter_fragments or -(-term_fragments // term_warps) != terms:
-            continue
-        for sharers, turns, stages in itertools.product((1, 2, 4, 8), (1, 2, 4), (2, 3)):
-            if (
-                _MIN_WARPS <= sharers * filter_warps * term_warps <= _MAX_WARPS
-                and sharers * turns <= 32 // axes[1].tile
-            ):
-                box = fragments.best_box(problem.batch, axes, 2 * chunk * sharers * turns, True)
-                tiling = _Tiling(axes[1].tile, own, terms, filter_warps, slab, sharers, stages, *box)
-                if (block := _block(problem, tiling, gpu)).resident:
-                    found[tiling] = (
-                        _cycles(problem, tiling, block, gpu) * gpu.processors * fragments.INSTRUCTIONS_PER_CYCLE
-                    )
-    return found
+    found: dict[_Tiling, float] = {}
+
+    def add(shape: _Tiling, sharers: int, turns: int, stages: int) -> bool:
+        axes = tuple(axes_of(problem, (1, shape.rows, 1)))
+        box = fragments.best_box(problem.batch, axes, 2 * chunk * sharers * turns, True)
+        tiling = _Tiling(*shape[:5], sharers, stages, *box)
+        block = _block(problem, tiling, gpu)
+        if fits := block.resident > 0 and _MIN_WARPS <= block.threads // WARP <= _MAX_WARPS:
+            found[tiling] = _cycles(problem, tiling, block, gpu)
+        return fits
+
+    for shape in _shapes(problem):
+        add(shape, shape.sharers, 2, 2) or add(shape, shape.sharers, 1, 2)
+    for shape in sorted(found, key=found.__getitem__)[: fragments.VARIED_TILINGS]:
+        for sharers, turns, stages in itertools.product((1, 2), (1, 2, 4), (2, 3)):
+            add(shape, shape.sharers * sharers, turns, stages)
+    return {tiling: fragments.cost_of(problem, cycles, gpu) for tiling, cycles in found.items()}
 
 
 def notes(problem: Convolution, tiling: Tiling) -> frozenset[Note]:
@@ -119,6 +114,25 @@ def instance(problem: Convolution, tiling: Tiling, gpu: Gpu) -> Instance:
     return Instance(source, (summing, adding), block.splits * weights * DType.FLOAT32.itemsize)
 
 
+def _shapes(problem: Convolution) -> Iterator[_Tiling]:
+    """The ways to divide the filter, with as few sharers as a block needs, whatever the stages and the box."""
+    channels, filter_fragments = problem.group_channels, -(-problem.group_filters // _FRAGMENT_ROWS)
+    gathers = fragments.is_gathered(problem)
+    for rows, own, filter_warps, slab, terms in itertools.product(
+        sorted({axes_of(problem, (1, rows, 1))[1].tile for rows in (4, 7, 8)}),
+        sorted({min(filter_fragments, each) for each in (1, 2, 4)}),
+        (1, 2, 4),
+        [channels] if gathers else sorted({min(channels, each) for each in (16, 32, 64, 128)}),
+        (1, 2, 3, 4),
+    ):
+        term_fragments = -(-_terms(problem, slab) // _FRAGMENT_ROWS)
+        term_warps = -(-term_fragments // terms)
+        is_filled = own * (filter_warps - 1) < filter_fragments and -(-term_fragments // term_warps) == terms
+        if is_filled and 8 * own * terms * (1 if gathers else (1, *problem.w_size)[-2]) <= fragments.MAX_SUMS:
+            sharers = 1 << (-(-_MIN_WARPS // (filter_warps * term_warps)) - 1).bit_length()
+            yield _Tiling(rows, own, terms, filter_warps, slab, sharers, 0, 0, 0, 0)
+
+
 def _terms(problem: Convolution, slab: int) -> int:
     return slab * (math.prod(problem.w_size) if fragments.is_gathered(problem) else problem.w_size[-1])
 
@@ -139,28 +153,41 @@ def _block(problem: Convolution, tiling: _Tiling, gpu: Gpu) -> _Block:
     taps, is_split = 1 if gathers else y.taps, problem.dtype is DType.FLOAT32
     sums = taps * tiling.filter_fragments * tiling.term_fragments * 8
     parts = problem.groups * -(-problem.group_filters // filters)
-    shared_bytes, gathered = tiling.stages * math.prod(box) * y.tile * pitches[1], 0
+    shared_bytes = tiling.stages * math.prod(box) * y.tile * pitches[1]
+    chunk = fragments.chunk_of(problem)
+    fetches = box.fetches(Axis(tile=y.tile), Axis(), 1, filters // chunk, threads)
     if gathers:
-        elements = box.pixels(y, x) * z.window * tiling.slab
-        shared_bytes, gathered = shared_bytes + elements * itemsize + CHUNK_BYTES, -(-elements // threads)
+        shared_bytes += box.pixels(y, x) * z.window * tiling.slab * itemsize + CHUNK_BYTES
+        gathered = box.fetches(y, x, z.window, tiling.slab, threads)
     else:
         shared_bytes += tiling.stages * box.pixels(y, x, True) * pitches[0]
+        fetches, gathered = fetches + box.fetches(y, x, 1, tiling.slab // chunk, threads), 0
         parts *= -(-problem.group_channels // tiling.slab) * z.taps
     shared_bytes = max(shared_bytes, (tiling.sharers > 1) * sums * 4 * threads // tiling.sharers)
     operands = 4 * (min(taps, y.tile) * tiling.filter_fragments + tiling.term_fragments)
-    resident = fragments.resident_blocks(
-        threads, 40 + (sums + operands) * (1 + is_split) + 2 * gathered, shared_bytes, gpu
-    )
+    resident = fragments.resident_blocks(threads, 40 + (sums + operands) * (1 + is_split) + gathered, shared_bytes, gpu)
     resident *= (
         sums * (1 + is_split) <= fragments.MAX_SUMS
-        and gathered <= fragments.MAX_GATHERED // 2
+        and fetches + gathered <= fragments.MAX_FETCHES
         and y.window <= MAX_WINDOW
         and y.tile * sums // 4 * (1 + 2 * is_split) <= _MAX_UNROLLED_PRODUCTS
     )
     # All blocks must run at once, or the last few would double the time.
     boxes = box.needed(problem.batch, axes)
     rounds = -(-boxes // max(gpu.processors * resident // parts, 1))
-    return _Block(axes, box, threads, parts, -(-boxes // rounds), rounds, pitches, shared_bytes, resident, sums)
+    return _Block(
+        axes,
+        box,
+        threads,
+        parts,
+        -(-boxes // rounds),
+        rounds,
+        fetches + gathered,
+        pitches,
+        shared_bytes,
+        resident,
+        sums,
+    )
 
 
 def _loads(problem: Convolution, tiling: _Tiling, block: _Block) -> tuple[float, ...]:
@@ -172,12 +199,12 @@ def _loads(problem: Convolution, tiling: _Tiling, block: _Block) -> tuple[float,
     source, other = block.box.pixels(y, x) * tiling.slab * itemsize, 0.0
     if fragments.is_gathered(problem):
         source, rows = source * z.window, y.tile * 4 / itemsize
-        other = source / itemsize / WARP * 20 + turns * tiling.term_fragments * (30 + 14 * y.tile)
+        other = turns * tiling.term_fragments * (10 + 14 * y.tile)
     else:
         rows = y.loads
     shared = turns * 4 * (rows * tiling.term_fragments + y.tile * tiling.filter_fragments)
     fetched += source
-    other += fetched * 20 / (CHUNK_BYTES * WARP) + shared / 4 * (1 + 15 * (itemsize == 4)) + block.threads / WARP * 60
+    other += shared / 4 * (1 + 15 * (itemsize == 4)) + block.threads / WARP * (80 + 8 * block.fetches)
     return 1.6 * turns * y.tile * block.sums / 4 * (itemsize - 1), shared + fetched / 128, fetched / 32, other / 4
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import cast
 
 from convserve.core.problem import Convolution, Direction, Problem
-from convserve.server.engines.base import Candidate, Note, Plan, Recipe
+from convserve.server.engines.base import Candidate, Note, Plan, Purpose, Recipe
 from convserve.server.engines.cuda.device import CudaDevice
 from convserve.server.engines.cuda.estimates import Method
 from convserve.server.engines.cuda.loop_kernels import CudaLauncher
@@ -32,7 +32,7 @@ _COMPILE_SECONDS = 0.2
 
 class DirectProvider(KernelProvider):
     name = "direct"
-    needs_workarounds = False
+    gains_nothing_from = Purpose.SEPARATE_EPILOGUE | Purpose.STRIDES_AS_CHANNELS | Purpose.MATRIX_SHAPE
 
     def __init__(self, device: CudaDevice) -> None:
         self._device = device

@@ -9,6 +9,7 @@ struct Arguments { STORED *source, *filter, *bias, *residual, *result; WORKING* 
 
 CONSTANT int floor_divide(int a, int b) { return a / b - (a % b < 0); }
 CONSTANT int ceil_divide(int a, int b) { return -floor_divide(-a, b); }
+CONSTANT int smaller(int a, int b) { return a < b ? a : b; }
 CONSTANT int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
 
 // A spatial axis. At tap t, result r meets the source at (r * DOWN + t * DILATION - BEFORE) / UP, if that is whole.

@@ -16,7 +16,7 @@ from convserve.server.engines.base import Candidate, EngineError, Note, OutOfMem
 from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
 from convserve.server.engines.rewrites.repack import Repack
-from convserve.server.engines.rewrites.routes import RewrittenProblem, Route, follow, is_workaround, tiers
+from convserve.server.engines.rewrites.routes import RewrittenProblem, Route, follow, purposes_of, tiers
 from convserve.server.engines.rewrites.script import Script, ScriptPlan
 from convserve.server.engines.rewrites.simple import AddAxis, Epilogue, Residual, Unvector
 from convserve.server.engines.rewrites.skip_padding import SkipPadding
@@ -80,7 +80,7 @@ def route_candidates(engine: Engine, problem: Problem, route: Route, workspace_l
     inner = follow(problem, route)
     try:
         kernels = engine.candidates(
-            inner.problem, max(workspace_limit - inner.workspace_bytes, 0), is_workaround(problem, route)
+            inner.problem, max(workspace_limit - inner.workspace_bytes, 0), purposes_of(problem, route)
         )
     except OutOfMemoryError:
         # A shortage of memory is temporary, and must not change the order that deterministic choices follow.
@@ -144,13 +144,13 @@ def algorithm_id(recipe: Recipe) -> str:
 
 
 def kind_of(recipe: Recipe) -> str:
-    """Equal for recipes that differ only in their kernel's knobs."""
+    """Equal for recipes that differ only in their kernel's knobs or tiling."""
     return f"{recipe['rewrites']} {kernel_of(recipe)}"
 
 
 def kernel_of(recipe: Recipe) -> str:
-    """Equal for recipes that differ only in their rewrites and their kernel's knobs."""
-    return str([item for item in recipe["kernel"].items() if item[0] != "knobs"])
+    """Equal for recipes that differ only in their rewrites and their kernel's knobs or tiling."""
+    return str([item for item in recipe["kernel"].items() if item[0] not in ("knobs", "tiling")])
 
 
 def _with_route(route: Route, inner: RewrittenProblem, traits: Traits, kernels: Sequence[Candidate]) -> list[Candidate]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Problem, Role, Softmax, StorageOrder
-from convserve.server.engines.base import Note, Traits
+from convserve.server.engines.base import NO_PURPOSE, Note, Purpose, Traits
 from convserve.server.engines.fourier import planes, signal_size
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
 from convserve.server.engines.rewrites.repack import Repack
@@ -74,14 +74,26 @@ def follow(problem: Problem, route: Route) -> RewrittenProblem:
     return reached
 
 
-def is_workaround(problem: Problem, route: Route) -> bool:
-    """Whether the route only suits the problem to a library. A kernel that is compiled for it needs no such help."""
-    kinds = set(map(type, route))
-    if kinds & {SpaceToDepth, SplitTf32}:
-        return True
-    if Split in kinds or not isinstance(problem, Convolution):
-        return False
-    return Residual in kinds or (Epilogue in kinds and not _must_separate_epilogue(problem))
+def purposes_of(problem: Problem, route: Route) -> Purpose:
+    purposes = NO_PURPOSE
+    if not isinstance(problem, Convolution):
+        return purposes
+    must_separate = _must_separate_epilogue(problem) or any(isinstance(each, Split) for each in route)
+    # With one real channel, both layouts are the same bytes.
+    has_one_layout = problem.channels == problem.filters == 1 and problem.dtype.is_real_float
+    for rewrite in route:
+        match rewrite:
+            case Epilogue() | Residual() if not must_separate:
+                purposes |= Purpose.SEPARATE_EPILOGUE
+            case SpaceToDepth(outputs):
+                purposes |= Purpose.MATRIX_SHAPE if outputs[-1] > 1 else Purpose.STRIDES_AS_CHANNELS
+            case SplitTf32():
+                purposes |= Purpose.MATRIX_SHAPE
+            case Repack(storage, dtype=None) if has_one_layout and storage != problem.data_storage:
+                purposes |= Purpose.MATRIX_SHAPE
+            case Repack(channel_multiple=multiple) if multiple > 1:
+                purposes |= Purpose.MATRIX_SHAPE if has_one_layout else Purpose.PADDED_CHANNELS
+    return purposes
 
 
 def _convolution_tiers(problem: Convolution, traits: Traits, workspace_limit: int) -> Iterator[list[Route]]:

@@ -28,7 +28,7 @@ class Tf32Engine(CpuEngine):
         super().__init__()
         self.traits, self.scale = replace(GPU_TRAITS, splits_tf32=True), scale
 
-    def candidates(self, problem, workspace_limit, is_workaround=False):
+    def candidates(self, problem, workspace_limit, purposes=None):
         plain = super().candidates(problem, workspace_limit)[:1]
         tf32 = [replace(each, recipe={**each.recipe, "tf32": True}, notes=frozenset({Note.TF32})) for each in plain]
         return plain + tf32 * (problem.dtype is DType.FLOAT32)

@@ -47,7 +47,7 @@ class SimulatedEngine(CpuEngine):
         self.now += 1e-4
         return self.now
 
-    def candidates(self, problem, workspace_limit, is_workaround=False):
+    def candidates(self, problem, workspace_limit, purposes=None):
         return list(self.listed)
 
     def precompile(self, problem, recipe):

@@ -25,7 +25,7 @@ class CompilingEngine(CpuEngine):
         super().__init__()
         self.events = []
 
-    def candidates(self, problem, workspace_limit, is_workaround=False):
+    def candidates(self, problem, workspace_limit, purposes=None):
         self.events.append(("list", problem))
         first, second, *_ = super().candidates(problem, workspace_limit)
         return [first, replace(second, compiles=True, compile_seconds=0.1)]

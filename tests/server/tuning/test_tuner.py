@@ -39,7 +39,7 @@ class PlantedEngine(CpuEngine):
         super().__init__()
         self.fault, self.notes, self.open_plans = fault, frozenset(notes), 0
 
-    def candidates(self, problem, workspace_limit, is_workaround=False):
+    def candidates(self, problem, workspace_limit, purposes=None):
         right = next(each for each in super().candidates(problem, workspace_limit) if not each.notes)
         return [Candidate("planted", {**right.recipe, "planted": True}, self.notes), replace(right, name="right")]
 
@@ -269,7 +269,7 @@ class TimedEngine(CpuEngine):
         self.listed, self.near, self.now, self.compiled = listed, dict(near), 0.0, []
         self.open_plans, self.device.record_event = 0, lambda: self.now
 
-    def candidates(self, problem, workspace_limit, is_workaround=False):
+    def candidates(self, problem, workspace_limit, purposes=None):
         self.kernel = next(each for each in super().candidates(problem, workspace_limit) if not each.notes).recipe
         return self.offered(self.listed)
 
