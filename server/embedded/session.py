@@ -37,8 +37,7 @@ class Session:
             engine, reason = open_engine(config.engine, config.devices[0], kernels)
         except (EngineUnavailableError, DeviceLostError) as error:
             raise UnavailableError(f"the embedded runtime did not start: {error}") from None
-        self.runtime = Runtime(engine, kernels, config, DeviceMetrics())
-        self.runtime.planner.has_background = False
+        self.runtime = Runtime(engine, kernels, config, DeviceMetrics(), is_embedded=True)
         self.info = self.runtime.describe(config.devices[0], reason)
         self.process_id, self.is_closed = os.getpid(), False
 

@@ -54,6 +54,7 @@ class Planner:
         guards: FaultGuards,
         metrics: DeviceMetrics,
         workspace_limit: int,
+        has_background: bool,
     ) -> None:
         self._engine = engine
         self._fingerprint = engine.info.fingerprint
@@ -69,7 +70,7 @@ class Planner:
         # Raised when a plan is closed, or a cached choice changes.
         self.revision = 0
         # Whether anyone runs the searches that no call waits for.
-        self.has_background = True
+        self._has_background = has_background
 
     def choose(
         self, problem: Problem, policy: Policy, resident: bool = False, is_layer: bool = False
@@ -93,7 +94,7 @@ class Planner:
             choice = _choice(signature, entry, guard, resident)._replace(cache_hit=False, tuning_seconds=seconds)
         if choice.entry.is_final or policy.tuning is Tuning.OFF or is_layer:
             return choice
-        if not self.has_background:
+        if not self._has_background:
             entry = yield from self._await_search(signature, last=True)
             return _choice(signature, entry, guard, resident)._replace(cache_hit=False)
         self.searches.add_background(

@@ -65,6 +65,7 @@ class Runtime:
         metrics: DeviceMetrics,
         clock: Callable[[], float] = time.perf_counter,
         program_metrics: ProgramMetrics | None = None,
+        is_embedded: bool = False,
     ) -> None:
         device = engine.device
         self.engine = engine
@@ -75,9 +76,12 @@ class Runtime:
         self.metrics = metrics
         self.memory = memory = MemoryPool(device, metrics)
         self.tensors = ResidentTensors(memory, limits.resident_bytes, config.lease_seconds, metrics)
-        tuner = Tuner(engine, memory, guards, config.tuning_seconds, clock)
+        # A capture would fail the caller's other threads.
+        tuner = Tuner(engine, memory, guards, config.tuning_seconds, clock, uses_graphs=not is_embedded)
         cache = AlgoCache(config.state_dir, config.cache_entries, metrics)
-        self.planner = planner = Planner(engine, kernels, tuner, cache, guards, metrics, limits.workspace_limit)
+        self.planner = planner = Planner(
+            engine, kernels, tuner, cache, guards, metrics, limits.workspace_limit, not is_embedded
+        )
         self.searches = planner.searches
         self._timer = timer = EventTimer(device, metrics)
         self._program_cache = ready = ProgramCache(

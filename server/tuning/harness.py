@@ -3,8 +3,8 @@
 import math
 import time
 import zlib
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Self
@@ -22,6 +22,7 @@ from convserve.server.tuning.reference import Reference, Sample, nan_test_point,
 
 GUARD_BYTES = 16384
 _SCAN_BYTES = 4 * 2**20
+_MIN_RUNS_IN_A_GRAPH = 4
 # A Winograd tile or a fold carries a NaN at most this many pixels beyond the results that depend on it.
 _TILE_PIXELS = 32
 # A tensor core truncates as it adds, so this error grows in proportion to the length of the sum.
@@ -71,7 +72,8 @@ def _samples_of(problem: Problem) -> list[Sample]:
 
 
 class Harness:
-    def __init__(self, device: Device, memory: MemoryPool, signature: Signature) -> None:
+    def __init__(self, device: Device, memory: MemoryPool, signature: Signature, uses_graphs: bool = False) -> None:
+        self._uses_graphs = uses_graphs
         self._device = device
         self._memory = memory
         self._signature = signature
@@ -118,13 +120,19 @@ class Harness:
             scratch = workspace + plan.filter_bytes
             plan.transform_filter(self._inputs[1], workspace, scratch)
             run = partial(plan.run_transformed, self._inputs, self._output, scratch, workspace)
-        with self._device.paused_stream():
-            start, began = self._device.record_event(), time.perf_counter()
+
+        def run_all() -> None:
             for _ in range(runs):
                 run()
-            end = self._device.record_event()
-            self.stalled_seconds = 0.0 if self._device.shares_host_memory else time.perf_counter() - began
-        return self._device.seconds_between(start, end) / runs
+
+        if self._uses_graphs and runs >= _MIN_RUNS_IN_A_GRAPH:
+            # Launched one by one, some kernels start a microsecond later than others, which they do not in a program.
+            run()
+            if graph := self._device.capture_graph(run_all):
+                with closing(graph):
+                    graph.replay()
+                    return self._seconds_of(graph.replay) / runs
+        return self._seconds_of(run_all) / runs
 
     def check(self, plan: Plan, notes: Collection[str]) -> CheckResult:
         result = self._check(plan, notes)
@@ -140,6 +148,14 @@ class Harness:
             self._reference, self._samples = usual
             self._reset(0)
         return replace(result, failure=failure and f"on a separable filter, {failure}")
+
+    def _seconds_of(self, work: Callable[[], None]) -> float:
+        with self._device.paused_stream():
+            start, began = self._device.record_event(), time.perf_counter()
+            work()
+            end = self._device.record_event()
+            self.stalled_seconds = 0.0 if self._device.shares_host_memory else time.perf_counter() - began
+        return self._device.seconds_between(start, end)
 
     def _check(self, plan: Plan, notes: Collection[str]) -> CheckResult:
         scan = self._run_and_scan(plan)

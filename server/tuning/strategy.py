@@ -33,8 +33,8 @@ _LISTED_SHARE, _VARIATIONS_SHARE, _COMPILED_SHARE = 0.55, 0.7, 0.8
 _OVERRUN_SHARE = 1.2
 _OPENING_TRIALS = 3
 # The estimates of our own kernels are up to this much too long.
-_RIVAL_RATIO = 2.0
-_LOSING_FFT_RATIO = 4.0
+_RIVAL_RATIO, _RIVAL_SECONDS = 2.0, 2e-6
+_LOSING_FFT_RATIO, _LOSING_FFT_SECONDS = 2.5, 40e-6
 _FINALISTS, _FINAL_ROUNDS, _CLOSE_RATIO = 4, 5, 1.5
 # Unless it has to load something, a trial takes about this many runs, plus this many seconds.
 _RUNS_PER_TRIAL, _USUAL_TRIAL_SECONDS = 4, 0.02
@@ -145,13 +145,16 @@ class SearchStrategy:
         return leads and self._best < LONG_TRIAL_SECONDS and self._admitted[key].notes == {Note.FFT}
 
     def _is_losing_fft(self, key: str) -> bool:
-        """Its plan takes far longer to build than to run, and its estimate is better than a matrix product's."""
-        return self._admitted[key].notes == {Note.FFT} and self._expected(key) > _LOSING_FFT_RATIO * self._best
+        """Whether another has run, or one of our own should run, far faster. An FFT's plan takes long to build."""
+        if self._admitted[key].notes != {Note.FFT}:
+            return False
+        own = (self._expected(other) for other, each in self._admitted.items() if compiles_quickly(each))
+        return self._expected(key) > _LOSING_FFT_RATIO * min([self._best, *own]) + _LOSING_FFT_SECONDS
 
     def _is_quick_rival(self, key: str) -> bool:
         """Whether this is a kernel of our own that may win. Its trial is short, so it runs past the budget."""
-        limit = min(_RIVAL_RATIO * self._best, LONG_TRIAL_SECONDS)
-        return compiles_quickly(self._admitted[key]) and self._expected(key) < limit
+        is_quick = compiles_quickly(self._admitted[key]) and self._expected(key) < LONG_TRIAL_SECONDS
+        return is_quick and self._is_worth_compiling(key, self._best, self._best)
 
     def _start_compiling(
         self, admitted: dict[str, Candidate], compiling: dict[Future[None], str], best: float, ready: float
@@ -166,14 +169,14 @@ class SearchStrategy:
         """`ready` is the best time among the candidates that need no compiler."""
         candidate = self._admitted[key]
         if compiles_quickly(candidate):
-            return self._expected(key) <= _RIVAL_RATIO * best
+            return self._expected(key) <= _RIVAL_RATIO * best + _RIVAL_SECONDS
         return not (self._is_layer and candidate.compiles) or may_repay_compiling(candidate, ready)
 
     def _try_listed(self, keys: list[str], share: float) -> Generator[None, None, list[str]]:
         """Times the candidates. Returns, untimed, those whose probe predicts a long trial."""
         postponed = []
         for key in self._likeliest_first(keys):
-            if (
+            if not self._is_losing_fft(key) and (
                 self._is_worth_a_trial(key, share)
                 or self._is_promising_untried_family(key)
                 or self._is_other_length_of_best_fft(key)
@@ -221,7 +224,7 @@ class SearchStrategy:
     def _is_worth_a_trial(self, key: str, share: float) -> bool:
         """A trial cannot be interrupted, so one that is hopeless or would overrun the budget must not begin."""
         seconds, fastest = self._expected(key), next(iter(self.fastest_first()), None)
-        if is_hopeless(seconds, self._best) or self._is_losing_fft(key):
+        if is_hopeless(seconds, self._best):
             return False
         if fastest and key not in self._extrapolated and (known := self._admitted[fastest].estimate):
             # Estimates are scaled by how far the fastest one's was off.

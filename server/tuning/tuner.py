@@ -34,7 +34,9 @@ class Tuner:
         guards: FaultGuards,
         budget_seconds: float,
         clock: Callable[[], float] = time.perf_counter,
+        uses_graphs: bool = False,
     ) -> None:
+        self._uses_graphs = uses_graphs
         self._engine = engine
         self._memory = memory
         self._guards = guards
@@ -80,7 +82,7 @@ class Tuner:
     def _start(self, signature: Signature, seconds: float, waiting_seconds: float = 0.0) -> Iterator["_TuningRun"]:
         budget = TimeBudget(seconds, self._clock, waiting_seconds)
         candidates = CandidateSet(self._engine, signature, self._guards.of(signature.problem))
-        with closing(candidates), Harness(self._engine.device, self._memory, signature) as harness:
+        with closing(candidates), Harness(self._engine.device, self._memory, signature, self._uses_graphs) as harness:
             yield _TuningRun(self._engine, harness, candidates, signature, budget, self.lookahead)
 
 

@@ -8,13 +8,16 @@ import pytest
 from convserve.client import InvalidArgumentError
 from convserve.core.dtypes import DType
 from convserve.server.engines.base import Note
+from convserve.server.engines.direct.template import Gpu
 from convserve.server.engines.rewrites import recipes
 from convserve.server.engines.strided_copy import Copy
 from convserve.server.engines.views import View
 from tests.support.direct import (
     TEMPLATES,
+    assert_nans_as_noted,
     dot_products_case,
     every_recipe,
+    notes_of,
     separable_case,
     template_case,
     with_epilogue,
@@ -32,9 +35,14 @@ DENSE = [
 ]
 
 
-def results(gpu, name, problem, inputs, step):
-    chosen = [{"library": "direct", **each} for each in every_recipe(name, problem, gpu.device.processors)[::-step]]
-    assert chosen
+def some_recipes(gpu, name, problem, count):
+    listed = every_recipe(name, problem, Gpu(*(getattr(gpu.device, field) for field in Gpu._fields)))
+    assert listed
+    return [{"library": "direct", **each} for each in listed[:: -len(listed) // count]]
+
+
+def results(gpu, name, problem, inputs, count):
+    chosen = some_recipes(gpu, name, problem, count)
     for compiled in [gpu.precompile(problem, recipe) for recipe in chosen]:
         compiled.result()
     return [run_on_device(gpu, gpu.build(problem, recipe), problem, inputs) for recipe in chosen]
@@ -44,7 +52,7 @@ def results(gpu, name, problem, inputs, step):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_template_equals_pytorch(gpu, name, seed):
     problem, inputs, expected = with_epilogue(*template_case(name, seed), seed)
-    for actual in results(gpu, name, problem, inputs, 3 + seed % 3):
+    for actual in results(gpu, name, problem, inputs, 3 + seed % 2):
         assert_close(actual, expected, problem.dtype)
 
 
@@ -53,8 +61,17 @@ def test_template_equals_pytorch(gpu, name, seed):
 def test_nan_reaches_exactly_the_results_that_depend_on_it(gpu, name, seed):
     case, op = template_case(name, seed)
     operands, expected = poisoned(case, op, [op == "wgrad"])
-    for actual in results(gpu, name, problem_of(case, op), inputs_of(case, op, *operands, case.bias_for(op)), 9):
-        assert_confined(actual, expected, case.dtype)
+    problem, inputs = problem_of(case, op), inputs_of(case, op, *operands, case.bias_for(op))
+    for recipe, actual in zip(some_recipes(gpu, name, problem, 2), results(gpu, name, problem, inputs, 2), strict=True):
+        assert_nans_as_noted(actual, expected, case.dtype, notes_of(problem, recipe))
+
+
+@pytest.mark.parametrize("channels", [3, 32])
+def test_long_float32_wgrad_on_tensor_cores_does_not_drift(gpu, channels):
+    case = Case((16, channels, 150, 150), (32, channels, 3, 3), layout="channels_last")
+    operands = [np.abs(each) for each in case.operands()]
+    for actual in results(gpu, "mma_wgrad", problem_of(case, "wgrad"), inputs_of(case, "wgrad", *operands, None), 2):
+        assert relative_error(actual, case.expected("wgrad", *operands)) < 4e-6
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -76,8 +93,9 @@ def test_dot_products_equal_pytorch(gpu, seed):
 def test_template_pinned_through_the_server(gpu, client, name, seed):
     case, op = template_case(name, seed)
     listed = next(recipes.candidate_tiers(gpu, problem_of(case, op), 2**30))
-    own, reports = next(each for each in listed if f"direct {name}" in each.name), []
-    case.check(client, op, algo=recipes.algorithm_id(own.recipe), precision="direct", on_stats=reports.append)
+    own, reports = next(each for each in listed if f"direct {name} " in each.name), []
+    precision = "full" if own.notes & {Note.ZERO_TAPS, Note.SPLIT_TF32} else "direct"
+    case.check(client, op, algo=recipes.algorithm_id(own.recipe), precision=precision, on_stats=reports.append)
     assert reports[0].algorithm == own.name
 
 

@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from convserve.server.engines.base import Note
 from convserve.server.engines.direct.template import Gpu
 from tests.support.graphs import ACTIVATIONS
 from tests.support.inprocess import inputs_of, problem_of
+from tests.support.nonfinite import assert_confined
 from tests.support.oracle import FLOATS, Case, random_array, wide
 
 ON_TENSOR_CORES = ("mma", "mma_wgrad")
@@ -100,6 +102,20 @@ def every_recipe(name, problem, gpu):
     from convserve.server.engines.direct.provider import TEMPLATES
 
     return [{"template": name, "tiling": list(each)} for each in TEMPLATES[name].tilings(problem, gpu)]
+
+
+def notes_of(problem, recipe):
+    from convserve.server.engines.direct.provider import TEMPLATES
+
+    return TEMPLATES[recipe["template"]].notes(problem, tuple(recipe["tiling"]))
+
+
+def assert_nans_as_noted(actual, expected, dtype, notes):
+    """Zero taps may carry a NaN further, but no NaN is lost and every other result is right."""
+    if Note.ZERO_TAPS in notes:
+        assert not np.isfinite(actual[~np.isfinite(expected)]).any()
+        expected = np.where(np.isfinite(actual), expected, np.nan)
+    assert_confined(actual, expected, dtype)
 
 
 def separable_case(seed):

@@ -71,7 +71,7 @@ __device__ __forceinline__ void put(const Arguments& a, TARGET* at, Pack<TARGET>
     Pack<float> finite, trailing;
 #pragma unroll
     for (int k = 0; k < VECTOR_WIDTH; ++k) {
-        // Rounding could overflow, so the bits are cut. That could turn a NaN into an infinity.
+        // The bits are cut, since rounding could overflow. A NaN is written anew, since its cut could be an infinity.
         const float value = values.element[k], leading = __uint_as_float(__float_as_uint(value) & 0xffffe000);
         const float rest = __uint_as_float(__float_as_uint(value - leading) & 0xffffe000);
         finite.element[k] = isfinite(value) ? leading : 0;

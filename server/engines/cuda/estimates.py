@@ -64,8 +64,9 @@ class Estimator(NamedTuple):
         computing = problem.operations / (_share_of_peak(problem, method) * self._peak(problem))
         return launching + self._moving_seconds(problem) + computing
 
-    def counted_seconds(self, problem: Convolution, launches: int, instructions: float) -> float:
-        """For a kernel of our own, given the instructions of all its threads."""
+    def counted_seconds(self, problem: Convolution, instructions: float) -> float:
+        """For a kernel of our own, given the instructions of all its threads. wgrad's second kernel overlaps it."""
+        launches = 1.5 if problem.direction is Direction.WGRAD else 1
         return launches * LAUNCH_SECONDS + self._moving_seconds(problem) + instructions / self._peak(problem)
 
     def worst_kernel_seconds(self, problem: Convolution) -> float:

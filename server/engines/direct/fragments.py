@@ -58,6 +58,20 @@ class Box(NamedTuple):
         return {"BOX_SAMPLES": self.samples, "BOX_Y": self.rows, "BOX_X": self.columns}
 
 
+class Load(NamedTuple):
+    """The cycles for which a block keeps each part of a processor busy. The weights in them were fitted on an H200."""
+
+    tensor_cores: float
+    shared_memory: float
+    l2_cache: float
+    other_instructions: float
+
+    @property
+    def cycles(self) -> float:
+        """The parts overlap, though not wholly."""
+        return 0.6 * max(self) + 0.4 * sum(self)
+
+
 def takes(problem: Convolution, gpu: Gpu) -> bool:
     is_last = problem.data_storage is StorageOrder.CHANNELS_LAST
     is_thin = min(group_sizes(problem)) <= _MAX_THIN_CHANNELS

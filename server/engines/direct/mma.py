@@ -10,7 +10,7 @@ from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Direction
 from convserve.server.engines.base import Note
 from convserve.server.engines.direct import fragments
-from convserve.server.engines.direct.fragments import CHUNK_BYTES, WARP, Box
+from convserve.server.engines.direct.fragments import CHUNK_BYTES, WARP, Box, Load
 from convserve.server.engines.direct.template import (
     MAX_WINDOW,
     Axis,
@@ -198,31 +198,27 @@ def _block(problem: Convolution, tiling: _Tiling, gpu: Gpu) -> _Block:
     )
 
 
-def _loads(problem: Convolution, tiling: _Tiling, block: _Block) -> tuple[float, ...]:
-    """A block's cycles in the tensor cores, in shared memory, in the L2 cache and in other instructions."""
+def _load(problem: Convolution, tiling: _Tiling, block: _Block) -> Load:
     z, y, x = block.axes[:3]
     warps, itemsize = block.threads // WARP, problem.dtype.itemsize
-    fetched = block.slice_bytes * block.slices * z.tile / z.up
+    slices = block.slices * z.tile / z.up
     if fragments.is_gathered(problem):
-        turns: float = tiling.steps * warps
-        shared = turns * (y.tile * x.tile * 16 / itemsize + 2 * tiling.octets)
-        other = warps * (150 + 8 * block.fetches) + turns * (10 + y.tile * x.tile * 18)
-        fetched += block.source_bytes
+        steps, source = slices * tiling.steps * warps, float(block.source_bytes)
+        shared = steps * (y.tile * x.tile * 16 / itemsize + 2 * tiling.octets)
+        other = warps * (150 + 8 * block.fetches) + steps * (10 + y.tile * x.tile * 18)
     else:
-        turns = block.slices * z.tile / z.up * tiling.steps * x.taps * warps
-        shared = turns * (4 * y.loads * x.tile / x.up + 2 * y.taps * tiling.octets)
+        steps = slices * tiling.steps * x.taps * warps
         source = block.rounds * block.source_bytes * (1 - CHUNK_BYTES / block.pitch)
-        other = warps * block.rounds * (40 + 8 * block.fetches) + fetched / 256 + shared / 3 * (1 + 8 * (itemsize == 4))
-        fetched += source
-    return (
-        1.6 * turns * block.products,
-        shared + fetched / 128,
-        fetched / 32,
-        (other + warps * (100 + 3 * block.sums)) / 4,
-    )
+        shared = steps * (4 * y.loads * x.tile / x.up + 2 * y.taps * tiling.octets)
+        other = warps * block.rounds * (40 + 8 * block.fetches) + shared / 3 * (9 if itemsize == 4 else 1)
+    fetched = source + slices * block.slice_bytes
+    # The thinnest slab takes a quarter of each cache line that it touches.
+    l2_bytes_per_cycle = 38 if tiling.steps == 1 and block.rounds > z.window else 86
+    other += fetched / 512 + warps * (100 + 3 * block.sums)
+    return Load(1.6 * steps * block.products, 0.75 * shared + fetched / 170, fetched / l2_bytes_per_cycle, other / 5)
 
 
 def _cycles(problem: Convolution, tiling: _Tiling, block: _Block, gpu: Gpu) -> float:
-    loads, turns = _loads(problem, tiling, block), -(-block.blocks // gpu.processors)
-    latency = 1000 * (1 + block.rounds / tiling.stages**2)
-    return turns * (0.6 * max(loads) + 0.4 * sum(loads)) + -(-turns // block.resident) * (latency + 0.2 * sum(loads))
+    load, turns = _load(problem, tiling, block), -(-block.blocks // gpu.processors)
+    waiting = 1100 + 770 * block.rounds / tiling.stages**2 + 0.7 * sum(load) * WARP / block.threads
+    return turns * load.cycles + max(turns / block.resident, 1) * waiting

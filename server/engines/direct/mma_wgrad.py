@@ -9,7 +9,7 @@ from convserve.core.dtypes import DType
 from convserve.core.problem import Convolution, Direction
 from convserve.server.engines.base import Note
 from convserve.server.engines.direct import fragments
-from convserve.server.engines.direct.fragments import CHUNK_BYTES, WARP, Box
+from convserve.server.engines.direct.fragments import CHUNK_BYTES, WARP, Box, Load
 from convserve.server.engines.direct.template import (
     MAX_WINDOW,
     Axis,
@@ -190,28 +190,24 @@ def _block(problem: Convolution, tiling: _Tiling, gpu: Gpu) -> _Block:
     )
 
 
-def _loads(problem: Convolution, tiling: _Tiling, block: _Block) -> tuple[float, ...]:
-    """A round's cycles in the tensor cores, in shared memory, in the L2 cache and in other instructions."""
+def _load(problem: Convolution, tiling: _Tiling, block: _Block) -> Load:
+    """Of one round."""
     z, y, x = block.axes
-    itemsize, tiles = problem.dtype.itemsize, math.prod(block.box)
-    turns = block.threads // WARP * tiles * itemsize / (2 * CHUNK_BYTES * tiling.sharers)
+    itemsize, tiles, warps = problem.dtype.itemsize, math.prod(block.box), block.threads // WARP
+    steps = warps * tiles * itemsize / (2 * CHUNK_BYTES * tiling.sharers)
     fetched = tiles * y.tile * tiling.filter_warps * tiling.filter_fragments * _FRAGMENT_ROWS * itemsize
-    source, other = block.box.pixels(y, x) * tiling.slab * itemsize, 0.0
+    source, rows, other = block.box.pixels(y, x) * tiling.slab * itemsize, float(y.loads), 0.0
     if fragments.is_gathered(problem):
         source, rows = source * z.window, y.tile * 4 / itemsize
-        other = turns * tiling.term_fragments * (10 + 14 * y.tile)
-    else:
-        rows = y.loads
-    shared = turns * 4 * (rows * tiling.term_fragments + y.tile * tiling.filter_fragments)
-    fetched += source
-    other += shared / 4 * (1 + 15 * (itemsize == 4)) + block.threads / WARP * (80 + 8 * block.fetches)
-    return 1.6 * turns * y.tile * block.sums / 4 * (itemsize - 1), shared + fetched / 128, fetched / 32, other / 4
+        other = steps * tiling.term_fragments * (10 + 14 * y.tile)
+    shared = steps * 4 * (rows * tiling.term_fragments + y.tile * tiling.filter_fragments)
+    other += shared * (4 if itemsize == 4 else 0.25) + warps * (80 + 8 * block.fetches)
+    products = steps * y.tile * block.sums / 4 * (3 if itemsize == 4 else 1)
+    return Load(1.6 * products, 0.75 * shared + (fetched + source) / 170, (fetched + source) / 45, other / 2.8)
 
 
 def _cycles(problem: Convolution, tiling: _Tiling, block: _Block, gpu: Gpu) -> float:
-    loads, turns = _loads(problem, tiling, block), -(-block.parts * block.splits // gpu.processors)
-    partial = turns * block.sums * 4 * block.threads / tiling.sharers / 10 + 200 * tiling.sharers
-    waiting = block.rounds * (500 / tiling.stages + 0.2 * sum(loads)) + loads[2]
-    return (
-        turns * block.rounds * (0.6 * max(loads) + 0.4 * sum(loads)) + -(-turns // block.resident) * waiting + partial
-    )
+    load, turns = _load(problem, tiling, block), -(-block.parts * block.splits // gpu.processors)
+    adding = turns * block.sums * block.threads / tiling.sharers / 2.1 + 350 * tiling.sharers
+    waiting = block.rounds * (400 / tiling.stages + 1.4 * sum(load) * WARP / block.threads) + load.l2_cache
+    return turns * block.rounds * load.cycles + -(-turns // block.resident) * waiting + adding

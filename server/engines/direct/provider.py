@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import cast
 
-from convserve.core.problem import Convolution, Direction, Problem
+from convserve.core.problem import Convolution, Problem
 from convserve.server.engines.base import Candidate, Note, Plan, Purpose, Recipe
 from convserve.server.engines.cuda.device import CudaDevice
 from convserve.server.engines.cuda.estimates import Method
@@ -51,7 +51,7 @@ class DirectProvider(KernelProvider):
         for name, template in TEMPLATES.items():
             costs = sorted((cost, tiling) for tiling, cost in template.tilings(problem, self._gpu).items())
             for cost, tiling in costs[:_TILINGS_PER_TEMPLATE]:
-                seconds = estimator.counted_seconds(problem, 1 + (problem.direction is Direction.WGRAD), cost)
+                seconds = estimator.counted_seconds(problem, cost)
                 recipe, notes = {"template": name, "tiling": [*tiling]}, template.notes(problem, tiling)
                 found.append(_candidate(f"{name} {'x'.join(map(str, tiling))}", recipe, notes, seconds))
         return sorted(found, key=lambda each: each.worst_case)

@@ -2,32 +2,38 @@
 
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from convserve.core.options import Precision
+from convserve.server.engines.base import Note
 from convserve.server.engines.cpu.device import CpuDevice
 from convserve.server.engines.cuda.estimates import Estimator
 from convserve.server.engines.direct import dot_products
+from convserve.server.engines.direct.template import Gpu
 from convserve.server.memory.pool import MemoryPool
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.signature import Signature
 from convserve.server.tuning.harness import Harness
 from tests.support.direct import (
     H200,
+    ON_TENSOR_CORES,
     SMALL_GPU,
     TEMPLATES,
+    assert_nans_as_noted,
     dot_products_case,
     every_recipe,
+    notes_of,
     separable_case,
     template_case,
     with_epilogue,
 )
 from tests.support.inprocess import inputs_of, on_device, problem_of, run_on_device
 from tests.support.lowered import EmulatedCuda, EmulatedModule
-from tests.support.nonfinite import assert_confined, poisoned
+from tests.support.nonfinite import poisoned
 from tests.support.oracle import Case, assert_close, relative_error
 
 provider = pytest.importorskip("convserve.server.engines.direct.provider")
@@ -39,12 +45,16 @@ def seeds(quick, count):
     return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(count)]
 
 
+def recipe_of(name, problem, seed):
+    recipes = every_recipe(name, problem, SMALL_GPU)
+    return recipes[seed * 101 % len(recipes)]
+
+
 def built(name, problem, seed, edit=str):
     """A device, and the plan of one of the template's tilings."""
     device = EmulatedCuda()
     vars(device).update(SMALL_GPU._asdict(), load_module=lambda source: EmulatedModule(edit(source)))
-    recipes = every_recipe(name, problem, SMALL_GPU)
-    return device, provider.DirectProvider(device).build(problem, recipes[seed * 101 % len(recipes)])
+    return device, provider.DirectProvider(device).build(problem, recipe_of(name, problem, seed))
 
 
 def with_wrong_passes(source):
@@ -77,7 +87,30 @@ def test_nan_reaches_exactly_the_results_that_depend_on_it(name, seed):
     case, op = template_case(name, 100 + seed)
     operands, expected = poisoned(case, op, [op == "wgrad"])
     inputs = inputs_of(case, op, *operands, case.bias_for(op))
-    assert_confined(emulated(name, problem_of(case, op), inputs, seed), expected, case.dtype)
+    notes = notes_of(problem := problem_of(case, op), recipe_of(name, problem, seed))
+    assert_nans_as_noted(emulated(name, problem, inputs, seed), expected, case.dtype, notes)
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("channels", [3, 24])
+def test_infinity_keeps_its_sign_on_tensor_cores(channels, dtype):
+    case = Case((1, channels, 9, 11), (16, channels, 3, 3), dtype, layout="channels_last")
+    x, w, dy = case.operands()
+    x[0, -1, 4, 4], w[:8] = np.inf, np.sign(w[:8])
+    actual = emulated("mma", problem_of(case, "forward"), inputs_of(case, "forward", x, w, dy, None), 0)
+    np.testing.assert_allclose(actual, case.expected("forward", x, w, dy), atol=0.05)
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "op"), [("mma", "forward"), ("mma", "dgrad"), ("mma_wgrad", "wgrad")])
+def test_float32_on_tensor_cores_errs_far_less_than_tf32(name, op):
+    case = Case((2, 24, 9, 11), (16, 24, 3, 3), layout="channels_last")
+    actual = emulated(name, problem_of(case, op), inputs_of(case, op, *case.operands(), None), 0)
+    assert relative_error(actual, case.expected(op, *case.operands())) < 2e-6
+    assert Note.SPLIT_TF32 in notes_of(problem_of(case, op), recipe_of(name, problem_of(case, op), 0))
 
 
 @needs_compiler
@@ -150,11 +183,14 @@ def test_dot_products_equal_pytorch(device, seed):
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_template_compiles(name, architecture):
-    for seed in range(architecture, architecture + 8, 2):
+    gpu, compiled = Gpu(100, architecture, 64 * 2**10), 0
+    for seed in range(architecture, architecture + 21, 5 if architecture > 75 or name not in ON_TENSOR_CORES else 3):
         problem, _, _ = with_epilogue(*template_case(name, seed), seed)
-        tiling = tuple(every_recipe(name, problem, 100)[-1]["tiling"])
-        source = provider.TEMPLATES[name].kernel(problem, tiling, 100).source
-        assert kernels.compile_source(source, architecture).startswith(b"\x7fELF")
+        for recipe in every_recipe(name, problem, gpu)[-1:]:
+            instance = provider.TEMPLATES[name].instance(problem, tuple(recipe["tiling"]), gpu)
+            assert all(launch.dynamic_shared_bytes <= gpu.shared_bytes for launch in instance.launches)
+            compiled += kernels.compile_source(instance.source, architecture).startswith(b"\x7fELF")
+    assert compiled >= 3
 
 
 @pytest.mark.parametrize(
@@ -167,7 +203,11 @@ def test_template_compiles(name, architecture):
         (Case((8, 3, 224, 224), (64, 3, 7, 7), stride=2), "wgrad", {"wgrad"}),
         (Case((1, 1, 900, 900), (1, 1, 255, 255)), "forward", set()),
         (Case((1, 1, 9000, 9), (1, 1, 3, 3), dilation=(4000, 1)), "forward", set()),
-        *((Case((32, 64, 56, 56), (64, 64, 3, 3), layout="channels_last"), op, set()) for op in ("forward", "wgrad")),
+        (Case((32, 3, 224, 224), (64, 3, 7, 7), "float16", 2, layout="channels_last"), "dgrad", {"mma"}),
+        (Case((32, 64, 56, 56), (64, 64, 3, 3), "bfloat16", layout="channels_last"), "wgrad", {"mma_wgrad"}),
+        (Case((32, 64, 56, 56), (64, 64, 3, 3), "float64", layout="channels_last"), "forward", set()),
+        (Case((32, 256, 28, 28), (256, 256, 3, 3), layout="channels_last"), "forward", {"mma"}),
+        (Case((32, 256, 28, 28), (256, 256, 3, 3), "float16", layout="channels_last"), "forward", set()),
     ],
 )
 def test_templates_are_listed_only_where_they_may_win(case, op, templates):
@@ -179,9 +219,22 @@ def test_templates_are_listed_only_where_they_may_win(case, op, templates):
 @pytest.mark.slow
 def test_tiling_still_compiles_for_a_shorter_piece_of_the_problem():
     whole, last = (problem_of(Case((1, 1, rows, 50000), (1, 1, 15, 15), stride=2), "forward") for rows in (19, 17))
-    for recipe in every_recipe("tiled", whole, 132):
-        source = provider.TEMPLATES["tiled"].kernel(last, tuple(recipe["tiling"]), 132).source
+    for recipe in every_recipe("tiled", whole, H200):
+        source = provider.TEMPLATES["tiled"].instance(last, tuple(recipe["tiling"]), H200).source
         assert kernels.compile_source(source, 75).startswith(b"\x7fELF")
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("name", ON_TENSOR_CORES)
+def test_tiling_for_tensor_cores_solves_a_smaller_piece_of_the_problem(name, seed, monkeypatch):
+    whole, op = template_case(name, 40 + seed)
+    recipe = recipe_of(name, problem_of(whole, op), seed)
+    least = [d * (taps - 1) + 1 for taps, d in zip(whole.w[2:], whole.dilation, strict=True)]
+    problem, inputs, expected = with_epilogue(replace(whole, x=(1, whole.x[1], *least)), op, seed)
+    monkeypatch.setitem(globals(), "recipe_of", lambda *_: recipe)
+    assert_close(emulated(name, problem, inputs, seed), expected, problem.dtype)
 
 
 def test_large_stride_in_dgrad_is_not_written_out_for_the_compiler():

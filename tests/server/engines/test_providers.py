@@ -6,17 +6,18 @@ import pytest
 
 from convserve.core.options import Policy
 from convserve.server.common.config import Config
-from convserve.server.engines.base import Candidate, EngineError, Traits
+from convserve.server.engines.base import Candidate, EngineError, Purpose, Traits
 from convserve.server.engines.cpu.device import CpuDevice
 from convserve.server.engines.cpu.provider import NumpyProvider
 from convserve.server.engines.engine import Engine
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.provider import KernelProvider
+from convserve.server.engines.rewrites import recipes
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.runtime import Runtime
 from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.tasks import Tune
-from tests.support.inprocess import problem_of
+from tests.support.inprocess import GPU_TRAITS, problem_of
 from tests.support.oracle import Case
 
 PROBLEM = problem_of(Case((2, 3, 9, 8), (4, 3, 3, 3)), "forward")
@@ -80,3 +81,27 @@ def test_tuner_times_and_checks_a_new_providers_kernels(tmp_path):
 
 def test_new_version_of_any_provider_is_tuned_again(tmp_path):
     assert [rank(tmp_path, version).cache_hit for version in "1121"] == [False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("case", "shunned", "routes"),
+    [
+        (Case((1, 1, 64, 64), (1, 1, 3, 3)), Purpose.MATRIX_SHAPE, {""}),
+        (
+            Case((1, 3, 64, 64), (16, 3, 3, 3), stride=2, bias=True),
+            ~Purpose.PADDED_CHANNELS,
+            {"", "channels-last", "channels-last, channels padded to 4"},
+        ),
+        (
+            Case((1, 3, 64, 64), (8, 3, 4, 4), "float16", 2, layout="channels_last"),
+            Purpose.MATRIX_SHAPE | Purpose.PADDED_CHANNELS,
+            {"", "space-to-depth 1x1", "space-to-depth 0x1"},
+        ),
+    ],
+)
+def test_provider_is_not_listed_behind_a_route_that_it_gains_nothing_from(case, shunned, routes):
+    engine = engine_with()
+    engine.traits, second = GPU_TRAITS, engine.providers[1]
+    second.candidates, second.gains_nothing_from = lambda *_: [Candidate("second", {})], shunned
+    names = [each.name for each in next(recipes.candidate_tiers(engine, problem_of(case, "forward"), 2**30))]
+    assert {name.removesuffix("second").removesuffix(" > ") for name in names if name.endswith("second")} == routes

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -97,6 +98,45 @@ def test_plausible_family_is_timed_though_a_wrong_estimate_used_up_the_budget():
 def test_other_length_of_a_leading_fft_is_timed_past_the_budget_if_that_is_quick(seconds, chosen):
     tight = kernel("tight", 0.9 * seconds, seconds, notes=frozenset({Note.FFT}))
     assert SimulatedEngine(fft(seconds, seconds), tight).search(budget=0).chosen.name == chosen
+
+
+def own(seconds, estimate):
+    return kernel("own", seconds, estimate, compiles=True, compile_seconds=0.2)
+
+
+@pytest.mark.parametrize(("estimate", "tried"), [(0.001, {"library", "own"}), (0.003, {"library", "own", "fft"})])
+def test_fft_is_not_planned_where_a_kernel_of_our_own_should_be_far_faster(estimate, tried):
+    engine = SimulatedEngine(kernel("library", 0.008, 0.004), fft(0.004, 0.004), own(0.001, estimate))
+    engine.compiling.append(None)
+    assert engine.search().chosen.name == "own"
+    assert {name for name, _ in engine.runs} == tried
+
+
+@pytest.mark.parametrize(("library_seconds", "compiled"), [(0.001, 0), (0.004, 1)])
+def test_own_kernel_is_compiled_only_if_it_may_beat_what_was_measured(library_seconds, compiled):
+    engine = SimulatedEngine(kernel("library", library_seconds, 0.001), own(0.003, 0.003))
+    engine.compiling.append(None)
+    assert engine.search().chosen.name == ["library", "own"][compiled]
+    assert len(engine.compiling) == 1 + compiled
+
+
+@pytest.mark.parametrize(("uses_graphs", "chosen"), [(False, "steady"), (True, "slow to launch")])
+def test_short_kernels_are_ranked_as_a_graph_runs_them(uses_graphs, chosen):
+    engine = SimulatedEngine(kernel("steady", 4.2e-6, 4e-6), kernel("slow to launch", 4.4e-6, 4e-6))
+    engine.clock, open_graphs = lambda: engine.now, []
+
+    def capture_graph(work):
+        def replay():
+            before = len(engine.runs)
+            work()
+            engine.now -= 1e-6 * [name for name, _ in engine.runs[before:]].count("slow to launch")
+
+        open_graphs.append(work)
+        return SimpleNamespace(replay=replay, close=open_graphs.pop)
+
+    engine.device.capture_graph = capture_graph
+    assert engine.search(uses_graphs=uses_graphs).chosen.name == chosen
+    assert not open_graphs
 
 
 def test_kernel_that_is_far_slower_than_its_estimate_runs_only_on_a_small_part():

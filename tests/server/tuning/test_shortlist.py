@@ -83,3 +83,18 @@ def test_slow_compilers_are_left_out_where_they_cannot_gain():
 def test_only_our_own_fft_is_listed():
     ffts = {"ours": {Note.FFT}, "vendors": {Note.FFT, Note.SPREADS_NAN}}
     assert names(by_kind([candidate(name, notes=frozenset(notes)) for name, notes in ffts.items()])) == {"ours0"}
+
+
+def own(tiling, estimate):
+    recipe = {"rewrites": [], "kernel": {"template": "mma", "tiling": [tiling]}}
+    return Candidate(f"mma {tiling}", recipe, frozenset({Note.TENSOR_CORE}), True, estimate, compile_seconds=0.2)
+
+
+def test_tilings_of_one_template_are_one_kind():
+    assert [each.rank for each in by_kind([own(tiling, 1) for tiling in range(6)])] == [0, 1, 2, 3]
+
+
+def test_first_choice_waits_for_a_kernel_on_tensor_cores_only_if_it_should_gain_much():
+    ready = Candidate("ready", {"rewrites": [], "kernel": {}}, estimate=1)
+    assert names(for_first_choice(by_kind([ready, own(1, 0.9)]))) == ["ready"]
+    assert names(for_first_choice(by_kind([ready, own(1, 0.3)]))) == ["ready", "mma 1"]

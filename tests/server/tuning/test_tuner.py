@@ -63,12 +63,12 @@ class PlantedEngine(CpuEngine):
         return plan
 
 
-def search(engine, precision="full", deterministic=False, case=CASE, budget=60, clock=time.perf_counter):
+def search(engine, precision="full", deterministic=False, case=CASE, budget=60, clock=time.perf_counter, **more):
     problem = problem_of(case, "forward")
     signature = Signature(problem, Precision(precision), deterministic, 2**30, "test", timed=not deterministic)
     metrics = DeviceMetrics()
     guards = FaultGuards(engine, Path(os.devnull), 1e13, metrics.heartbeat)
-    steps = Tuner(engine, MemoryPool(engine.device, metrics), guards, budget, clock).search(signature)
+    steps = Tuner(engine, MemoryPool(engine.device, metrics), guards, budget, clock, **more).search(signature)
     try:
         while True:
             next(steps)
