@@ -45,7 +45,7 @@ class ProgramBuilder:
         self, engine: Engine, memory: MemoryPool, planner: Planner, cache: ProgramCache, guards: FaultGuards
     ) -> None:
         self._device = engine.device
-        self._preferred_storage = engine.traits.preferred_storage
+        self._traits = engine.traits
         self._memory = memory
         self._planner = planner
         self._checker = KernelChecker(engine.device, memory)
@@ -110,9 +110,12 @@ class ProgramBuilder:
 
     def _storage_for(self, header: Header) -> StorageOrder:
         """The engine's preferred layout pays on tensor cores. Without them, its best kernels are channels-first."""
-        dtype, precision = header.graph.dtype, header.policy.precision
-        uses_tensor_cores = dtype.itemsize == 2 or (dtype is DType.FLOAT32 and precision is Precision.FAST)
-        return self._preferred_storage if uses_tensor_cores and self._preferred_storage else StorageOrder.CHANNELS_FIRST
+        dtype, policy = header.graph.dtype, header.policy
+        # Only a timed search finds where three TF32 products win.
+        splits = self._traits.splits_tf32 and policy.precision is Precision.FULL and not policy.deterministic
+        uses_tf32 = dtype is DType.FLOAT32 and (splits or policy.precision is Precision.FAST)
+        preferred = self._traits.preferred_storage if dtype.itemsize == 2 or uses_tf32 else None
+        return preferred or StorageOrder.CHANNELS_FIRST
 
 
 def _open(task: RunProgram, other_paths: Sequence[str]) -> ProgramFile:

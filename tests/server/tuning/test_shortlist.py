@@ -96,5 +96,5 @@ def test_tilings_of_one_template_are_one_kind():
 
 def test_first_choice_waits_for_a_kernel_on_tensor_cores_only_if_it_should_gain_much():
     ready = Candidate("ready", {"rewrites": [], "kernel": {}}, estimate=1)
-    assert names(for_first_choice(by_kind([ready, own(1, 0.9)]))) == ["ready"]
-    assert names(for_first_choice(by_kind([ready, own(1, 0.3)]))) == ["ready", "mma 1"]
+    assert names(for_first_choice(by_kind([ready, own(1, 0.9)]))) == {"ready"}
+    assert names(for_first_choice(by_kind([ready, own(1, 0.3)]))) == {"ready", "mma 1"}
