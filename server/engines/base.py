@@ -55,7 +55,6 @@ class Purpose(Flag):
     """What a route of rewrites is for, where it is not needed to solve the problem at all."""
 
     SEPARATE_EPILOGUE = auto()
-    STRIDES_AS_CHANNELS = auto()
     PADDED_CHANNELS = auto()
     # Any other form that only a library's matrix products gain from.
     MATRIX_SHAPE = auto()
@@ -79,6 +78,8 @@ class Candidate:
     worst_case: float = 0.0
     # If it compiles, roughly how long that takes.
     compile_seconds: float = 0.5
+    # The part of the estimate that only changes the layout.
+    layout_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

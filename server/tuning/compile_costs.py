@@ -1,11 +1,14 @@
-"""Which compiled kernels are worth their cost for a layer of a program, which is one of many."""
+"""Which candidates are worth what it costs to compile them, or to plan them."""
 
-from convserve.server.engines.base import Candidate
+from convserve.server.engines.base import Candidate, Note
 
 _QUICK_SECONDS, _LONG_SECONDS = 0.3, 1.0
 # A vendor's compiled kernel seldom beats a ready one of the same estimate by more than this share.
 _LIKELY_GAIN = 0.2
 _MIN_GAIN_SECONDS = 1.5e-6
+# The estimates of our own kernels, and those of an FFT, are too long by up to this factor plus these seconds.
+_OWN_RATIO, _OWN_SECONDS = 2.0, 2e-6
+_FFT_RATIO, _FFT_SECONDS = 2.5, 40e-6
 
 
 def compiles_quickly(candidate: Candidate) -> bool:
@@ -17,6 +20,17 @@ def compiles_for_long(candidate: Candidate) -> bool:
 
 
 def may_repay_compiling(candidate: Candidate, ready_seconds: float) -> bool:
-    """`ready_seconds` is the time of the best candidate that needs no compiler."""
+    """For a layer of a program, which is one of many. `ready_seconds` is the best time that needs no compiler."""
     gain = ready_seconds - (1 - _LIKELY_GAIN) * (candidate.estimate or 0)
     return compiles_quickly(candidate) or gain > _MIN_GAIN_SECONDS
+
+
+def is_losing_own_kernel(candidate: Candidate, best_seconds: float) -> bool:
+    """Whether it should lose even on resident tensors, which already have its layout."""
+    seconds = (candidate.estimate or 0) - candidate.layout_seconds
+    return compiles_quickly(candidate) and seconds > _OWN_RATIO * best_seconds + _OWN_SECONDS
+
+
+def is_losing_fft(candidate: Candidate, best_seconds: float) -> bool:
+    """Its plan takes far longer to build than to run."""
+    return candidate.notes == {Note.FFT} and (candidate.estimate or 0) > _FFT_RATIO * best_seconds + _FFT_SECONDS

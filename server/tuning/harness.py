@@ -4,7 +4,7 @@ import math
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Self
@@ -14,7 +14,7 @@ import numpy as np
 from convserve.core.dtypes import Array, DType
 from convserve.core.options import Precision
 from convserve.core.problem import Convolution, Problem
-from convserve.server.engines.base import Note, Plan, TwoStagePlan
+from convserve.server.engines.base import EngineError, Note, Plan, TwoStagePlan
 from convserve.server.engines.device import Device
 from convserve.server.memory.pool import Block, MemoryPool
 from convserve.server.signature import Signature
@@ -128,7 +128,10 @@ class Harness:
         if self._uses_graphs and runs >= _MIN_RUNS_IN_A_GRAPH:
             # Launched one by one, some kernels start a microsecond later than others, which they do not in a program.
             run()
-            if graph := self._device.capture_graph(run_all):
+            graph = None
+            with suppress(EngineError):
+                graph = self._device.capture_graph(run_all)
+            if graph:
                 with closing(graph):
                     graph.replay()
                     return self._seconds_of(graph.replay) / runs

@@ -20,7 +20,12 @@ from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites import recipes
 from convserve.server.tuning.budget import TimeBudget
 from convserve.server.tuning.candidates import CandidateSet
-from convserve.server.tuning.compile_costs import compiles_quickly, may_repay_compiling
+from convserve.server.tuning.compile_costs import (
+    compiles_quickly,
+    is_losing_fft,
+    is_losing_own_kernel,
+    may_repay_compiling,
+)
 from convserve.server.tuning.harness import Harness
 from convserve.server.tuning.probes import FAR_SLOWER, LONG_TRIAL_SECONDS, is_hopeless, may_win_by_far, probes_of
 
@@ -32,9 +37,6 @@ Family = tuple[str, bool, bool]
 _LISTED_SHARE, _VARIATIONS_SHARE, _COMPILED_SHARE = 0.55, 0.7, 0.8
 _OVERRUN_SHARE = 1.2
 _OPENING_TRIALS = 3
-# The estimates of our own kernels are up to this much too long.
-_RIVAL_RATIO, _RIVAL_SECONDS = 2.0, 2e-6
-_LOSING_FFT_RATIO, _LOSING_FFT_SECONDS = 2.5, 40e-6
 _FINALISTS, _FINAL_ROUNDS, _CLOSE_RATIO = 4, 5, 1.5
 # Unless it has to load something, a trial takes about this many runs, plus this many seconds.
 _RUNS_PER_TRIAL, _USUAL_TRIAL_SECONDS = 4, 0.02
@@ -83,7 +85,9 @@ class SearchStrategy:
         try:
             self._start_compiling(admitted, compiling, cheapest, ready)
             share = _LISTED_SHARE if compiling else _VARIATIONS_SHARE
-            postponed = yield from self._try_listed([key for key, each in admitted.items() if not each.compiles], share)
+            deferred = self._behind_own_kernels(admitted, compiling.values())
+            listed = [key for key, each in admitted.items() if not each.compiles and key not in deferred]
+            postponed = yield from self._try_listed(listed, share)
             # The cheapest estimate may have proved wrong.
             ready = min([self._best, *map(self._expected, postponed)])
             self._start_compiling(admitted, compiling, ready, ready)
@@ -93,7 +97,8 @@ class SearchStrategy:
                 yield from self._try_compiled(compiling, only_quick=True)
                 yield from self._try_variations(admitted)
             yield from self._try_compiled(compiling)
-            yield from self._try_postponed(postponed, ())
+            postponed += yield from self._try_listed(deferred, _COMPILED_SHARE)
+            yield from self._try_postponed(sorted(postponed, key=self._expected), ())
         finally:
             for future in compiling:
                 future.cancel()
@@ -101,7 +106,7 @@ class SearchStrategy:
         yield from self._run_finals(self.fastest_on_resident_tensors(), resident=True)
 
     def why_untimed(self, key: str, last: bool) -> str:
-        if is_hopeless(self._expected(key), self._best) or self._is_losing_fft(key):
+        if is_hopeless(self._expected(key), self._best) or is_losing_fft(self._admitted[key], self._best):
             return f"not tried: it should take about {format_seconds(self._expected(key))}, far more than another"
         if not self._is_worth_compiling(key, self._best, self._best):
             return "not tried: it could gain too little to be worth compiling"
@@ -144,17 +149,16 @@ class SearchStrategy:
         leads = self._best_by_family.get(self._family(key)) == self._best
         return leads and self._best < LONG_TRIAL_SECONDS and self._admitted[key].notes == {Note.FFT}
 
-    def _is_losing_fft(self, key: str) -> bool:
-        """Whether another has run, or one of our own should run, far faster. An FFT's plan takes long to build."""
-        if self._admitted[key].notes != {Note.FFT}:
-            return False
-        own = (self._expected(other) for other, each in self._admitted.items() if compiles_quickly(each))
-        return self._expected(key) > _LOSING_FFT_RATIO * min([self._best, *own]) + _LOSING_FFT_SECONDS
+    def _behind_own_kernels(self, admitted: dict[str, Candidate], compiling: Collection[str]) -> list[str]:
+        """The costly candidates that wait until our own kernels have shown whether their estimates are right."""
+        own = min((self._expected(key) for key in compiling if compiles_quickly(admitted[key])), default=math.inf)
+        ready = (key for key, each in admitted.items() if not each.compiles)
+        return [key for key in ready if is_losing_fft(admitted[key], own) or is_hopeless(self._expected(key), own)]
 
     def _is_quick_rival(self, key: str) -> bool:
         """Whether this is a kernel of our own that may win. Its trial is short, so it runs past the budget."""
         is_quick = compiles_quickly(self._admitted[key]) and self._expected(key) < LONG_TRIAL_SECONDS
-        return is_quick and self._is_worth_compiling(key, self._best, self._best)
+        return is_quick and not is_losing_own_kernel(self._admitted[key], self._best)
 
     def _start_compiling(
         self, admitted: dict[str, Candidate], compiling: dict[Future[None], str], best: float, ready: float
@@ -168,15 +172,14 @@ class SearchStrategy:
     def _is_worth_compiling(self, key: str, best: float, ready: float) -> bool:
         """`ready` is the best time among the candidates that need no compiler."""
         candidate = self._admitted[key]
-        if compiles_quickly(candidate):
-            return self._expected(key) <= _RIVAL_RATIO * best + _RIVAL_SECONDS
-        return not (self._is_layer and candidate.compiles) or may_repay_compiling(candidate, ready)
+        repays = not (self._is_layer and candidate.compiles) or may_repay_compiling(candidate, ready)
+        return repays and not is_losing_own_kernel(candidate, best)
 
     def _try_listed(self, keys: list[str], share: float) -> Generator[None, None, list[str]]:
         """Times the candidates. Returns, untimed, those whose probe predicts a long trial."""
         postponed = []
         for key in self._likeliest_first(keys):
-            if not self._is_losing_fft(key) and (
+            if not is_losing_fft(self._admitted[key], self._best) and (
                 self._is_worth_a_trial(key, share)
                 or self._is_promising_untried_family(key)
                 or self._is_other_length_of_best_fft(key)

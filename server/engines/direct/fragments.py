@@ -14,6 +14,8 @@ FILES = ("cuda/tensor_cores.cu", "direct/fragments.cu")
 CHUNK_BYTES, WARP = 16, 32
 # A thread has at most this many registers for sums, and fetches at most this many elements or chunks at a time.
 MAX_SUMS, MAX_FETCHES = 128, 48
+# Blocks and weights are counted in 32 bits.
+MAX_COUNT = 2**30
 
 _MIN_ARCHITECTURES = {DType.FLOAT16: 75, DType.BFLOAT16: 80, DType.FLOAT32: 80}
 _MAX_GATHERED_CHANNELS, _MAX_GATHERED_TERMS = 7, 512

@@ -27,6 +27,8 @@ _OCTET, _OCTET_BYTES, _OFFSET_BYTES = 8, 256, 4
 # The rows and columns of a tile, and the warps across a box's tiles and across a pixel's results.
 _TILES = ((1, 1), (2, 1), (4, 1), (7, 1), (8, 1), (1, 2), (1, 4))
 _WARPS = ((4, 1), (8, 1), (2, 2), (4, 2), (1, 4))
+# A longer sum would fail the check on three TF32 products.
+_MAX_FLOAT32_TERMS = 4096
 _MAX_UNROLLED_PRODUCTS, _MAX_UNROLLED_TAPS, _MAX_UNROLLED_GATHERS = 320, 32, 16
 
 
@@ -72,6 +74,9 @@ def tilings(problem: Convolution, gpu: Gpu) -> dict[Tiling, float]:
         return {}
     gathers = fragments.is_gathered(problem)
     if gathers and not (fragments.can_gather(problem) and all(axis.up == 1 for axis in axes_of(problem, (1, 1, 1)))):
+        return {}
+    taps = math.prod(-(-axis.taps // axis.up) for axis in axes_of(problem, (1, 1, 1)))
+    if problem.dtype is DType.FLOAT32 and group_sizes(problem)[0] * taps > _MAX_FLOAT32_TERMS:
         return {}
     terms = group_sizes(problem)[0] * (math.prod(problem.w_size) if gathers else 1)
     all_steps = -(-terms // (2 * fragments.chunk_of(problem)))
@@ -178,7 +183,9 @@ def _block(problem: Convolution, tiling: _Tiling, gpu: Gpu) -> _Block:
     shared_bytes = tiling.stages * (source_bytes + z.tile * slice_bytes)
     sums = z.tile * y.tile * x.tile * tiling.octets * 4 * (1 + is_split)
     resident = fragments.resident_blocks(threads, 40 + sums + 2 * weights * (1 + is_split), shared_bytes, gpu)
-    blocks = box.needed(problem.batch, axes) * problem.groups * -(-tiling.merged * results // (_OCTET * octets))
+    parts = problem.groups * -(-tiling.merged * results // (_OCTET * octets))
+    blocks = box.needed(problem.batch, axes) * parts
+    fits &= max(blocks, parts * slices * slice_bytes) <= fragments.MAX_COUNT
     resident *= fits and sums <= fragments.MAX_SUMS and fetches <= fragments.MAX_FETCHES
     return _Block(
         axes,

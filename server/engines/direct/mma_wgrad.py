@@ -170,6 +170,7 @@ def _block(problem: Convolution, tiling: _Tiling, gpu: Gpu) -> _Block:
         sums * (1 + is_split) <= fragments.MAX_SUMS
         and fetches + gathered <= fragments.MAX_FETCHES
         and y.window <= MAX_WINDOW
+        and parts * sums * threads <= fragments.MAX_COUNT
         and y.tile * sums // 4 * (1 + 2 * is_split) <= _MAX_UNROLLED_PRODUCTS
     )
     # All blocks must run at once, or the last few would double the time.

@@ -32,7 +32,7 @@ _COMPILE_SECONDS = 0.2
 
 class DirectProvider(KernelProvider):
     name = "direct"
-    gains_nothing_from = Purpose.SEPARATE_EPILOGUE | Purpose.STRIDES_AS_CHANNELS | Purpose.MATRIX_SHAPE
+    gains_nothing_from = Purpose.SEPARATE_EPILOGUE | Purpose.MATRIX_SHAPE
 
     def __init__(self, device: CudaDevice) -> None:
         self._device = device

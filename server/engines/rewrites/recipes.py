@@ -39,6 +39,7 @@ _REWRITES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "unvector": (Unvector, ()),
 }
 _NAMES = {kind: name for name, (kind, _) in _REWRITES.items()}
+_TRANSPOSITIONS = [Repack(storage, pad_x=pads) for storage in StorageOrder for pads in (False, True)]
 # Estimates within this factor say nothing about which is faster.
 _SIMILAR_FACTOR = 2.0
 # An untimed choice should be quick, so it waits for a compiler only if the kernel is faster by this factor.
@@ -154,6 +155,7 @@ def kernel_of(recipe: Recipe) -> str:
 
 
 def _with_route(route: Route, inner: RewrittenProblem, traits: Traits, kernels: Sequence[Candidate]) -> list[Candidate]:
+    only_transposes = all(isinstance(each, AddAxis) or each in _TRANSPOSITIONS for each in route)
     rewrites = list(map(_rewrite_to_json, route))
     copying = inner.steps * traits.step_seconds + inner.moved_bytes / traits.bytes_per_second
     if Note.SPLIT_TF32 in inner.notes:
@@ -167,6 +169,7 @@ def _with_route(route: Route, inner: RewrittenProblem, traits: Traits, kernels: 
             notes=kernel.notes | inner.notes,
             estimate=kernel.estimate and kernel.estimate * inner.solves + copying,
             worst_case=kernel.worst_case * inner.solves,
+            layout_seconds=copying * only_transposes,
         )
         for kernel in kernels
     ]

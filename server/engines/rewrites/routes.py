@@ -85,8 +85,8 @@ def purposes_of(problem: Problem, route: Route) -> Purpose:
         match rewrite:
             case Epilogue() | Residual() if not must_separate:
                 purposes |= Purpose.SEPARATE_EPILOGUE
-            case SpaceToDepth(outputs):
-                purposes |= Purpose.MATRIX_SHAPE if outputs[-1] > 1 else Purpose.STRIDES_AS_CHANNELS
+            case SpaceToDepth(outputs) if outputs[-1] > 1:
+                purposes |= Purpose.MATRIX_SHAPE
             case SplitTf32():
                 purposes |= Purpose.MATRIX_SHAPE
             case Repack(storage, dtype=None) if has_one_layout and storage != problem.data_storage:

@@ -207,6 +207,7 @@ def test_template_compiles(name, architecture):
         (Case((32, 64, 56, 56), (64, 64, 3, 3), "bfloat16", layout="channels_last"), "wgrad", {"mma_wgrad"}),
         (Case((32, 64, 56, 56), (64, 64, 3, 3), "float64", layout="channels_last"), "forward", set()),
         (Case((32, 256, 28, 28), (256, 256, 3, 3), layout="channels_last"), "forward", {"mma"}),
+        (Case((32, 1024, 7, 7), (256, 1024, 3, 3), layout="channels_last"), "forward", set()),
         (Case((32, 256, 28, 28), (256, 256, 3, 3), "float16", layout="channels_last"), "forward", set()),
     ],
 )

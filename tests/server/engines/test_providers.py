@@ -88,7 +88,7 @@ def test_new_version_of_any_provider_is_tuned_again(tmp_path):
     [
         (Case((1, 1, 64, 64), (1, 1, 3, 3)), Purpose.MATRIX_SHAPE, {""}),
         (
-            Case((1, 3, 64, 64), (16, 3, 3, 3), stride=2, bias=True),
+            Case((1, 3, 64, 64), (16, 3, 3, 3), bias=True),
             ~Purpose.PADDED_CHANNELS,
             {"", "channels-last", "channels-last, channels padded to 4"},
         ),

@@ -19,6 +19,7 @@ from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.runtime import Runtime
 from convserve.server.runtime.scheduler import Scheduler
 from convserve.server.tasks import Tune
+from convserve.server.tuning.compile_costs import is_losing_own_kernel
 from convserve.server.tuning.probes import probe_of
 from tests.server.tuning.test_tuner import search
 from tests.support.inprocess import GPU_TRAITS, CpuEngine, problem_of
@@ -100,8 +101,35 @@ def test_other_length_of_a_leading_fft_is_timed_past_the_budget_if_that_is_quick
     assert SimulatedEngine(fft(seconds, seconds), tight).search(budget=0).chosen.name == chosen
 
 
-def own(seconds, estimate):
-    return kernel("own", seconds, estimate, compiles=True, compile_seconds=0.2)
+def own(seconds, estimate, **more):
+    return kernel("own", seconds, estimate, compiles=True, compile_seconds=0.2, **more)
+
+
+@pytest.mark.parametrize("own_seconds", [None, 0.008])
+def test_fft_is_tried_after_all_if_our_own_kernel_fails_or_is_slow(own_seconds):
+    engine = SimulatedEngine(kernel("library", 0.016, 0.016), fft(0.003, 0.003), own(own_seconds, 0.001))
+    engine.compiling.append(None)
+    assert engine.search().chosen.name == "fft"
+
+
+def test_change_of_layout_does_not_keep_our_own_kernel_from_being_tried_for_resident_tensors():
+    engine = SimulatedEngine(kernel("library", 50e-6, 50e-6), own(40e-6, 40e-6))
+    engine.traits = GPU_TRAITS
+    problem = problem_of(Case((64, 96, 56, 56), (96, 1, 3, 3), "float16", groups=96), "forward")
+    listed = next(recipes.candidate_tiers(engine, problem, 2**30))
+    transposed = next(each for each in listed if each.name == "channels-last > own")
+    assert transposed.estimate > 10 * 50e-6
+    assert not is_losing_own_kernel(transposed, 50e-6)
+    assert is_losing_own_kernel(transposed, 10e-6)
+
+
+def test_kernel_that_cannot_be_captured_is_timed_without_a_graph():
+    def capture_graph(work):
+        raise EngineError("not permitted in a capture")
+
+    engine = SimulatedEngine(kernel("slow", 300e-6, 1e-5), kernel("quick", 10e-6, 1e-5))
+    engine.device.capture_graph = capture_graph
+    assert engine.search(uses_graphs=True).chosen.name == "quick"
 
 
 @pytest.mark.parametrize(("estimate", "tried"), [(0.001, {"library", "own"}), (0.003, {"library", "own", "fft"})])
