@@ -52,10 +52,11 @@ class Note(StrEnum):
 
 
 class Purpose(Flag):
-    """What a route of rewrites is for, where it is not needed to solve the problem at all."""
+    """What a route of rewrites is for, where not every provider needs it."""
 
     SEPARATE_EPILOGUE = auto()
-    PADDED_CHANNELS = auto()
+    # Zeros to align them, or the parts of complex numbers.
+    EXTRA_CHANNELS = auto()
     # Any other form that only a library's matrix products gain from.
     MATRIX_SHAPE = auto()
 

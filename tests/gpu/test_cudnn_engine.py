@@ -109,7 +109,9 @@ def test_copy_in_wide_accesses(gpu, dtype, start, addend_axis):
         Case((1, 2, 11, 13, 17), (2, 2, 4, 4, 4), "complex64", filter_layout="channels_last"),
     ],
 )
-def test_cufft_equals_pytorch(gpu, case, op):
+@pytest.mark.parametrize("many_results", [0, 2**60])
+def test_cufft_equals_pytorch(gpu, case, op, many_results, monkeypatch):
+    monkeypatch.setattr("convserve.server.engines.cufft.spectra._MANY_RESULTS", many_results)
     problem, operands = problem_of(case, op), case.operands()
     spectral = [each for each in next(recipes.candidate_tiers(gpu, problem, 2**30)) if "cuFFT" in each.name]
     assert any("complex as real" not in each.name and "padded x" not in each.name for each in spectral)

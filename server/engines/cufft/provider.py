@@ -29,7 +29,7 @@ class CufftProvider(KernelProvider):
     """Lists nothing where cuFFT is not installed."""
 
     name = "cufft"
-    gains_nothing_from = Purpose.PADDED_CHANNELS | Purpose.MATRIX_SHAPE
+    gains_nothing_from = Purpose.EXTRA_CHANNELS | Purpose.MATRIX_SHAPE
 
     def __init__(self, device: CudaDevice) -> None:
         self._device = device

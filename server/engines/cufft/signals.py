@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from convserve.core.dtypes import Shape, TensorSpec
+from convserve.core.dtypes import DType, Shape, TensorSpec
 from convserve.core.problem import Convolution, Direction, Role, StorageOrder
 from convserve.server.engines.device import Device
 from convserve.server.engines.fourier import fast_length
@@ -135,6 +135,9 @@ def _block_kernels(problem: Convolution, size: Shape) -> tuple[Kernel, Kernel]:
     if problem.direction is Direction.DGRAD:
         befores = [span - 1 - before for span, before in zip(problem.span, befores, strict=True)]
     stored, working = problem.dtype.real, problem.dtype.accumulator.real
+    if problem.dtype is DType.COMPLEX64:
+        # The kernels only move bits, and do so faster with both parts as one element.
+        stored, working, parts = DType.FLOAT64, DType.FLOAT64, 1
 
     def kernel(role: Role, shape: Shape) -> Kernel:
         loops = [variable(f"i{axis}", extent) for axis, extent in enumerate((*shape, parts))]

@@ -9,6 +9,9 @@ from convserve.core.problem import Convolution, Direction, Role
 from convserve.server.engines.cuda.kernels import THREADS, Kernels, Variant
 from convserve.server.engines.fourier import planes
 
+# With fewer, a thread that took several would leave the GPU partly idle.
+_MANY_RESULTS = 2**20
+
 
 class _Operand(ctypes.Structure):
     _fields_ = (("start", ctypes.c_void_p), *((name, ctypes.c_int64) for name in "gpqj"))
@@ -77,8 +80,9 @@ def multiplier(
     flags = (role in conjugated for role in roles[1:])
     arguments = _Arguments(*((None, *strides[role]) for role in roles), frequencies, *sizes, *flags, scale)
     real = problem.dtype.accumulator.real
-    blocks = -(-frequencies * planes(problem, roles[0]) // THREADS)
-    launch = kernels.launcher(Variant("cufft/spectra.cu", real, real), "multiply", blocks, arguments)
+    results = frequencies * planes(problem, roles[0])
+    variant = Variant("cufft/spectra.cu", real, real, vector_width=4 if results >= _MANY_RESULTS else 1)
+    launch = kernels.launcher(variant, "multiply", -(-results // (variant.vector_width * THREADS)), arguments)
 
     def run(spectra: Mapping[Role, int]) -> None:
         arguments.result.start, arguments.left.start, arguments.right.start = (spectra[role] for role in roles)

@@ -87,12 +87,14 @@ def purposes_of(problem: Problem, route: Route) -> Purpose:
                 purposes |= Purpose.SEPARATE_EPILOGUE
             case SpaceToDepth(outputs) if outputs[-1] > 1:
                 purposes |= Purpose.MATRIX_SHAPE
+            case ComplexAsReal():
+                purposes |= Purpose.EXTRA_CHANNELS
             case SplitTf32():
                 purposes |= Purpose.MATRIX_SHAPE
             case Repack(storage, dtype=None) if has_one_layout and storage != problem.data_storage:
                 purposes |= Purpose.MATRIX_SHAPE
             case Repack(channel_multiple=multiple) if multiple > 1:
-                purposes |= Purpose.MATRIX_SHAPE if has_one_layout else Purpose.PADDED_CHANNELS
+                purposes |= Purpose.MATRIX_SHAPE if has_one_layout else Purpose.EXTRA_CHANNELS
     return purposes
 
 

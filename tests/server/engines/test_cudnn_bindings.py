@@ -143,6 +143,7 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
         kernels.Variant("cuda/pooling.cu", DType.FLOAT64, DType.FLOAT64, wide_index=True),
         kernels.Variant("cuda/stream_pause.cu", DType.FLOAT32, DType.FLOAT32),
         kernels.Variant("cufft/spectra.cu", DType.FLOAT64, DType.FLOAT64),
+        kernels.Variant("cufft/spectra.cu", DType.FLOAT32, DType.FLOAT32, vector_width=4),
         kernels.Variant("cufft/nonfinite.cu", DType.FLOAT32, DType.FLOAT32),
         kernels.Variant("cufft/nonfinite.cu", DType.FLOAT64, DType.FLOAT64, vector_width=2),
         kernels.Variant("cudnn/log_softmax.cu", DType.FLOAT16, DType.FLOAT16),

@@ -89,12 +89,12 @@ def test_new_version_of_any_provider_is_tuned_again(tmp_path):
         (Case((1, 1, 64, 64), (1, 1, 3, 3)), Purpose.MATRIX_SHAPE, {""}),
         (
             Case((1, 3, 64, 64), (16, 3, 3, 3), bias=True),
-            ~Purpose.PADDED_CHANNELS,
+            ~Purpose.EXTRA_CHANNELS,
             {"", "channels-last", "channels-last, channels padded to 4"},
         ),
         (
             Case((1, 3, 64, 64), (8, 3, 4, 4), "float16", 2, layout="channels_last"),
-            Purpose.MATRIX_SHAPE | Purpose.PADDED_CHANNELS,
+            Purpose.MATRIX_SHAPE | Purpose.EXTRA_CHANNELS,
             {"", "space-to-depth 1x1", "space-to-depth 0x1"},
         ),
     ],
