@@ -79,6 +79,8 @@ class Candidate:
     worst_case: float = 0.0
     # If it compiles, roughly how long that takes.
     compile_seconds: float = 0.5
+    # Its plan takes far longer to build than to run, as a GPU's FFT does.
+    plans_slowly: bool = False
     # The part of the estimate that only changes the layout.
     layout_seconds: float = 0.0
 

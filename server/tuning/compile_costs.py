@@ -1,6 +1,6 @@
 """Which candidates are worth what it costs to compile them, or to plan them."""
 
-from convserve.server.engines.base import Candidate, Note
+from convserve.server.engines.base import Candidate
 
 _QUICK_SECONDS, _LONG_SECONDS = 0.3, 1.0
 # A vendor's compiled kernel seldom beats a ready one of the same estimate by more than this share.
@@ -8,7 +8,7 @@ _LIKELY_GAIN = 0.2
 _MIN_GAIN_SECONDS = 1.5e-6
 # The estimates of our own kernels, and those of an FFT, are too long by up to this factor plus these seconds.
 _OWN_RATIO, _OWN_SECONDS = 2.0, 2e-6
-_FFT_RATIO, _FFT_SECONDS = 2.5, 40e-6
+_FFT_RATIO, _FFT_SECONDS = 2.5, 100e-6
 
 
 def compiles_quickly(candidate: Candidate) -> bool:
@@ -32,5 +32,4 @@ def is_losing_own_kernel(candidate: Candidate, best_seconds: float) -> bool:
 
 
 def is_losing_fft(candidate: Candidate, best_seconds: float) -> bool:
-    """Its plan takes far longer to build than to run."""
-    return candidate.notes == {Note.FFT} and (candidate.estimate or 0) > _FFT_RATIO * best_seconds + _FFT_SECONDS
+    return candidate.plans_slowly and (candidate.estimate or 0) > _FFT_RATIO * best_seconds + _FFT_SECONDS

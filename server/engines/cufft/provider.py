@@ -42,7 +42,7 @@ class CufftProvider(KernelProvider):
         if not (self._dll and isinstance(problem, Convolution) and _is_applicable(problem, estimator)):
             return []
         whole_seconds = estimator.fft_seconds(problem)
-        whole = Candidate("cuFFT", {}, frozenset({Note.FFT}), estimate=whole_seconds)
+        whole = Candidate("cuFFT", {}, frozenset({Note.FFT}), estimate=whole_seconds, plans_slowly=True)
         is_large = math.prod(signal_size(problem)) >= _MIN_POINTS_FOR_BLOCKS
         listed, fits = [], _fits(problem, workspace_limit)
         for size in block_sizes(problem):

@@ -34,7 +34,7 @@ def kernel(name, seconds, estimate, **more):
 
 
 def fft(seconds, estimate):
-    return kernel("fft", seconds, estimate, notes=frozenset({Note.FFT}))
+    return kernel("fft", seconds, estimate, notes=frozenset({Note.FFT}), plans_slowly=True)
 
 
 class SimulatedEngine(CpuEngine):
