@@ -239,7 +239,7 @@ def test_separate_epilogue_equals_pytorch(gpu, activation, dtype):
 def test_cudnn_has_a_right_kernel_for_each_fused_step(gpu, activation):
     problem, inputs, expected = fused_case(activation, residual=True, last=True, dtype="float16")
     errors = {}
-    for candidate in gpu.candidates(problem, 2**30):
+    for candidate in gpu.providers[0].candidates(problem, 2**30):
         if candidate.recipe["engine"] not in errors:
             with suppress(EngineError):
                 plan = gpu.build(problem, candidate.recipe)
