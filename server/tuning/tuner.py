@@ -60,7 +60,9 @@ class Tuner:
             if winner := (yield from run.run_tier(shortlist, last, is_layer=True)):
                 return run.candidates.entry(winner)
             limit, splits_tf32 = signature.workspace_limit, signature.wants_split_tf32
-            for tier in recipes.candidate_tiers(self._engine, signature.problem, limit, splits_tf32):
+            for tier in recipes.candidate_tiers(
+                self._engine, signature.problem, limit, splits_tf32, bool(signature.pin)
+            ):
                 if winner := (yield from run.run_tier([*tier, *found_earlier], last)):
                     return run.candidates.entry(winner)
             raise run.candidates.error()

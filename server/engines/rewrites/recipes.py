@@ -12,7 +12,16 @@ from typing import Any
 from convserve.core.dtypes import DType
 from convserve.core.errors import NoAlgorithmError
 from convserve.core.problem import Convolution, Direction, Problem, StorageOrder
-from convserve.server.engines.base import Candidate, EngineError, Note, OutOfMemoryError, Plan, Recipe, Traits
+from convserve.server.engines.base import (
+    NO_PURPOSE,
+    Candidate,
+    EngineError,
+    Note,
+    OutOfMemoryError,
+    Plan,
+    Recipe,
+    Traits,
+)
 from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
 from convserve.server.engines.rewrites.repack import Repack
@@ -49,11 +58,11 @@ log = logging.getLogger(__name__)
 
 
 def candidate_tiers(
-    engine: Engine, problem: Problem, workspace_limit: int, splits_tf32: bool = True
+    engine: Engine, problem: Problem, workspace_limit: int, splits_tf32: bool = True, for_pin: bool = False
 ) -> Iterator[list[Candidate]]:
     """Yields each tier's candidates, best estimate first. An untimed or deterministic choice is the first to pass."""
     for routes in route_tiers(engine, problem, workspace_limit, splits_tf32):
-        yield by_estimate(route_candidates(engine, problem, route, workspace_limit) for route in routes)
+        yield by_estimate(route_candidates(engine, problem, route, workspace_limit, for_pin) for route in routes)
 
 
 def route_tiers(engine: Engine, problem: Problem, workspace_limit: int, splits_tf32: bool) -> Iterator[list[Route]]:
@@ -77,12 +86,13 @@ def by_estimate(by_route: Iterable[Sequence[Candidate]]) -> list[Candidate]:
     return [candidate for _, candidate in sorted(ranked, key=lambda pair: place(*pair))]
 
 
-def route_candidates(engine: Engine, problem: Problem, route: Route, workspace_limit: int) -> list[Candidate]:
-    inner = follow(problem, route)
+def route_candidates(
+    engine: Engine, problem: Problem, route: Route, workspace_limit: int, for_pin: bool = False
+) -> list[Candidate]:
+    """A pin may come from an earlier release, which asked every provider behind every route."""
+    inner, purposes = follow(problem, route), NO_PURPOSE if for_pin else purposes_of(problem, route)
     try:
-        kernels = engine.candidates(
-            inner.problem, max(workspace_limit - inner.workspace_bytes, 0), purposes_of(problem, route)
-        )
+        kernels = engine.candidates(inner.problem, max(workspace_limit - inner.workspace_bytes, 0), purposes)
     except OutOfMemoryError:
         # A shortage of memory is temporary, and must not change the order that deterministic choices follow.
         raise

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from convserve.core.options import Policy
+from convserve.core.options import Policy, Precision
 from convserve.server.common.config import Config
 from convserve.server.engines.base import Candidate, EngineError, Purpose, Traits
 from convserve.server.engines.cpu.device import CpuDevice
@@ -13,11 +13,15 @@ from convserve.server.engines.engine import Engine
 from convserve.server.engines.kernel_cache import KernelCache
 from convserve.server.engines.provider import KernelProvider
 from convserve.server.engines.rewrites import recipes
+from convserve.server.faults.guard import FaultGuards
+from convserve.server.memory.pool import MemoryPool
 from convserve.server.metrics.registry import DeviceMetrics
 from convserve.server.runtime.runtime import Runtime
 from convserve.server.runtime.scheduler import Scheduler
+from convserve.server.signature import Signature
 from convserve.server.tasks import Tune
-from tests.support.inprocess import GPU_TRAITS, problem_of
+from convserve.server.tuning.tuner import Tuner
+from tests.support.inprocess import GPU_TRAITS, outcome_of, problem_of
 from tests.support.oracle import Case
 
 PROBLEM = problem_of(Case((2, 3, 9, 8), (4, 3, 3, 3)), "forward")
@@ -105,3 +109,18 @@ def test_provider_is_not_listed_behind_a_route_that_it_gains_nothing_from(case, 
     second.candidates, second.gains_nothing_from = lambda *_: [Candidate("second", {})], shunned
     names = [each.name for each in next(recipes.candidate_tiers(engine, problem_of(case, "forward"), 2**30))]
     assert {name.removesuffix("second").removesuffix(" > ") for name in names if name.endswith("second")} == routes
+
+
+def test_pin_finds_its_kernel_behind_a_route_that_the_provider_gains_nothing_from(tmp_path):
+    engine, problem = engine_with(), problem_of(Case((1, 1, 9, 8), (1, 1, 3, 3)), "forward")
+    engine.traits, second = Traits(GPU_TRAITS.preferred_storage), engine.providers[1]
+    second.candidates = lambda *_: [Candidate("borrowed", {"kernel": "borrowed"})]
+    listed = next(recipes.candidate_tiers(engine, problem, 2**30))
+    pinned = next(each for each in listed if each.name == "channels-last > borrowed")
+    second.gains_nothing_from = Purpose.MATRIX_SHAPE
+    assert pinned not in next(recipes.candidate_tiers(engine, problem, 2**30))
+    signature = Signature(problem, Precision.FULL, False, 2**30, "test", True, recipes.algorithm_id(pinned.recipe))
+    metrics = DeviceMetrics()
+    guards = FaultGuards(engine, tmp_path, 1e13, metrics.heartbeat)
+    entry = outcome_of(Tuner(engine, MemoryPool(engine.device, metrics), guards, 60).search(signature))
+    assert entry.chosen.name == pinned.name
