@@ -35,14 +35,15 @@ DENSE = [
 ]
 
 
-def some_recipes(gpu, name, problem, count):
+def some_recipes(gpu, name, problem, step):
+    """The templates for tensor cores have hundreds of tilings, of which this takes about a dozen."""
     listed = every_recipe(name, problem, Gpu(*(getattr(gpu.device, field) for field in Gpu._fields)))
     assert listed
-    return [{"library": "direct", **each} for each in listed[:: -len(listed) // count]]
+    return [{"library": "direct", **each} for each in listed[:: -max(step, len(listed) // 13)]]
 
 
-def results(gpu, name, problem, inputs, count):
-    chosen = some_recipes(gpu, name, problem, count)
+def results(gpu, name, problem, inputs, step):
+    chosen = some_recipes(gpu, name, problem, step)
     for compiled in [gpu.precompile(problem, recipe) for recipe in chosen]:
         compiled.result()
     return [run_on_device(gpu, gpu.build(problem, recipe), problem, inputs) for recipe in chosen]
@@ -52,7 +53,7 @@ def results(gpu, name, problem, inputs, count):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_template_equals_pytorch(gpu, name, seed):
     problem, inputs, expected = with_epilogue(*template_case(name, seed), seed)
-    for actual in results(gpu, name, problem, inputs, 3 + seed % 2):
+    for actual in results(gpu, name, problem, inputs, 3 + seed % 3):
         assert_close(actual, expected, problem.dtype)
 
 
@@ -62,7 +63,7 @@ def test_nan_reaches_exactly_the_results_that_depend_on_it(gpu, name, seed):
     case, op = template_case(name, seed)
     operands, expected = poisoned(case, op, [op == "wgrad"])
     problem, inputs = problem_of(case, op), inputs_of(case, op, *operands, case.bias_for(op))
-    for recipe, actual in zip(some_recipes(gpu, name, problem, 2), results(gpu, name, problem, inputs, 2), strict=True):
+    for recipe, actual in zip(some_recipes(gpu, name, problem, 9), results(gpu, name, problem, inputs, 9), strict=True):
         assert_nans_as_noted(actual, expected, case.dtype, notes_of(problem, recipe))
 
 
@@ -70,7 +71,7 @@ def test_nan_reaches_exactly_the_results_that_depend_on_it(gpu, name, seed):
 def test_long_float32_wgrad_on_tensor_cores_does_not_drift(gpu, channels):
     case = Case((16, channels, 150, 150), (32, channels, 3, 3), layout="channels_last")
     operands = [np.abs(each) for each in case.operands()]
-    for actual in results(gpu, "mma_wgrad", problem_of(case, "wgrad"), inputs_of(case, "wgrad", *operands, None), 2):
+    for actual in results(gpu, "mma_wgrad", problem_of(case, "wgrad"), inputs_of(case, "wgrad", *operands, None), 50):
         assert relative_error(actual, case.expected("wgrad", *operands)) < 4e-6
 
 
