@@ -65,12 +65,19 @@ def test_agrees_with_pytorch(server, load, name):
     exported = export(model, x[:1], dynamo=[*TORCHVISION, *TIMM].index(name) % 3 == 0)
     (single,), (expected,) = tree_leaves(model(x)), tree_leaves(model.double()(x.double()))
     (half,) = tree_leaves(model.half()(x.half())) if device == "cuda" else (None,)
-    for dtype, theirs, least in (("float32", single, 1e-4), ("float16", half, 5e-3)):
+    for dtype, precision, theirs, least, factor in (
+        ("float32", "direct", single, 1e-4, 3),
+        # Three TF32 products err about six times as much as float32, on sums of a few hundred terms.
+        ("float32", "full", single, 3e-4, 10),
+        ("float16", "full", half, 5e-3, 3),
+    ):
         if theirs is not None:
             # An untrained network magnifies each rounding, in PyTorch too.
-            allowed = max(least, 3 * relative_error(theirs.cpu().numpy(), expected.cpu().numpy()))
-            y = load(server.client, exported, dtype=dtype, tuning="off")(x.cpu().numpy().astype(dtype))
-            print(f"{name} in {dtype}: error {relative_error(y, expected.cpu().numpy()):.1e}, of {allowed:.1e} allowed")
-            assert relative_error(y, expected.cpu().numpy()) <= allowed
+            allowed = max(least, factor * relative_error(theirs.cpu().numpy(), expected.cpu().numpy()))
+            net = load(server.client, exported, dtype=dtype, precision=precision, tuning="off")
+            y = net(x.cpu().numpy().astype(dtype))
+            error = relative_error(y, expected.cpu().numpy())
+            print(f"{name} in {dtype}, {precision}: error {error:.1e}, of {allowed:.1e} allowed")
+            assert error <= allowed
             assert dtype == "float16" or relative_error(y[0], y[1]) > 10 * allowed
             assert np.isfinite(y).all()
