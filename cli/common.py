@@ -64,6 +64,9 @@ Stride = Annotated[str | None, typer.Option(help="One value, or one per axis: 2 
 Padding = Annotated[
     str | None, typer.Option(help="One value, one per axis, all starts then all ends, same, valid or full.")
 ]
+PaddingMode = Annotated[
+    str | None, typer.Option(help="zeros (the default), reflect, replicate, circular or symmetric.")
+]
 Dilation = Annotated[str | None, typer.Option(help="One value, or one per axis.")]
 Groups = Annotated[int | None, typer.Option(help="The number of channel groups.")]
 Layout = Annotated[str | None, typer.Option(help="channels_first (the default), channels_last or NCHW_VECT_C.")]

@@ -48,6 +48,7 @@ def submit(
     total: Annotated[bool, typer.Option("--sum", help="For wgrad: one result, summed over the items.")] = False,
     stride: common.Stride = None,
     padding: common.Padding = None,
+    padding_mode: common.PaddingMode = None,
     dilation: common.Dilation = None,
     groups: common.Groups = None,
     layout: common.Layout = None,

@@ -35,6 +35,7 @@ def run(
     output_padding: Annotated[str | None, typer.Option(help="For conv_transpose.")] = None,
     stride: common.Stride = None,
     padding: common.Padding = None,
+    padding_mode: common.PaddingMode = None,
     dilation: common.Dilation = None,
     groups: common.Groups = None,
     layout: common.Layout = None,

@@ -30,6 +30,7 @@ def tune(
     bias: Annotated[bool, typer.Option("--bias", help="Calls will add a bias.")] = False,
     stride: common.Stride = None,
     padding: common.Padding = None,
+    padding_mode: common.PaddingMode = None,
     dilation: common.Dilation = None,
     groups: common.Groups = None,
     layout: common.Layout = None,

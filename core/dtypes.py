@@ -69,7 +69,8 @@ class DType(StrEnum):
         return DType.INT64 if self.is_integer else self.accumulator
 
 
-_ONLY_FOR_PROGRAMS = (DType.UINT8, DType.INT16, DType.UINT16, DType.INT64, DType.BOOL)
+CAMERA_DTYPES = (DType.UINT8, DType.INT16, DType.UINT16)
+_ONLY_FOR_PROGRAMS = (DType.INT64, DType.BOOL)
 _NUMPY = {dtype: np.dtype(dtype.value) for dtype in DType if dtype is not DType.BFLOAT16}
 _BY_SCALAR_TYPE = {numpy.type: dtype for dtype, numpy in _NUMPY.items()}
 
@@ -99,8 +100,9 @@ def parse_operand_dtype(name: str, given: Any) -> DType:
     with suppress(InvalidArgumentError):
         if (dtype := parse_dtype(name, given)) not in _ONLY_FOR_PROGRAMS:
             return dtype
-    known = ", ".join(each for each in DType if each not in _ONLY_FOR_PROGRAMS)
-    raise InvalidArgumentError(f"{name} is {_label(given)}; use one of {known}")
+    raise InvalidArgumentError(
+        f"{name} is {_label(given)}; use float32, as astype('float32') gives, or another floating-point or complex one"
+    )
 
 
 def _label(dtype: Any) -> str:

@@ -5,25 +5,24 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import cast
 
+from convserve.core.axis_rules import Padding, is_same, padding_of, per_axis, steps_of, transposed_size
+from convserve.core.conversion import Conversion
+from convserve.core.dtype_rules import common_dtype, computed_result_dtype
 from convserve.core.dtypes import DType, Shape, TensorSpec
 from convserve.core.errors import InvalidArgumentError
-from convserve.core.options import ConvSettings, Layout, PaddingMode
+from convserve.core.options import ConvSettings, Layout
 from convserve.core.pooling import PoolAxis
 from convserve.core.problem import RELU, Convolution, Direction, Problem, Role, Softmax, StorageOrder
 
-# Vendor libraries hold strides, dilations and padding in 32 bits.
-MAX_STEP = 2**31 - 1
 MAX_ELEMENTS = 2**58
 MAX_AXES = 32
 # One more product of -128 by -128 would overflow int32.
 MAX_INT8_REDUCTION = 2**17 - 1
 
-_WIDER_RESULTS = {
-    DType.FLOAT16: DType.FLOAT32,
-    DType.BFLOAT16: DType.FLOAT32,
-    DType.FLOAT32: DType.FLOAT64,
-    DType.INT8: DType.FLOAT32,
-}
+_AXES_HINT = (
+    ". A plain image or volume lacks its batch and channel axes: pass x[None, None] and w[None, None], or "
+    "x[:, None] for a stack of planes. convserve.client.scipy.ndimage and the operation `filter` take them as they are"
+)
 
 _cached = lru_cache(maxsize=1024)
 
@@ -34,31 +33,36 @@ class Operation:
 
     problem: Problem
     result: TensorSpec
+    # What leads from the caller's tensors to the problem's, and back.
+    conversion: Conversion | None = None
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return (self.conversion or self.problem).inputs
 
 
 @_cached
 def forward(x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, settings: ConvSettings) -> Operation:
-    _require_same_dtype("x", x, "w", w)
-    problem = describe(Direction.FORWARD, x.dtype, x.shape, w.shape, settings, bias is not None)
+    dtype = common_dtype(x=x.dtype, w=w.dtype)
+    problem = _as_asked(Direction.FORWARD, dtype, x.shape, w.shape, settings, bias is not None)
     _check_bias(bias, problem)
-    return Operation(problem, TensorSpec(problem.out_dtype, _y_shape(problem, x.shape)))
+    return _operation(problem, settings, (x.dtype, w.dtype), _y_shape(problem, x.shape))
 
 
 @_cached
 def dgrad(dy: TensorSpec, w: TensorSpec, bias: TensorSpec | None, x_shape: Shape, settings: ConvSettings) -> Operation:
-    _require_same_dtype("dy", dy, "w", w)
-    problem = describe(Direction.DGRAD, dy.dtype, x_shape, w.shape, settings, bias is not None)
+    dtype = common_dtype(dy=dy.dtype, w=w.dtype)
+    problem = _as_asked(Direction.DGRAD, dtype, x_shape, w.shape, settings, bias is not None)
     _check_dy(dy, problem, x_shape)
     _check_bias(bias, problem)
-    return Operation(problem, TensorSpec(problem.out_dtype, x_shape))
+    return _operation(problem, settings, (dy.dtype, w.dtype), x_shape)
 
 
 @_cached
 def wgrad(dy: TensorSpec, x: TensorSpec, w_shape: Shape, settings: ConvSettings) -> Operation:
-    _require_same_dtype("dy", dy, "x", x)
-    problem = describe(Direction.WGRAD, dy.dtype, x.shape, w_shape, settings, bias=False)
+    problem = _as_asked(Direction.WGRAD, common_dtype(dy=dy.dtype, x=x.dtype), x.shape, w_shape, settings, bias=False)
     _check_dy(dy, problem, x.shape)
-    return Operation(problem, TensorSpec(problem.out_dtype, w_shape))
+    return _operation(problem, settings, (dy.dtype, x.dtype), w_shape)
 
 
 @_cached
@@ -80,28 +84,36 @@ def backward(dy: TensorSpec, x: TensorSpec, w: TensorSpec, settings: ConvSetting
         filter_storage=problem.data_storage,
         flip=False,
     )
-    return dx, dw, Operation(summed, TensorSpec(problem.out_dtype, (problem.filters,)))
+    return dx, dw, _operation(summed, settings, (dy.dtype, problem.dtype), (problem.filters,))
 
 
 @_cached
 def conv_transpose(
     x: TensorSpec, w: TensorSpec, bias: TensorSpec | None, output_padding: Shape, settings: ConvSettings
 ) -> Operation:
-    _require_same_dtype("x", x, "w", w)
-    _check_dtype(Direction.DGRAD, x.dtype, settings)
+    dtype = common_dtype(x=x.dtype, w=w.dtype)
+    computed_result_dtype(Direction.DGRAD, dtype, settings)
     storage, (batch, in_channels, in_size), _, (filters, group_channels, w_size) = _unpack(x.shape, w.shape, settings)
     if in_channels != filters:
         raise InvalidArgumentError(
             f"x has {in_channels} channels, but w of shape {w.shape} takes {filters}: "
             "the first axis of a transposed convolution's filter is its input channels"
         )
-    size, padding = _transposed_size(in_size, w_size, output_padding, settings)
+    size, padding = transposed_size(in_size, w_size, output_padding, settings)
     full_shape = storage.shape(batch, group_channels * _groups(settings), size)
     shape = full_shape[len(full_shape) - len(x.shape) :]
-    problem = describe(Direction.DGRAD, x.dtype, shape, w.shape, settings, bias is not None, padding)
-    problem = replace(problem, plain_transpose=x.dtype.is_complex)
+    problem = _as_asked(Direction.DGRAD, dtype, shape, w.shape, settings, bias is not None, padding)
+    problem = replace(problem, plain_transpose=dtype.is_complex)
     _check_bias(bias, problem)
-    return Operation(problem, TensorSpec(problem.out_dtype, shape))
+    return _operation(problem, settings, (x.dtype, w.dtype), shape)
+
+
+def describe(
+    direction: Direction, dtype: DType, x_shape: Shape, w_shape: Shape, settings: ConvSettings, bias: bool
+) -> Convolution:
+    """The problem that is tuned for the forward convolution's shapes and settings."""
+    problem = _as_asked(direction, dtype, x_shape, w_shape, settings, bias)
+    return cast(Convolution, _operation(problem, settings, (dtype, dtype), ()).problem)
 
 
 def softmax(x: TensorSpec, axis: int, log: bool) -> Operation:
@@ -115,16 +127,16 @@ def softmax(x: TensorSpec, axis: int, log: bool) -> Operation:
 
 
 def pool_axes(x_size: Shape, window: Shape, settings: ConvSettings, ceil_mode: bool) -> tuple[PoolAxis, ...]:
-    window = _per_axis("window", window, len(x_size), 1)
+    window = per_axis("window", window, len(x_size), 1)
     axes = []
-    given = zip(x_size, window, *_steps(settings, len(x_size)), _padding(settings, x_size, window), strict=True)
+    given = zip(x_size, window, *steps_of(settings, len(x_size)), padding_of(settings, x_size, window), strict=True)
     for size, taps, stride, dilation, (before, after) in given:
         span = dilation * (taps - 1) + 1
         if max(before, after) >= span:
             raise InvalidArgumentError(f"padding is {(before, after)}; it must be less than the window's span, {span}")
         room = size + before + after - span
         # "same" padding has rounded up already.
-        if ceil_mode and not _is_same(settings):
+        if ceil_mode and not is_same(settings):
             room += stride - 1
         count = room // stride + 1
         # The last window may not start beyond the end of x.
@@ -145,21 +157,28 @@ def check_shape(name: str, shape: Shape) -> None:
         raise InvalidArgumentError(f"{name} has shape {shape}, which no memory can hold")
 
 
-_Padding = tuple[tuple[int, int], ...]
 _Extents = tuple[int, int, Shape]
 
 
-def describe(
+def _operation(asked: Convolution, settings: ConvSettings, dtypes: tuple[DType, DType], shape: Shape) -> Operation:
+    result = TensorSpec(settings.out_dtype or asked.out_dtype, shape)
+    if conversion := Conversion.of(asked, settings.padding_mode, dtypes, result.dtype):
+        check_shape("x with its padding", conversion.inner.spec(Role.X).shape)
+        return Operation(conversion.inner, result, conversion)
+    return Operation(asked, result)
+
+
+def _as_asked(
     direction: Direction,
     dtype: DType,
     x_shape: Shape,
     w_shape: Shape,
     settings: ConvSettings,
     bias: bool,
-    padding: _Padding | None = None,
+    padding: Padding | None = None,
 ) -> Convolution:
     """The problem that the forward convolution's shapes and settings amount to. `padding` overrides theirs."""
-    out_dtype = _check_dtype(direction, dtype, settings)
+    out_dtype = computed_result_dtype(direction, dtype, settings)
     if direction is Direction.WGRAD and (bias or settings.activation):
         raise InvalidArgumentError("bias and activation belong to forward, dgrad and conv_transpose")
     data_storage, (batch, channels, x_size), filter_storage, (filters, group_channels, w_size) = _unpack(
@@ -167,9 +186,10 @@ def describe(
     )
     groups = _groups(settings)
     if channels != group_channels * groups:
+        may_be_bare = len(x_shape) <= 3 or group_channels * groups == 1
         raise InvalidArgumentError(
             f"x of shape {x_shape} has {channels} channels, but w of shape {w_shape} with groups={groups} "
-            f"takes {group_channels * groups} (layout is {settings.layout})"
+            f"takes {group_channels * groups} (layout is {settings.layout})" + (_AXES_HINT if may_be_bare else "")
         )
     if filters % groups:
         raise InvalidArgumentError(f"groups is {groups}; it must divide the {filters} filters of w")
@@ -177,7 +197,7 @@ def describe(
         raise InvalidArgumentError(
             f"w has {filters} filters; a result in nchw_vect_c needs a multiple of {data_storage.vector}"
         )
-    stride, dilation = _steps(settings, len(w_size))
+    stride, dilation = steps_of(settings, len(w_size))
     problem = Convolution(
         direction=direction,
         dtype=dtype,
@@ -189,7 +209,7 @@ def describe(
         x_size=x_size,
         w_size=w_size,
         stride=stride,
-        padding=padding or _padding(settings, x_size, w_size),
+        padding=padding or padding_of(settings, x_size, w_size),
         dilation=dilation,
         data_storage=data_storage,
         filter_storage=filter_storage,
@@ -231,23 +251,6 @@ def _without_unused_steps(problem: Convolution) -> Convolution:
     )
 
 
-def _check_dtype(direction: Direction, dtype: DType, settings: ConvSettings) -> DType:
-    """Returns the result's dtype."""
-    if not (dtype.is_real_float or dtype.is_complex or (dtype is DType.INT8 and direction is Direction.FORWARD)):
-        raise InvalidArgumentError(
-            f"the operands' dtype is {dtype}; use a floating-point or complex one, or int8 for forward"
-        )
-    if dtype is not DType.INT8 and Layout.NCHW_VECT_C in (settings.layout, settings.filter_layout):
-        raise InvalidArgumentError(f"layout nchw_vect_c is for int8, but the operands are {dtype}")
-    if dtype.is_complex and settings.activation:
-        raise InvalidArgumentError(f"activation {settings.activation} has no meaning for {dtype}")
-    natural = DType.INT32 if dtype is DType.INT8 else dtype
-    allowed = sorted({natural, _WIDER_RESULTS.get(dtype, natural)})
-    if settings.out_dtype not in (None, *allowed):
-        raise InvalidArgumentError(f"out_dtype is {settings.out_dtype}; {dtype} operands give {' or '.join(allowed)}")
-    return settings.out_dtype or natural
-
-
 def _unpack(
     x_shape: Shape, w_shape: Shape, settings: ConvSettings
 ) -> tuple[StorageOrder, _Extents, StorageOrder, _Extents]:
@@ -259,12 +262,13 @@ def _unpack(
     if not 1 <= rank <= 3:
         raise InvalidArgumentError(
             f"w has shape {w_shape}; a filter has {other_axes + 1} to {other_axes + 3} axes: "
-            "filters, channels, and 1 to 3 spatial ones"
+            f"filters, channels, and 1 to 3 spatial ones{_AXES_HINT if rank < 1 else ''}"
         )
     x_axes = rank + (3 if settings.layout is Layout.NCHW_VECT_C else 2)
     if len(x_shape) not in (x_axes, x_axes - 1):
         raise InvalidArgumentError(
             f"x has shape {x_shape}; with w of shape {w_shape} it needs {x_axes} axes, or {x_axes - 1} with no batch"
+            + (_AXES_HINT if len(x_shape) < x_axes else "")
         )
     batched = x_shape if len(x_shape) == x_axes else (1, *x_shape)
     if 0 in batched[1:]:
@@ -290,79 +294,6 @@ def _groups(settings: ConvSettings) -> int:
     return settings.groups
 
 
-def _per_axis(name: str, values: Shape, rank: int, minimum: int) -> Shape:
-    if len(values) not in (1, rank):
-        raise InvalidArgumentError(f"{name} is {values}; give one value, or {rank}: one per spatial axis")
-    if not all(minimum <= value <= MAX_STEP for value in values):
-        shown = values[0] if len(values) == 1 else values
-        raise InvalidArgumentError(f"{name} is {shown}; each value must be from {minimum} to {MAX_STEP}")
-    return values * (rank // len(values))
-
-
-def _steps(settings: ConvSettings, rank: int) -> tuple[Shape, Shape]:
-    return _per_axis("stride", settings.stride, rank, 1), _per_axis("dilation", settings.dilation, rank, 1)
-
-
-def _padding(settings: ConvSettings, x_size: Shape, w_size: Shape) -> _Padding:
-    given, rank = settings.padding, len(w_size)
-    if isinstance(given, PaddingMode):
-        axes = zip(x_size, w_size, *_steps(settings, rank), strict=True)
-        return tuple(_padding_by_rule(given, size, d * (k - 1), stride) for size, k, stride, d in axes)
-    if given and isinstance(given[0], tuple):
-        if len(given) != rank:
-            raise InvalidArgumentError(f"padding is {given}; give {rank} pairs, one per spatial axis")
-        starts, ends = zip(*given, strict=True)
-    elif len(given) == 2 * rank:
-        starts, ends = given[:rank], given[rank:]
-    elif len(given) in (1, rank):
-        starts = ends = given
-    else:
-        raise InvalidArgumentError(
-            f"padding is {given}; give one value, {rank} (one per spatial axis) "
-            f"or {2 * rank} (all starts, then all ends)"
-        )
-    return tuple(zip(_per_axis("padding", starts, rank, 0), _per_axis("padding", ends, rank, 0), strict=True))
-
-
-def _padding_by_rule(mode: PaddingMode, size: int, reach: int, stride: int) -> tuple[int, int]:
-    if mode.is_same:
-        total = max(reach - (size - 1) % stride, 0)
-        before = (total + (mode is PaddingMode.SAME_LOWER)) // 2
-        return before, total - before
-    return (reach, reach) if mode is PaddingMode.FULL else (0, 0)
-
-
-def _is_same(settings: ConvSettings) -> bool:
-    return isinstance(settings.padding, PaddingMode) and settings.padding.is_same
-
-
-def _transposed_size(
-    in_size: Shape, w_size: Shape, output_padding: Shape, settings: ConvSettings
-) -> tuple[Shape, _Padding]:
-    """The size of a transposed convolution's result, and the padding with which it convolves to `in_size`."""
-    stride, dilation = _steps(settings, len(w_size))
-    extra = _per_axis("output_padding", output_padding, len(w_size), 0)
-    if any(more >= max(s, d) for more, s, d in zip(extra, stride, dilation, strict=True)):
-        raise InvalidArgumentError(
-            f"output_padding is {extra}; it must be smaller than the stride {stride} "
-            f"or the dilation {dilation} on each axis"
-        )
-    upsampled = tuple(size * s for size, s in zip(in_size, stride, strict=True))
-    given = _padding(settings, upsampled, w_size)
-    if _is_same(settings):
-        if any(extra):
-            raise InvalidArgumentError(f"output_padding is {extra}; with padding 'same' it must be 0")
-        return upsampled, given
-    sizes, padding = [], []
-    for size, k, s, d, (before, after), more in zip(in_size, w_size, stride, dilation, given, extra, strict=True):
-        sizes.append((size - 1) * s + d * (k - 1) + 1 - before - after + more)
-        # Whole strides of output padding would add rows to y, so they come off the padding.
-        padding.append((before, after - more // s * s))
-    if min(sizes) < 1:
-        raise InvalidArgumentError(f"padding is {given}, which leaves a result of size {tuple(sizes)}")
-    return tuple(sizes), tuple(padding)
-
-
 def _y_shape(problem: Convolution, x_shape: Shape) -> Shape:
     """The shape of y, with a batch axis only if x has one."""
     return problem.spec(Role.Y).shape[-len(x_shape) :]
@@ -383,11 +314,4 @@ def _check_bias(bias: TensorSpec | None, problem: Convolution) -> None:
         raise InvalidArgumentError(
             f"bias is {bias.dtype} of shape {bias.shape}; it must be {expected.dtype} of shape "
             f"{expected.shape}: one value per channel of the result, in the result's dtype"
-        )
-
-
-def _require_same_dtype(first_name: str, first: TensorSpec, second_name: str, second: TensorSpec) -> None:
-    if first.dtype is not second.dtype:
-        raise InvalidArgumentError(
-            f"{first_name} is {first.dtype} but {second_name} is {second.dtype}; give both the same dtype"
         )

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import fields
 
 from convserve.core import geometry
+from convserve.core.axis_rules import MAX_STEP
 from convserve.core.dtypes import DType, Shape, TensorSpec, parse_dtype
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import UNKNOWN, Graph, Input, Node, Resolved, shape_text
@@ -79,13 +80,13 @@ def _check_input_with_dtype(given: Input, dtype: DType) -> None:
 
 
 def _are_sizes(sizes: Shape) -> bool:
-    return all(size == UNKNOWN or 1 <= size <= geometry.MAX_STEP for size in sizes)
+    return all(size == UNKNOWN or 1 <= size <= MAX_STEP for size in sizes)
 
 
 def _check_input_with_channels(given: Input) -> None:
     if given.sizes:
         raise InvalidArgumentError(f"input {given.name!r} has a shape, so it needs a dtype")
-    if not (1 <= given.channels <= geometry.MAX_STEP and 0 <= given.spatial_axes <= 3):
+    if not (1 <= given.channels <= MAX_STEP and 0 <= given.spatial_axes <= 3):
         raise InvalidArgumentError(
             f"input {given.name!r} has {given.channels} channels and {given.spatial_axes} spatial axes; "
             "use 1 or more channels, and 0 to 3 axes"

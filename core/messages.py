@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
+from convserve.core.boundaries import Boundary
 from convserve.core.dtypes import DType
 from convserve.core.errors import ConvError, InvalidArgumentError
 from convserve.core.graph import Operator
@@ -85,6 +86,7 @@ DIRECTIONS = _EnumCodec(Direction, "DIRECTION")
 OPERATORS = _EnumCodec(Operator, "OPERATOR")
 _LAYOUTS = _EnumCodec(Layout, "LAYOUT")
 PADDING_MODES = _EnumCodec(PaddingMode, "PADDING_MODE")
+_BOUNDARIES = {getattr(pb, f"PADDING_MODE_{each.name}"): each for each in Boundary if each is not Boundary.ZEROS}
 _ACTIVATIONS = _EnumCodec(Activation, "ACTIVATION")
 _PRECISIONS = _EnumCodec(Precision, "PRECISION")
 _TUNINGS = _EnumCodec(Tuning, "TUNING")
@@ -108,13 +110,21 @@ def encode_settings(settings: ConvSettings) -> pb.Convolution:
         message.padding_mode = PADDING_MODES.encode(padding)
     else:
         message.padding.extend(padding)
+    if settings.padding_mode is not Boundary.ZEROS:
+        # An earlier server refuses this value. It would ignore a field of its own, and pad with zeros.
+        message.padding_rule = message.padding_mode
+        message.padding_mode = getattr(pb, f"PADDING_MODE_{settings.padding_mode.name}")
     return message
 
 
 def decode_settings(message: pb.Convolution) -> ConvSettings:
-    mode = PADDING_MODES.decode("padding_mode", message.padding_mode)
+    boundary = _BOUNDARIES.get(message.padding_mode)
+    if message.padding_rule and not boundary:
+        raise InvalidArgumentError("padding_rule is set, but padding_mode names no boundary; put the rule there")
+    rule_field = "padding_rule" if boundary else "padding_mode"
+    mode = PADDING_MODES.decode(rule_field, getattr(message, rule_field))
     if mode and message.padding:
-        raise InvalidArgumentError("padding and padding_mode are both set; give one of them")
+        raise InvalidArgumentError(f"padding and {rule_field} are both set; give one of them")
     return ConvSettings(
         stride=tuple(message.stride) or (1,),
         padding=mode or tuple(message.padding) or (0,),
@@ -125,6 +135,7 @@ def decode_settings(message: pb.Convolution) -> ConvSettings:
         flip=message.flip,
         activation=_ACTIVATIONS.decode("activation", message.activation),
         out_dtype=DTYPES.decode("out_dtype", message.out_dtype),
+        padding_mode=boundary or Boundary.ZEROS,
     )
 
 

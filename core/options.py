@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from convserve.core.boundaries import Boundary
 from convserve.core.dtypes import DType, Shape, parse_dtype
 from convserve.core.errors import InvalidArgumentError
 
@@ -60,6 +61,7 @@ class ConvSettings:
     flip: bool = False
     activation: Activation | None = None
     out_dtype: DType | None = None
+    padding_mode: Boundary = Boundary.ZEROS
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +156,7 @@ def _parse_byte_count(name: str, given: Any) -> int:
 _PARSERS: dict[str, Any] = {
     "stride": parse_ints,
     "padding": _parse_padding,
+    "padding_mode": lambda name, given: parse_choice(name, given, Boundary),
     "dilation": parse_ints,
     "groups": parse_int,
     "layout": _parse_layout,

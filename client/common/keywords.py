@@ -19,6 +19,7 @@ class WindowKeywords(TypedDict, total=False):
 
 
 class GeometryKeywords(WindowKeywords, total=False):
+    padding_mode: str | None
     groups: int | None
     layout: str | None
     filter_layout: str | None

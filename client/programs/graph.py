@@ -3,10 +3,13 @@
 from functools import reduce
 from typing import Any, Protocol, TypedDict, Unpack, cast
 
+from convserve.client.calls.arrays import as_array
 from convserve.client.common.keywords import Ints, WindowKeywords, check_keywords
 from convserve.client.programs.elementwise import parse_number
 from convserve.client.programs.movement import MovementMethods
 from convserve.client.programs.nodes import GraphTensor, parse_sizes
+from convserve.core.axis_rules import is_same, padding_of
+from convserve.core.boundaries import Boundary
 from convserve.core.dtypes import DType
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.graph import Operator
@@ -22,6 +25,10 @@ class _NameKeywords(TypedDict, total=False):
 class _ConvKeywords(WindowKeywords, _NameKeywords, total=False):
     groups: int | None
     flip: bool | None
+
+
+class _ForwardKeywords(_ConvKeywords, total=False):
+    padding_mode: str | None
 
 
 class _PoolKeywords(WindowKeywords, _NameKeywords, total=False):
@@ -58,9 +65,17 @@ class Graph(MovementMethods):
     argmax = _reduction(Operator.ARGMAX)
     argmin = _reduction(Operator.ARGMIN)
 
-    def conv(self, x: GraphTensor, w: Any, bias: Any = None, **keywords: Unpack[_ConvKeywords]) -> GraphTensor:
-        check_keywords("conv", keywords, _ConvKeywords)
-        return self._add_weighted(Operator.CONV, x, w, bias, keywords.get("name"), **_geometry_fields(keywords))
+    def conv(self, x: GraphTensor, w: Any, bias: Any = None, **keywords: Unpack[_ForwardKeywords]) -> GraphTensor:
+        check_keywords("conv", keywords, _ForwardKeywords)
+        settings, fields = parse_settings(keywords), _geometry_fields(keywords)
+        if settings.padding_mode is not Boundary.ZEROS:
+            size, taps = self._shape_of(x)[2:], as_array("w", w).shape[2:]
+            if len(taps) != len(size):
+                raise InvalidArgumentError(f"w has {len(taps)} spatial axes, and x has {len(size)}")
+            if is_same(settings) and max(settings.stride) > 1 and -1 in size:
+                raise InvalidArgumentError("with a stride and a padding_mode, give the padding as numbers")
+            x, fields["padding"] = self.pad(x, padding_of(settings, size, taps), settings.padding_mode), (0,)
+        return self._add_weighted(Operator.CONV, x, w, bias, keywords.get("name"), **fields)
 
     def conv_transpose(
         self, x: GraphTensor, w: Any, bias: Any = None, *, output_padding: Ints = 0, **keywords: Unpack[_ConvKeywords]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from convserve.core.geometry import MAX_STEP
+from convserve.core.axis_rules import MAX_STEP
 from convserve.core.graph import UNKNOWN, Graph, Input, Node, Operator, shape_text
 from convserve.core.graph_messages import encode_graph
 from convserve.protos.v1 import convserve_pb2 as pb

@@ -38,6 +38,10 @@ class PaddingMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PADDING_MODE_VALID: _ClassVar[PaddingMode]
     PADDING_MODE_FULL: _ClassVar[PaddingMode]
     PADDING_MODE_SAME_LOWER: _ClassVar[PaddingMode]
+    PADDING_MODE_REFLECT: _ClassVar[PaddingMode]
+    PADDING_MODE_REPLICATE: _ClassVar[PaddingMode]
+    PADDING_MODE_CIRCULAR: _ClassVar[PaddingMode]
+    PADDING_MODE_SYMMETRIC: _ClassVar[PaddingMode]
 
 class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -174,6 +178,10 @@ PADDING_MODE_SAME: PaddingMode
 PADDING_MODE_VALID: PaddingMode
 PADDING_MODE_FULL: PaddingMode
 PADDING_MODE_SAME_LOWER: PaddingMode
+PADDING_MODE_REFLECT: PaddingMode
+PADDING_MODE_REPLICATE: PaddingMode
+PADDING_MODE_CIRCULAR: PaddingMode
+PADDING_MODE_SYMMETRIC: PaddingMode
 ACTIVATION_UNSPECIFIED: Activation
 ACTIVATION_RELU: Activation
 PRECISION_UNSPECIFIED: Precision
@@ -291,7 +299,7 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., id: _Optional[str] = ..., chunked: _Optional[bool] = ..., lease_seconds: _Optional[float] = ..., device: _Optional[int] = ...) -> None: ...
 
 class Convolution(_message.Message):
-    __slots__ = ("stride", "padding", "padding_mode", "dilation", "groups", "layout", "filter_layout", "flip", "activation", "out_dtype")
+    __slots__ = ("stride", "padding", "padding_mode", "dilation", "groups", "layout", "filter_layout", "flip", "activation", "out_dtype", "padding_rule")
     STRIDE_FIELD_NUMBER: _ClassVar[int]
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PADDING_MODE_FIELD_NUMBER: _ClassVar[int]
@@ -302,6 +310,7 @@ class Convolution(_message.Message):
     FLIP_FIELD_NUMBER: _ClassVar[int]
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
     OUT_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    PADDING_RULE_FIELD_NUMBER: _ClassVar[int]
     stride: _containers.RepeatedScalarFieldContainer[int]
     padding: _containers.RepeatedScalarFieldContainer[int]
     padding_mode: PaddingMode
@@ -312,7 +321,8 @@ class Convolution(_message.Message):
     flip: bool
     activation: Activation
     out_dtype: DType
-    def __init__(self, stride: _Optional[_Iterable[int]] = ..., padding: _Optional[_Iterable[int]] = ..., padding_mode: _Optional[_Union[PaddingMode, str]] = ..., dilation: _Optional[_Iterable[int]] = ..., groups: _Optional[int] = ..., layout: _Optional[_Union[Layout, str]] = ..., filter_layout: _Optional[_Union[Layout, str]] = ..., flip: _Optional[bool] = ..., activation: _Optional[_Union[Activation, str]] = ..., out_dtype: _Optional[_Union[DType, str]] = ...) -> None: ...
+    padding_rule: PaddingMode
+    def __init__(self, stride: _Optional[_Iterable[int]] = ..., padding: _Optional[_Iterable[int]] = ..., padding_mode: _Optional[_Union[PaddingMode, str]] = ..., dilation: _Optional[_Iterable[int]] = ..., groups: _Optional[int] = ..., layout: _Optional[_Union[Layout, str]] = ..., filter_layout: _Optional[_Union[Layout, str]] = ..., flip: _Optional[bool] = ..., activation: _Optional[_Union[Activation, str]] = ..., out_dtype: _Optional[_Union[DType, str]] = ..., padding_rule: _Optional[_Union[PaddingMode, str]] = ...) -> None: ...
 
 class Policy(_message.Message):
     __slots__ = ("precision", "deterministic", "algorithm_id", "tuning", "workspace_limit")

@@ -31,7 +31,10 @@ class Launch:
     ) -> None:
         """`places` gives, for each of the task's operands, its position among a call's addresses."""
         self._gpu, self._planner, self._revision = gpu, planner, planner.revision
-        plans = [planner.plan(choice.problem, choice.trial) for choice in choices]
+        plans = [
+            planner.plan(step.operation.conversion or choice.problem, choice.trial)
+            for step, choice in zip(task.steps, choices, strict=True)
+        ]
         self.workspace_bytes = max(plan.workspace_bytes for plan in plans)
         self._steps = [
             (plan.run, itemgetter(*(places[index] for index in (*step.inputs, cast(int, step.output)))))

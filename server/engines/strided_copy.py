@@ -13,7 +13,8 @@ class Copy:
     """target = activation(addend - source if negate else addend + source), each part optional.
 
     All views have one shape, and their dtypes are real. The addend has the target's dtype. The source is
-    converted to it, to the nearest value. A view may be the target itself, but may not otherwise overlap it.
+    converted to it: to the nearest value, or for a camera's dtype as `truncated` does. A view may be the target itself,
+    but may not otherwise share an element with it.
     """
 
     target: View

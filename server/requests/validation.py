@@ -151,7 +151,10 @@ def _validate(op: str, request: Any, options: TransferOptions) -> PreparedReques
     )
     results = {field: operation.result for field, (operation, _, _) in wanted.items()}
     options = options._replace(keep=keep, as_values=as_values)
-    prepared = PreparedRequest(pickle.dumps(Compute(steps)), specs, used, results, options)
+    solved = (step.operation.problem for step in steps)
+    inner_bytes = max(spec.nbytes for each in solved for spec in (*each.inputs, each.output))
+    task = pickle.dumps(Compute(steps))
+    prepared = PreparedRequest(task, specs, used, results, options, largest_inner_bytes=inner_bytes)
     prepared.operations = min_operations((step.operation.problem for step in steps), policy)
     problem = steps[0].operation.problem
     if len(steps) == 1 and isinstance(problem, Convolution) and problem.direction is not Direction.WGRAD:

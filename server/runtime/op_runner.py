@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import cast
 
+from convserve.core.conversion import Conversion
 from convserve.core.problem import Convolution, Role
 from convserve.server.engines.base import EngineError, OutOfMemoryError, TwoStagePlan
 from convserve.server.engines.device import Device
@@ -106,6 +107,8 @@ class OpRunner:
         device, problem, spec, trial = self._device, step.operation.problem, step.operation.result, choice.trial
         choice.guard.begin(trial.algorithm_id)
         *input_transpositions, result_transposition = transpositions(problem, choice.problem)
+        if conversion := step.operation.conversion:
+            input_transpositions = [None] * len(step.inputs)
         tensor_id = None
         if step.output is None:
             tensor_id, output = buffers.create(spec, result_transposition)
@@ -119,10 +122,13 @@ class OpRunner:
             buffers.partial_input(index, given.nbytes, _part(context, step, given.nbytes))
             if context.samples and index == step.inputs[0]
             else buffers.input(index, given.nbytes, transposition)
-            for index, given, transposition in zip(step.inputs, problem.inputs, input_transpositions, strict=True)
+            for index, given, transposition in zip(
+                step.inputs, step.operation.inputs, input_transpositions, strict=True
+            )
         ]
         try:
-            launch = self._bind(choice, inputs, output, buffers.resident(step.inputs[1]) if len(inputs) > 1 else None)
+            w = buffers.resident(step.inputs[1]) if len(inputs) > 1 else None
+            launch = self._bind(choice, conversion, inputs, output, w)
             with device.paused_stream() if context.wants_stats else _NO_PAUSE:
                 uploaded = device.record_event()
                 buffers.enqueue(launch)
@@ -140,9 +146,16 @@ class OpRunner:
         seconds = (trial.seconds, queue_seconds, choice.tuning_seconds, transfer, compute)
         return Result(tensor_id, trial.algorithm_id, trial.name, choice.cache_hit, *seconds)
 
-    def _bind(self, choice: Choice, inputs: Sequence[int], output: int, w: ResidentTensor | None) -> Callable[[], None]:
+    def _bind(
+        self,
+        choice: Choice,
+        conversion: Conversion | None,
+        inputs: Sequence[int],
+        output: int,
+        w: ResidentTensor | None,
+    ) -> Callable[[], None]:
         """Returns a function that enqueues the plan. A resident filter is transformed here, on its first use."""
-        plan = self._planner.plan(choice.problem, choice.trial)
+        plan = self._planner.plan(conversion or choice.problem, choice.trial)
         workspace = self._memory.workspace(plan.workspace_bytes)
         if w and isinstance(plan, TwoStagePlan) and plan.filter_bytes:
             key = (choice.problem, choice.trial.algorithm_id)
@@ -169,7 +182,7 @@ class OpRunner:
 def _has_resident_data(step: ComputeStep, is_resident: list[bool]) -> bool:
     """Whether the result, or an input other than the filter, is resident, and so can have the algorithm's layout."""
     problem = step.operation.problem
-    if not isinstance(problem, Convolution):
+    if not isinstance(problem, Convolution) or step.operation.conversion:
         return False
     data = step.inputs[: 2 if problem.output_role is Role.W else 1]
     return step.output is None or any(is_resident[index] for index in data)

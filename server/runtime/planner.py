@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple, cast
 
+from convserve.core.conversion import Conversion
 from convserve.core.options import Policy, Precision, Tuning
 from convserve.core.problem import Problem
 from convserve.server.algo_cache import AlgoCache, Trial, TuningResult
@@ -64,7 +65,7 @@ class Planner:
         self._guards = guards
         self._metrics = metrics
         self._workspace_limit = workspace_limit
-        self._plans: OrderedDict[tuple[Problem, str], Plan] = OrderedDict()
+        self._plans: OrderedDict[tuple[Problem | Conversion, str], Plan] = OrderedDict()
         self._signature_and_guard = lru_cache(maxsize=_MAX_PLANS)(self._make_signature_and_guard)
         self.searches = SearchQueue()
         # Raised when a plan is closed, or a cached choice changes.
@@ -158,7 +159,7 @@ class Planner:
                 choices = [_choice(signature, entry, guard, resident) for resident in (False, True)]
                 yield [choice for choice in choices if not guard.bars(choice.trial.algorithm_id)]
 
-    def plan(self, problem: Problem, trial: Trial) -> Plan:
+    def plan(self, problem: Problem | Conversion, trial: Trial) -> Plan:
         """Returns a cached plan, which is valid until the next call."""
         key = (problem, trial.algorithm_id)
         plan = self._plans.get(key)
@@ -170,10 +171,13 @@ class Planner:
         self._plans.move_to_end(key)
         return plan
 
-    def build(self, problem: Problem, trial: Trial) -> Plan:
+    def build(self, problem: Problem | Conversion, trial: Trial) -> Plan:
         """Builds a plan that the caller owns and must close."""
         with self._kernels.persisting():
-            plan = recipes.build(self._engine, problem, trial.recipe)
+            if isinstance(problem, Conversion):
+                plan = recipes.build_converting(self._engine, problem, trial.recipe)
+            else:
+                plan = recipes.build(self._engine, problem, trial.recipe)
         self._metrics.plans_built.add(1)
         return plan
 

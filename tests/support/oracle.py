@@ -9,6 +9,8 @@ import torch.nn.functional as F
 
 OPS = ("forward", "dgrad", "wgrad")
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+# With NumPy's name for each.
+PADDING_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap", "symmetric": "symmetric"}
 TOLERANCES = {
     "float16": 2e-3,
     "bfloat16": 1e-2,
@@ -79,6 +81,7 @@ class Case:
     relu: bool = False
     out_dtype: str | None = None
     policy: dict = field(default_factory=dict)
+    padding_mode: str | None = None
 
     @property
     def keywords(self):
@@ -87,6 +90,7 @@ class Case:
             **{name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups", "flip", "out_dtype")},
             **{name: "NCHW_VECT_C" if isinstance(layout, int) else layout for name, layout in layouts.items()},
             **self.policy,
+            **({"padding_mode": self.padding_mode} if self.padding_mode else {}),
         }
 
     @property
@@ -96,7 +100,12 @@ class Case:
     def convolve(self, x, w):
         rank = w.ndim - 2
         pairs = [(self.padding, self.padding)] * rank if isinstance(self.padding, int) else self.padding
-        x = F.pad(x, [side for pair in reversed(pairs) for side in pair])
+        if self.padding_mode:
+            for axis, pair in enumerate(pairs, 2):
+                positions = np.pad(np.arange(x.shape[axis]), pair, PADDING_MODES[self.padding_mode])
+                x = x.index_select(axis, torch.from_numpy(positions).to(x.device))
+        else:
+            x = F.pad(x, [side for pair in reversed(pairs) for side in pair])
         w = w.flip(list(range(2, w.ndim))) if self.flip else w
         return getattr(F, f"conv{rank}d")(x, w, None, self.stride, 0, self.dilation, self.groups)
 

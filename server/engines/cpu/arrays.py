@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from convserve.core import formulas
-from convserve.core.dtypes import Array, DType, Shape, TensorSpec, parse_dtype
+from convserve.core.conversion import truncated
+from convserve.core.dtypes import CAMERA_DTYPES, Array, DType, Shape, TensorSpec, parse_dtype
 from convserve.core.expressions import argument, evaluate
 from convserve.core.problem import RELU, ActivationFunction
 from convserve.server.common.alignment import aligned
@@ -100,6 +101,8 @@ def copier(copy: Copy) -> Copier:
             elif copy.negate:
                 # np.negative reads the wrong elements at some strides (NumPy 2.4).
                 np.multiply(source, -1, out=target, dtype=working, casting="unsafe")
+            elif rounds and copy.target.dtype in CAMERA_DTYPES:
+                _truncate(source, target)
             elif rounds:
                 np.rint(source, out=target, casting="unsafe")
             elif target_address != source_address:
@@ -108,6 +111,13 @@ def copier(copy: Copy) -> Copier:
                 activate(target, copy.activation)
 
     return run
+
+
+def _truncate(source: Array, target: Array) -> None:
+    pieces: Any = np.nditer([source, target], ["external_loop", "buffered"], [["readonly"], ["writeonly"]])
+    with pieces:
+        for values, integers in pieces:
+            integers[...] = truncated(values)
 
 
 def _split_tf32(source: Array, leading: Array, finite: Array, trailing: Array) -> None:

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
+from convserve.core.conversion import Conversion
 from convserve.core.dtypes import DType
 from convserve.core.errors import NoAlgorithmError
 from convserve.core.problem import Convolution, Direction, Problem, StorageOrder
@@ -24,6 +25,7 @@ from convserve.server.engines.base import (
 )
 from convserve.server.engines.engine import Engine
 from convserve.server.engines.rewrites.complex_as_real import ComplexAsReal
+from convserve.server.engines.rewrites.conversion import script_of
 from convserve.server.engines.rewrites.repack import Repack
 from convserve.server.engines.rewrites.routes import RewrittenProblem, Route, follow, purposes_of, tiers
 from convserve.server.engines.rewrites.script import Script, ScriptPlan
@@ -121,6 +123,11 @@ def build(engine: Engine, problem: Problem, recipe: Recipe) -> Plan:
         return ScriptPlan(engine.device, script, lambda inner: build_from(route[1:], inner))
 
     return build_from(route_of(recipe), problem)
+
+
+def build_converting(engine: Engine, conversion: Conversion, recipe: Recipe) -> Plan:
+    """The recipe is for the inner problem."""
+    return ScriptPlan(engine.device, script_of(conversion), lambda inner: build(engine, inner, recipe))
 
 
 def in_own_layout(problem: Problem, recipe: Recipe) -> Problem:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from convserve.core.problem import Convolution, Role, StorageOrder
 from convserve.server.engines.rewrites.script import Script, roles
-from convserve.server.engines.views import channels_first
+from convserve.server.engines.views import View, channels_first
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,7 @@ class Epilogue:
         first, second, *bias, output = script.operands
         script.solve(replace(problem, bias=False, activation=None), (first, second, output))
         result = channels_first(output, problem.data_storage)
-        addend = None
-        if bias:
-            addend = bias[0].split(0, result.shape[1]) if problem.data_storage.vector else bias[0]
-            addend = addend.repeat(0, problem.batch)
-            for axis in range(2, 2 + problem.rank):
-                addend = addend.repeat(axis, result.shape[axis])
+        addend = bias_like(result, bias[0], problem) if bias else None
         script.copy(result, result, addend, activation=problem.activation)
 
     def __str__(self) -> str:
@@ -88,3 +83,12 @@ class Unvector:
 
     def __str__(self) -> str:
         return "unpack vectors"
+
+
+def bias_like(result: View, bias: View, problem: Convolution) -> View:
+    """The bias, repeated to the shape of a channels-first view of the result."""
+    bias = bias.split(0, result.shape[1]) if problem.data_storage.vector else bias
+    bias = bias.repeat(0, problem.batch)
+    for axis in range(2, 2 + problem.rank):
+        bias = bias.repeat(axis, result.shape[axis])
+    return bias
