@@ -27,7 +27,12 @@ def common_dtype(**operands: DType) -> DType:
         name for name, dtype in operands.items() if dtype is not wanted and not (is_widened and name == first_name)
     ]
     cure = " and ".join(f"{name}.astype('{wanted}')" for name in names)
-    raise InvalidArgumentError(f"{first_name} is {first} but {second_name} is {second}; convert with {cure}")
+    found = (
+        f"the operands' dtype is {first}"
+        if first is second
+        else f"{first_name} is {first} but {second_name} is {second}"
+    )
+    raise InvalidArgumentError(f"{found}; convert with {cure}")
 
 
 def computed_result_dtype(direction: Direction, dtype: DType, settings: ConvSettings) -> DType:

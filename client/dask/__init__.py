@@ -1,9 +1,6 @@
 """forward, dgrad and wgrad on dask arrays, a tile at a time. Dask schedules the tiles, and repeats lost ones."""
 
-import bisect
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, Unpack, cast
 
 import numpy as np
@@ -14,7 +11,6 @@ try:
     import dask.array as da
     from dask.array.core import normalize_chunks
     from dask.base import tokenize
-    from dask.highlevelgraph import HighLevelGraph
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"this needs the dask extra: {install_command('dask')}", name=error.name) from error
 
@@ -22,17 +18,18 @@ from convserve.client.calls.arrays import as_array
 from convserve.client.calls.remote_tensor import RemoteTensor
 from convserve.client.common.config import ConnectKeywords, parse_addresses
 from convserve.client.common.keywords import DaskKeywords, check_keywords, parse_timeout
-from convserve.client.dask.tasks import Convolve, Gather, ServerSpec, copy_slice, with_digest
+from convserve.client.dask.boundaries import folded, padded
+from convserve.client.dask.tasks import Convolve, ServerSpec, with_digest
+from convserve.client.dask.tiles import Blocks, Box, array_of, tiles_of
 from convserve.core import geometry
-from convserve.core.dtypes import Shape, TensorSpec, parse_operand_dtype
+from convserve.core.boundaries import Boundary
+from convserve.core.dtypes import DType, Shape, TensorSpec, parse_operand_dtype
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.halos import ConvAxis
-from convserve.core.options import Layout, parse_ints, parse_policy, parse_settings
+from convserve.core.options import ConvSettings, Layout, parse_ints, parse_policy, parse_settings
 from convserve.core.problem import Convolution, Role
 
 __all__ = ["dgrad", "forward", "wgrad"]
-
-_Box = list[range]
 
 
 def forward(x: Any, w: Any, bias: Any = None, **keywords: Unpack[DaskKeywords]) -> da.Array:
@@ -41,7 +38,7 @@ def forward(x: Any, w: Any, bias: Any = None, **keywords: Unpack[DaskKeywords]) 
     tiling = _Tiling(geometry.forward(*_specs(given, "x", "w", "bias"), parse_settings(keywords)), given, keywords)
     steps = [-(-size // axis.stride) for size, axis in zip(tiling.spatial_chunk(given["x"]), tiling.axes, strict=True)]
     chunks = tiling.chunks(Role.Y, "x", steps)
-    for position, box in _tiles(chunks):
+    for position, box in tiles_of(chunks):
         tiling.add(position, {}, tiling.gather("x", tiling.x_for(box), position), *tiling.filters())
     return tiling.result(chunks)
 
@@ -53,11 +50,9 @@ def dgrad(dy: Any, w: Any, x_shape: Sequence[int], bias: Any = None, **keywords:
     tiling = _Tiling(operation, given, keywords)
     steps = [size * axis.stride for size, axis in zip(tiling.spatial_chunk(given["dy"]), tiling.axes, strict=True)]
     chunks = tiling.chunks(Role.X, "dy", steps)
-    for position, box in _tiles(chunks):
-        dy_parts = [axis.y_for(part) for axis, part in zip(tiling.axes, box[tiling.spatial], strict=True)]
-        needed = tiling.box(box[0], tiling.problem.filters, [part for part, _ in dy_parts])
-        overrides = {"x_shape": tuple(map(len, box)), "padding": [padding for _, padding in dy_parts]}
-        tiling.add(position, overrides, tiling.gather("dy", needed, position), *tiling.filters())
+    if tiling.margins:
+        return _dgrad_with_margins(tiling, chunks, operation.result.dtype, given.get("bias"), parse_settings(keywords))
+    _add_dgrad_tiles(tiling, chunks, {}, list(tiling.filters()))
     return tiling.result(chunks)
 
 
@@ -68,7 +63,7 @@ def wgrad(dy: Any, x: Any, w_shape: Sequence[int], **keywords: Unpack[DaskKeywor
     problem = tiling.problem
     # A partial sum may be far larger than the total, and so overflow a 16-bit type.
     out_dtype = problem.dtype.accumulator if problem.dtype.itemsize == 2 else problem.out_dtype
-    tiles = list(_tiles(tiling.chunks(Role.Y, "dy", tiling.spatial_chunk(given["dy"]))))
+    tiles = list(tiles_of(tiling.chunks(Role.Y, "dy", tiling.spatial_chunk(given["dy"]))))
     for number, (position, box) in enumerate(tiles):
         parts = tiling.gather("dy", box, position), tiling.gather("x", tiling.x_for(box), position)
         tiling.add((number, *[0] * len(shape)), {"w_shape": shape, "out_dtype": out_dtype}, *parts)
@@ -94,16 +89,23 @@ class _Tiling:
                 self._arrays[name] = array.rechunk(-1)
             elif not self._has_batch:
                 self._arrays[name] = array[None]
-        self._edges = {
-            name: [list(itertools.accumulate(sizes, initial=0)) for sizes in array.chunks]
-            for name, array in self._arrays.items()
-        }
+        self._result, conversion = operation.result, operation.conversion
+        self._asked = conversion.asked if conversion else problem
+        self.boundary = conversion.boundary if conversion and not problem.is_empty else Boundary.ZEROS
+        # By axis of the data: the padding that the problem's x has written out.
+        self.margins: dict[int, tuple[int, int]] = {}
+        if conversion and self.boundary is not Boundary.ZEROS:
+            self.margins = dict(enumerate(conversion.margins, self.spatial.start))
+        for axis, widths in self.margins.items() if "x" in given else ():
+            self._arrays["x"] = padded(self._arrays["x"], axis, widths, self.boundary)
+        self._blocks = {name: Blocks(array) for name, array in self._arrays.items()}
         self._chunks, self._servers = keywords.get("chunks"), _servers(keywords)
         self._keywords = {
             **{name: value for name, value in keywords.items() if name not in ("chunks", "servers", "connect")},
             "stride": problem.stride,
             "dilation": problem.dilation,
             "padding": 0,
+            "padding_mode": None,
         }
         token = tokenize(*self._arrays.values(), repr(problem), sorted(keywords.items()))
         self._name = f"convserve-{problem.direction}-{token}"
@@ -118,7 +120,7 @@ class _Tiling:
 
     def chunks(self, role: Role, operand: str, spatial: Sequence[int]) -> tuple[Shape, ...]:
         """The chunks of the tiling: by default even, as a Zarr store needs. Every tile has all the channels."""
-        shape = tuple(self.box(*self.problem.extents(role)))
+        shape = tuple(self.box(*self._asked.extents(role)))
         chunks: Any = tuple(self.box(max(*self._arrays[operand].chunks[0], 1), -1, spatial))
         try:
             if self._chunks is not None:
@@ -133,23 +135,12 @@ class _Tiling:
             ) from None
         return tuple(tuple(filter(None, sizes)) for sizes in chunks)
 
-    def x_for(self, y: _Box) -> _Box:
+    def x_for(self, y: Box) -> Box:
         spatial = [axis.x_for(part) for axis, part in zip(self.axes, y[self.spatial], strict=True)]
         return self.box(y[0], self.problem.channels, spatial)
 
-    def gather(self, operand: str, box: _Box, position: Shape) -> Any:
-        """The task that assembles `box`. Each piece is sliced by its own task, so only halos travel between workers."""
-        array, places, pieces = self._arrays[operand], [], []
-        overlaps = (_overlaps(part, edges) for part, edges in zip(box, self._edges[operand], strict=True))
-        for number, parts in enumerate(itertools.product(*overlaps)):
-            block, within, place, whole = zip(*parts, strict=True)
-            places.append(place)
-            pieces.append((array.name, *block))
-            if not all(whole):
-                key = (f"halo-{operand}-{self._name}", *position, number)
-                self._tasks[key] = (partial(copy_slice, within), pieces[-1])
-                pieces[-1] = key
-        return (Gather(tuple(map(len, box)), array.dtype, places), *pieces)
+    def gather(self, operand: str, box: Box, position: Shape) -> Any:
+        return self._blocks[operand].gather(box, (f"halo-{operand}-{self._name}", *position), self._tasks)
 
     def filters(self) -> Iterator[Any]:
         for name in ("w", "bias"):
@@ -163,15 +154,43 @@ class _Tiling:
         self._tasks[(self._name, *position)] = (task, *operands)
 
     def array(self, chunks: tuple[Shape, ...], dtype: np.dtype[Any]) -> da.Array:
-        graph = HighLevelGraph.from_collections(self._name, self._tasks, cast(Any, list(self._arrays.values())))
-        return da.Array(graph, self._name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+        return array_of(self._name, self._tasks, list(self._arrays.values()), chunks, dtype)
 
     def result(self, chunks: tuple[Shape, ...]) -> da.Array:
-        dtype = self.problem.out_dtype.numpy
         if self.problem.is_empty:
-            return cast(da.Array, da.empty(tuple(map(sum, chunks)), dtype=dtype, chunks=-1))
-        array = self.array(chunks, dtype)
+            return cast(da.Array, da.empty(self._result.shape, dtype=self._result.dtype.numpy, chunks=-1))
+        return self.as_asked(self.array(chunks, self._result.dtype.numpy))
+
+    def as_asked(self, array: da.Array) -> da.Array:
         return array if self._has_batch else cast(da.Array, array[0])
+
+
+def _dgrad_with_margins(
+    tiling: _Tiling, chunks: tuple[Shape, ...], dtype: DType, bias: da.Array | None, settings: ConvSettings
+) -> da.Array:
+    """The margins are tiles of their own. The bias, the activation and any rounding wait until those are added."""
+    extended = list(chunks)
+    for axis, (before, after) in tiling.margins.items():
+        extended[axis] = tuple(filter(None, (before, *chunks[axis], after)))
+    w, *_ = tiling.filters()
+    _add_dgrad_tiles(tiling, tuple(extended), {"activation": None, "out_dtype": dtype.accumulator}, [w])
+    dx = tiling.array(tuple(extended), dtype.accumulator.numpy)
+    for axis, widths in tiling.margins.items():
+        dx = folded(dx, axis, widths, tiling.boundary)
+    if bias is not None:
+        dx = dx + bias.rechunk(-1).astype(dx.dtype).reshape(tiling.box(1, -1, [1] * tiling.problem.rank))
+    dx = da.maximum(dx, 0) if settings.activation else dx
+    return tiling.as_asked(dx.astype(dtype.numpy).rechunk(chunks))
+
+
+def _add_dgrad_tiles(
+    tiling: _Tiling, chunks: tuple[Shape, ...], keywords: Mapping[str, Any], filters: list[Any]
+) -> None:
+    for position, box in tiles_of(chunks):
+        dy_parts = [axis.y_for(part) for axis, part in zip(tiling.axes, box[tiling.spatial], strict=True)]
+        needed = tiling.box(box[0], tiling.problem.filters, [part for part, _ in dy_parts])
+        overrides = {"x_shape": tuple(map(len, box)), "padding": [padding for _, padding in dy_parts]}
+        tiling.add(position, {**keywords, **overrides}, tiling.gather("dy", needed, position), *filters)
 
 
 def _operands(op: str, keywords: Mapping[str, Any], **given: Any) -> dict[str, da.Array]:
@@ -208,20 +227,3 @@ def _servers(keywords: Mapping[str, Any]) -> ServerSpec:
     addresses, options = keywords.get("servers"), keywords.get("connect") or {}
     check_keywords("connect", options, ConnectKeywords)
     return ServerSpec(None if addresses is None else parse_addresses(addresses), tuple(sorted(options.items())))
-
-
-def _tiles(chunks: tuple[Shape, ...]) -> Iterator[tuple[Shape, _Box]]:
-    edges = [list(itertools.accumulate(sizes, initial=0)) for sizes in chunks]
-    for position in itertools.product(*(range(len(sizes)) for sizes in chunks)):
-        yield position, [range(ends[index], ends[index + 1]) for ends, index in zip(edges, position, strict=True)]
-
-
-def _overlaps(part: range, edges: list[int]) -> Iterator[tuple[int, slice, slice, bool]]:
-    """For each block that overlaps `part`: its index, the overlap in each, and whether that is the whole block."""
-    for block in range(max(bisect.bisect_right(edges, part.start) - 1, 0), len(edges) - 1):
-        low, high = edges[block : block + 2]
-        if low >= part.stop:
-            return
-        if (start := max(low, part.start)) < (stop := min(high, part.stop)):
-            within, place = slice(start - low, stop - low), slice(start - part.start, stop - part.start)
-            yield block, within, place, stop - start == high - low

@@ -20,7 +20,7 @@ from convserve.client import dask as tiled
 from convserve.client.dask.tasks import _nearest_first
 from convserve.core.halos import ConvAxis
 from tests.support.docs import ROOT
-from tests.support.oracle import OPS, Case, assert_close, random_case, to_layout
+from tests.support.oracle import OPS, PADDING_MODES, Case, assert_close, random_case, to_layout
 from tests.support.servers import eventually
 
 
@@ -54,13 +54,14 @@ def test_halos_hold_exactly_the_taps_that_reach_a_tile(stride, taps, dilation, b
     assert start - local_before == y.start * stride - before
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(each, marks=pytest.mark.slow) for each in range(6, 30))])
-def test_tiled_equals_untiled(server, seed):
+@pytest.mark.parametrize("mode", [None, *PADDING_MODES])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(each, marks=pytest.mark.slow) for each in range(3, 30))])
+def test_tiled_equals_untiled(server, seed, mode):
     case, rng = (
         random_case(seed, ("float32", "float16", "complex64", "float64", "bfloat16")),
         np.random.default_rng(seed),
     )
-    case = replace(case, policy={"tuning": "off"})
+    case = replace(case, policy={"tuning": "off"}, padding_mode=mode)
     x, w, dy = operands = case.operands()
     x, dy, w = (
         in_random_chunks(each, rng) for each in (to_layout(x, case.layout), to_layout(dy, case.layout), case.w_form(w))
@@ -81,8 +82,9 @@ def test_tiled_equals_untiled(server, seed):
         Case((1, 1, 20), (1, 1, 1), stride=6),
         Case((2, 2, 12), (2, 2, 3), dilation=5, padding=2),
         Case((0, 2, 12), (2, 2, 3)),
+        Case((1, 1, 3), (1, 1, 2), padding=((7, 8),), padding_mode="reflect"),
     ],
-    ids=["tiles of padding alone", "tiles that the stride skips", "halos wider than tiles", "no samples"],
+    ids=["tiles of padding alone", "tiles that the stride skips", "halos wider than tiles", "no samples", "mirrors"],
 )
 def test_tiles_of_two(server, case):
     x, w, dy = operands = case.operands()
@@ -91,6 +93,14 @@ def test_tiles_of_two(server, case):
             case, op, da.from_array(x, 2), w, da.from_array(dy, 2), servers=server.address, chunks=2, tuning="off"
         )
         assert_close(result.compute(scheduler="sync"), case.expected(op, *operands), "float32")
+
+
+def test_camera_data_with_no_batch_axis(server):
+    x, w = np.random.default_rng(0).integers(0, 4096, (1, 9, 10), "u2"), np.arange(9.0).reshape(1, 1, 3, 3)
+    keywords = {"padding": 1, "padding_mode": "symmetric", "out_dtype": "uint16", "servers": server.address}
+    y = tiled.forward(da.from_array(x, 4), w, **keywords)
+    assert y.dtype == y.compute().dtype == np.uint16
+    np.testing.assert_array_equal(y, scipy.ndimage.correlate(x, w[0]))
 
 
 def test_no_batch_axis_and_one_upload_of_the_filter(server, monkeypatch):
@@ -181,4 +191,4 @@ def test_example_goes_from_zarr_to_zarr(server, tmp_path):
     command = [sys.executable, ROOT / "examples/zarr_to_zarr.py", "volume.zarr", "smooth.zarr"]
     subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"CONVSERVE_ADDRESS": server.address})
     volume, smooth = (zarr.open_array(tmp_path / name)[...] for name in ("volume.zarr", "smooth.zarr"))
-    assert_close(smooth, scipy.ndimage.gaussian_filter(volume.astype("f8"), 1, mode="constant", truncate=3), "float32")
+    assert_close(smooth, scipy.ndimage.gaussian_filter(volume.astype("f8"), 1), "float32")

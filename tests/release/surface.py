@@ -19,7 +19,7 @@ from convserve.client import connect
 from convserve.core import messages
 from convserve.protos.v1 import convserve_pb2
 
-MODULES = ("client", "client.dask", "client.signal", "client.torch")
+MODULES = ("client", "client.dask", "client.scipy.ndimage", "client.scipy.signal", "client.signal", "client.torch")
 _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__aenter__", "__aexit__", "__array__")
 # Users get the other classes from calls.
 _CONSTRUCTED = ("Graph",)

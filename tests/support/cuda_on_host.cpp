@@ -11,7 +11,7 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 
-static struct { unsigned x; } blockIdx, threadIdx;
+static struct { unsigned x; } blockIdx, threadIdx, gridDim;
 static ucontext_t scheduler, threads[1024];
 static unsigned running;
 
@@ -20,6 +20,9 @@ inline float __uint_as_float(unsigned bits) { return bits_as<float>(bits); }
 inline unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); }
 inline double __longlong_as_double(long long bits) { return bits_as<double>(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline int __double2int_rn(double value) { return rint(value); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline long long min(long long a, long long b) { return a < b ? a : b; }
 #define __expf expf
 inline float half_to_float(unsigned short bits) { return bits_as<_Float16>(bits); }
 inline float half_of_pair_to_float(unsigned bits, bool is_second) { return half_to_float(bits >> 16 * is_second); }
@@ -59,7 +62,7 @@ static void run_thread() { function(given), has_ended[threadIdx.x] = true, --run
 
 extern "C" void launch(void (*kernel)(Arguments), const Arguments* arguments, unsigned blocks, unsigned block, bool has_barriers, unsigned shared) {
     static char stacks[1024][1 << 16];
-    function = kernel, given = *arguments;
+    function = kernel, given = *arguments, gridDim.x = blocks;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
         running = block;
         memset(dynamic_shared, 0xff, dynamic_bytes = shared);

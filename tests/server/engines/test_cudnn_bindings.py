@@ -135,6 +135,8 @@ def test_cudnn_accepts_our_operations_and_shape_arithmetic(direction, dtype):
         kernels.Variant("cuda/copy.cu", DType.BFLOAT16, DType.FLOAT32),
         kernels.Variant("cuda/copy.cu", DType.INT32, DType.FLOAT64, wide_index=True),
         kernels.Variant("cuda/copy.cu", DType.INT8, DType.INT8),
+        kernels.Variant("cuda/copy.cu", DType.FLOAT32, DType.UINT16, vector_width=4),
+        kernels.Variant("cuda/copy.cu", DType.UINT8, DType.FLOAT64, vector_width=2),
         kernels.Variant("cuda/copy.cu", DType.FLOAT16, DType.FLOAT16, vector_width=8, gate=Gate.GELU),
         kernels.Variant("cuda/copy.cu", DType.FLOAT16, DType.FLOAT16, vector_width=8),
         kernels.Variant("cuda/copy.cu", DType.FLOAT32, DType.FLOAT32, vector_width=4, moves_bits=True),

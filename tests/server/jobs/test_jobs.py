@@ -77,7 +77,7 @@ def test_bad_items_fail_alone_with_their_name_and_cause(client):
     items = {
         "first": good[0],
         "wrong channels": good[0][:, :2],
-        "integers": good[0].astype("u1"),
+        "integers": good[0].astype("i4"),
         "nothing": None,
         "too many": (good[0],) * 4,
         "no algorithm": (good[0].astype("c8"), W.astype("c8")),
@@ -88,7 +88,7 @@ def test_bad_items_fail_alone_with_their_name_and_cause(client):
     status = job.wait()
     assert (status.state, status.finished, status.failed) == ("done", 8, 5)
     assert status.first_failure.startswith("wrong channels: x of shape (2, 2, 9, 8) has 2 channels")
-    causes = ("has 2 channels", "uint8", "x is missing", "tuple of 4", "workspace")
+    causes = ("has 2 channels", "int32", "x is missing", "tuple of 4", "workspace")
     for failure, number, cause in zip(job.failures(), range(1, 6), causes, strict=True):
         assert (failure.item, failure.name) == (number, list(items)[number])
         assert str(failure.error).startswith(f"{failure.name}: ") and cause in str(failure.error)

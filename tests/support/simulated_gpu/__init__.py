@@ -63,7 +63,7 @@ class ndarray:
         self.host = np.ndarray(shape, dtype, memory, 0, strides)
 
     def __getattr__(self, name):
-        if name in ("shape", "dtype", "strides", "itemsize", "nbytes"):
+        if name in ("shape", "ndim", "dtype", "strides", "itemsize", "nbytes"):
             return getattr(self.host, name)
         if name in ("transpose", "reshape", "view"):
             return lambda *arguments: _over(getattr(self.host, name)(*arguments))
@@ -81,6 +81,20 @@ class ndarray:
 
     def __setitem__(self, index, source):
         _pending[get_current_stream().ptr].append(lambda: self.host.__setitem__(index, source.host))
+
+    def __add__(self, other):
+        total = empty(self.shape, self.dtype)
+        _pending[get_current_stream().ptr].append(lambda: np.add(self.host, other.host, out=total.host))
+        return total
+
+    def conj(self):
+        return asarray(self.get().conj())
+
+    def max(self):
+        return self.get().max()
+
+    def min(self):
+        return self.get().min()
 
     def astype(self, dtype):
         copy = empty(self.shape, dtype)
