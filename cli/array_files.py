@@ -1,4 +1,4 @@
-"""Arrays in .npy, .npz and safetensors files. Nothing is ever unpickled."""
+"""Arrays in .npy, .npz, safetensors and image files. Nothing is ever unpickled."""
 
 import os
 import stat
@@ -10,19 +10,38 @@ from typing import IO, Any
 
 import numpy as np
 from safetensors import safe_open
+from safetensors.numpy import save as serialise_safetensors
 
+from convserve.cli import images
 from convserve.cli.common import CommandError
+from convserve.cli.images import Image
+from convserve.client.calls.arrays import as_dense
 from convserve.core.dtypes import Array, DType
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
+_OTHER_FORMATS = (
+    ".bmp",
+    ".csv",
+    ".dcm",
+    ".fits",
+    ".gif",
+    ".gz",
+    ".h5",
+    ".jpeg",
+    ".jpg",
+    ".mat",
+    ".nrrd",
+    ".pt",
+    ".webp",
+)
 
 # A smaller file is quicker to read than to map, and a mapping holds a descriptor.
 _MIN_MAPPED_BYTES = 4 * 2**20
 _MAX_HEADER_BYTES = 100 * 2**20
 _SAFETENSORS_DTYPES = ("F16", "F32", "F64", "C64", "I8", "I32", "BF16", "U8", "I16", "U16", "I64", "BOOL")
 
-# For each array in a file, its key and a function that reads it. The key in a .npy file is None.
-_Index = dict[str | None, Callable[[], Array]]
+# For each array in a file, its key and a function that reads it. The key in a .npy file or an image is None.
+_Index = dict[str | None, Callable[[], Array | Image]]
 
 
 def split_member(text: str) -> tuple[Path, str | None]:
@@ -40,6 +59,10 @@ def members(path: Path) -> list[str | None]:
 
 
 def load(path: Path, key: str | None = None) -> Array:
+    return read(path, key).array
+
+
+def read(path: Path, key: str | None = None) -> Image:
     index = _index(path)
     if key is None and len(index) == 1:
         (key,) = index
@@ -52,13 +75,37 @@ def load(path: Path, key: str | None = None) -> Array:
         array = index[key]()
     except CommandError:
         raise
-    # NumPy, zipfile and its decompressors raise a dozen unrelated types for a damaged file.
+    # The libraries and their decompressors raise a dozen unrelated types for a damaged file.
     except Exception as error:
         if "pickle" in str(error) or "Python objects" in str(error):
             raise CommandError(f"{path} holds pickled objects, which are never loaded; save plain numbers") from None
         raise CommandError(f"{path} cannot be read, or is cut short: {error}") from None
+    if isinstance(array, Image):
+        return array
     # numpy.save has no name for bfloat16, and stores it as two plain bytes.
-    return array.view(DType.BFLOAT16.numpy) if array.dtype == np.dtype("V2") else array
+    return Image(array.view(DType.BFLOAT16.numpy) if array.dtype == np.dtype("V2") else array, {})
+
+
+def check_can_write(path: Path) -> None:
+    if path.suffix.lower() in _OTHER_FORMATS and not images.suffix_of(path):
+        known = ", ".join((*SUFFIXES, *images.FORMATS))
+        raise CommandError(f"{path} names a format that is not written; end it with one of {known}")
+    if kind := images.format_of(path):
+        images.library_for(kind)
+
+
+def save_as(file: IO[bytes], path: Path, image: Image) -> None:
+    """In the format that the path's suffix names, or as .npy if it names none."""
+    if suffix := images.suffix_of(path):
+        images.write(file, suffix, image)
+    elif path.suffix.lower() == ".npz":
+        np.savez(file, result=image.array)
+    elif path.suffix.lower() == ".safetensors":
+        if image.array.dtype == np.complex128:
+            raise CommandError("safetensors cannot hold complex128; name a file of another format, such as .npy")
+        file.write(serialise_safetensors({"result": as_dense(image.array)}))
+    else:
+        save(file, as_dense(image.array))
 
 
 def save(file: IO[bytes], array: Array) -> None:
@@ -103,7 +150,7 @@ def _index(path: Path) -> _Index:
 # One file may hold every item of a job, so its long table is parsed once. Eviction closes the file.
 @lru_cache(maxsize=4)
 def _read_index(path: Path, version: object) -> _Index:
-    """Tells the kind of file from its content. `version` only keys the cache, so that a changed file is read again."""
+    """Tells arrays by their content, and images by their suffix. `version` keys the cache, so that a change shows."""
     try:
         with open(path, "rb") as file:
             start = file.read(9)
@@ -121,4 +168,8 @@ def _read_index(path: Path, version: object) -> _Index:
         raise
     except Exception as error:
         raise CommandError(f"{path} cannot be read, or is cut short: {error}") from None
-    raise CommandError(f"{path} is not a .npy file, nor .npz or safetensors; save one array with numpy.save")
+    if kind := images.format_of(path):
+        return {None: partial(images.read, path, kind)}
+    raise CommandError(
+        f"{path} is not a .npy file, nor .npz, safetensors, TIFF, PNG or NIfTI; save one array with numpy.save"
+    )

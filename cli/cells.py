@@ -35,7 +35,7 @@ def parse_cell(name: str, value: Any) -> Any:
             return parse_bytes(text)
         except ValueError as error:
             raise InvalidArgumentError(f"{name}: {error}") from None
-    if name in _LISTS and not (name == "padding" and text.isalpha()):
+    if name in _LISTS and not (name == "padding" and text.replace("_", "").isalpha()):
         return _integers(name, text)
     return int(text.partition(".")[0]) if re.fullmatch(_INTEGER, text) else text
 

@@ -1,6 +1,7 @@
 """Options, errors and output that several commands share."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,10 @@ class CommandError(Exception):
 def printable(text: str) -> str:
     """Escapes the line breaks, terminal codes and invalid Unicode that a file name or a client's text may hold."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def warn(message: str) -> None:
+    print(f"convserve: {printable(message)}", file=sys.stderr)
 
 
 def report_faults(errors: Sequence[str]) -> None:
@@ -73,10 +78,16 @@ Layout = Annotated[str | None, typer.Option(help="channels_first (the default), 
 FilterLayout = Annotated[str | None, typer.Option(help="The filter's layout, if it is not the data's.")]
 Flip = Annotated[bool, typer.Option("--flip", help="True convolution rather than cross-correlation.")]
 Activation = Annotated[str | None, typer.Option(help="relu.")]
-OutDtype = Annotated[str | None, typer.Option(help="The result's dtype, if it is to be wider.")]
+OutDtype = Annotated[str | None, typer.Option(help="The result's dtype, if it is not to be the usual one.")]
 Precision = Annotated[str | None, typer.Option(help="full (the default), direct or fast.")]
 Deterministic = Annotated[bool, typer.Option("--deterministic", help="The same bits on every call.")]
 WorkspaceLimit = Annotated[int | None, size_option("The most scratch memory to use, such as 256MiB.")]
+
+# The options of `filter`, as scipy.ndimage.convolve has them.
+Mode = Annotated[str | None, typer.Option(help="For filter: reflect (the default), constant, nearest, mirror or wrap.")]
+Cval = Annotated[float | None, typer.Option(help="For filter: what lies outside in the mode constant.")]
+Origin = Annotated[str | None, typer.Option(help="For filter: shifts its centre. One value, or one per axis.")]
+Axes = Annotated[str | None, typer.Option(help="For filter: the image's axes that it is for, if not all: 1,2.")]
 
 
 def print_table(headings: list[str], rows: list[list[str]]) -> None:

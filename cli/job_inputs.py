@@ -4,19 +4,24 @@ import difflib
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from convserve.cli import array_files
+from convserve.cli import array_files, images
 from convserve.cli.cells import parse_cell
-from convserve.cli.common import CommandError, report_faults
+from convserve.cli.common import CommandError, report_faults, warn
+from convserve.cli.job_notes import ItemNote, Members
+from convserve.cli.operands import FILTER, Adapter, as_they_are
 from convserve.cli.rows import Row, read_rows
-from convserve.client.jobs.items import ARGUMENTS, NamedItem
+from convserve.client.jobs import items
 from convserve.core.dtypes import Shape
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS, parse_ints
+
+ARGUMENTS = {**items.ARGUMENTS, FILTER: ("x",)}
 
 _MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
 _FIRST_OPERAND_SYNONYMS = ("input", "file", "path")
@@ -38,23 +43,48 @@ class Source:
     file: str
     key: str | None = None
     name: str = ""
-    # The argument, file and key of each array.
-    members: tuple[tuple[str, str, str | None], ...] = ()
+    members: Members = ()
     shapes: tuple[tuple[str, Shape], ...] = ()
     failure: str = ""
+    # As in `ItemNote`.
+    stem: str = ""
+    shares_stem: bool = False
 
     def has(self, argument: str) -> bool:
         return any(each[0] == argument for each in (*self.members, *self.shapes))
 
-    def load(self) -> NamedItem:
+    def load(self, adapt: Adapter = as_they_are) -> items.NamedItem:
+        members = tuple((name, os.path.abspath(file), key) for name, file, key in self.members)
+        suffix, failure = images.suffix_of(self.file), self.failure
+        note = ItemNote(os.path.abspath(self.file), members, self.shapes, self.stem, suffix, self.shares_stem)
         try:
-            arrays = {name: array_files.load(Path(file), key) for name, file, key in self.members}
-        except (CommandError, OSError) as error:
-            return NamedItem(self.name, failure=str(error))
-        return NamedItem(self.name, {**arrays, **dict(self.shapes)}, self.failure)
+            if not failure:
+                arrays, axes, metadata = adapt(read_members(self.members))
+                text = replace(note, axes=axes, metadata=metadata).write()
+                return items.NamedItem(self.name, {**arrays, **dict(self.shapes)}, note=text)
+        except (CommandError, InvalidArgumentError, OSError) as error:
+            failure = str(error)
+        return items.NamedItem(self.name, failure=failure, note=note.write())
 
 
-def find_sources(kind: str, inputs: Sequence[str], shared: Sequence[_Member]) -> list[Source]:
+def read_members(members: Members) -> dict[str, images.Image]:
+    return {name: array_files.read(Path(file), key) for name, file, key in members}
+
+
+def sources_from(kind: str, name: str, note: ItemNote) -> Iterator[Source]:
+    """The item that a note describes. If its file could not be opened then, that may now hold several."""
+    if note.members:
+        yield Source(note.file, None, name, note.members, note.shapes, "", note.stem, note.shares_stem)
+        return
+    for source in _from_file(kind, Path(note.file), None, set()):
+        key = "" if source.key is None else f":{source.key}"
+        source.name, source.stem, source.shares_stem = name + key, note.stem and note.stem + key, note.shares_stem
+        yield source
+
+
+def find_sources(
+    kind: str, inputs: Sequence[str], shared: Sequence[_Member], with_images: bool = False
+) -> list[Source]:
     """`shared` are the arrays that options name, which often lie among the inputs."""
     sources, unwanted = list[Source](), {(path.resolve(), key) for path, key in shared}
     for text in inputs:
@@ -66,7 +96,7 @@ def find_sources(kind: str, inputs: Sequence[str], shared: Sequence[_Member]) ->
         else:
             # A link may lead to a file that is there under its own name too.
             seen = {str(file) for file, member in unwanted if member is None}
-            for file in _expand(text, path):
+            for file in _expand(text, path, with_images, seen):
                 if (real := os.path.realpath(file)) not in seen:
                     seen.add(real)
                     sources += _from_file(kind, Path(file), key, unwanted)
@@ -81,17 +111,28 @@ def find_sources(kind: str, inputs: Sequence[str], shared: Sequence[_Member]) ->
     return sources
 
 
-def _expand(text: str, path: Path) -> list[str]:
-    pattern = os.path.join(glob.escape(str(path)), "**", "*") if os.path.isdir(path) else str(path)
-    matches = list(_glob(pattern))
-    files = [each for each in matches if Path(each).suffix.lower() in array_files.SUFFIXES and not os.path.isdir(each)]
+def _expand(text: str, path: Path, with_images: bool, shared: set[str]) -> list[str]:
+    is_folder = os.path.isdir(path)
+    matches = list(_glob(os.path.join(glob.escape(str(path)), "**", "*") if is_folder else str(path)))
+    if not (matches or is_folder):
+        raise CommandError(f"there is no {text}")
+    # A glob such as *.tif asks for images.
+    with_images = with_images or (not is_folder and bool(images.suffix_of(path)))
+    files, skipped = list[str](), list[str]()
+    for each in sorted(matches, key=_in_natural_order):
+        if not os.path.isdir(each):
+            is_wanted = Path(each).suffix.lower() in array_files.SUFFIXES or (with_images and images.suffix_of(each))
+            (files if is_wanted else skipped).append(each)
+    skipped = [each for each in skipped if os.path.realpath(each) not in shared]
+    cure = "; for its images, pass --images or use the operation filter" if any(map(images.suffix_of, skipped)) else ""
     if not files:
-        raise CommandError(
-            f"{text} has no .npy, .npz or .safetensors file"
-            if matches or os.path.isdir(path)
-            else f"there is no {text}"
-        )
-    return sorted(files, key=_in_natural_order)
+        kinds = ".npy, .npz, .safetensors, TIFF, PNG or NIfTI" if with_images else ".npy, .npz or .safetensors"
+        raise CommandError(f"{text} has no {kinds} file{cure}")
+    if skipped:
+        counts = Counter(images.suffix_of(each).lower() or Path(each).suffix.lower() for each in skipped)
+        listed = ", ".join(f"{count} {suffix or 'with no suffix'}" for suffix, count in counts.most_common(8))
+        warn(f"skipped {len(skipped)} of the files in {text} ({listed}), first {skipped[0]}{cure}")
+    return files
 
 
 def _glob(pattern: str) -> Iterator[str]:
@@ -138,13 +179,15 @@ def _from_file(kind: str, path: Path, key: str | None, unwanted: set[_Member]) -
         failure = f"{path} has {names[0]}, but also {unexpected[0]}, which {kind} does not take"
         yield Source(file, failure=f"{failure}; name the array to use, as in {path}:{names[0]}")
     else:
-        yield Source(file, members=tuple((str(each), file, each) for each in keys))
+        yield Source(file, members=tuple((name, file, name) for name in names if name in keys))
 
 
 def _from_manifest(kind: str, path: Path) -> list[Source]:
     first = ARGUMENTS[kind][0]
     columns = {first, *_FIRST_OPERAND_SYNONYMS}
-    rows = read_rows(path, lambda names: not columns.isdisjoint(names), f"a column {first}, or input", _names_a_file)
+    rows = read_rows(
+        path, lambda names: not columns.isdisjoint(names), f"a column {first}, or input", _names_a_file, _needs(kind)
+    )
     sources, faults = [], []
     for row in rows:
         try:
@@ -155,8 +198,18 @@ def _from_manifest(kind: str, path: Path) -> list[Source]:
     return sources
 
 
+def _needs(kind: str) -> str:
+    first, *others = ARGUMENTS[kind]
+    optional = ", ".join([*others, "name"])
+    return f"and {kind} needs {first} (or {', '.join(_FIRST_OPERAND_SYNONYMS)}), and may have {optional}"
+
+
 def _names_a_file(cells: Iterable[Any]) -> bool:
-    return any(suffix in str(cell).lower() for cell in cells for suffix in array_files.SUFFIXES)
+    return any(_names_an_array(cell) or images.suffix_of(cell) for cell in cells)
+
+
+def _names_an_array(cell: Any) -> bool:
+    return any(suffix in str(cell).lower() for suffix in array_files.SUFFIXES)
 
 
 def _from_row(kind: str, folder: Path, row: Row) -> Source:
@@ -171,7 +224,9 @@ def _from_row(kind: str, folder: Path, row: Row) -> Source:
         cells = {names[0] if name in synonyms else name: cell for name, cell in cells.items()}
     _check_columns(kind, cells)
     if names[0] not in cells:
-        raise InvalidArgumentError(f"{names[0]} is missing")
+        raise InvalidArgumentError(
+            f"{names[0]} is missing; the row has {', '.join(cells) or 'nothing'}, {_needs(kind)}"
+        )
     shapes = {
         name: parse_ints(name, parse_cell(name, cell))
         for name, cell in cells.items()
@@ -204,7 +259,7 @@ def _check_columns(kind: str, cells: Mapping[str, Any]) -> None:
         if name in _ALL_ARGUMENTS:
             raise InvalidArgumentError(f"{name} has no meaning for {kind}")
         # As in w_path, or filter_file.
-        words = [_OTHER_WORDS.get(word, word) for word in name.split("_")] if _names_a_file([cells[name]]) else []
+        words = [_OTHER_WORDS.get(word, word) for word in name.split("_")] if _names_an_array(cells[name]) else []
         if meant := [word for word in words if word in names] or difflib.get_close_matches(
             name, [*names, *SETTINGS_KEYWORDS], n=1, cutoff=0.75
         ):

@@ -1,22 +1,22 @@
-"""Writes a job's results into a folder. Their names come from whoever submitted the job, and are not trusted."""
+"""Writes a job's results into a folder, each in its input's format where that can hold it."""
 
 import os
-import re
 import secrets
-import unicodedata
 import zlib
 from pathlib import Path
 
-from convserve.cli import array_files
+import numpy as np
+
+from convserve.cli import array_files, images
 from convserve.cli.common import CommandError
+from convserve.cli.job_names import UniqueStems, stem_of
+from convserve.cli.job_notes import ItemNote
+from convserve.cli.operands import result_image
 from convserve.client.calls.arrays import chunks_of
 from convserve.client.jobs.download import ItemResult
-from convserve.core.dtypes import Array
+from convserve.core.dtypes import Array, TensorSpec
 
-_KNOWN_SUFFIX = re.compile(r"\.(npy|npz|safetensors)(?=:|$)", re.IGNORECASE)
-_UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f<>"|?*]')
-_WINDOWS_DEVICE = re.compile(r"(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))", re.IGNORECASE)
-_MAX_PART_BYTES = 200
+_NO_NOTE = ItemNote()
 
 
 class OutputFolder:
@@ -26,34 +26,32 @@ class OutputFolder:
         path.mkdir(parents=True, exist_ok=True)
         self._root = path.resolve()
         self._force = force
-        self._taken: set[str] = set()
+        self._stems = UniqueStems()
         self._checked_folder = self._root
 
-    def path_for(self, item: int, name: str) -> Path:
+    def path_for(self, item: int, name: str, note: ItemNote = _NO_NOTE, spec: TensorSpec | None = None) -> Path:
         """Each item is asked for once, in order, so that it gets the same path on every fetch."""
-        parts = [_safe(part) for part in re.split(r"[/\\:]", _KNOWN_SUFFIX.sub("", name)) if part.strip(". ")]
-        stem = "/".join(parts) or str(item)
-        # Many file systems take these for the same name.
-        while (folded := unicodedata.normalize("NFC", stem).casefold()) in self._taken:
-            stem = f"{stem}~{item}"
-        self._taken.add(folded)
-        return self._root / f"{stem}.npy"
+        stem = stem_of(note.stem) if note.stem else stem_of(name, is_image=bool(note.suffix))
+        suffix = _suffix_for(note, spec)
+        return self._root / (self._stems.take(item, stem, suffix) + suffix)
 
-    def has(self, path: Path, outcome: ItemResult) -> bool:
+    def has(self, path: Path, outcome: ItemResult, note: ItemNote) -> bool:
         """Whether an earlier fetch has left this very result there."""
         if outcome.spec is None or not os.path.isfile(path):
             return False
         try:
             array, checksum = array_files.load(path), 0
-        except CommandError:
+            if note.axes and note.axes.image(_shaped_like(outcome.spec)) is not None:
+                array = note.axes.tensor(array)
+        except (CommandError, IndexError, ValueError):
             return False
-        if (array.dtype, array.shape) != (outcome.spec.dtype.numpy, outcome.spec.shape):
+        if (array.dtype.name, array.shape) != (outcome.spec.dtype, outcome.spec.shape):
             return False
         for chunk in chunks_of(array):
             checksum = zlib.crc32(chunk, checksum)
         return checksum == outcome.checksum
 
-    def write(self, path: Path, array: Array) -> None:
+    def write(self, path: Path, array: Array, note: ItemNote = _NO_NOTE) -> None:
         """The file appears only once it is whole."""
         self._make_folder(path.parent)
         if not self._force and os.path.lexists(path):
@@ -61,7 +59,7 @@ class OutputFolder:
         partial = path.with_name(f".{secrets.token_hex(8)}.partial")
         try:
             with open(partial, "xb") as file:
-                array_files.save(file, array)
+                array_files.save_as(file, path, result_image(array, note.axes, note.metadata))
             os.replace(partial, path)
         except BaseException:
             partial.unlink(missing_ok=True)
@@ -76,7 +74,20 @@ class OutputFolder:
             self._checked_folder = folder
 
 
-def _safe(part: str) -> str:
-    """Not hidden, no device, and never the name of another item's file."""
-    part = _UNSAFE.sub("_", part).strip(". ").encode()[:_MAX_PART_BYTES].decode(errors="ignore")
-    return re.sub(r"(?i)\.npy$", "_npy", f"_{part}" if _WINDOWS_DEVICE.match(part) else part)
+def _suffix_for(note: ItemNote, spec: TensorSpec | None) -> str:
+    if not (own := images.suffix_of(note.suffix)):
+        return ".npy"
+    if spec is None:
+        return own
+    image, kind = result_image(_shaped_like(spec), note.axes, note.metadata), images.FORMATS[own.lower()]
+    # Without its geometry, a NIfTI file would lie in the wrong place.
+    is_image = images.keeps_geometry(kind, image) if kind == images.NIFTI else bool(image.metadata)
+    if is_image and not images.why_not_held(kind, image.array):
+        return own
+    other = ".tif" if is_image and kind == images.PNG and not images.why_not_held(images.TIFF, image.array) else ".npy"
+    return own + other if note.shares_stem else other
+
+
+def _shaped_like(spec: TensorSpec) -> Array:
+    """It takes no memory."""
+    return np.broadcast_to(np.zeros((), spec.dtype.numpy), spec.shape)

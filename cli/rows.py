@@ -16,6 +16,7 @@ from typing import Any
 from convserve.cli.common import CommandError
 
 _DELIMITERS = ",;\t|"
+_LINES_ABOVE_A_HEADER = 20
 
 _Predicate = Callable[[list[str]], bool]
 
@@ -29,7 +30,7 @@ class Row:
 
 
 def read_rows(
-    path: Path, is_header: _Predicate, header_hint: str, has_data: _Predicate = lambda names: False
+    path: Path, is_header: _Predicate, header_hint: str, has_data: _Predicate = lambda names: False, needs: str = ""
 ) -> list[Row]:
     """Both predicates get a row's cells as column names. A row that `has_data` is neither a header nor a comment."""
     text = _decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
@@ -49,7 +50,11 @@ def read_rows(
             raise CommandError(f"{path} is not JSON, JSON Lines or CSV: {error}") from None
         if rows is not None:
             return rows
-    raise CommandError(f"{path} is not JSON, JSON Lines, or CSV with a header row that has {header_hint}")
+    lines = (re.split(f"[{_DELIMITERS}]", line) for line in uncommented.splitlines()[:_LINES_ABOVE_A_HEADER])
+    # A title above the header has fewer cells.
+    cells = max(([cell.strip(' "') for cell in line if cell.strip(' "')] for line in lines), key=len, default=[])
+    found = f". Its columns seem to be {', '.join(cells[:20])[:300]}{needs and ', '}{needs}" if cells else ""
+    raise CommandError(f"{path} is not JSON, JSON Lines, or CSV with a header row that has {header_hint}{found}")
 
 
 def _decode(data: bytes) -> str:

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from convserve.cli import array_files, common
+from convserve.cli import array_files, common, images, operands
 from convserve.cli.cells import parse_cell
 from convserve.cli.common import CommandError
+from convserve.cli.operands import FILTER, Filter
 from convserve.client import Stats, connect
 from convserve.client.common.config import DEFAULT_ADDRESS
-from convserve.core.dtypes import Array
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS
 from convserve.core.units import format_seconds
 
@@ -19,6 +19,7 @@ _OWN_OPTIONS = {
     "forward": (None, {"bias", "activation"}),
     "dgrad": ("x_shape", {"x_shape", "bias", "activation"}),
     "wgrad": ("w_shape", {"w_shape"}),
+    FILTER: (None, set()),
     "conv_transpose": (None, {"output_padding", "bias", "activation"}),
 }
 
@@ -26,10 +27,10 @@ _OWN_OPTIONS = {
 def run(
     context: typer.Context,
     op: Annotated[str, typer.Argument(help=f"{', '.join(_OWN_OPTIONS)}.")],
-    first: Annotated[Path, typer.Argument(help="A .npy file: x, or for dgrad and wgrad dy.")],
-    second: Annotated[Path, typer.Argument(help="A .npy file: w, or for wgrad x.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .npy file to write.")],
-    bias: Annotated[Path | None, typer.Option(help="A .npy file with one value per channel of the result.")] = None,
+    first: Annotated[Path, typer.Argument(help="The file of x or the image, or for dgrad and wgrad of dy.")],
+    second: Annotated[Path, typer.Argument(help="The file of w, or for wgrad of x.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write, in the format that it names.")],
+    bias: Annotated[Path | None, typer.Option(help="A file with one value per channel of the result.")] = None,
     x_shape: Annotated[str | None, typer.Option(help="For dgrad: the shape of x, like 8x64x56x56.")] = None,
     w_shape: Annotated[str | None, typer.Option(help="For wgrad: the shape of w.")] = None,
     output_padding: Annotated[str | None, typer.Option(help="For conv_transpose.")] = None,
@@ -48,23 +49,37 @@ def run(
     workspace_limit: common.WorkspaceLimit = None,
     algo: Annotated[str | None, typer.Option(help="Pin an algorithm by the id that `tune` shows.")] = None,
     tuning: Annotated[str | None, typer.Option(help="wait (the default), background or off.")] = None,
+    mode: common.Mode = None,
+    cval: common.Cval = None,
+    origin: common.Origin = None,
+    axes: common.Axes = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")] = False,
     address: common.Address = DEFAULT_ADDRESS,
     timeout: common.Timeout = None,
 ) -> None:
-    """Run one convolution on .npy files."""
+    """Run one convolution on arrays or images in files."""
     op = op.lower().replace("-", "_")
     keywords = _keywords(op, {name: value for name, value in context.params.items() if value is not None})
+    operands.check_options(op, context.params)
     if output.exists() and not force:
         raise CommandError(f"{output} exists; choose another --output, or pass --force")
-    operands = _load(first), _load(second)
-    if bias is not None:
-        keywords["bias"] = _load(bias)
+    array_files.check_can_write(output)
+    names = {"wgrad": ("dy", "x"), "dgrad": ("dy", "w")}.get(op, ("x", "w"))
+    files = {name: _read(path) for name, path in zip((*names, "bias"), (first, second, bias), strict=True) if path}
+    if op == FILTER:
+        own, adapt = Filter.from_options(context.params).as_forward(files["w"].array)
+        op, keywords = "forward", own | {name: keywords[name] for name in POLICY_KEYWORDS & keywords.keys()}
+    else:
+        adapt = operands.for_convolution(op, keywords)
+    arrays, image_axes, metadata = adapt(files)
     reports: list[Stats] = []
     with common.replacing(output) as file, connect(address, timeout=timeout) as client:
-        result = getattr(client, op)(*operands, **keywords, on_stats=reports.append)
-        array_files.save(file, result)
-    print(f"{output}: {result.dtype} {result.shape}")
+        tensor = getattr(client, op)(**arrays, **keywords, on_stats=reports.append)
+        result = operands.result_image(tensor, image_axes, metadata)
+        array_files.save_as(file, output, result)
+    print(f"{output}: {result.array.dtype} {result.array.shape}")
+    if metadata and (kind := images.format_of(output)) and not images.keeps_geometry(kind, result):
+        common.warn(f"{output} has another format or shape than {first}, so it lacks its voxel size and orientation")
     if reports[0].algorithm:
         source = "cached" if reports[0].cache_hit else f"chosen in {format_seconds(reports[0].tuning_seconds)}"
         print(f"{reports[0].algorithm} ({source}), computed in {format_seconds(reports[0].compute_seconds)}")
@@ -85,5 +100,5 @@ def _keywords(op: str, given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _load(given: Path) -> Array:
-    return array_files.load(*array_files.split_member(str(given)))
+def _read(given: Path) -> images.Image:
+    return array_files.read(*array_files.split_member(str(given)))

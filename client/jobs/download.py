@@ -22,6 +22,7 @@ class ItemResult(NamedTuple):
     checksum: int
     array: Array | None
     error: ConvError | None
+    note: str
 
 
 def read_results(frames: Iterator[bytes], omit_data: bool) -> tuple[pb.Results, list[ItemResult]]:
@@ -44,7 +45,7 @@ def _decode_result(result: pb.JobResult, omit_data: bool) -> ItemResult:
     if result.HasField("error"):
         subject = f"item {result.item}" if result.name in ("", str(result.item)) else result.name
         error = error_for(result.error.reason, f"{subject}: {result.error.message}")
-        return ItemResult(result.item, result.name, None, 0, None, error)
+        return ItemResult(result.item, result.name, None, 0, None, error, result.note)
     spec = TensorSpec(DTYPES.require("dtype", result.tensor.dtype), tuple(result.tensor.shape))
     array = None if omit_data else np.empty(spec.shape, spec.dtype.numpy)
-    return ItemResult(result.item, result.name, spec, result.tensor.checksum, array, None)
+    return ItemResult(result.item, result.name, spec, result.tensor.checksum, array, None, result.note)

@@ -37,6 +37,7 @@ class NamedItem:
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
     failure: str = ""
+    note: str = ""
 
 
 class PackedItem(NamedTuple):
@@ -103,20 +104,22 @@ def pack(name: str, arguments: Mapping[str, Any], must_copy: bool = False, op: s
 
 
 def _pack_item(op: str, name: str, item: Any, must_copy: bool) -> PackedItem:
-    names = ARGUMENTS[op]
+    names, note = ARGUMENTS[op], ""
     try:
         if isinstance(item, NamedItem):
-            name = item.name
+            name, note = item.name, item.note
             if item.failure:
                 raise InvalidArgumentError(item.failure)
-            return pack(name, item.arguments, op=op)
+            packed = pack(name, item.arguments, op=op)
+            packed.header.note = note
+            return packed
         given = item if isinstance(item, tuple) else (item,)
         if not 0 < len(given) <= len(names):
             raise InvalidArgumentError(f"the item is a tuple of {len(given)}, and {op} takes {', '.join(names)}")
         return pack(name, dict(zip(names, given, strict=False)), must_copy, op)
     except InvalidArgumentError as error:
         failure = _truncate(str(error), _MAX_FAILURE_BYTES)
-        return PackedItem(pb.JobItem(name=_truncate(name, _MAX_NAME_BYTES), failure=failure), [])
+        return PackedItem(pb.JobItem(name=_truncate(name, _MAX_NAME_BYTES), failure=failure, note=note), [])
 
 
 def _truncate(text: str, nbytes: int) -> str:

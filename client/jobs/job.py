@@ -75,7 +75,7 @@ class Job:
         return self._id
 
     def status(self) -> JobStatus:
-        return status_of(self._unary("GetJob", pb.GetJobRequest(id=self._id), pb.Job))
+        return status_of(self._message())
 
     def wait(
         self, *, timeout: float | None = None, on_progress: Callable[[JobStatus], object] | None = None
@@ -126,6 +126,16 @@ class Job:
 
     def _unary(self, method: str, request: Any, reply_type: Any, timeout: float | None = None) -> Any:
         return self._pool.unary(f"/{JOB_SERVICE}/{method}", request, reply_type, timeout, self._server)
+
+    def _message(self) -> pb.Job:
+        job: pb.Job = self._unary("GetJob", pb.GetJobRequest(id=self._id), pb.Job)
+        return job
+
+    def _items(self) -> Iterator[pb.ListedItem]:
+        request = pb.ListItemsRequest(id=self._id)
+        while page := self._unary("ListItems", request, pb.ListItemsReply).items:
+            yield from page
+            request.first_item += len(page)
 
     def _named_results(self, request: pb.FetchResultsRequest, errors: str) -> Iterator[tuple[str, Any]]:
         for result in self._item_results(request):

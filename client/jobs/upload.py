@@ -35,7 +35,12 @@ class GeneratedKey(str):
 
 
 def submit(
-    pool: ServerPool, op: str | Program, given: Any, positional: Sequence[Any], keywords: Mapping[str, Any]
+    pool: ServerPool,
+    op: str | Program,
+    given: Any,
+    positional: Sequence[Any],
+    keywords: Mapping[str, Any],
+    note: str = "",
 ) -> Job:
     if not isinstance(op, Program) and str(op).lower() not in list(Direction):
         raise InvalidArgumentError(f"op is {op!r}; use one of {', '.join(Direction)}, or a Program from program(NAME)")
@@ -45,6 +50,7 @@ def submit(
         if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= _MAX_KEY_BYTES):
             raise InvalidArgumentError(f"{name} is {text!r}; give a line of text, of 1 to {_MAX_KEY_BYTES} bytes")
     shared = pack(label, shared_arguments(kind, positional, keywords))
+    shared.header.note = note
     spec = _spec(op, shared.header, keywords)
     items, timeout = pack_items(kind, given), parse_timeout(keywords.get("timeout"))
     server, uploaded = None, 0

@@ -785,7 +785,7 @@ class JobTensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class JobItem(_message.Message):
-    __slots__ = ("name", "x", "w", "dy", "bias", "x_shape", "w_shape", "failure")
+    __slots__ = ("name", "x", "w", "dy", "bias", "x_shape", "w_shape", "failure", "note")
     NAME_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
     W_FIELD_NUMBER: _ClassVar[int]
@@ -794,6 +794,7 @@ class JobItem(_message.Message):
     X_SHAPE_FIELD_NUMBER: _ClassVar[int]
     W_SHAPE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
     name: str
     x: JobTensor
     w: JobTensor
@@ -802,7 +803,8 @@ class JobItem(_message.Message):
     x_shape: _containers.RepeatedScalarFieldContainer[int]
     w_shape: _containers.RepeatedScalarFieldContainer[int]
     failure: str
-    def __init__(self, name: _Optional[str] = ..., x: _Optional[_Union[JobTensor, _Mapping]] = ..., w: _Optional[_Union[JobTensor, _Mapping]] = ..., dy: _Optional[_Union[JobTensor, _Mapping]] = ..., bias: _Optional[_Union[JobTensor, _Mapping]] = ..., x_shape: _Optional[_Iterable[int]] = ..., w_shape: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ...) -> None: ...
+    note: str
+    def __init__(self, name: _Optional[str] = ..., x: _Optional[_Union[JobTensor, _Mapping]] = ..., w: _Optional[_Union[JobTensor, _Mapping]] = ..., dy: _Optional[_Union[JobTensor, _Mapping]] = ..., bias: _Optional[_Union[JobTensor, _Mapping]] = ..., x_shape: _Optional[_Iterable[int]] = ..., w_shape: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ..., note: _Optional[str] = ...) -> None: ...
 
 class JobSpec(_message.Message):
     __slots__ = ("direction", "convolution", "policy", "shared", "sum", "program", "program_digest")
@@ -911,16 +913,18 @@ class FetchResultsRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ..., first_item: _Optional[int] = ..., failures_only: _Optional[bool] = ..., omit_data: _Optional[bool] = ...) -> None: ...
 
 class JobResult(_message.Message):
-    __slots__ = ("item", "name", "tensor", "error")
+    __slots__ = ("item", "name", "tensor", "error", "note")
     ITEM_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
     item: int
     name: str
     tensor: JobTensor
     error: Error
-    def __init__(self, item: _Optional[int] = ..., name: _Optional[str] = ..., tensor: _Optional[_Union[JobTensor, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    note: str
+    def __init__(self, item: _Optional[int] = ..., name: _Optional[str] = ..., tensor: _Optional[_Union[JobTensor, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., note: _Optional[str] = ...) -> None: ...
 
 class Results(_message.Message):
     __slots__ = ("results", "next_item", "last", "job")
@@ -943,6 +947,28 @@ class ResultsFrame(_message.Message):
     results: Results
     chunk: bytes
     def __init__(self, number: _Optional[int] = ..., results: _Optional[_Union[Results, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class ListItemsRequest(_message.Message):
+    __slots__ = ("id", "first_item")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ITEM_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    first_item: int
+    def __init__(self, id: _Optional[str] = ..., first_item: _Optional[int] = ...) -> None: ...
+
+class ListedItem(_message.Message):
+    __slots__ = ("item", "succeeded")
+    ITEM_FIELD_NUMBER: _ClassVar[int]
+    SUCCEEDED_FIELD_NUMBER: _ClassVar[int]
+    item: JobItem
+    succeeded: bool
+    def __init__(self, item: _Optional[_Union[JobItem, _Mapping]] = ..., succeeded: _Optional[bool] = ...) -> None: ...
+
+class ListItemsReply(_message.Message):
+    __slots__ = ("items",)
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    items: _containers.RepeatedCompositeFieldContainer[ListedItem]
+    def __init__(self, items: _Optional[_Iterable[_Union[ListedItem, _Mapping]]] = ...) -> None: ...
 
 class CancelJobRequest(_message.Message):
     __slots__ = ("id",)

@@ -705,6 +705,11 @@ class JobServiceStub:
                 request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.FetchResultsRequest.SerializeToString,
                 response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ResultsFrame.FromString,
                 _registered_method=True)
+        self.ListItems = channel.unary_unary(
+                '/convserve.v1.JobService/ListItems',
+                request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListItemsRequest.SerializeToString,
+                response_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListItemsReply.FromString,
+                _registered_method=True)
         self.CancelJob = channel.unary_unary(
                 '/convserve.v1.JobService/CancelJob',
                 request_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.CancelJobRequest.SerializeToString,
@@ -751,6 +756,13 @@ class JobServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListItems(self, request, context):
+        """Describes the next few items of a job, finished or not.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CancelJob(self, request, context):
         """Stops a job. The results so far remain.
         """
@@ -787,6 +799,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.FetchResults,
                     request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.FetchResultsRequest.FromString,
                     response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ResultsFrame.SerializeToString,
+            ),
+            'ListItems': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListItems,
+                    request_deserializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListItemsRequest.FromString,
+                    response_serializer=convserve_dot_protos_dot_v1_dot_convserve__pb2.ListItemsReply.SerializeToString,
             ),
             'CancelJob': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelJob,
@@ -909,6 +926,33 @@ class JobService:
             '/convserve.v1.JobService/FetchResults',
             convserve_dot_protos_dot_v1_dot_convserve__pb2.FetchResultsRequest.SerializeToString,
             convserve_dot_protos_dot_v1_dot_convserve__pb2.ResultsFrame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListItems(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/convserve.v1.JobService/ListItems',
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.ListItemsRequest.SerializeToString,
+            convserve_dot_protos_dot_v1_dot_convserve__pb2.ListItemsReply.FromString,
             options,
             channel_credentials,
             insecure,

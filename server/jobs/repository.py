@@ -77,6 +77,7 @@ class JobRepository:
                 reply.next_item = row.number
                 break
             reply.results.append(result := pb.JobResult.FromString(row.result))
+            reply.results[-1].note = pb.JobItem.FromString(row.header).note
             if not (row.failed or request.omit_data):
                 extents.append((row.result_at, spec_of(result.tensor).nbytes))
                 nbytes += extents[-1][1]
@@ -87,6 +88,18 @@ class JobRepository:
             extents += [] if request.omit_data else [(0, spec_of(total.tensor).nbytes)]
             reply.next_item = job.items + 1
         return reply, extents
+
+    def list_items(self, owner: str, request: pb.ListItemsRequest) -> pb.ListItemsReply:
+        job = self.database.job(request.id, owner)
+        start = min(request.first_item, job.items)
+        return pb.ListItemsReply(
+            items=(
+                pb.ListedItem(
+                    item=pb.JobItem.FromString(row.header), succeeded=row.number < job.finished and not row.failed
+                )
+                for row in self.database.items(job, start, start + _RESULTS_PER_CALL)
+            )
+        )
 
     def cancel(self, owner: str, request: pb.CancelJobRequest) -> pb.Job:
         job = self.database.job(request.id, owner)

@@ -49,7 +49,11 @@ class SegmentUpload:
         self._reserved = self._closed = False
         self._program: StoredProgram | None = None
         self._before = self._after = repository.by_key(owner, request.key) or self._add_job(owner)
-        if pb.JobSpec.FromString(_require_usable(self._before).spec) != request.spec:
+        stored = pb.JobSpec.FromString(_require_usable(self._before).spec)
+        # Files may have moved since, and an earlier client wrote no notes.
+        if stored.HasField("shared"):
+            stored.shared.note = request.spec.shared.note
+        if stored != request.spec:
             other = "another version of its program, or another label" if request.spec.program else ""
             raise _reused(self._before, other or "other options or shared arguments")
         with ExitStack() as opened:
@@ -178,6 +182,7 @@ class SegmentUpload:
             if row.is_damaged:
                 raise DamageError(f"job {job.id}, which has this key, is damaged; delete it, or use another key")
             earlier = pb.JobItem.FromString(row.header)
+            earlier.note = item.note
             # A client may word an item's failure differently the second time.
             if earlier != item and not (earlier.failure and item.failure and earlier.name == item.name):
                 raise _reused(job, f"another item {row.number} than {item.name or 'this one'}")

@@ -22,7 +22,7 @@ Kind = Literal["counter", "gauge", "histogram"]
 OPS = (
     *("forward", "dgrad", "wgrad", "backward", "conv_transpose", "softmax", "put", "fetch"),
     *("free", "renew", "tune", "info", "attach", "unknown"),
-    *("submit_job", "get_job", "list_jobs", "fetch_results", "cancel_job", "delete_job"),
+    *("submit_job", "get_job", "list_jobs", "fetch_results", "cancel_job", "delete_job", "list_items"),
     *("put_program", "get_program", "list_programs", "remove_program", "run_program", "model_infer", "model_metadata"),
 )
 _CODES = sorted({"OK", *(kind.code for kind in ERRORS)})

@@ -9,17 +9,22 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pytest
+import scipy.ndimage
+import tifffile
 import typer.main
+import zarr
 
 import convserve.client
 from convserve.cli.main import app
 from convserve.core.errors import ERRORS
 from tests.support.docs import ROOT, code_blocks, table
+from tests.support.scipy_cases import assert_same
 
 PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-# The first has a test of its own, and the second shows source code.
-NOT_RUN = ("docs/programs.md", "CONTRIBUTING.md")
+# The first two have tests of their own, and the last shows source code.
+NOT_RUN = ("docs/programs.md", "docs/recipes.md", "CONTRIBUTING.md")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python") and page not in NOT_RUN])
@@ -57,6 +62,24 @@ def test_program_examples(server, monkeypatch, tmp_path):
     output = subprocess.check_output(["bash", "-ec", *code_blocks("docs/programs.md", "sh")], text=True)
     assert "logits ?x10" in output
     assert output.endswith("net is removed\n")
+
+
+@pytest.mark.slow
+def test_recipes(server, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CONVSERVE_ADDRESS", server.address)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    exec("\n".join(code_blocks("docs/recipes.md", "python")), made := {})
+    subprocess.run(["bash", "-ec", "".join(code_blocks("docs/recipes.md", "sh"))], check=True)
+    stack, specimen = made["stack"], made["specimen"]
+    assert_same(made["smooth"], scipy.ndimage.gaussian_filter(stack[12], 2.0, output="f4"))
+    assert np.linalg.norm(made["sharp"] - specimen) < 0.8 * np.linalg.norm(stack - specimen)
+    drawn, shown = (np.asarray(PIL.Image.open(each / "deconvolution.png"), int) for each in (tmp_path, ROOT / "docs"))
+    assert np.abs(drawn - shown).mean() < 2
+    expected = scipy.ndimage.convolve(stack, made["psf"], output="f4")
+    for day in (1, 2, 3):
+        assert_same(tifffile.imread(f"filtered/day{day}.tif"), expected)
+    assert_same(zarr.open("smooth.zarr")[:], scipy.ndimage.gaussian_filter(stack, (1, 2, 2), output="f4"))
 
 
 @pytest.mark.slow
@@ -107,7 +130,7 @@ def test_every_error_is_exported_and_documented():
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
         target = (ROOT / page).parent / file if file else ROOT / page
-        text = "" if target.is_dir() else target.read_text()
+        text = "" if target.is_dir() else target.read_text(errors="replace")
         assert anchor in [
             "",
             *(title.lower().replace(" ", "-").replace("'", "") for title in re.findall(r"(?m)^#+ (.*)", text)),

@@ -11,7 +11,7 @@ from tests.support.docs import table
 SCREEN_HEIGHT = 21
 NOT_CALLS = {
     *("put", "fetch", "free", "renew", "tune", "info", "attach", "unknown", "model_metadata"),
-    *("submit_job", "get_job", "list_jobs", "fetch_results", "cancel_job", "delete_job"),
+    *("submit_job", "get_job", "list_jobs", "fetch_results", "cancel_job", "delete_job", "list_items"),
     *("put_program", "get_program", "list_programs", "remove_program"),
 }
 

@@ -8,9 +8,12 @@ import uuid
 import distributed
 import grpc
 import ml_dtypes
+import nibabel
 import numpy as np
 import onnx
+import PIL.Image
 import pytest
+import tifffile
 from cuda import pathfinder
 from dask import array as da
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
@@ -80,6 +83,21 @@ def test_commands(command):
     assert job_id in command("job list").stdout
     assert json.loads(command("info --json").stdout)["engine"] == "cpu"
     assert "--listen" in command("serve --help").stdout
+
+
+def test_image_files(command):
+    plane = np.arange(48, dtype="u2").reshape(6, 8) * 1000
+    np.save("w", np.ones((1, 1)))
+    tifffile.imwrite("a.tif", plane, imagej=True, resolution=(2, 4), compression="lzw")
+    PIL.Image.fromarray(plane).save("a.png", dpi=(254, 254))
+    nibabel.save(nibabel.Nifti1Image(plane, np.diag([2, 3, 4, 1])), "a.nii.gz")
+    for suffix in ("tif", "png", "nii.gz"):
+        command(f"run filter a.{suffix} w.npy -o b.{suffix} --out-dtype uint16")
+    with tifffile.TiffFile("b.tif") as tiff, PIL.Image.open("b.png") as png:
+        scan = nibabel.load("b.nii.gz")
+        assert (tiff.pages[0].resolution, round(png.info["dpi"][0]), scan.header.get_zooms()) == ((2, 4), 254, (2, 3))
+        for result in (tiff.asarray(), png, scan.dataobj):
+            np.testing.assert_array_equal(np.asarray(result), plane, strict=True)
 
 
 @pytest.mark.parametrize("dtype", [DType.BFLOAT16, DType.COMPLEX64])

@@ -38,6 +38,7 @@ class JobService:
         simple: dict[tuple[str, str], Callable[[str, Any], Any]] = {
             ("get_job", "GetJob"): repository.get,
             ("list_jobs", "ListJobs"): repository.list_page,
+            ("list_items", "ListItems"): repository.list_items,
             ("cancel_job", "CancelJob"): repository.cancel,
             ("delete_job", "DeleteJob"): repository.delete,
         }
