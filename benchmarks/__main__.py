@@ -16,6 +16,7 @@ NAMES = (
     "traffic",
     "ready",
     "filters",
+    "imaging",
     "jobs",
     "embedded",
     "gpu_routes",

@@ -33,7 +33,7 @@ def check(label: object, y: Array, expected: Array, tolerance: float = _TOLERANC
 def check_afresh(label: object, call: Call, expected: Array, tolerance: float = _TOLERANCE) -> None:
     """A shared result is the same memory on every call, and would still be right if this one wrote nothing."""
     if (earlier := call()).flags.writeable:
-        earlier.fill(np.nan)
+        earlier.fill(np.nan if earlier.dtype.kind == "f" else 0)
     check(label, call(), expected, tolerance)
 
 

@@ -12,13 +12,8 @@ import dask.array as da
 import numpy as np
 from distributed import Client
 
-from convserve.client.dask import forward
-
-
-def gaussian(sigma: float) -> np.ndarray:
-    radius = round(3 * sigma)
-    line = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-    return np.einsum("i,j,k->ijk", line, line, line).astype(np.float32) / np.float32(line.sum() ** 3)
+from convserve.client import connect
+from convserve.client.scipy import ndimage
 
 
 def main() -> None:
@@ -27,7 +22,7 @@ def main() -> None:
     parser.add_argument("target", type=Path)
     parser.add_argument("--sigma", type=float, default=1.0, help="of the Gaussian, in voxels")
     parser.add_argument("--scheduler", help="of a Dask cluster; without one, two workers start on this machine")
-    parser.add_argument("--servers", help="with commas; without them, each worker uses its own host's")
+    parser.add_argument("--servers", help="with commas; by default CONVSERVE_ADDRESS, else each worker's own host")
     given = parser.parse_args()
     if not given.sigma > 0:
         parser.error("--sigma must be positive")
@@ -38,9 +33,9 @@ def main() -> None:
 
     local = {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": None}
     with Client(given.scheduler) if given.scheduler else Client(**local):
-        volume = da.from_zarr(given.source).astype(np.float32)
-        # One channel in, and one out.
-        smooth = forward(volume[None], gaussian(given.sigma)[None, None], padding="same", servers=given.servers)[0]
+        smooth = ndimage.gaussian_filter(
+            da.from_zarr(given.source), given.sigma, output=np.float32, client=connect(given.servers)
+        )
         smooth.to_zarr(given.target)
     print(f"{given.target}: {smooth.shape} in {smooth.npartitions} tiles")
 
