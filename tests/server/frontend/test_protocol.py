@@ -11,6 +11,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from convserve.core.messages import encode_settings
+from convserve.core.options import parse_settings
 from convserve.protos.v1 import convserve_pb2 as pb
 from tests.support.frames import F32, chunked, inline, outcomes, start
 from tests.support.oracle import Case, assert_close
@@ -74,6 +76,8 @@ ONE = {"dtype": F32, "shape": [1, 1, 1], "values": [1]}
         ({"convolution": {"dilation": [0]}}, "dilation is 0"),
         ({"convolution": {"groups": 0}}, "groups is 0"),
         ({"convolution": {"padding": [1], "padding_mode": pb.PADDING_MODE_SAME}}, "both set"),
+        ({"convolution": {"padding_rule": pb.PADDING_MODE_SAME}}, "names no boundary"),
+        ({"convolution": {"padding_mode": 5, "padding_rule": 6}}, "padding_rule is 6"),
         ({"convolution": {"activation": 7}}, "activation is 7"),
         ({"policy": {"algorithm_id": '{"engine": 0}'}}, "does not list it"),
         ({"delivery": {"keep": True, "as_values": True}}, "both keep and as_values"),
@@ -84,6 +88,12 @@ def test_server_validates_for_itself(stub, fields, message):
         stub.Forward(pb.ForwardRequest(**{"x": ONE, "w": ONE, **fields}))
     assert refusal.value.code() is grpc.StatusCode.INVALID_ARGUMENT
     assert ("convserve-reason", "INVALID_ARGUMENT") in refusal.value.trailing_metadata()
+
+
+def test_a_boundary_is_sent_where_release_0_1_0_refuses_it():
+    """That release knows the values up to 3 there, and ignores fields that it does not know."""
+    sent = encode_settings(parse_settings({"padding": "same", "padding_mode": "circular"}))
+    assert (sent.padding_mode, sent.padding_rule) == (7, 1)
 
 
 def test_bytes_that_are_not_protobuf(channel_for, server):

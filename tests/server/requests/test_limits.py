@@ -175,3 +175,11 @@ def test_reused_buffers_never_show_an_earlier_clients_bytes(server, client, stub
         with connect(server.address, shared_memory=False) as other:
             other.forward(secret, identity, precision="direct", keep=True).numpy()
         assert not call().any()
+
+
+def test_the_padded_and_widened_copy_counts_as_a_tensor(start_server):
+    client = start_server(tensor_bytes="1MiB").client
+    x, w = np.ones((1, 1, 2**19), "u1"), np.ones((1, 1, 1), "f4")
+    for operand, keywords in ((x, {}), (w, {"padding": 2**19, "padding_mode": "replicate"})):
+        with pytest.raises(TooLargeError, match="tensor_bytes"):
+            client.forward(operand, w, stride=64, **keywords)
