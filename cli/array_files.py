@@ -20,19 +20,8 @@ from convserve.core.dtypes import Array, DType
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _OTHER_FORMATS = (
-    ".bmp",
-    ".csv",
-    ".dcm",
-    ".fits",
-    ".gif",
-    ".gz",
-    ".h5",
-    ".jpeg",
-    ".jpg",
-    ".mat",
-    ".nrrd",
-    ".pt",
-    ".webp",
+    *(".bmp", ".czi", ".dcm", ".exr", ".fits", ".gif", ".jp2", ".jpeg", ".jpg", ".mha", ".mrc", ".nrrd", ".webp"),
+    *(".csv", ".gz", ".h5", ".hdf5", ".json", ".mat", ".pkl", ".pt", ".pth", ".tsv", ".txt", ".wav", ".zarr", ".zip"),
 )
 
 # A smaller file is quicker to read than to map, and a mapping holds a descriptor.
@@ -96,8 +85,8 @@ def check_can_write(path: Path) -> None:
 
 def save_as(file: IO[bytes], path: Path, image: Image) -> None:
     """In the format that the path's suffix names, or as .npy if it names none."""
-    if suffix := images.suffix_of(path):
-        images.write(file, suffix, image)
+    if images.suffix_of(path):
+        images.write(file, path, image)
     elif path.suffix.lower() == ".npz":
         np.savez(file, result=image.array)
     elif path.suffix.lower() == ".safetensors":

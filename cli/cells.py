@@ -7,7 +7,7 @@ from typing import Any
 from convserve.core.errors import InvalidArgumentError
 from convserve.core.units import parse_bytes
 
-_LISTS = {"x", "w", "x_shape", "w_shape", "stride", "dilation", "padding", "output_padding"}
+_LISTS = {"x", "w", "x_shape", "w_shape", "stride", "dilation", "padding", "output_padding", "origin", "axes"}
 _SWITCHES = {"bias", "flip", "deterministic"}
 _TRUTH = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
 _BLANK = ("", "-", "none", "null", "n/a")

@@ -16,10 +16,10 @@ def find(client: Client, given: str) -> Job:
     start = given.strip()
     try:
         return client.job(start)
-    except JobNotFoundError:
+    except JobNotFoundError as error:
         ids = [each.id for each in client.jobs() if start and each.id.startswith(start)]
         if not ids:
-            raise
+            raise JobNotFoundError(f"{start!r}: {error}") from None
     if len(ids) > 1:
         raise CommandError(f"{len(ids)} of your jobs start with {start}: {', '.join(ids[:8])}; give more of the id")
     return client.job(ids[0])

@@ -14,7 +14,7 @@ from convserve.cli import array_files, images
 from convserve.cli.cells import parse_cell
 from convserve.cli.common import CommandError, report_faults, warn
 from convserve.cli.job_notes import ItemNote, Members
-from convserve.cli.operands import FILTER, Adapter, as_they_are
+from convserve.cli.operands import FILTER, FILTER_OPTIONS, Adapter, as_they_are
 from convserve.cli.rows import Row, read_rows
 from convserve.client.jobs import items
 from convserve.core.dtypes import Shape
@@ -205,11 +205,9 @@ def _needs(kind: str) -> str:
 
 
 def _names_a_file(cells: Iterable[Any]) -> bool:
-    return any(_names_an_array(cell) or images.suffix_of(cell) for cell in cells)
-
-
-def _names_an_array(cell: Any) -> bool:
-    return any(suffix in str(cell).lower() for suffix in array_files.SUFFIXES)
+    return any(
+        images.suffix_of(cell) or any(suffix in str(cell).lower() for suffix in array_files.SUFFIXES) for cell in cells
+    )
 
 
 def _from_row(kind: str, folder: Path, row: Row) -> Source:
@@ -259,7 +257,12 @@ def _check_columns(kind: str, cells: Mapping[str, Any]) -> None:
         if name in _ALL_ARGUMENTS:
             raise InvalidArgumentError(f"{name} has no meaning for {kind}")
         # As in w_path, or filter_file.
-        words = [_OTHER_WORDS.get(word, word) for word in name.split("_")] if _names_an_array(cells[name]) else []
+        words = [_OTHER_WORDS.get(word, word) for word in name.split("_")] if _names_a_file([cells[name]]) else []
+        if images.suffix_of(cells[name]):
+            # Other columns of images, such as x_preview, are only for people.
+            words = [word for word in words if word == "w"]
+        if kind == FILTER and ("w" in words or name in FILTER_OPTIONS):
+            raise InvalidArgumentError(f"{name} is the same for a whole job; give it on the command line")
         if meant := [word for word in words if word in names] or difflib.get_close_matches(
             name, [*names, *SETTINGS_KEYWORDS], n=1, cutoff=0.75
         ):

@@ -6,7 +6,7 @@ import unicodedata
 from convserve.cli import images
 
 _ARRAY_SUFFIX = re.compile(r"\.(npy|npz|safetensors)(?=:|$)", re.IGNORECASE)
-_UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f<>"|?*]')
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff<>"|?*]')
 _WINDOWS_DEVICE = re.compile(r"(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))", re.IGNORECASE)
 _MAX_PART_BYTES = 200
 
@@ -37,7 +37,5 @@ def folded(name: str) -> str:
 
 def _safe(part: str) -> str:
     """Not hidden, no device, and never the name of another item's file."""
-    part = (
-        _UNSAFE.sub("_", part).strip(". ").encode(errors="backslashreplace")[:_MAX_PART_BYTES].decode(errors="ignore")
-    )
+    part = _UNSAFE.sub("_", part).strip(". ").encode()[:_MAX_PART_BYTES].decode(errors="ignore")
     return re.sub(r"(?i)\.npy$", "_npy", f"_{part}" if _WINDOWS_DEVICE.match(part) else part)

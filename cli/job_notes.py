@@ -42,15 +42,17 @@ class ItemNote:
             "metadata": self.metadata,
             "axes": axes and [axes.spatial, axes.channels, axes.batch_shape, axes.channels_last],
         }
-        return _written(for_fetch, {"file": self.file, "members": self.members, "shapes": self.shapes})
+        return _written(
+            for_fetch, {"file": "" if self.members else self.file, "members": self.members, "shapes": self.shapes}
+        )
 
     @staticmethod
     def read(text: str) -> "ItemNote":
         def parse(data: Mapping[str, Any]) -> ItemNote:
-            axes = data.get("axes")
+            axes, members = data.get("axes"), _members(data)
             return ItemNote(
-                file=str(data.get("file", "")),
-                members=_members(data),
+                file=members[0][1] if members else str(data.get("file", "")),
+                members=members,
                 shapes=tuple((name, tuple(shape)) for name, shape in data.get("shapes", ())),
                 stem=str(data.get("stem", "")),
                 suffix=str(data.get("suffix", "")),
@@ -95,8 +97,10 @@ def _written(needed: Mapping[str, Any], for_retry: Mapping[str, Any]) -> str:
     """Paths that are too long are left out, so that only a retry is lost."""
     for fields in ({**needed, **for_retry}, needed):
         given = {name: value for name, value in fields.items() if value}
-        if len(text := json.dumps({"version": FORMAT_VERSION, **given}, separators=(",", ":"))) <= _MAX_BYTES:
-            return text
+        text = json.dumps({"version": FORMAT_VERSION, **given}, separators=(",", ":"), ensure_ascii=False)
+        # This escapes the invalid bytes of a file's name just as JSON does.
+        if len(data := text.encode(errors="backslashreplace")) <= _MAX_BYTES:
+            return data.decode()
     raise CommandError(f"its metadata takes more than {_MAX_BYTES} bytes")
 
 

@@ -16,11 +16,11 @@ from convserve.cli.job_inputs import ARGUMENTS, Source, find_sources, read_membe
 from convserve.cli.job_names import UniqueStems, folded, stem_of
 from convserve.cli.job_notes import ItemNote, JobNote
 from convserve.cli.operands import FILTER, Adapter, Filter
-from convserve.client import Client, ConvError, Job, JobStatus, Program, connect
+from convserve.client import Client, ConvError, Job, JobNotFoundError, JobStatus, Program, connect
 from convserve.client.common.config import DEFAULT_ADDRESS
 from convserve.client.jobs import upload
 from convserve.client.jobs.items import PROGRAM, pack
-from convserve.core.messages import decode_policy, decode_settings
+from convserve.core.messages import JOB_SERVICE, decode_policy, decode_settings
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS
 from convserve.core.problem import Direction
 from convserve.protos.v1 import convserve_pb2 as pb
@@ -94,6 +94,8 @@ def submit(
             raise CommandError(f"no item has {name}; give --{name.replace('_', '-')}, or a manifest with that column")
     note = JobNote(len(sources), members, Filter.from_options(given) if kind == FILTER else None)
     with connect(address, timeout=timeout) as client:
+        if kind == FILTER or any(images.suffix_of(source.file) for source in sources):
+            _require_notes(client)
         work = _work(client.program(program) if program else kind, keywords | {"sum": total}, loaded, note)
         _upload(client, work, sources, label, key, as_json)
 
@@ -107,6 +109,7 @@ def retry(
         status, spec = job.status(), job._message().spec
         note = JobNote.read(spec.shared.note)
         _check_can_retry(status, note)
+        _require_notes(client)
         sources, kept = _sources_to_retry(job, FILTER if note.filter else status.op, spec.sum)
         if not sources or (status.state == "done" and not status.failed):
             warn(f"every item of {job.id} has succeeded, so there is nothing to retry")
@@ -130,6 +133,18 @@ def _work(op: str | Program, keywords: Mapping[str, Any], shared: Mapping[str, i
     return _Work(op, given, adapt, note)
 
 
+def _require_notes(client: Client) -> None:
+    """A server that returned no notes would have its results fetched in another shape and format."""
+    try:
+        client._pool.unary(f"/{JOB_SERVICE}/ListItems", pb.ListItemsRequest(), pb.ListItemsReply, None)
+    except JobNotFoundError:
+        pass
+    except ConvError as error:
+        if "UNIMPLEMENTED" in str(error):
+            raise CommandError("the server is too old for images, filter and retry; upgrade it") from None
+        raise
+
+
 def _name_results(sources: Sequence[Source]) -> None:
     """Collisions are settled here, so that a retry of some items gives them the same names."""
     unique = UniqueStems()
@@ -137,7 +152,9 @@ def _name_results(sources: Sequence[Source]) -> None:
     counts = Counter(map(folded, stems))
     for number, (source, stem) in enumerate(zip(sources, stems, strict=True)):
         taken = unique.take(number, stem, images.suffix_of(source.file) or ".npy")
-        source.stem, source.shares_stem = "" if taken == stem else taken, counts[folded(stem)] > 1
+        # The server gets a name with invalid bytes in an escaped form, which would give another stem.
+        source.stem = "" if taken == stem and source.name.isprintable() else taken
+        source.shares_stem = counts[folded(stem)] > 1
 
 
 def _upload(client: Client, work: _Work, sources: Sequence[Source], label: str, key: str | None, as_json: bool) -> None:

@@ -18,7 +18,7 @@ from convserve.core.dtypes import CAMERA_DTYPES, Array, DType, Shape, parse_dtyp
 from convserve.core.options import SETTINGS_KEYWORDS, Layout, parse_ints, parse_settings
 
 FILTER = "filter"
-_FILTER_OPTIONS = ("mode", "cval", "origin", "axes")
+FILTER_OPTIONS = ("mode", "cval", "origin", "axes")
 _OTHER_OPTIONS = (SETTINGS_KEYWORDS - {"out_dtype"}) | {"x", "bias", "x_shape", "w_shape", "output_padding", "total"}
 
 
@@ -45,9 +45,7 @@ class Filter:
 
     @staticmethod
     def from_options(given: Mapping[str, Any]) -> "Filter":
-        lists = {
-            name: parse_ints(name, parse_cell("stride", given[name])) for name in ("origin", "axes") if given[name]
-        }
+        lists = {name: parse_ints(name, parse_cell(name, given[name])) for name in ("origin", "axes") if given[name]}
         dtype = parse_dtype("out_dtype", given["out_dtype"] or "float32")
         if dtype not in (allowed := (DType.FLOAT32, DType.FLOAT64, *CAMERA_DTYPES)):
             raise CommandError(f"--out-dtype is {dtype}; filter gives {', '.join(allowed)}")
@@ -99,7 +97,7 @@ class Filter:
 
 def check_options(op: str, given: Mapping[str, Any]) -> None:
     """`filter` has options of its own, and takes few of the others."""
-    for name in sorted(_OTHER_OPTIONS) if op == FILTER else _FILTER_OPTIONS:
+    for name in sorted(_OTHER_OPTIONS) if op == FILTER else FILTER_OPTIONS:
         if given.get(name) is not None and given[name] is not False:
             flag = "sum" if name == "total" else name.replace("_", "-")
             other = {"mode": "; use --padding-mode", "padding_mode": "; use --mode"}.get(name, "")
@@ -125,10 +123,11 @@ def for_convolution(op: str, keywords: Mapping[str, Any]) -> Adapter:
 
 
 def as_filter(image: Image, keywords: Mapping[str, Any]) -> Array:
-    """An image of up to three axes is one filter for one channel."""
+    """An image of up to three axes is one filter for one channel. Its counts become float32."""
     settings = parse_settings(keywords)
     axes = ImageAxes.of(image, image.array.ndim, (settings.filter_layout or settings.layout) is Layout.CHANNELS_LAST)
-    return axes.tensor(image.array) if axes and image.array.ndim <= MAX_FILTERED_AXES else image.array
+    w = image.array.astype(np.float32) if image.metadata and image.array.dtype.name in CAMERA_DTYPES else image.array
+    return axes.tensor(w) if axes and w.ndim <= MAX_FILTERED_AXES else w
 
 
 def for_program(info: ProgramInfo) -> Adapter:

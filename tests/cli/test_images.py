@@ -174,6 +174,76 @@ def test_colours_are_filtered_one_by_one(convserve, filtered):
             assert_same(np.asarray(result), expected(colours, PSF_2D, "u1", axes=(0, 1)))
 
 
+def write_ome_set():
+    """Two files that each describe both planes."""
+    planes = "".join(
+        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
+        for z in range(2)
+    )
+    sizes = 'SizeX="14" SizeY="12" SizeZ="2" SizeC="1" SizeT="1" PhysicalSizeX="0.5"'
+    for z in range(2):
+        description = (
+            f'<?xml version="1.0"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:{z}">'
+            f'<Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYZCT" Type="uint16" {sizes}>'
+            f'<Channel ID="Channel:0:0" SamplesPerPixel="1"/>{planes}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(f"in/{z}.ome.tif", STACK[z], description=description, metadata=None)
+
+
+def ome_pixels(path):
+    with tifffile.TiffFile(path) as file:
+        return tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]["Pixels"]
+
+
+def test_each_file_of_an_ome_set_gives_its_own_plane(filtered):
+    write_ome_set()
+    filtered("psf2.npy")
+    for z in range(2):
+        assert_same(tifffile.imread(f"out/{z}.ome.tif"), expected(STACK[z], PSF_2D))
+        assert ome_pixels(f"out/{z}.ome.tif")["PhysicalSizeX"] == 0.5
+
+
+def test_what_imagej_cannot_hold_keeps_its_voxel_size_as_ome(filtered):
+    metadata = {"axes": "ZYX", "spacing": 0.4, "unit": "nm"}
+    tifffile.imwrite("in/a.tif", STACK, imagej=True, resolution=(8, 4), metadata=metadata)
+    filtered("psf.tif", "--out-dtype", "float64")
+    pixels = ome_pixels("out/a.tif")
+    assert [pixels[f"PhysicalSize{each}"] for each in ("X", "Y", "Z", "ZUnit")] == [0.125, 0.25, 0.4, "nm"]
+
+
+def test_odd_metadata_is_no_obstacle(filtered):
+    tifffile.imwrite("in/pages.tif", STACK, description="ImageJ=1.54f\nimages=5\n", metadata=None)
+    tifffile.imwrite("in/zero.tif", STACK)
+    with tifffile.TiffFile("in/zero.tif", mode="r+b") as file:
+        file.pages[0].tags["XResolution"].overwrite((0, 0))
+    tifffile.imwrite(os.fsdecode(b"in/5 \xb5m.tif"), STACK)
+    filtered("psf.tif")
+    assert sorted(os.listdir("out")) == ["5 _m.tif", "pages.tif", "zero.tif"]
+    for name in os.listdir("out"):
+        assert_same(tifffile.imread(f"out/{name}"), expected(STACK, PSF))
+
+
+@pytest.mark.parametrize("mode", ["P", "CMYK", "LA", "RGBA"])
+def test_a_tiffs_colours_keep_their_meaning(convserve, mode):
+    image = PIL.Image.fromarray(COLOURS).convert(mode)
+    image.save("a.tif")
+    np.save("one.npy", np.ones((1, 1)))
+    convserve("run", "filter", "a.tif", "one.npy", "--axes", "0,1", "--out-dtype", "uint8", "-o", "b.tif")
+    with PIL.Image.open("b.tif") as result:
+        assert (result.mode, result.n_frames) == ("RGB" if mode == "P" else mode, 1)
+        assert_same(np.asarray(result), np.asarray(image.convert(result.mode)))
+
+
+@pytest.mark.parametrize(
+    ("op", "column", "cell"), [("forward", "psf", "b.tif"), ("filter", "psf", "b.npy"), ("filter", "mode", "wrap")]
+)
+def test_a_column_that_would_change_the_result_is_refused(convserve, op, column, cell):
+    with open("m.csv", "w") as file:
+        file.write(f"file,{column}\na.tif,{cell}\n")
+    error = convserve("job", "submit", op, "m.csv", "--w", "psf.tif").error
+    assert "m.csv, line 2" in error and column in error
+
+
 def test_files_that_would_be_misread_are_refused(convserve):
     with open("deep.png", "wb") as file:
         file.write(imagecodecs.png_encode(COLOURS.astype("u2") * 257))
@@ -181,7 +251,12 @@ def test_files_that_would_be_misread_are_refused(convserve):
         file.write(PLANE)
         file.write(PLANE[:5])
     np.save("complex.npy", PLANE * 1j)
-    for name, cause in (("deep.png", "16-bit colours"), ("two.tif", "2 images"), ("complex.npy", "real numbers")):
+    tifffile.imwrite("jpeg.tif", np.tile(COLOURS, (9, 9, 1)), compression="jpeg")
+    os.truncate("jpeg.tif", os.path.getsize("jpeg.tif") * 3 // 4)
+    write_ome_set()
+    os.remove("in/1.ome.tif")
+    causes = {"deep.png": "16-bit colours", "two.tif": "2 images", "complex.npy": "real numbers"}
+    for name, cause in (causes | {"jpeg.tif": "cut short", "in/0.ome.tif": "cut short"}).items():
         assert cause in convserve("run", "filter", name, "psf2.npy", "-o", "y.tif").error
     assert not os.path.exists("y.tif")
 

@@ -6,7 +6,10 @@ import os
 import numpy as np
 import pytest
 
-from convserve.cli.job_notes import ItemNote
+from convserve.cli.common import CommandError
+from convserve.cli.image_axes import ImageAxes
+from convserve.cli.job_notes import ItemNote, JobNote
+from convserve.cli.operands import Filter
 from convserve.client.jobs.items import NamedItem
 from tests.support.oracle import Case, assert_close
 from tests.support.servers import frozen
@@ -117,6 +120,16 @@ def test_a_foreign_note_leads_nowhere(server, job, note):
     submitted = server.client.submit("forward", [NamedItem("a", {"x": X}, note=note)], W)
     assert not job("fetch", submitted.id, "-o", "out").error
     assert os.listdir("out") == ["a.npy"]
+
+
+def test_notes_of_format_1_and_of_a_later_one():
+    item = '{"version":1,"stem":"a~3","suffix":".tif","axes":[[1,2],null,[5],false],"members":[["x","/s/a.tif",null]]}'
+    members, axes = (("x", "/s/a.tif", None),), ImageAxes((1, 2), None, (5,))
+    assert ItemNote.read(item) == ItemNote("/s/a.tif", members, stem="a~3", suffix=".tif", axes=axes)
+    job = '{"version":1,"filter":["constant",2.5,[0],[1,2],"uint16"],"items":4,"members":[["x","/s/a.tif",null]]}'
+    assert JobNote.read(job) == JobNote(4, members, Filter("constant", 2.5, (0,), (1, 2), "uint16"))
+    with pytest.raises(CommandError, match="later version"):
+        ItemNote.read('{"version":2}')
 
 
 def test_prefixes_and_deleting_several(server, job):
