@@ -79,12 +79,12 @@ def fetch(
     with _opened(job_id, address, timeout, waits=True) as job:
         status, folder = job.status(), OutputFolder(output, force)
         with rate_bar("fetching", status.items, as_json) as show:
-            for outcome, path, is_there in _to_fetch(job, folder, status.sum):
+            for outcome, note, path, is_there in _to_fetch(job, folder, status.sum):
                 try:
                     if outcome.error:
                         raise outcome.error
                     if outcome.array is not None and not is_there:
-                        folder.write(path, outcome.array, ItemNote.read(outcome.note))
+                        folder.write(path, outcome.array, note)
                     counts["already_there" if is_there else "written"] += 1
                 except (CommandError, ConvError, OSError) as error:
                     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
@@ -140,8 +140,8 @@ def _opened(job_id: str, address: str, timeout: float | None, waits: bool = Fals
             raise CommandError(f"{error}\nThe job is safe; repeat this command when the server is back") from None
 
 
-def _to_fetch(job: Job, folder: OutputFolder, sums: bool) -> Iterator[tuple[ItemResult, Path, bool]]:
-    """Each with its path, and whether it is there. Nothing is downloaded up to the first that is not."""
+def _to_fetch(job: Job, folder: OutputFolder, sums: bool) -> Iterator[tuple[ItemResult, ItemNote, Path, bool]]:
+    """Each with its note and path, and whether it is there. Nothing is downloaded up to the first that is not."""
     request, pending, has_failed = pb.FetchResultsRequest(id=job.id, omit_data=True), dict[int, Path](), False
     for _ in ("compare", "download"):
         for outcome in job._item_results(request):
@@ -153,7 +153,7 @@ def _to_fetch(job: Job, folder: OutputFolder, sums: bool) -> Iterator[tuple[Item
             if request.omit_data and not (is_there or outcome.error):
                 request, pending = pb.FetchResultsRequest(id=job.id, first_item=outcome.item), {outcome.item: path}
                 break
-            yield outcome, path, is_there
+            yield outcome, note, path, is_there
         else:
             return
 

@@ -76,9 +76,8 @@ class Filter:
         def adapt(files: Mapping[str, Image]) -> Operands:
             image = files["x"]
             axes = self._axes_of(image.array, weights.ndim)
-            tensor = passes.as_sent(axes.tensor(image.array), work)
-            if one.has_fill:
-                tensor = np.pad(tensor.astype(work), ((0, 0), (0, 0), *one.padding), constant_values=self.cval)
+            tensor = axes.tensor(image.array)
+            tensor = passes.filled(tensor, one, work) if one.has_fill else passes.as_sent(tensor, work)
             return Operands({"x": tensor}, axes, image.metadata)
 
         return keywords, adapt

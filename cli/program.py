@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from convserve.cli import common
-from convserve.cli.common import Address, AsJson, CommandError, Timeout, print_table
-from convserve.cli.program_loader import Loader, ModelError, print_notice
+from convserve.cli.common import Address, AsJson, CommandError, Timeout, print_table, warn
+from convserve.cli.program_loader import Loader, ModelError
 from convserve.cli.triton_repository import as_one_model, list_models
 from convserve.cli.warm_shapes import parse_call
 from convserve.client import ProgramInfo, connect
@@ -91,7 +91,7 @@ def _load_repository(loader: Loader, repository: Path, as_json: bool) -> None:
         try:
             info, file = loader.load_folder(folder)
         except ModelError as error:
-            print_notice(str(error))
+            warn(str(error))
             failed.append(folder.name)
         else:
             programs.append(info)

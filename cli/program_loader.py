@@ -1,12 +1,11 @@
 """Loads an ONNX file or a Triton model's folder with the options of `program load`."""
 
 import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from convserve.cli import triton_config
-from convserve.cli.common import CommandError, printable
+from convserve.cli import common, triton_config
+from convserve.cli.common import CommandError
 from convserve.cli.triton_repository import ModelFolder, find_file
 from convserve.client import Client, ConvError, InvalidArgumentError, ProgramInfo
 from convserve.client.common.keywords import LoadKeywords
@@ -17,10 +16,6 @@ from convserve.core.graph import check_program_name
 
 class ModelError(CommandError):
     """One model's failure, after which a repository's other models can still be loaded."""
-
-
-def print_notice(text: str) -> None:
-    print(f"convserve: {printable(text)}", file=sys.stderr)
 
 
 @dataclass
@@ -51,7 +46,7 @@ class Loader:
 
     def _load_folder(self, folder: ModelFolder) -> tuple[ProgramInfo, Path]:
         def warn(text: str) -> None:
-            print_notice(f"{folder.name}: {text}")
+            common.warn(f"{folder.name}: {text}")
 
         config = triton_config.read_config(folder.path)
         triton_config.check_backend(config)
@@ -78,5 +73,5 @@ class Loader:
     def _load(self, file: Path, name: str, keywords: LoadKeywords) -> ProgramInfo:
         info = self.client.load_onnx(file, name=name, dtype=self.dtype, **keywords).info
         if notice := describe_replacement(self._before, info):
-            print_notice(f"{notice} (--name)")
+            common.warn(f"{notice} (--name)")
         return info

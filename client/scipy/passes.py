@@ -68,30 +68,30 @@ def run_passes(x: Any, passes: Sequence[Pass], dtype: np.dtype[Any], client: Cli
         library = (gpu := on_gpu("the input", x)) and gpu.library
         return library.astype(library.dense_copy(x), dtype) if library else x.astype(dtype)
     work, axes = working_dtype(dtype_of(x), dtype), set[int]().union(*(each.axes for each in passes))
-    is_converted_there = dtype == work or dtype.name in CAMERA_DTYPES
+    server_gives_dtype = dtype == work or dtype.name in CAMERA_DTYPES
     has_fill = any(each.has_fill for each in passes)
-    if len(passes) > 1 and (has_fill or len(axes) > MAX_FILTERED_AXES or not is_converted_there):
+    if len(passes) > 1 and (has_fill or len(axes) > MAX_FILTERED_AXES or not server_gives_dtype):
         return _one_at_a_time(x, passes, dtype, client)
     arrangement = Arrangement(x.ndim, axes)
     if is_dask(x):
         return _in_tiles(x, passes, dtype, client)
     client, gpu = client or default_client(x), on_gpu("the input", x)
-    is_special = any(_depends_on_algorithm(each) for each in passes) and not _is_finite(x)
-    is_special |= not all(np.isfinite(each.weights).all() for each in passes)
-    if gpu and (has_fill or is_special or not is_converted_there):
+    if has_fill and not gpu:
+        return run_passes(filled(x, passes[0], work), [passes[0].unpadded()], dtype, client)
+    has_nonfinite = any(_depends_on_algorithm(each) for each in passes) and not _is_finite(x)
+    has_nonfinite |= not all(np.isfinite(each.weights).all() for each in passes)
+    if gpu and (has_fill or has_nonfinite or not server_gives_dtype):
         return gpu.from_host(run_passes(gpu.to_host(), passes, dtype, client))
-    if has_fill:
-        return run_passes(_filled(x, passes[0], work), [passes[0].unpadded()], dtype, client)
-    if is_special and len(passes) > 1:
+    if has_nonfinite and len(passes) > 1:
         return _one_at_a_time(x, passes, dtype, client)
-    if is_special:
+    if has_nonfinite:
 
         def correlate(data: Array, weights: Array, to: np.dtype[Any]) -> Any:
             return run_passes(data, [replace(passes[0], weights=weights)], to, client)
 
         return _converted(nonfinite.correlate(x, passes[0].weights, passes[0].skips_zeros, work, correlate), dtype)
     result = _on_server(x, passes, arrangement, work, dtype, client)
-    return result if is_converted_there else _converted(result, dtype)
+    return result if server_gives_dtype else _converted(result, dtype)
 
 
 def working_dtype(data: np.dtype[Any], result: np.dtype[Any]) -> np.dtype[Any]:
@@ -110,8 +110,10 @@ def as_sent(x: Any, work: np.dtype[Any]) -> Any:
     return gpu.library.astype(x, work) if gpu else x.astype(work, copy=False)
 
 
-def _filled(x: Array, one: Pass, work: np.dtype[Any]) -> Array:
-    return np.pad(x.astype(work, copy=False), one.padding, constant_values=np.array(one.fill, work))
+def filled(x: Array, one: Pass, work: np.dtype[Any]) -> Array:
+    """Pads the last axes with the pass's fill."""
+    padding = ((0, 0),) * (x.ndim - len(one.padding)) + one.padding
+    return np.pad(x.astype(work, copy=False), padding, constant_values=np.array(one.fill, work))
 
 
 def precision_for(one: Pass, dtype: np.dtype[Any], x: Any) -> str:
