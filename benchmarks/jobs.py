@@ -15,18 +15,23 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
+import scipy.ndimage
+import tifffile
 import torch
 
 from benchmarks import report, servers
 from benchmarks.timing import check
 from convserve.cli.main import app
 from convserve.client import Client, connect
+from convserve.client.scipy import ndimage
 from convserve.core.dtypes import Array
 
 _LAYER, _SMALL_LAYER = ((1, 64, 56, 56), (64, 64, 3, 3)), ((1, 8, 32, 32), (8, 8, 3, 3))
+_IMAGE, _PSF, _ITEMS_PER_IMAGE = (2048, 2048), (7, 7), 20
 _ROUNDS, _LATENCY_SECONDS, _MIB = 3, 4.0, 2**20
 
 
@@ -44,9 +49,13 @@ def main(arguments: Sequence[str]) -> None:
         folder, info = Path(name), client.info()
         machine = report.machine(info.device, info.versions.items())
         dtype = "float32" if info.engine == "cpu" else "float16"
+        images = max(given.items // _ITEMS_PER_IMAGE, 1)
         tables = {
             f"{given.items} files of 1x64x56x56 in {dtype}, file to file. {machine}": _throughput(
-                client, _make_files(folder / "layer", _LAYER, dtype, given.items)
+                client, _layer_work(folder / "layer", dtype, given.items)
+            ),
+            f"{images} TIFF files of 2048x2048 in uint16, filtered by 7x7 into float32": _throughput(
+                client, _image_work(folder / "images", images)
             ),
             "Median latency of other requests, in ms": _latency(client, server, folder / "layer"),
             "Peak memory in MiB": _memory(server, folder),
@@ -70,25 +79,68 @@ def _expected(x: Array, w: Array) -> Array:
     return torch.conv2d(torch.from_numpy(x).double(), torch.from_numpy(w).double(), padding=1).numpy()
 
 
-def _throughput(client: Client, folder: Path) -> list[list[object]]:
-    files, out = sorted((folder / "in").iterdir()), folder / "out"
+class _Work(NamedTuple):
+    """One task over the files in `folder`/in, as a job and as a loop."""
+
+    folder: Path
+    arguments: tuple[object, ...]
+    read: Callable[[Path], Array]
+    write: Callable[[Path, Array], object]
+    # For a client, what it computes for each array.
+    prepare: Callable[[Client], Callable[[Array], Array]]
+    expected: Callable[[Array], Array]
+
+
+def _layer_work(folder: Path, dtype: str, count: int) -> _Work:
+    w = np.load(_make_files(folder, _LAYER, dtype, count) / "w.npy")
+    arguments = ("forward", folder / "in", "--w", folder / "w.npy", "--padding", 1)
+    return _Work(
+        folder,
+        arguments,
+        np.load,
+        np.save,
+        lambda own: partial(own.forward, w=own.put(w), padding=1),
+        partial(_expected, w=w),
+    )
+
+
+def _image_work(folder: Path, count: int) -> _Work:
+    (folder / "in").mkdir(parents=True)
+    rng = np.random.default_rng(0)
+    image, w = rng.integers(0, 4096, _IMAGE, np.uint16), rng.random(_PSF, np.float32)
+    np.save(folder / "w.npy", w)
+    for number in range(count):
+        tifffile.imwrite(folder / f"in/{number}.tif", np.roll(image, number))
+    return _Work(
+        folder,
+        ("filter", folder / "in", "--w", folder / "w.npy"),
+        tifffile.imread,
+        tifffile.imwrite,
+        lambda own: partial(ndimage.convolve, weights=w, output=np.float32, client=own),
+        partial(scipy.ndimage.convolve, weights=w, output=np.float64),
+    )
+
+
+def _throughput(client: Client, work: _Work) -> list[list[object]]:
+    files, out = sorted((work.folder / "in").iterdir()), work.folder / "out"
+    expected = {file.name: work.expected(work.read(file)) for file in files[:: max(len(files) // 5, 1)]}
 
     def loop(shared_memory: bool) -> None:
-        with connect(client.address, shared_memory=shared_memory) as own, own.put(np.load(folder / "w.npy")) as w:
+        with connect(client.address, shared_memory=shared_memory) as own:
+            compute = work.prepare(own)
             out.mkdir()
             for file in files:
-                np.save(out / file.name, own.forward(np.load(file), w, padding=1))
+                work.write(out / file.name, compute(work.read(file)))
 
     def job() -> None:
-        job_id = _command(client.address, "submit", "forward", folder / "in", "--w", folder / "w.npy", "--padding", 1)
-        _command(client.address, "fetch", job_id, "-o", out)
+        _command(client.address, "fetch", _command(client.address, "submit", *work.arguments), "-o", out)
 
     ways: dict[str, Callable[[], None]] = {
         "loop over TCP": partial(loop, False),
         "loop by shared memory": partial(loop, True),
         "job: submit, then fetch": job,
     }
-    client.forward(np.load(files[0]), np.load(folder / "w.npy"), padding=1)
+    work.prepare(client)(work.read(files[0]))
     rates: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(_ROUNDS):
         for name, way in ways.items():
@@ -97,8 +149,8 @@ def _throughput(client: Client, folder: Path) -> list[list[object]]:
             started = time.perf_counter()
             way()
             rates[name].append(len(files) / (time.perf_counter() - started))
-            for file in files[:: max(len(files) // 5, 1)]:
-                check(name, np.load(out / file.name), _expected(np.load(file), np.load(folder / "w.npy")))
+            for file_name, values in expected.items():
+                check(name, work.read(out / file_name), values)
             if len(os.listdir(out)) != len(files):
                 raise RuntimeError(f"{name} left out some files")
             shutil.rmtree(out)

@@ -103,9 +103,8 @@ def save(file: IO[bytes], array: Array) -> None:
     file.write(array.reshape(-1).view(np.uint8).data)
 
 
-def _read_npy(path: Path) -> Array:
-    is_large = path.stat().st_size >= _MIN_MAPPED_BYTES
-    array: Array = np.load(path, mmap_mode="r" if is_large else None, allow_pickle=False)
+def _read_npy(path: Path, nbytes: int) -> Array:
+    array: Array = np.load(path, mmap_mode="r" if nbytes >= _MIN_MAPPED_BYTES else None, allow_pickle=False)
     return array
 
 
@@ -131,20 +130,20 @@ def _index(path: Path) -> _Index:
         # Opening a named pipe would wait for a writer.
         if not stat.S_ISREG(status.st_mode):
             raise CommandError(f"{path} cannot be read: it is a folder, a device or a pipe")
-        return _read_index(path, (status.st_dev, status.st_ino, status.st_ctime_ns, status.st_size))
+        return _read_index(path, status.st_size, (status.st_dev, status.st_ino, status.st_ctime_ns))
     except (OSError, ValueError) as error:
         raise CommandError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
 # One file may hold every item of a job, so its long table is parsed once. Eviction closes the file.
 @lru_cache(maxsize=4)
-def _read_index(path: Path, version: object) -> _Index:
+def _read_index(path: Path, nbytes: int, version: object) -> _Index:
     """Tells arrays by their content, and images by their suffix. `version` keys the cache, so that a change shows."""
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             start = file.read(9)
         if start.startswith(np.lib.format.MAGIC_PREFIX):
-            return {None: partial(_read_npy, path)}
+            return {None: partial(_read_npy, path, nbytes)}
         if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             archive = zipfile.ZipFile(path)
             names = (name for name in archive.namelist() if name.endswith(".npy"))

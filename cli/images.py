@@ -3,6 +3,7 @@
 import base64
 import gzip
 import importlib
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,6 +20,7 @@ TIFF, PNG, NIFTI = "TIFF", "PNG", "NIfTI"
 FORMATS = {".tif": TIFF, ".tiff": TIFF, ".png": PNG, ".nii": NIFTI, ".nii.gz": NIFTI}
 
 _LIBRARIES = {TIFF: "tifffile", PNG: "PIL.Image", NIFTI: "nibabel"}
+_SUFFIX = re.compile(f"({'|'.join(map(re.escape, FORMATS))})\\Z", re.IGNORECASE | re.ASCII)
 _MAX_NIFTI_SIZE = 2**15 - 1
 
 
@@ -31,8 +33,7 @@ class Image(NamedTuple):
 
 def suffix_of(name: object) -> str:
     """As it is spelt; empty unless it is an image's."""
-    text = str(name)
-    return next((text[-len(suffix) :] for suffix in FORMATS if text.lower().endswith(suffix)), "")
+    return match[0] if (match := _SUFFIX.search(str(name))) else ""
 
 
 def format_of(name: object) -> str | None:

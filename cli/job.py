@@ -1,27 +1,24 @@
 """convserve job"""
 
 import dataclasses
-import errno
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from convserve.cli.common import Address, AsJson, CommandError, Timeout, print_table, printable, rate_bar, warn
+from convserve.cli.job_fetch import fetch_into
 from convserve.cli.job_ids import JobId, find, status_json
-from convserve.cli.job_notes import ItemNote
 from convserve.cli.job_outputs import OutputFolder
 from convserve.cli.job_submit import retry, submit
-from convserve.client import ConvError, Job, JobStatus, UnavailableError, connect
+from convserve.client import Job, JobStatus, UnavailableError, connect
 from convserve.client.common.config import DEFAULT_ADDRESS
-from convserve.client.jobs.download import ItemResult
 from convserve.client.jobs.job import incomplete_error
 from convserve.core.units import format_bytes
-from convserve.protos.v1 import convserve_pb2 as pb
 
 _MAX_FAILURES_SHOWN = 20
 
@@ -78,19 +75,16 @@ def fetch(
     failures, counts = [], {"written": 0, "already_there": 0}
     with _opened(job_id, address, timeout, waits=True) as job:
         status, folder = job.status(), OutputFolder(output, force)
-        with rate_bar("fetching", status.items, as_json) as show:
-            for outcome, note, path, is_there in _to_fetch(job, folder, status.sum):
-                try:
-                    if outcome.error:
-                        raise outcome.error
-                    if outcome.array is not None and not is_there:
-                        folder.write(path, outcome.array, note)
-                    counts["already_there" if is_there else "written"] += 1
-                except (CommandError, ConvError, OSError) as error:
-                    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-                        raise CommandError(f"the disk of {output} is full; make room, and fetch again") from None
-                    failures.append(_failure(outcome.item, outcome.name, error))
-                show(min(outcome.item + 1, status.items))
+        with (
+            rate_bar("fetching", status.items, as_json) as show,
+            closing(fetch_into(folder, job, status.sum)) as results,
+        ):
+            for fetched in results:
+                if fetched.error:
+                    failures.append(_failure(fetched.item, fetched.name, fetched.error))
+                else:
+                    counts["already_there" if fetched.was_there else "written"] += 1
+                show(min(fetched.item + 1, status.items))
         status = job.status()
     summary = f"wrote {counts['written']} results to {output}"
     summary += f"; {counts['already_there']} were there already" * bool(counts["already_there"])
@@ -140,25 +134,7 @@ def _opened(job_id: str, address: str, timeout: float | None, waits: bool = Fals
             raise CommandError(f"{error}\nThe job is safe; repeat this command when the server is back") from None
 
 
-def _to_fetch(job: Job, folder: OutputFolder, sums: bool) -> Iterator[tuple[ItemResult, ItemNote, Path, bool]]:
-    """Each with its note and path, and whether it is there. Nothing is downloaded up to the first that is not."""
-    request, pending, has_failed = pb.FetchResultsRequest(id=job.id, omit_data=True), dict[int, Path](), False
-    for _ in ("compare", "download"):
-        for outcome in job._item_results(request):
-            # A sum that lacks some items must not pass for the whole.
-            name = "partial-sum" if sums and has_failed and not outcome.error else outcome.name
-            note = ItemNote.read(outcome.note)
-            path = pending.pop(outcome.item, None) or folder.path_for(outcome.item, name, note, outcome.spec)
-            is_there, has_failed = folder.has(path, outcome, note), has_failed or bool(outcome.error)
-            if request.omit_data and not (is_there or outcome.error):
-                request, pending = pb.FetchResultsRequest(id=job.id, first_item=outcome.item), {outcome.item: path}
-                break
-            yield outcome, note, path, is_there
-        else:
-            return
-
-
-def _failure(item: int, name: str, error: Exception) -> dict[str, Any]:
+def _failure(item: int, name: str, error: BaseException) -> dict[str, Any]:
     return {"item": item, "name": name, "error": str(error)}
 
 

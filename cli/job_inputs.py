@@ -6,7 +6,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,16 +56,16 @@ class Source:
 
     def load(self, adapt: Adapter = as_they_are) -> items.NamedItem:
         members = tuple((name, os.path.abspath(file), key) for name, file, key in self.members)
-        suffix, failure = images.suffix_of(self.file), self.failure
-        note = ItemNote(os.path.abspath(self.file), members, self.shapes, self.stem, suffix, self.shares_stem)
+        file, failure = members[0][1] if members else os.path.abspath(self.file), self.failure
+        note = partial(ItemNote, file, members, self.shapes, self.stem, images.suffix_of(self.file), self.shares_stem)
         try:
             if not failure:
                 arrays, axes, metadata = adapt(read_members(self.members))
-                text = replace(note, axes=axes, metadata=metadata).write()
+                text = note(metadata, axes).write()
                 return items.NamedItem(self.name, {**arrays, **dict(self.shapes)}, note=text)
         except (CommandError, InvalidArgumentError, OSError) as error:
             failure = str(error)
-        return items.NamedItem(self.name, failure=failure, note=note.write())
+        return items.NamedItem(self.name, failure=failure, note=note().write())
 
 
 def read_members(members: Members) -> dict[str, images.Image]:

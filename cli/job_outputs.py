@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,8 @@ from convserve.cli.common import CommandError
 from convserve.cli.job_names import UniqueStems, stem_of
 from convserve.cli.job_notes import ItemNote
 from convserve.cli.operands import result_image
-from convserve.client.calls.arrays import chunks_of
 from convserve.client.jobs.download import ItemResult
+from convserve.client.jobs.items import checksum_of
 from convserve.core.dtypes import Array, TensorSpec
 
 _NO_NOTE = ItemNote()
@@ -24,6 +23,7 @@ class OutputFolder:
         if path.exists() and not path.is_dir():
             raise CommandError(f"{path} is not a folder")
         path.mkdir(parents=True, exist_ok=True)
+        self.path = path
         self._root = path.resolve()
         self._force = force
         self._stems = UniqueStems()
@@ -40,19 +40,17 @@ class OutputFolder:
         if outcome.spec is None or not os.path.isfile(path):
             return False
         try:
-            array, checksum = array_files.load(path), 0
+            array = array_files.load(path)
             if note.axes and note.axes.image(_shaped_like(outcome.spec)) is not None:
                 array = note.axes.tensor(array)
         except (CommandError, IndexError, ValueError):
             return False
         if (array.dtype.name, array.shape) != (outcome.spec.dtype, outcome.spec.shape):
             return False
-        for chunk in chunks_of(array):
-            checksum = zlib.crc32(chunk, checksum)
-        return checksum == outcome.checksum
+        return checksum_of(array) == outcome.checksum
 
     def write(self, path: Path, array: Array, note: ItemNote = _NO_NOTE) -> None:
-        """The file appears only once it is whole."""
+        """The file appears only once it is whole. Several threads may write at once."""
         self._make_folder(path.parent)
         if not self._force and os.path.lexists(path):
             raise CommandError(f"{path} exists, with other content; choose another folder, or pass --force")

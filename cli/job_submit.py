@@ -19,7 +19,7 @@ from convserve.cli.operands import FILTER, Adapter, Filter
 from convserve.client import Client, ConvError, Job, JobNotFoundError, JobStatus, Program, connect
 from convserve.client.common.config import DEFAULT_ADDRESS
 from convserve.client.jobs import upload
-from convserve.client.jobs.items import PROGRAM, pack
+from convserve.client.jobs.items import PROGRAM, pack, with_checksums
 from convserve.core.messages import JOB_SERVICE, decode_policy, decode_settings
 from convserve.core.options import POLICY_KEYWORDS, SETTINGS_KEYWORDS
 from convserve.core.problem import Direction
@@ -227,7 +227,7 @@ def _check_is_same_work(work: _Work, spec: pb.JobSpec) -> None:
     cure = "so the results would not match the earlier ones; submit the whole job again"
     if isinstance(work.op, Program) and work.op.info.digest != spec.program_digest:
         raise CommandError(f"program {spec.program!r} has been replaced since, {cure}")
-    shared = pack("", work.keywords).header
+    shared = with_checksums(pack("", work.keywords)).header
     for name, file, _ in work.note.members:
         if getattr(shared, name) != getattr(spec.shared, name):
             raise CommandError(f"{file} has changed since, {cure}")

@@ -5,11 +5,13 @@ A KeyboardInterrupt inside gRPC can leave the channel's lock held for good.
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar, cast
 
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _Inbox = SimpleQueue[tuple[Callable[[], Any], "BackgroundTask[Any]"]]
 
@@ -46,6 +48,18 @@ def running(works: Iterable[Callable[[], object]], on_failure: Callable[[], obje
         for task in tasks:
             task.wait()
         raise
+
+
+def in_parallel(work: Callable[[_Item], object], items: Sequence[_Item], threads: int) -> None:
+    """Deals the items out to that many threads at most, this one included."""
+    threads = max(min(threads, len(items), CORES), 1)
+
+    def share(first: int) -> None:
+        for item in items[first::threads]:
+            work(item)
+
+    with running(partial(share, first) for first in range(1, threads)):
+        share(0)
 
 
 class BackgroundTask(Generic[_Result]):

@@ -28,6 +28,7 @@ ARGUMENTS: dict[str, tuple[str, ...]] = {
     Direction.WGRAD: ("dy", "x", "w_shape"),
 }
 _MAX_NAME_BYTES, _MAX_FAILURE_BYTES = 1024, 4096
+_BYTES_PER_THREAD, _MAX_THREADS = 2 * 2**20, 4
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class PackedItem(NamedTuple):
     header: pb.JobItem
     # In the order of their chunks.
     arrays: list[Array]
+
+    @property
+    def nbytes(self) -> int:
+        return sum([array.nbytes for array in self.arrays])
 
 
 def shared_arguments(op: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,14 +98,30 @@ def pack(name: str, arguments: Mapping[str, Any], must_copy: bool = False, op: s
         if arguments.get(operand) is not None:
             given = arguments[operand]
             array = given.numpy() if isinstance(given, RemoteTensor) else as_array(operand, given)
-            dtype, checksum = parse(f"the dtype of {operand}", array.dtype), 0
+            dtype = parse(f"the dtype of {operand}", array.dtype)
             geometry.check_shape(operand, array.shape)
             arrays.append(np.array(array, order="C") if must_copy else array)
-            for chunk in chunks_of(arrays[-1]):
-                checksum = zlib.crc32(chunk, checksum)
-            tensor = pb.JobTensor(dtype=DTYPES.encode(dtype), shape=array.shape, checksum=checksum)
-            getattr(header, operand).CopyFrom(tensor)
+            getattr(header, operand).CopyFrom(pb.JobTensor(dtype=DTYPES.encode(dtype), shape=array.shape))
     return PackedItem(header, arrays)
+
+
+def with_checksums(item: PackedItem) -> PackedItem:
+    """Completes the header. It is a step of its own, so that other threads can take it."""
+    for operand, array in zip(filter(item.header.HasField, JOB_TENSORS), item.arrays, strict=True):
+        getattr(item.header, operand).checksum = checksum_of(array)
+    return item
+
+
+def checksum_of(array: Array) -> int:
+    checksum = 0
+    for chunk in chunks_of(array):
+        checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def threads_for(nbytes: int) -> int:
+    """How many threads are worth waking to copy and check that many bytes."""
+    return min(nbytes // _BYTES_PER_THREAD, _MAX_THREADS)
 
 
 def _pack_item(op: str, name: str, item: Any, must_copy: bool) -> PackedItem:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +12,8 @@ from convserve.client.common.deadline import Deadline
 from convserve.client.common.helper_threads import BackgroundTask
 from convserve.client.common.keywords import parse_timeout
 from convserve.client.common.results import JobStatus, from_message
-from convserve.client.jobs.download import ItemResult, read_results
+from convserve.client.jobs.buffers import JobBuffers
+from convserve.client.jobs.download import ItemResult, Page
 from convserve.client.routing.server_pool import Server, ServerPool
 from convserve.core.errors import (
     CancelledError,
@@ -149,16 +151,26 @@ class Job:
             raise error
 
     def _item_results(self, request: pb.FetchResultsRequest, wait: bool = True) -> Iterator[ItemResult]:
-        fetching, idle_since = BackgroundTask(partial(self._fetch, request)), time.monotonic()
+        with closing(JobBuffers(self._server.channel, self._pool.config)) as buffers:
+            for page in self._pages(request, wait, buffers):
+                results = page.take_results()
+                if page.buffer:
+                    buffers.give_back(page.buffer)
+                while results:
+                    yield results.pop(0)
+
+    def _pages(self, request: pb.FetchResultsRequest, wait: bool, buffers: JobBuffers) -> Iterator[Page]:
+        fetching, idle_since, nbytes = BackgroundTask(partial(self._fetch, request, buffers, 0)), time.monotonic(), 0
         while True:
-            header, results = fetching.result()
+            page = fetching.result()
+            header, nbytes = page.header, page.nbytes or nbytes
             caught_up = header.next_item >= header.job.finished
             if header.last or (caught_up and not wait):
-                yield from results
+                yield page
                 return
             if header.next_item > request.first_item:
                 idle_since = time.monotonic()
-            if caught_up and not results:
+            if caught_up and not header.results:
                 _sleep_before_poll(idle_since, Deadline())
             request = pb.FetchResultsRequest(
                 id=self._id,
@@ -167,16 +179,17 @@ class Job:
                 omit_data=request.omit_data,
             )
             # The next results are downloaded while the caller works on these.
-            fetching = BackgroundTask(partial(self._fetch, request))
-            while results:
-                yield results.pop(0)
+            fetching = BackgroundTask(partial(self._fetch, request, buffers, nbytes))
+            yield page
 
-    def _fetch(self, request: pb.FetchResultsRequest) -> tuple[pb.Results, list[ItemResult]]:
-        path, data = f"/{JOB_SERVICE}/FetchResults", request.SerializeToString()
-
-        def attempt(server: Server, deadline: Deadline) -> tuple[pb.Results, list[ItemResult]]:
+    def _fetch(self, request: pb.FetchResultsRequest, buffers: JobBuffers, expected_bytes: int) -> Page:
+        def attempt(server: Server, deadline: Deadline) -> Page:
+            buffer = None if request.omit_data or request.failures_only else buffers.take(expected_bytes, deadline)
+            offered = pb.FetchResultsRequest(buffer=buffer.message if buffer else None)
+            offered.MergeFrom(request)
+            read = partial(Page, omit_data=request.omit_data, buffer=buffer)
             return server.channel.unary_stream(
-                path, data, lambda frames: read_results(frames, request.omit_data), deadline
+                f"/{JOB_SERVICE}/FetchResults", offered.SerializeToString(), read, deadline
             )
 
         return self._pool.on_server(self._server, attempt, None)

@@ -2,21 +2,27 @@
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from convserve.client.calls.arrays import chunk_frames
 from convserve.client.common.cancellation import cancellable_sleep
-from convserve.client.common.deadline import Deadline
 from convserve.client.common.helper_threads import BackgroundTask
 from convserve.client.common.keywords import parse_timeout
-from convserve.client.jobs.items import PROGRAM, PackedItem, pack, pack_items, shared_arguments
+from convserve.client.jobs.items import (
+    PROGRAM,
+    PackedItem,
+    pack,
+    pack_items,
+    shared_arguments,
+    with_checksums,
+)
 from convserve.client.jobs.job import Job, find_job, status_of
+from convserve.client.jobs.segments import SegmentSender
 from convserve.client.programs.program import Program
 from convserve.client.routing.server_pool import Server, ServerPool
 from convserve.core.errors import InvalidArgumentError, JobNotFoundError
-from convserve.core.messages import DIRECTIONS, JOB_SERVICE, encode_policy, encode_settings
+from convserve.core.messages import DIRECTIONS, encode_policy, encode_settings
 from convserve.core.options import parse_bool, parse_choice, parse_policy, parse_settings
 from convserve.core.problem import Direction
 from convserve.protos.v1 import convserve_pb2 as pb
@@ -49,7 +55,7 @@ def submit(
     for name, text in (("key", "-" if key is None else key), ("label", label or "-")):
         if not (isinstance(text, str) and text.isprintable() and 0 < len(text.encode()) <= _MAX_KEY_BYTES):
             raise InvalidArgumentError(f"{name} is {text!r}; give a line of text, of 1 to {_MAX_KEY_BYTES} bytes")
-    shared = pack(label, shared_arguments(kind, positional, keywords))
+    shared = with_checksums(pack(label, shared_arguments(kind, positional, keywords)))
     shared.header.note = note
     spec = _spec(op, shared.header, keywords)
     items, timeout = pack_items(kind, given), parse_timeout(keywords.get("timeout"))
@@ -64,23 +70,22 @@ def submit(
     server = server or pool.with_retries(pool.pick, Server.ping, timeout)
     first, on_progress = 0, keywords.get("on_progress") or (lambda status: None)
     sending: BackgroundTask[pb.Job] | None = None
-    for segment, last in _segments(items):
-        request = pb.SubmitRequest(key=key, spec=spec, first_item=first, last=last)
-        request.items.extend(item.header for item in segment)
-        request.known_items = skipped = min(max(uploaded - first, 0), len(segment))
-        payload = segment[skipped:]
-        if first == 0 and skipped == 0:
-            payload.insert(0, shared)
-        # This raises if the asyncio client has cancelled the call.
-        cancellable_sleep(0)
-        if sending:
-            on_progress(status_of(sending.result()))
-        # The next segment is packed while this one is sent.
-        sending = BackgroundTask(partial(_send, pool, server, request, payload, timeout))
-        first += len(segment)
-    if sending is None:
-        raise InvalidArgumentError("there are no items; a job needs at least one")
-    on_progress(status_of(job := sending.result()))
+    with closing(SegmentSender(pool, server, timeout)) as sender:
+        for segment, last in _segments(items):
+            skipped = min(max(uploaded - first, 0), len(segment))
+            request = pb.SubmitRequest(key=key, spec=spec, first_item=first, known_items=skipped, last=last)
+            payload = [shared] * (first == 0 and skipped == 0) + segment[skipped:]
+            # This raises if the asyncio client has cancelled the call.
+            cancellable_sleep(0)
+            # One segment is sent while the next is checksummed, and a third is packed.
+            preparing = BackgroundTask(partial(sender.prepare, request, segment, payload))
+            if sending:
+                on_progress(status_of(sending.result()))
+            sending = BackgroundTask(partial(sender.send, preparing))
+            first += len(segment)
+        if sending is None:
+            raise InvalidArgumentError("there are no items; a job needs at least one")
+        on_progress(status_of(job := sending.result()))
     return Job(pool, server, job.id)
 
 
@@ -107,20 +112,6 @@ def _segments(items: Iterator[PackedItem]) -> Iterator[tuple[list[PackedItem], b
             yield segment, False
             segment, nbytes = [], 0
         segment.append(item)
-        nbytes += sum(array.nbytes for array in item.arrays)
+        nbytes += item.nbytes
     if segment:
         yield segment, True
-
-
-def _send(
-    pool: ServerPool, server: Server, request: pb.SubmitRequest, payload: list[PackedItem], timeout: float | None
-) -> pb.Job:
-    def attempt(server: Server, deadline: Deadline) -> bytes:
-        return server.channel.stream_unary(f"/{JOB_SERVICE}/SubmitJob", _frames(request, payload), deadline)
-
-    return pb.Job.FromString(pool.on_server(server, attempt, timeout))
-
-
-def _frames(request: pb.SubmitRequest, payload: list[PackedItem]) -> Iterator[bytes]:
-    yield pb.SubmitFrame(number=1, request=request).SerializeToString()
-    yield from chunk_frames(array for item in payload for array in item.arrays)

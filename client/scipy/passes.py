@@ -25,6 +25,8 @@ _MAX_DIRECT_TAPS = 128
 # On larger sums, an FFT's rounding could pass TRUNCATION_SLACK.
 _MAX_INTEGER_BY_FFT = 2**29
 _MAX_EXACT_INTEGER = 2**53
+# A pass on so little data is quicker than `free`, so its operand is dropped, which frees it in the background.
+_MAX_DROPPED_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +152,7 @@ def _on_server(
                 keep=is_on_host and one is not passes[-1],
             )
         finally:
-            if isinstance(operand, RemoteTensor):
+            if isinstance(operand, RemoteTensor) and operand.nbytes > _MAX_DROPPED_BYTES:
                 operand.free()
     return arrangement.array(tensor, shape)
 

@@ -80,7 +80,7 @@ class LanePool:
     _exceeds_bounce_limit = False
 
     def __init__(self, offer: pb.AttachReply, expires_at: float | None) -> None:
-        self._offer = offer
+        self.offer = offer
         # Regions last while any lane is open. This one carries no call, so it is never aborted along with one.
         self._control_lane = ShmLane(offer, expires_at)
         self._control_lane.set_nonblocking()
@@ -200,7 +200,7 @@ class LanePool:
             return self._idle.pop()
         except IndexError:
             pass
-        lanes, lane = self._lanes, PooledLane(self._offer, expires_at)
+        lanes, lane = self._lanes, PooledLane(self.offer, expires_at)
         key = id(lane)
         lanes[key] = weakref.ref(lane, lambda _: lanes.pop(key, None))
         return lane

@@ -681,18 +681,28 @@ class AttachRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class AttachReply(_message.Message):
-    __slots__ = ("socket", "ticket", "proof", "tcp", "gpus")
+    __slots__ = ("socket", "ticket", "proof", "tcp", "gpus", "job_buffers")
     SOCKET_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
     TCP_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
+    JOB_BUFFERS_FIELD_NUMBER: _ClassVar[int]
     socket: str
     ticket: bytes
     proof: bytes
     tcp: TcpOffer
     gpus: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, socket: _Optional[str] = ..., ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., tcp: _Optional[_Union[TcpOffer, _Mapping]] = ..., gpus: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    job_buffers: bool
+    def __init__(self, socket: _Optional[str] = ..., ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., tcp: _Optional[_Union[TcpOffer, _Mapping]] = ..., gpus: _Optional[_Iterable[bytes]] = ..., job_buffers: _Optional[bool] = ...) -> None: ...
+
+class SharedBuffer(_message.Message):
+    __slots__ = ("ticket", "region")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    ticket: bytes
+    region: int
+    def __init__(self, ticket: _Optional[bytes] = ..., region: _Optional[int] = ...) -> None: ...
 
 class TcpOffer(_message.Message):
     __slots__ = ("port", "tls", "greeting", "proof", "max_stripes")
@@ -825,20 +835,22 @@ class JobSpec(_message.Message):
     def __init__(self, direction: _Optional[_Union[Direction, str]] = ..., convolution: _Optional[_Union[Convolution, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., shared: _Optional[_Union[JobItem, _Mapping]] = ..., sum: _Optional[bool] = ..., program: _Optional[str] = ..., program_digest: _Optional[str] = ...) -> None: ...
 
 class SubmitRequest(_message.Message):
-    __slots__ = ("key", "spec", "first_item", "items", "known_items", "last")
+    __slots__ = ("key", "spec", "first_item", "items", "known_items", "last", "buffer")
     KEY_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     FIRST_ITEM_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     KNOWN_ITEMS_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
     key: str
     spec: JobSpec
     first_item: int
     items: _containers.RepeatedCompositeFieldContainer[JobItem]
     known_items: int
     last: bool
-    def __init__(self, key: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., first_item: _Optional[int] = ..., items: _Optional[_Iterable[_Union[JobItem, _Mapping]]] = ..., known_items: _Optional[int] = ..., last: _Optional[bool] = ...) -> None: ...
+    buffer: SharedBuffer
+    def __init__(self, key: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., first_item: _Optional[int] = ..., items: _Optional[_Iterable[_Union[JobItem, _Mapping]]] = ..., known_items: _Optional[int] = ..., last: _Optional[bool] = ..., buffer: _Optional[_Union[SharedBuffer, _Mapping]] = ...) -> None: ...
 
 class SubmitFrame(_message.Message):
     __slots__ = ("number", "request", "chunk")
@@ -901,16 +913,18 @@ class ListJobsReply(_message.Message):
     def __init__(self, jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class FetchResultsRequest(_message.Message):
-    __slots__ = ("id", "first_item", "failures_only", "omit_data")
+    __slots__ = ("id", "first_item", "failures_only", "omit_data", "buffer")
     ID_FIELD_NUMBER: _ClassVar[int]
     FIRST_ITEM_FIELD_NUMBER: _ClassVar[int]
     FAILURES_ONLY_FIELD_NUMBER: _ClassVar[int]
     OMIT_DATA_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
     id: str
     first_item: int
     failures_only: bool
     omit_data: bool
-    def __init__(self, id: _Optional[str] = ..., first_item: _Optional[int] = ..., failures_only: _Optional[bool] = ..., omit_data: _Optional[bool] = ...) -> None: ...
+    buffer: SharedBuffer
+    def __init__(self, id: _Optional[str] = ..., first_item: _Optional[int] = ..., failures_only: _Optional[bool] = ..., omit_data: _Optional[bool] = ..., buffer: _Optional[_Union[SharedBuffer, _Mapping]] = ...) -> None: ...
 
 class JobResult(_message.Message):
     __slots__ = ("item", "name", "tensor", "error", "note")
@@ -927,16 +941,18 @@ class JobResult(_message.Message):
     def __init__(self, item: _Optional[int] = ..., name: _Optional[str] = ..., tensor: _Optional[_Union[JobTensor, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., note: _Optional[str] = ...) -> None: ...
 
 class Results(_message.Message):
-    __slots__ = ("results", "next_item", "last", "job")
+    __slots__ = ("results", "next_item", "last", "job", "in_buffer")
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     NEXT_ITEM_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
+    IN_BUFFER_FIELD_NUMBER: _ClassVar[int]
     results: _containers.RepeatedCompositeFieldContainer[JobResult]
     next_item: int
     last: bool
     job: Job
-    def __init__(self, results: _Optional[_Iterable[_Union[JobResult, _Mapping]]] = ..., next_item: _Optional[int] = ..., last: _Optional[bool] = ..., job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
+    in_buffer: bool
+    def __init__(self, results: _Optional[_Iterable[_Union[JobResult, _Mapping]]] = ..., next_item: _Optional[int] = ..., last: _Optional[bool] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., in_buffer: _Optional[bool] = ...) -> None: ...
 
 class ResultsFrame(_message.Message):
     __slots__ = ("number", "results", "chunk")

@@ -73,7 +73,7 @@ async def _listen(app: AppContext, lanes: Lanes) -> grpc.aio.Server:
     # Imported here, so that a program can import both the command line and tritonclient.
     from convserve.server.frontend.services.inference import InferenceService
 
-    services = (ConvService(app, lanes), JobService(app), ProgramService(app), InferenceService(app))
+    services = (ConvService(app, lanes), JobService(app, lanes), ProgramService(app), InferenceService(app))
     address, credentials = app.config.listen, app.auth.server_credentials()
     server = grpc.aio.server(
         handlers=[service.handler() for service in services],

@@ -3,9 +3,9 @@
 import asyncio
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import closing, suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from convserve.core.errors import (
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.common.errors import DeviceFullError, SuspendedError
 from convserve.server.jobs import items
+from convserve.server.jobs.disk_batches import DiskBatches
 from convserve.server.jobs.records import ItemRow, JobRow
 from convserve.server.jobs.spool import SpoolFile
 from convserve.server.programs.store import StoredProgram
@@ -33,14 +34,12 @@ from convserve.server.requests.tracker import RequestInfo
 from convserve.server.requests.worker_client import WorkerClient
 from convserve.server.tasks import Result
 
-_Outcome = TypeVar("_Outcome")
 # An offset in the inputs, and the checksum of what lies there.
 _SpooledInput = tuple[int, int]
 
 _RETRY_SECONDS = 0.1
 # Another program may have the device's memory for a while.
 _SHORTAGE_SECONDS = 60.0
-_MAX_BYTES_WITHOUT_A_THREAD = 4 * 2**20
 
 
 class Finished(NamedTuple):
@@ -65,6 +64,8 @@ class ItemRunner:
         self._shared_extents = items.extents(self._spec.shared)[0]
         # For each worker, the ids of the job's own tensors that it holds.
         self._resident: dict[WorkerClient, dict[str, str]] = {}
+        self._last_call: dict[Hashable, tuple[PreparedRequest, Sources]] = {}
+        self._disk = DiskBatches()
         self._putting = asyncio.Lock()
         self._short_since: float | None = None
         self.stopped = False
@@ -108,9 +109,7 @@ class ItemRunner:
             for name, holder in items.operands(self._spec, item).items()
             if holder is item or name not in ids
         ]
-        with closing(
-            self._open(items.prepare_item(self._spec, item, ids, self._program), worker, str(row.number))
-        ) as request:
+        with closing(self._open(self._prepare(item, ids), worker, str(row.number))) as request:
             try:
                 await self._run(request, spooled)
             except TensorNotFoundError:
@@ -122,8 +121,15 @@ class ItemRunner:
                 (spec,) = request.prepared.results.values()
                 return Finished(row, addend=np.frombuffer(bytes(output), spec.dtype.numpy))
             result = pb.JobResult.FromString(row.result)
-            result.tensor.checksum = await _on_disk(output.nbytes, lambda: self._write(row.result_at, output))
+            result.tensor.checksum = await self._disk.run(output.nbytes, lambda: self._write(row.result_at, output))
         return Finished(row._replace(result=result.SerializeToString()))
+
+    def _prepare(self, item: pb.JobItem, ids: dict[str, str]) -> tuple[PreparedRequest, Sources]:
+        """An item mostly has the shapes of the one before, and then its request is the same too."""
+        key = items.signature(item), *ids.items()
+        if key not in self._last_call:
+            self._last_call = {key: items.prepare_item(self._spec, item, ids, self._program)}
+        return self._last_call[key]
 
     async def _put_shared(self, worker: WorkerClient) -> dict[str, str]:
         async with self._putting:
@@ -149,7 +155,7 @@ class ItemRunner:
 
     async def _run(self, request: TensorRequest, spooled: Sequence[_SpooledInput]) -> Result:
         views = request.incoming
-        await _on_disk(sum(view.nbytes for view in views), lambda: self._read(spooled, views))
+        await self._disk.run(sum(view.nbytes for view in views), lambda: self._read(spooled, views))
         request.mark_received()
         result: Result = (await request.run())[0]
         return result
@@ -165,7 +171,3 @@ class ItemRunner:
     def _write(self, offset: int, output: memoryview) -> int:
         self._results.write(offset, output)
         return zlib.crc32(output)
-
-
-async def _on_disk(nbytes: int, work: Callable[[], _Outcome]) -> _Outcome:
-    return work() if nbytes <= _MAX_BYTES_WITHOUT_A_THREAD else await asyncio.to_thread(work)

@@ -1,7 +1,8 @@
 """Turns an item of a job into the request that computes it."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from convserve.core.dtypes import DType, TensorSpec
@@ -15,7 +16,13 @@ from convserve.server.requests.prepared import PreparedRequest
 
 
 def spec_of(tensor: pb.JobTensor, name: str = "a tensor") -> TensorSpec:
-    return validation.spec_of(name, tensor)
+    return _spec_of(name, tensor.dtype, *tensor.shape)
+
+
+# A job's items mostly have one shape, and each is asked for it several times.
+@lru_cache(maxsize=64)
+def _spec_of(name: str, dtype: Any, *shape: int) -> TensorSpec:
+    return validation.spec_of(name, pb.JobTensor(dtype=dtype, shape=shape))
 
 
 def extents(item: pb.JobItem, start: int = 0) -> tuple[dict[str, tuple[int, int]], int]:
@@ -25,6 +32,15 @@ def extents(item: pb.JobItem, start: int = 0) -> tuple[dict[str, tuple[int, int]
         found[name] = start, spec_of(getattr(item, name), name).nbytes
         start += found[name][1]
     return found, start
+
+
+def signature(item: pb.JobItem) -> Hashable:
+    """Equal for items that differ only in their elements, names and notes."""
+    return tuple(
+        (field.number, value.dtype, *value.shape) if field.message_type else (field.number, *value)
+        for field, value in item.ListFields()
+        if field.name not in ("name", "note")
+    )
 
 
 def operands(spec: pb.JobSpec, item: pb.JobItem) -> dict[str, pb.JobItem]:

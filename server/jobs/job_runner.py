@@ -24,7 +24,8 @@ from convserve.server.jobs.running_sum import RunningSum
 from convserve.server.jobs.spool import INPUTS, RESULTS, DamageError
 from convserve.server.requests.app import AppContext
 
-_ITEMS_PER_DEVICE = 4
+# Running at once. Only quick items get more than the least, since a job that must give way waits for them all.
+_MIN_ITEMS_PER_DEVICE, _MAX_ITEMS_PER_DEVICE = 4, 32
 _ITEMS_PER_QUERY = 128
 _CHECKPOINT_SECONDS = 0.05
 
@@ -44,7 +45,7 @@ class JobRunner:
         self._running: deque[tuple[asyncio.Task[Finished | None], int]] = deque()
         self._unrecorded: list[Finished] = []
         self._checkpointing: asyncio.Future[JobRow] | None = None
-        self._last_checkpoint = time.monotonic()
+        self._last_checkpoint, self._last_batch_items = time.monotonic(), 0
         # Most of the host's memory is left to interactive requests.
         self._max_bytes = min((app.config.inflight_bytes or 0) // 8, app.config.staging_bytes // 2)
 
@@ -75,7 +76,7 @@ class JobRunner:
             if not self._running[0][0].done():
                 # What has finished is recorded even while the next item takes long.
                 await asyncio.wait([self._running[0][0]], timeout=_CHECKPOINT_SECONDS)
-            if self._running[0][0].done():
+            while self._running and self._running[0][0].done():
                 self._take(self._running.popleft()[0].result())
             if self._checkpointing and self._checkpointing.done():
                 self._job, self._checkpointing = self._checkpointing.result(), None
@@ -91,7 +92,12 @@ class JobRunner:
         await self._checkpointing
 
     def _start_items(self) -> None:
-        while len(self._running) < _ITEMS_PER_DEVICE * len(self._app.workers.infos):
+        devices = len(self._app.workers.infos)
+        most = min(max(self._last_batch_items, _MIN_ITEMS_PER_DEVICE * devices), _MAX_ITEMS_PER_DEVICE * devices)
+        # Items start in groups, so that they are read and written in batches.
+        if len(self._running) > most - most // 4:
+            return
+        while len(self._running) < most:
             if not self._waiting:
                 self._job = self._repository.database.job(self._job.id)
                 self._waiting += self._repository.database.items(
@@ -121,7 +127,7 @@ class JobRunner:
 
     def _start_checkpoint(self) -> "asyncio.Future[JobRow]":
         batch, self._unrecorded, self._last_checkpoint = self._unrecorded, [], time.monotonic()
-        job = self._repository.database.job(self._job.id)
+        job, self._last_batch_items = self._repository.database.job(self._job.id), len(batch)
         is_final = job.state == State.RUNNING and job.finished + len(batch) == job.items
         total = self._load_sum().total.copy() if self._sums and job.sum and (batch or is_final) else None
         return asyncio.ensure_future(asyncio.to_thread(self._checkpoint, job, batch, total, is_final))

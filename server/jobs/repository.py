@@ -66,12 +66,12 @@ class JobRepository:
         return pb.ListJobsReply(jobs=map(self.describe, jobs), next_page_token=token)
 
     def results(self, owner: str, request: pb.FetchResultsRequest) -> tuple[pb.Results, list[tuple[int, int]]]:
-        """Returns the next results, and the offset and size of each tensor that is to follow them."""
+        """Returns the next results, and the offset and size of each run of bytes that is to follow them."""
         job = self.database.job(request.id, owner)
         reply, start = pb.Results(job=self.describe(job)), min(request.first_item, job.finished + 1)
         rows, end = self._finished_items(job, start, request.failures_only or reply.job.spec.sum)
         reply.next_item = max(end, request.first_item)
-        extents, nbytes = [], 0
+        extents, nbytes = list[tuple[int, int]](), 0
         for row in rows:
             if nbytes >= _RESULT_BYTES_PER_CALL:
                 reply.next_item = row.number
@@ -79,8 +79,11 @@ class JobRepository:
             reply.results.append(result := pb.JobResult.FromString(row.result))
             reply.results[-1].note = pb.JobItem.FromString(row.header).note
             if not (row.failed or request.omit_data):
-                extents.append((row.result_at, spec_of(result.tensor).nbytes))
-                nbytes += extents[-1][1]
+                offset, size = row.result_at, spec_of(result.tensor).nbytes
+                nbytes += size
+                if extents and sum(extents[-1]) == offset:
+                    offset, size = extents[-1][0], size + extents.pop()[1]
+                extents.append((offset, size))
         reply.last = job.has_ended and reply.next_item >= job.finished
         wants_sum = reply.last and start <= job.items and not request.failures_only
         if wants_sum and job.state == State.DONE and job.sum and job.failed < job.items:

@@ -28,6 +28,8 @@ _ITEMS = """CREATE TABLE items (
     job TEXT NOT NULL, number INTEGER NOT NULL, header BLOB NOT NULL, result BLOB NOT NULL,
     input_at INTEGER NOT NULL, result_at INTEGER NOT NULL, failed INTEGER NOT NULL, checksum INTEGER NOT NULL,
     PRIMARY KEY (job, number)) WITHOUT ROWID"""
+# An old SQLite takes 999 values in a statement.
+_ROWS_PER_STATEMENT = 32
 _ITEMS_PER_BATCH = 4096
 
 log = logging.getLogger(__name__)
@@ -87,9 +89,12 @@ def put_items(database: sqlite3.Connection, items: Iterable[ItemRow]) -> None:
 
 
 def _put(database: sqlite3.Connection, table: str, rows: list[Mapping[str, Any]]) -> None:
-    if rows:
-        columns, values = ", ".join(rows[0]), ", ".join(f":{name}" for name in rows[0])
-        database.executemany(f"INSERT OR REPLACE INTO {table} ({columns}) VALUES ({values})", rows)
+    """Many rows go in one statement, since after each the thread waits for the interpreter, holding the write lock."""
+    for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+        some = rows[start : start + _ROWS_PER_STATEMENT]
+        columns, values = ", ".join(some[0]), ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
+        cells = [cell for row in some for cell in row.values()]
+        database.execute(f"INSERT OR REPLACE INTO {table} ({columns}) VALUES {values}", cells)
 
 
 def _report(damaged: list[JobRow]) -> None:

@@ -72,7 +72,9 @@ class SpoolFile:
                 raise
 
     def truncate(self, length: int) -> None:
-        self._file.truncate(_HEADER_BYTES + length)
+        # Even a truncation that changes nothing may wait for a sync that is under way.
+        if os.fstat(self._file.fileno()).st_size != _HEADER_BYTES + length:
+            self._file.truncate(_HEADER_BYTES + length)
 
     def write(self, offset: int, data: memoryview) -> None:
         while data.nbytes:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, closing, suppress
 
 from convserve.core.errors import (
@@ -46,6 +46,7 @@ class SegmentUpload:
         self._repository, self._database, self._limits, self._request = repository, repository.database, limits, request
         self._lock = threading.Lock()
         self._rows: list[ItemRow] = []
+        self._validated: dict[Hashable, pb.JobTensor] = {}
         self._reserved = self._closed = False
         self._program: StoredProgram | None = None
         self._before = self._after = repository.by_key(owner, request.key) or self._add_job(owner)
@@ -224,7 +225,9 @@ class SegmentUpload:
         job = self._after._replace(items=number + 1, input_bytes=items.extents(item, input_at)[1])
         result_at = job.result_bytes
         try:
-            result = pb.JobResult(item=number, name=item.name, tensor=self._validate_item(item))
+            if (signature := items.signature(item)) not in self._validated:
+                self._validated[signature] = self._validate_item(item)
+            result = pb.JobResult(item=number, name=item.name, tensor=self._validated[signature])
             spec = items.spec_of(result.tensor)
             if not self._request.spec.sum:
                 job = job._replace(result_bytes=result_at + spec.nbytes)

@@ -5,7 +5,9 @@ the client's own regions, and a region stays mapped while a request uses it.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+import mmap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +34,9 @@ class _Shared:
     references: int = 1
     # The worker that made it, if it is in a GPU's memory. That worker counts it, and it ends with that worker.
     worker: WorkerClient | None = None
+    # For one in the host's memory. This process maps it only once a job's bytes pass through it.
+    descriptor: int = -1
+    view: memoryview | None = None
 
 
 class ClientRegions:
@@ -61,7 +66,7 @@ class ClientRegions:
             self._held.add(-charge)
             raise OverloadedError(f"the server cannot make shared memory: {error}") from error
         region = self._workers.add_region(descriptor, nbytes, self.client)
-        self._mapped[region] = _Shared(nbytes)
+        self._mapped[region] = _Shared(nbytes, descriptor=descriptor)
         self._usable.add(region)
         return region, descriptor
 
@@ -103,6 +108,20 @@ class ClientRegions:
 
     def release(self, spans: Iterable[Span]) -> None:
         for region, _ in spans:
+            self._decref(region)
+
+    @contextmanager
+    def viewed(self, region: int) -> Iterator[memoryview | None]:
+        """Holds a region of the host's memory. Gives None if the client has no such region."""
+        if region not in self._usable or (shared := self._mapped[region]).worker:
+            yield None
+            return
+        shared.references += 1
+        try:
+            with suppress(OSError):
+                shared.view = shared.view or memoryview(mmap.mmap(shared.descriptor, shared.nbytes))
+            yield shared.view
+        finally:
             self._decref(region)
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from convserve.cli.common import CommandError
 from convserve.cli.job_inputs import find_sources
 from convserve.cli.job_outputs import OutputFolder
 from convserve.cli.main import run_app
-from convserve.client.jobs.items import pack_items
+from convserve.client.jobs.items import pack_items, with_checksums
 
 X, W = np.ones((1, 3, 8, 8), "f4"), np.ones((2, 3, 3, 3), "f4")
 ESCAPES = "\x1b[2J\x9b0m\r\u202e"
@@ -28,7 +28,7 @@ def folder(tmp_path, monkeypatch):
 
 def headers(*inputs):
     sources = find_sources("forward", inputs, [])
-    return [item.header for item in pack_items("forward", (source.load() for source in sources))]
+    return [with_checksums(item).header for item in pack_items("forward", (source.load() for source in sources))]
 
 
 def safetensors(shape, offsets, dtype="F32"):

@@ -8,8 +8,9 @@ import scipy.ndimage
 import scipy.signal
 
 from convserve.client import InvalidArgumentError
-from convserve.client.scipy import ndimage, signal
+from convserve.client.scipy import ndimage, passes, signal
 from tests.support.scipy_cases import Call, assert_same, ndimage_call, signal_call
+from tests.support.servers import eventually
 
 pytestmark = pytest.mark.conformance
 
@@ -100,7 +101,14 @@ def test_passes_move_the_camera_data_once(start_server):
     ndimage.gaussian_filter(VOLUME, 1, output="float32", client=server.client)
     moved = [server.metric("convserve_tensor_bytes_total", direction=way) for way in ("received", "sent")]
     assert moved == [VOLUME.nbytes + 3 * 9 * 4, VOLUME.size * 4]
-    assert server.client.info().resident_bytes == 0
+    eventually(lambda: server.client.info().resident_bytes == 0)
+
+
+def test_large_data_is_freed_before_the_call_returns(start_server, monkeypatch):
+    client = start_server().client
+    monkeypatch.setattr(passes, "_MAX_DROPPED_BYTES", 0)
+    ndimage.gaussian_filter(VOLUME, 1, output="float32", client=client)
+    assert client.info().resident_bytes == 0
 
 
 @pytest.mark.parametrize(

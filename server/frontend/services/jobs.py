@@ -3,18 +3,19 @@
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
 import grpc
 
 from convserve.core.chunks import CHUNK_BYTES, encode_chunk
-from convserve.core.errors import ConvError, InvalidArgumentError
+from convserve.core.errors import ConvError, InvalidArgumentError, TensorNotFoundError
 from convserve.core.messages import JOB_SERVICE
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.disk_streams import DiskThreads, next_frame, receive_chunks, within_stall_limit
 from convserve.server.frontend.handlers import Context, handling, unary
+from convserve.server.frontend.transports.lanes import Lanes
 from convserve.server.jobs.database import database_errors
 from convserve.server.jobs.repository import JobRepository
 from convserve.server.jobs.spool import INPUTS, RESULTS
@@ -27,8 +28,9 @@ _THREADS = 4
 
 
 class JobService:
-    def __init__(self, app: AppContext) -> None:
+    def __init__(self, app: AppContext, lanes: Lanes) -> None:
         self._app = app
+        self._lanes = lanes
         self._repository = JobRepository(app.config)
         self._disk = DiskThreads("jobs", _THREADS, database_errors)
         self._flushing: asyncio.Future[None] | None = None
@@ -54,18 +56,23 @@ class JobService:
         return await self._disk.run(work, info.caller.identity, request)
 
     async def _submit(self, frames: AsyncIterator[bytes], context: Context) -> bytes:
-        with handling(self._app, "submit_job", context) as info:
+        with handling(self._app, "submit_job", context) as info, ExitStack() as held:
             self._app.tracker.admit(info)
             frames = aiter(frames)
             first = parse(pb.SubmitFrame, await next_frame(self._app, info, frames) or b"")
             if not first.HasField("request"):
                 raise InvalidArgumentError("the first frame must have the request")
+            buffer = held.enter_context(self._lanes.viewed(info.caller, first.request.buffer))
+            if buffer is None and first.request.HasField("buffer"):
+                raise TensorNotFoundError("this front end has mapped no such buffer for you; send chunks instead")
             limits = max((each.limits for each in self._app.workers.infos.values()), key=lambda each: each.tensor_bytes)
             begin = partial(
                 SegmentUpload, self._repository, self._app.programs, limits, info.caller.identity, first.request
             )
             upload = await self._disk.open(begin)
             try:
+                if buffer is not None:
+                    await self._disk.run(upload.write, buffer[: upload.missing_bytes])
                 await receive_chunks(self._app, info, frames, partial(self._disk.run, upload.write))
                 job = await self._disk.run(upload.commit)
             finally:
@@ -82,6 +89,10 @@ class JobService:
             self._app.tracker.admit(info)
             request = parse(pb.FetchResultsRequest, data)
             results, extents = await self._disk.run(self._repository.results, info.caller.identity, request)
+            with self._lanes.viewed(info.caller, request.buffer) as buffer:
+                if buffer is not None and 0 < sum(nbytes for _, nbytes in extents) <= buffer.nbytes:
+                    await self._disk.run(self._read_into, buffer, request.id, extents)
+                    results.in_buffer, extents = True, []
             # If a write that stalls sent the metadata, it would be sent twice.
             await context.send_initial_metadata(())
             frames = self._frames(request.id, extents)
@@ -97,6 +108,12 @@ class JobService:
                     raise asyncio.CancelledError from error
                 finally:
                     following.cancel()
+
+    def _read_into(self, buffer: memoryview, job_id: str, extents: Iterable[tuple[int, int]]) -> None:
+        with closing(self._repository.spool.open(job_id, RESULTS, writable=False)) as file:
+            for offset, nbytes in extents:
+                file.read(offset, buffer[:nbytes])
+                buffer = buffer[nbytes:]
 
     def _frames(self, job_id: str, extents: Iterable[tuple[int, int]]) -> Iterator[bytes]:
         buffer, filled, numbers = memoryview(bytearray(CHUNK_BYTES if extents else 0)), 0, itertools.count(2)

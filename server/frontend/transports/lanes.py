@@ -1,5 +1,7 @@
 """The lanes of one front end, of both kinds, and the offer of them to a client."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.server.frontend.transports.shm_lanes import ShmListener
 from convserve.server.frontend.transports.tcp_listener import TcpListener
@@ -22,5 +24,18 @@ class Lanes:
         ticket, tcp = self._tickets.issue(caller), self._tcp.offer() if self._tcp else None
         gpus = [bytes.fromhex(each.gpu_uuid) for each in self._workers.infos.values() if each.gpu_uuid]
         return pb.AttachReply(
-            socket=self._shm.name, ticket=ticket, proof=self._tickets.proof(ticket), tcp=tcp, gpus=gpus
+            socket=self._shm.name,
+            ticket=ticket,
+            proof=self._tickets.proof(ticket),
+            tcp=tcp,
+            gpus=gpus,
+            job_buffers=True,
         )
+
+    def viewed(self, caller: Caller, buffer: pb.SharedBuffer) -> AbstractContextManager[memoryview | None]:
+        """Gives None unless this front end made the buffer, and for this identity."""
+        regions = self._shm.regions_of(buffer.ticket)
+        owner = regions and self._tickets.caller_of(buffer.ticket)
+        if regions and owner and owner.identity == caller.identity:
+            return regions.viewed(buffer.region)
+        return nullcontext()

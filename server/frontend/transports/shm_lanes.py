@@ -42,6 +42,9 @@ class ShmListener:
             listener.setblocking(False)
             self._accepting = asyncio.create_task(accept_all(listener, self._start))
 
+    def regions_of(self, ticket: bytes) -> ClientRegions | None:
+        return self._regions_by_ticket.get(ticket)
+
     def _start(self, connection: socket.socket) -> None:
         task = asyncio.create_task(self._serve(connection))
         self._tasks.add(task)

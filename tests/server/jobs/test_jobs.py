@@ -21,7 +21,7 @@ from convserve.client import (
     connect_async,
     local,
 )
-from convserve.client.jobs import upload as job_upload
+from convserve.client.jobs import segments
 from convserve.protos.v1 import convserve_pb2 as pb
 from convserve.protos.v1.convserve_pb2_grpc import JobServiceStub
 from tests.support.jobs import CASE, GEOMETRY, W, assert_forward, inputs
@@ -138,8 +138,8 @@ def test_refusals_of_a_whole_job(client, call, message):
 
 def test_key_resumes_an_upload_finds_its_job_and_refuses_other_content(start_server, small_segments, monkeypatch):
     client, xs, sent = start_server().client, inputs(18), []
-    send = job_upload._frames
-    monkeypatch.setattr(job_upload, "_frames", lambda request, payload: sent.extend(payload) or send(request, payload))
+    send = segments.chunk_frames
+    monkeypatch.setattr(segments, "chunk_frames", lambda arrays: sent.extend(arrays) or send(arrays))
 
     def interrupted():
         yield from xs[:11]
