@@ -42,8 +42,11 @@ def fetch_into(folder: OutputFolder, job: Job, sums: bool) -> Generator[Fetched,
                 yield _once_written(fetched, write, folder)
         for fetched, write, _ in writing:
             yield _once_written(fetched, write, folder)
+    except (GeneratorExit, KeyboardInterrupt):
+        folder.abandon()
+        raise
     finally:
-        threads.shutdown(cancel_futures=True)
+        threads.shutdown()
 
 
 def _has_ended(write: Future[None] | None) -> bool:

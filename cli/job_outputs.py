@@ -2,7 +2,9 @@
 
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -28,6 +30,8 @@ class OutputFolder:
         self._force = force
         self._stems = UniqueStems()
         self._checked_folder = self._root
+        self._unfinished: dict[Path, BinaryIO] = {}
+        self._is_abandoned = False
 
     def path_for(self, item: int, name: str, note: ItemNote = _NO_NOTE, spec: TensorSpec | None = None) -> Path:
         """Each item is asked for once, in order, so that it gets the same path on every fetch."""
@@ -57,11 +61,26 @@ class OutputFolder:
         partial = path.with_name(f".{secrets.token_hex(8)}.partial")
         try:
             with open(partial, "xb") as file:
+                self._unfinished[partial] = file
+                if self._is_abandoned:
+                    raise CommandError(f"{path} was not written, since the fetch has stopped")
                 array_files.save_as(file, path, result_image(array, note.axes, note.metadata))
             os.replace(partial, path)
         except BaseException:
             partial.unlink(missing_ok=True)
             raise
+        finally:
+            self._unfinished.pop(partial, None)
+
+    def abandon(self) -> None:
+        """Removes the unfinished files, and makes their threads fail at the next write. Compressing may take long."""
+        self._is_abandoned = True
+        unfinished = self._unfinished.copy()
+        for partial in unfinished:
+            partial.unlink(missing_ok=True)
+        for file in unfinished.values():
+            with suppress(OSError):
+                file.close()
 
     def _make_folder(self, folder: Path) -> None:
         if folder != self._checked_folder:

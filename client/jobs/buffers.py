@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
-from convserve.client.transport.channel import GrpcChannel
+from convserve.client.transport.connection import Connection
 from convserve.client.transport.shared_memory import SharedMemoryTransport
 from convserve.client.transport.shm_pool import MAX_BOUNCE_BYTES, LanePool
 from convserve.core.dtypes import Array, DType, TensorSpec
@@ -25,9 +25,10 @@ class Buffer(NamedTuple):
 class JobBuffers(SharedMemoryTransport):
     """For one upload or download. It attaches anew, since only the front end that gRPC reaches now can use them."""
 
-    def __init__(self, channel: GrpcChannel, config: ClientConfig) -> None:
-        super().__init__(channel, config)
+    def __init__(self, connection: Connection, config: ClientConfig) -> None:
+        super().__init__(connection.channel, config)
         self._spare: list[Buffer] = []
+        connection.adopt(self)
 
     def take(self, nbytes: int, deadline: Deadline) -> Buffer | None:
         """None if the bytes must go in chunks."""
@@ -50,6 +51,10 @@ class JobBuffers(SharedMemoryTransport):
         self._enabled = False
         self._spare.clear()
         super().close()
+
+    def after_fork_in_child(self) -> None:
+        self._spare.clear()
+        super().after_fork_in_child()
 
     def _open_pool(self, offer: pb.AttachReply, deadline: Deadline) -> LanePool | None:
         return super()._open_pool(offer, deadline) if offer.job_buffers else None

@@ -1,5 +1,6 @@
 """The handle of a batch job, and the RPCs that find jobs."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -151,7 +152,7 @@ class Job:
             raise error
 
     def _item_results(self, request: pb.FetchResultsRequest, wait: bool = True) -> Iterator[ItemResult]:
-        with closing(JobBuffers(self._server.channel, self._pool.config)) as buffers:
+        with closing(JobBuffers(self._server.connection, self._pool.config)) as buffers:
             for page in self._pages(request, wait, buffers):
                 results = page.take_results()
                 if page.buffer:
@@ -179,8 +180,12 @@ class Job:
                 omit_data=request.omit_data,
             )
             # The next results are downloaded while the caller works on these.
-            fetching = BackgroundTask(partial(self._fetch, request, buffers, nbytes))
+            fetch, pid = partial(self._fetch, request, buffers, nbytes), os.getpid()
+            fetching = BackgroundTask(fetch)
             yield page
+            if os.getpid() != pid:
+                # That download's thread and buffer are the parent's.
+                fetching = BackgroundTask(fetch)
 
     def _fetch(self, request: pb.FetchResultsRequest, buffers: JobBuffers, expected_bytes: int) -> Page:
         def attempt(server: Server, deadline: Deadline) -> Page:

@@ -19,14 +19,14 @@ from convserve.protos.v1 import convserve_pb2 as pb
 class Segment(NamedTuple):
     request: pb.SubmitRequest
     arrays: list[Array]
-    # If there is one, it holds the arrays' bytes.
+    # If there is one, the only array is the part of it that is in use.
     buffer: Buffer | None
 
 
 class SegmentSender:
     def __init__(self, pool: ServerPool, server: Server, timeout: float | None) -> None:
         self._pool, self._server, self._timeout = pool, server, timeout
-        self._buffers = JobBuffers(server.channel, pool.config)
+        self._buffers = JobBuffers(server.connection, pool.config)
 
     def prepare(self, request: pb.SubmitRequest, items: list[PackedItem], payload: list[PackedItem]) -> Segment:
         """Adds the items to the request. The payload is what the server lacks of them, and of the shared tensors."""
@@ -43,7 +43,7 @@ class SegmentSender:
             copy_into(target[: array.nbytes].view(array.dtype.newbyteorder("<")).reshape(array.shape), array)
 
         in_parallel(copy, range(len(arrays)), threads_for(nbytes))
-        return Segment(request, arrays, buffer)
+        return Segment(request, [buffer.bytes[:nbytes]], buffer)
 
     def send(self, preparing: BackgroundTask[Segment]) -> pb.Job:
         segment = preparing.result()

@@ -1,5 +1,6 @@
 """A client's connection to one server: the gRPC channel, and the transports that it tries in order."""
 
+import weakref
 from typing import Any
 
 from convserve.client.calls.call import TensorCall
@@ -34,7 +35,13 @@ class Connection:
         self._transports = [
             transport(self.channel, config) for transport in (_EMBEDDED if is_embedded else _TRANSPORTS)
         ]
+        self._adopted: weakref.WeakSet[Transport] = weakref.WeakSet()
         fork_guard.register(self)
+
+    def adopt(self, transport: Transport) -> None:
+        """It gets no call, but is closed with this connection and told of forks."""
+        with fork_guard.lock:
+            self._adopted.add(transport)
 
     def run(self, call: TensorCall, deadline: Deadline) -> None:
         """Makes one attempt, on the first transport that takes the call."""
@@ -65,7 +72,7 @@ class Connection:
     def close(self) -> None:
         with fork_guard.lock:
             self.channel.is_closed = True
-            for transport in self._transports:
+            for transport in (*self._transports, *self._adopted):
                 transport.close()
             self.channel.disconnect()
         self.channel.close()
@@ -76,5 +83,5 @@ class Connection:
         self.channel.disconnect()
 
     def after_fork_in_child(self) -> None:
-        for transport in self._transports:
+        for transport in (*self._transports, *self._adopted):
             transport.after_fork_in_child()

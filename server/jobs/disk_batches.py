@@ -20,7 +20,7 @@ class DiskBatches:
         self._timer: asyncio.TimerHandle | None = None
 
     async def run(self, nbytes: int, work: Callable[[], _Outcome]) -> _Outcome:
-        """It joins the work that is asked for in the same pass of the event loop."""
+        """It waits a moment for other work to join it."""
         if nbytes <= _MAX_BYTES_WITHOUT_A_THREAD:
             return work()
         loop = asyncio.get_running_loop()

@@ -8,9 +8,9 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from convserve.core.dtypes import Array
 from convserve.core.errors import JobNotFoundError
@@ -24,12 +24,27 @@ from convserve.server.jobs.running_sum import RunningSum
 from convserve.server.jobs.spool import INPUTS, RESULTS, DamageError
 from convserve.server.requests.app import AppContext
 
-# Running at once. Only quick items get more than the least, since a job that must give way waits for them all.
+# Running at once. A job that must give way waits for them all, so beyond the least, only as many run as have just
+# finished between two checkpoints with the same shapes.
 _MIN_ITEMS_PER_DEVICE, _MAX_ITEMS_PER_DEVICE = 4, 32
 _ITEMS_PER_QUERY = 128
 _CHECKPOINT_SECONDS = 0.05
 
 log = logging.getLogger(__name__)
+
+
+class _Running(NamedTuple):
+    task: asyncio.Task[Finished | None]
+    signature: Hashable
+    # The host memory that it holds.
+    nbytes: int
+
+
+class _Alike(NamedTuple):
+    """Items in a row that have one signature."""
+
+    signature: Hashable = None
+    items: int = 0
 
 
 class JobRunner:
@@ -41,11 +56,12 @@ class JobRunner:
         self._sum: RunningSum | None = None
         self._next_number = job.finished
         self._waiting: deque[ItemRow] = deque()
-        # Each running item, with the bytes of host memory that it holds.
-        self._running: deque[tuple[asyncio.Task[Finished | None], int]] = deque()
+        self._running: deque[_Running] = deque()
+        # The last items to finish since the latest checkpoint began, and before that.
+        self._latest = self._quick = _Alike()
         self._unrecorded: list[Finished] = []
         self._checkpointing: asyncio.Future[JobRow] | None = None
-        self._last_checkpoint, self._last_batch_items = time.monotonic(), 0
+        self._last_checkpoint = time.monotonic()
         # Most of the host's memory is left to interactive requests.
         self._max_bytes = min((app.config.inflight_bytes or 0) // 8, app.config.staging_bytes // 2)
 
@@ -63,7 +79,7 @@ class JobRunner:
             finally:
                 # The running items use the files and the arena, so they are waited for and not cancelled.
                 self._item_runner.stopped = True
-                await asyncio.gather(*(task for task, _ in self._running), return_exceptions=True)
+                await asyncio.gather(*(each.task for each in self._running), return_exceptions=True)
                 await asyncio.gather(*filter(None, [self._checkpointing]), return_exceptions=True)
 
     async def _work(self, should_yield: Callable[[], bool]) -> None:
@@ -73,11 +89,11 @@ class JobRunner:
                 self._start_items()
             if not self._running:
                 break
-            if not self._running[0][0].done():
+            if not self._running[0].task.done():
                 # What has finished is recorded even while the next item takes long.
-                await asyncio.wait([self._running[0][0]], timeout=_CHECKPOINT_SECONDS)
-            while self._running and self._running[0][0].done():
-                self._take(self._running.popleft()[0].result())
+                await asyncio.wait([self._running[0].task], timeout=_CHECKPOINT_SECONDS)
+            while self._running and self._running[0].task.done():
+                self._take(self._running.popleft())
             if self._checkpointing and self._checkpointing.done():
                 self._job, self._checkpointing = self._checkpointing.result(), None
             if (
@@ -92,8 +108,8 @@ class JobRunner:
         await self._checkpointing
 
     def _start_items(self) -> None:
-        devices = len(self._app.workers.infos)
-        most = min(max(self._last_batch_items, _MIN_ITEMS_PER_DEVICE * devices), _MAX_ITEMS_PER_DEVICE * devices)
+        least = _MIN_ITEMS_PER_DEVICE * (devices := len(self._app.workers.infos))
+        most = min(max(self._quick.items, least), _MAX_ITEMS_PER_DEVICE * devices)
         # Items start in groups, so that they are read and written in batches.
         if len(self._running) > most - most // 4:
             return
@@ -108,14 +124,17 @@ class JobRunner:
             row = self._waiting[0]
             if row.is_damaged:
                 raise DamageError(f"the record of item {row.number} is damaged in the server's job database")
-            nbytes = 0 if row.failed else _bytes_held(row)
-            if self._running and nbytes + sum(held for _, held in self._running) > self._max_bytes:
+            signature, nbytes = (None, 0) if row.failed else _signature_and_bytes(row)
+            if len(self._running) >= least and signature != self._quick.signature:
+                return
+            if self._running and nbytes + sum([each.nbytes for each in self._running]) > self._max_bytes:
                 return
             self._next_number = self._waiting.popleft().number + 1
-            self._running.append((asyncio.create_task(self._item_runner.compute(row)), nbytes))
+            self._running.append(_Running(asyncio.create_task(self._item_runner.compute(row)), signature, nbytes))
 
-    def _take(self, finished: Finished | None) -> None:
-        if finished is not None:
+    def _take(self, item: _Running) -> None:
+        self._latest = _Alike(item.signature, self._latest.items * (item.signature == self._latest.signature) + 1)
+        if (finished := item.task.result()) is not None:
             if finished.addend is not None:
                 self._load_sum().add(finished.addend)
             self._unrecorded.append(finished._replace(addend=None))
@@ -127,7 +146,8 @@ class JobRunner:
 
     def _start_checkpoint(self) -> "asyncio.Future[JobRow]":
         batch, self._unrecorded, self._last_checkpoint = self._unrecorded, [], time.monotonic()
-        job, self._last_batch_items = self._repository.database.job(self._job.id), len(batch)
+        self._quick, self._latest = self._latest, _Alike()
+        job = self._repository.database.job(self._job.id)
         is_final = job.state == State.RUNNING and job.finished + len(batch) == job.items
         total = self._load_sum().total.copy() if self._sums and job.sum and (batch or is_final) else None
         return asyncio.ensure_future(asyncio.to_thread(self._checkpoint, job, batch, total, is_final))
@@ -157,6 +177,6 @@ class JobRunner:
         return job
 
 
-def _bytes_held(row: ItemRow) -> int:
-    result = items.spec_of(pb.JobResult.FromString(row.result).tensor)
-    return items.extents(pb.JobItem.FromString(row.header))[1] + result.nbytes
+def _signature_and_bytes(row: ItemRow) -> tuple[Hashable, int]:
+    item, result = pb.JobItem.FromString(row.header), items.spec_of(pb.JobResult.FromString(row.result).tensor)
+    return items.signature(item), items.extents(item)[1] + result.nbytes

@@ -3,10 +3,12 @@
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 
 import ml_dtypes
+import nibabel
 import numpy as np
 import psutil
 import pytest
@@ -20,7 +22,7 @@ from convserve.cli.job_inputs import find_sources
 from convserve.cli.main import app
 from convserve.core.problem import Direction
 from tests.support.oracle import Case, assert_close
-from tests.support.servers import run_command
+from tests.support.servers import COMMAND, run_command
 
 CASE = Case((2, 3, 9, 8), (4, 3, 3, 3), padding=1)
 A, W, DY = CASE.operands()
@@ -282,3 +284,19 @@ def test_fetch_stays_inside_its_folder_whatever_the_names(folder, job_command, c
         == len({np.load(path).tobytes() for path in written})
         == len(names) - 1
     )
+
+
+def test_an_interrupted_fetch_drops_the_files_that_it_is_compressing(server, convserve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    nibabel.save(nibabel.Nifti1Image(np.random.default_rng(0).random((2000, 2000), "f4"), np.eye(4)), "a.nii.gz")
+    np.save("w", np.ones((1, 1), "f4"))
+    job_id = convserve("job", "submit", "filter", "a.nii.gz", "--w", "w.npy", "--tuning", "off").out.strip()
+    with subprocess.Popen(
+        [*COMMAND, "job", "fetch", job_id, "-o", "out", "--address", server.address],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as fetching:
+        while not any(path.stat().st_size > 2**20 for path in tmp_path.glob("out/*.partial")):
+            assert fetching.poll() is None
+        fetching.send_signal(signal.SIGINT)
+    assert (fetching.returncode, os.listdir("out")) == (130, [])
+    server.client.job(job_id).delete()

@@ -203,6 +203,17 @@ def test_cancel_delete_and_requests_going_first(start_server, saboteur):
 
 
 @pytest.mark.slow
+def test_few_slow_items_start_at_once_after_quick_ones(start_server, saboteur):
+    server, case = start_server(environment=saboteur.environment), Case((7, 3, 9, 8), CASE.w, stride=2, padding=1)
+    saboteur.order(fault="lag", batch=7)
+    job = server.client.submit("forward", inputs(1) * 1500 + inputs(1, case) * 60, W, **GEOMETRY)
+    eventually(saboteur.victims)
+    held = [server.metric("convserve_inflight_bytes") for _ in range(5)]
+    assert job.cancel().finished < 1560
+    x, _, y = case.operands()
+    assert 0 < max(held) <= 4 * (x.nbytes + y.nbytes)
+
+
 def test_jobs_belong_to_an_identity_with_a_quota_and_expire(start_server, tmp_path, small_segments):
     (tmp_path / "tokens").write_text("first first-secret-0123456789\nsecond second-secret-0123456789")
     flags = {"token_file": tmp_path / "tokens", "job_bytes": 95_000, "job_days": 3 / 86_400}

@@ -1,6 +1,8 @@
 """A job's bytes by shared memory, and the ways back to chunks."""
 
 import os
+import subprocess
+import sys
 import zlib
 from contextlib import closing
 
@@ -92,6 +94,36 @@ def test_upload_and_download_outlast_their_front_end(start_server, in_chunks, mo
     assert 0 < in_chunks["up"] < 130 * xs[0].nbytes
 
 
+def test_forked_child_and_its_parent_both_finish_a_download(server):
+    script = f"""
+import os, numpy as np
+from convserve.client import connect
+client = connect({server.address!r})
+xs = [np.full((1, 1, 2**20), n, "f4") for n in range(40)]
+job = client.submit("forward", xs, np.ones((1, 1, 1), "f4"), tuning="off")
+job.wait()
+results = enumerate(job.results())
+for _ in range(6):
+    next(results)
+child = os.fork()
+assert [n for n, y in results if (y == n).all()] == list(range(6, 40))
+if not child:
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+job.delete()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=100)
+
+
+def test_closing_the_client_frees_the_memory_of_an_unfinished_download(start_server):
+    server = start_server()
+    with connect(server.address) as client:
+        results = client.submit("forward", signals(3), DOUBLING).results()
+        next(results)
+        assert server.metric("convserve_shared_bytes") > 0
+    eventually(lambda: server.metric("convserve_shared_bytes") == 0)
+
+
 def test_damage_fails_one_item_of_a_batch(start_server):
     server, xs = start_server(), signals(40)
 
@@ -126,7 +158,7 @@ def test_only_its_identity_can_name_a_buffer(start_server, channel_for, tmp_path
         frames = iter([pb.SubmitFrame(number=1, request=request)])
         return stub.SubmitJob(frames, metadata=[("authorization", f"Bearer {tokens[name]}")])
 
-    with closing(buffers.JobBuffers(pool.servers[0].channel, pool.config)) as own:
+    with closing(buffers.JobBuffers(pool.servers[0].connection, pool.config)) as own:
         buffer = own.take(1, Deadline())
         buffer.bytes[: payload.size], ticket, region = payload, buffer.message.ticket, buffer.message.region
         for name, named in (
