@@ -3,14 +3,13 @@
 import inspect
 import itertools
 import math
-import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from convserve.client.common.helper_threads import CORES, in_parallel, running
+from convserve.client.common.helper_threads import CORES, running
 from convserve.client.gpu import dlpack
 from convserve.client.gpu.array import GpuArray, on_gpu, unreadable
 from convserve.core.chunks import CHUNK_BYTES, encode_chunk
@@ -19,8 +18,6 @@ from convserve.core.errors import InvalidArgumentError
 
 # A large copy, or one into fresh pages, needs several threads to reach the memory's bandwidth.
 _BYTES_PER_THREAD, _MAX_COPY_THREADS = 2 * 2**20, 8
-# A call may yet be refused for its size, and must not have filled the memory by then.
-_MAX_FAULTED_BYTES = 2**30
 
 
 def as_array(name: str, given: Any) -> Array:
@@ -90,14 +87,6 @@ def copy_into(target: Array, source: Array) -> None:
     own, *others = (partial(np.copyto, target[part], source[part]) for part in parts)
     with running(others):
         own()
-
-
-def fault_in(fresh: Array) -> None:
-    """Touches a new array's pages on several threads. One thread takes longer for that than a GPU's copy does."""
-    threads = min(fresh.nbytes // _BYTES_PER_THREAD, _MAX_COPY_THREADS)
-    if threads > 1 and fresh.nbytes <= _MAX_FAULTED_BYTES:
-        pages = fresh.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE]
-        in_parallel(partial(np.copyto, src=0), np.array_split(pages, threads), threads)
 
 
 def check_out(out: Any, spec: TensorSpec) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, cast
 
-from convserve.client.calls.arrays import fault_in
 from convserve.client.calls.call import TensorCall
 from convserve.client.calls.gpu_call import GpuCall
 from convserve.client.common.config import ClientConfig
@@ -81,11 +80,7 @@ class EmbeddedTransport(Transport):
         self._channel = cast(EmbeddedChannel, channel)
 
     def run(self, call: TensorCall, deadline: Deadline) -> bool:
-        arrays = TensorCall.in_memory(call)
-        for download in call.downloads:
-            if download.buffer is not None and download.out is None:
-                fault_in(download.buffer)
-        self._run(call, arrays, None, deadline)
+        self._run(call, TensorCall.in_memory(call), None, deadline)
         return True
 
     def close(self) -> None:
