@@ -12,6 +12,8 @@ _QUIET_SECONDS = 2.0
 # Rests are taken together up to this length, since the worker cannot sleep for much less.
 _SLACK_SECONDS = 0.002
 _STARVING_SECONDS = 1.0
+# A task that comes this long after the last one counts as a new job's.
+_NEW_JOB_SECONDS = 0.5
 
 
 class JobThrottle:
@@ -27,6 +29,9 @@ class JobThrottle:
 
     def note_waiting(self, now: float) -> None:
         """Notes that a job's task has arrived after a time with none."""
+        # The requests from before a job may be the last. If they are not, the next one makes it rest.
+        if now > max(self._last_turn + _NEW_JOB_SECONDS, self._rested):
+            self.last_request = -math.inf
         self._last_turn = max(self._last_turn, now)
 
     def note_turn(self, start: float, end: float) -> None:
