@@ -28,6 +28,8 @@ class TensorOwner(Protocol):
 
     def free(self, lease: Lease) -> None: ...
 
+    def free_later(self, lease: Lease) -> None: ...
+
 
 class RemoteTensor:
     """A tensor on the server. Any call accepts it in place of an array.
@@ -98,6 +100,11 @@ class RemoteTensor:
     def __repr__(self) -> str:
         # Where the server authenticates nobody, whoever has the id can read the tensor.
         return f"RemoteTensor(shape={self.shape}, dtype={self._spec.dtype})"
+
+
+def free_later(tensor: RemoteTensor) -> None:
+    """Frees it in the background. Dropping it may not, since an error's traceback can hold it until a collection."""
+    tensor._owner.free_later(tensor._lease)
 
 
 def check_remote(tensor: object) -> None:

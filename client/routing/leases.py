@@ -47,6 +47,19 @@ class LeaseKeeper(ForkAware):
         # If the server cannot be told, the tensors expire, since they are no longer renewed.
         self._notify("Free", pb.FreeRequest(ids=ids), pb.FreeReply)
 
+    def free_later(self, tensor_id: str) -> None:
+        self._dropped.put(tensor_id)
+
+    def wait_for_frees(self) -> bool:
+        """Waits for the tensors that were to be freed later. Returns whether there have ever been any."""
+        freed = threading.Event()
+        with self._lock:
+            if not self._is_running:
+                return self._has_dropped
+            self._dropped.put(freed)
+        freed.wait(_RPC_TIMEOUT_SECONDS)
+        return self._has_dropped
+
     def close(self) -> None:
         if ids := self._held_ids():
             self.free(ids)
@@ -62,10 +75,14 @@ class LeaseKeeper(ForkAware):
             with suppress(queue.Empty):
                 first = self._dropped.get(timeout=max(renewed + self._period - time.monotonic(), 0))
                 dropped = {first, *(self._dropped.get() for _ in range(self._dropped.qsize()))}
-                if ids := list(dropped.intersection(self._held_ids())):
+                if ids := [each for each in self._held_ids() if each in dropped]:
+                    self._has_dropped = True
                     self.free(ids)
+                for each in dropped:
+                    if isinstance(each, threading.Event):
+                        each.set()
             with self._lock:
-                if not self._ids:
+                if not self._ids and self._dropped.empty():
                     self._is_running = False
                     return
             if time.monotonic() >= renewed + self._period:
@@ -79,7 +96,9 @@ class LeaseKeeper(ForkAware):
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._ids: set[str] = set()
-        self._dropped: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._has_dropped = False
+        # Ids, and events to set once the ids before them are freed.
+        self._dropped: queue.SimpleQueue[str | threading.Event] = queue.SimpleQueue()
         self._is_running = False
         self._period = 0.0
 

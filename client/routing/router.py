@@ -14,7 +14,7 @@ from convserve.client.common.config import ClientConfig
 from convserve.client.common.deadline import Deadline
 from convserve.client.routing.server_pool import OtherServerError, Server, ServerPool
 from convserve.core.dtypes import Array
-from convserve.core.errors import TensorNotFoundError, UnavailableError
+from convserve.core.errors import TensorNotFoundError, TooLargeError, UnavailableError
 from convserve.protos.v1 import convserve_pb2 as pb
 
 _MAX_RESTORES = 3
@@ -56,6 +56,9 @@ class TensorRouter:
     def free(self, lease: Lease) -> None:
         self._server_of(lease).leases.free([lease.id])
 
+    def free_later(self, lease: Lease) -> None:
+        self._server_of(lease).leases.free_later(lease.id)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.pool.config,)
 
@@ -74,7 +77,7 @@ class TensorRouter:
         return pool.home(failed) if call.keep or call.resident else pool.pick(failed)
 
     def _attempt(self, call: TensorCall, server: Server, deadline: Deadline) -> tuple[Server, TensorCall]:
-        restores = 0
+        restores, has_waited = 0, False
         while True:
             sent = call.with_operands(self._gather_operands(call, server, deadline)) if call.resident else call
             try:
@@ -84,6 +87,11 @@ class TensorRouter:
                 restores += 1
                 if restores > _MAX_RESTORES or not self._restore_missing(sent, server, deadline):
                     raise
+            except TooLargeError:
+                # Dropped tensors are freed in the background, and may still have taken the room.
+                if has_waited or not (call.keep and server.leases.wait_for_frees()):
+                    raise
+                has_waited = True
 
     def _gather_operands(self, call: TensorCall, server: Server, deadline: Deadline) -> dict[str, Array]:
         """Arrays, by name, to send in place of the operands that are resident on other servers."""

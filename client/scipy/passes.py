@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convserve.client.api import Client
-from convserve.client.calls.remote_tensor import RemoteTensor
+from convserve.client.calls.remote_tensor import RemoteTensor, free_later
 from convserve.client.gpu.array import on_gpu
 from convserve.client.local_server import default_client
 from convserve.client.scipy import nonfinite
@@ -25,8 +25,8 @@ _MAX_DIRECT_TAPS = 128
 # On larger sums, an FFT's rounding could pass TRUNCATION_SLACK.
 _MAX_INTEGER_BY_FFT = 2**29
 _MAX_EXACT_INTEGER = 2**53
-# A pass on so little data is quicker than `free`, so its operand is dropped, which frees it in the background.
-_MAX_DROPPED_BYTES = 128 * 2**20
+# A pass on so little data is quicker than `free`, so its operand is freed in the background.
+_MAX_BYTES_FREED_LATER = 128 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,8 +152,9 @@ def _on_server(
                 keep=is_on_host and one is not passes[-1],
             )
         finally:
-            if isinstance(operand, RemoteTensor) and operand.nbytes > _MAX_DROPPED_BYTES:
-                operand.free()
+            if isinstance(operand, RemoteTensor):
+                free = free_later if operand.nbytes <= _MAX_BYTES_FREED_LATER else RemoteTensor.free
+                free(operand)
     return arrangement.array(tensor, shape)
 
 

@@ -106,7 +106,7 @@ def test_passes_move_the_camera_data_once(start_server):
 
 def test_large_data_is_freed_before_the_call_returns(start_server, monkeypatch):
     client = start_server().client
-    monkeypatch.setattr(passes, "_MAX_DROPPED_BYTES", 0)
+    monkeypatch.setattr(passes, "_MAX_BYTES_FREED_LATER", 0)
     ndimage.gaussian_filter(VOLUME, 1, output="float32", client=client)
     assert client.info().resident_bytes == 0
 
