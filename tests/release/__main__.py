@@ -17,6 +17,7 @@ write_state(folder / "state")
 run_command("cache", "export", folder / "cache-export.json", "--state-dir", folder / "state", check=True)
 with tempfile.TemporaryDirectory() as state, Server(state, engine="cpu") as server:
     contents.check_cached_problems(server.client)
+    server.client.load_program(contents.network(0), name="any", tuning="off")(contents.network_input(0))
     # A metric shows its labels only once it has a sample.
     eventually(lambda: all(family.samples for family in text_string_to_metric_families(server.metrics_page())))
     facts = {*surface.sdk(), *surface.commands(), *surface.protocol(), *surface.metrics(server.metrics_page())}

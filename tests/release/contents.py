@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from convserve.client import Graph
 from tests.support.oracle import Case, assert_close
-from tests.support.servers import Server
+from tests.support.servers import Server, run_command
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.name for path in HERE.glob("[0-9]*"))
@@ -48,6 +48,11 @@ def start_server(state_dir, environment=None):
         workspace_limit="64MiB",
         job_days=1e6,
     )
+
+
+def job_command(server, *arguments):
+    environment = os.environ | {"CONVSERVE_ADDRESS": server.address, "CONVSERVE_TOKEN": TOKEN}
+    return run_command("job", *arguments, env=environment, check=True).stdout.strip()
 
 
 def values(seed, *shape):
@@ -95,6 +100,28 @@ def network_input(seed):
     return values(seed, 1, 2, 6, 6)
 
 
+def camera_network():
+    """Its nodes have fields that release 0.1.0 lacks: dtypes, axes, constants and modes."""
+    w, bias, *_ = _weights(4)
+    g = Graph()
+    pixels = g.input("pixels", shape=(-1, 6, 6, 2), dtype="uint8")
+    x = g.divide(g.transpose(g.cast(pixels, "float32"), (0, 3, 1, 2)), 64)
+    features = g.gelu(g.group_norm(g.conv(x, w, bias, padding=1, padding_mode="reflect"), 2))
+    g.output("y", g.mean(g.resize(features, size=(4, 5), mode="linear", antialias=True), 1))
+    return g
+
+
+def camera_network_output(pixels):
+    x, w, bias = (torch.from_numpy(each).double() for each in (pixels, *_weights(4)[:2]))
+    padded = F.pad(x.permute(0, 3, 1, 2) / 64, (1, 1, 1, 1), "reflect")
+    features = F.gelu(F.group_norm(F.conv2d(padded, w, bias), 2))
+    return F.interpolate(features, (4, 5), mode="bilinear", antialias=True).mean(1).numpy()
+
+
+def pixels(seed, shape, dtype):
+    return (64 * values(seed, *shape) + 128).astype(dtype)
+
+
 def one_output_network():
     """A job's program can have only one."""
     g = Graph()
@@ -116,3 +143,5 @@ def job_results(op, items):
 
 
 INTERRUPTED_ITEMS = job_items((1, 2, HANGING_BATCH, 1))
+CAMERA_INPUT, CAMERA_MAX_BATCH = pixels(5, (2, 6, 6, 2), "u1"), 4
+IMAGE, PSF, RESOLUTION = pixels(6, (7, 9), "u2"), values(7, 3, 3), (8, 4)

@@ -6,11 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.ndimage
+import tifffile
 from typer.testing import CliRunner
 
 from convserve.cli.main import app
 from convserve.client import InvalidArgumentError, ProgramNotFoundError
 from convserve.server.engines.kernel_cache import KernelCache
+from convserve.server.programs.used_shapes import UsedShapes
 from convserve.server.signature import TUNER_VERSION
 from tests.release import contents
 from tests.support.oracle import assert_close
@@ -34,10 +37,14 @@ def files_in(state):
     return {path.relative_to(state) for path in state.rglob("*") if path.is_file()}
 
 
-def test_server_opens_everything(original, state):
+def test_server_opens_everything(original, state, tmp_path):
+    is_first = original.parent.name == "0.1.0"
     with contents.start_server(state) as server:
-        check_jobs(server.client)
-        check_programs(server.client)
+        check_jobs(server.client, is_first)
+        check_programs(server.client, is_first)
+        if not is_first:
+            check_image_job(server, tmp_path / "out")
+            check_camera_program(server.client, state)
         check_cache(server.client, original, state)
         check_bar(server.client, original)
         assert server.client.info().restarts == 0
@@ -47,10 +54,10 @@ def test_server_opens_everything(original, state):
     assert [path for path in missing if not (path.parts[0] == "jobs" and path.suffix in passing)] == []
     # Whatever the first start has migrated opens too.
     with contents.start_server(state) as server:
-        check_jobs(server.client)
+        check_jobs(server.client, is_first)
 
 
-def check_jobs(client):
+def check_jobs(client, is_first):
     jobs = {status.key: client.job(status.id) for status in client.jobs()}
     ends = {key: job.wait(timeout=200) for key, job in jobs.items()}
     assert {key: (end.state, end.items, end.finished, end.failed) for key, end in ends.items()} == {
@@ -60,6 +67,7 @@ def check_jobs(client):
         "waiting": ("done", 3, 3, 0),
         "cancelled": ("cancelled", 3, 0, 0),
         "program": ("done", 3, 3, 0),
+        **({} if is_first else {"image": ("done", 1, 1, 0)}),
     }
     items = contents.job_items()
     outputs = contents.job_results("forward", items)
@@ -80,10 +88,27 @@ def check_jobs(client):
     assert again.id == jobs["summed"].id
 
 
-def check_programs(client):
+def check_image_job(server, folder):
+    (job,) = (each for each in server.client.jobs() if each.key == "image")
+    contents.job_command(server, "fetch", job.id, "-o", folder)
+    expected = scipy.ndimage.convolve(contents.IMAGE, contents.PSF, np.float64, mode="mirror")
+    with tifffile.TiffFile(folder / "image.tif") as file:
+        assert file.pages[0].resolution == contents.RESOLUTION
+        assert_close(file.asarray(), expected, "float32")
+
+
+def check_camera_program(client, state):
+    x, program = contents.CAMERA_INPUT, client.program("camera")
+    assert [each.inputs for each in UsedShapes(state).read("camera") if each.is_named] == [(x.shape,)]
+    assert program.info.max_batch == contents.CAMERA_MAX_BATCH
+    assert_close(program(x), contents.camera_network_output(x), "float32")
+
+
+def check_programs(client, is_first):
     fields = ("name", "version", "owner", "dtype", "precision", "deterministic", "tuning")
     assert [tuple(getattr(each, name) for name in fields) for each in client.programs()] == [
-        ("half", 1, f"token:{contents.OWNER}", "float16", "direct", True, "wait"),
+        *([] if is_first else [("camera", 1, f"token:{contents.OWNER}", "float32", "full", False, "off")]),
+        ("half", 1, f"token:{contents.OWNER}", "float16", "direct", True, "wait" if is_first else "background"),
         ("replaced", 2, f"token:{contents.OWNER}", "float32", "full", False, "off"),
     ]
     x = contents.network_input(3)

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from tests.release import surface
-from tests.release.contents import HERE, RELEASES
+from tests.release.contents import HERE, RELEASES, network, network_input
 from tests.support.servers import eventually
 
 
@@ -24,11 +24,12 @@ def test_interfaces(release, kind, facts):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_metrics(server, release):
+def test_metrics(server, load, release):
     def broken():
         return surface.broken(released(release, "metric"), set(surface.metrics(server.metrics_page())))
 
-    # The device's load has no sample, and so no label, until it has been measured.
+    # A metric has no label until it has a sample, which takes a call of a program, or a reading of the device's load.
+    load(server.client, network(0), tuning="off")(network_input(0))
     with suppress(AssertionError):
         eventually(lambda: not broken())
     assert broken() == []

@@ -4,6 +4,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import tifffile
+
 from convserve.server.engines.kernel_cache import KernelCache
 from tests.release import contents
 from tests.support.faults import Saboteur
@@ -17,6 +20,7 @@ def write_state(target):
             write_cache_and_bar(server.client, saboteur)
             write_programs(server.client)
             write_jobs(server.client, saboteur)
+            write_image_job(server, Path(scratch))
             server.kill()
         # The CPU engine compiles nothing.
         kernels = KernelCache(state / "kernels")
@@ -40,6 +44,8 @@ def write_programs(client):
         client.load_program(contents.network(seed), name="removed")
     client.remove_program("removed")
     client.load_program(contents.network(2, "float16"), name="half", precision="direct", deterministic=True)
+    batching = {"max_batch": contents.CAMERA_MAX_BATCH, "warm": [contents.CAMERA_INPUT.shape]}
+    client.load_program(contents.camera_network(), name="camera", tuning="off", **batching)
 
 
 def write_jobs(client, saboteur):
@@ -57,3 +63,10 @@ def write_jobs(client, saboteur):
     client.submit("forward", inputs, w, key="cancelled", **options).cancel()
     client.submit(client.load_program(contents.one_output_network(), name="gone", tuning="off"), inputs, key="program")
     client.remove_program("gone")
+
+
+def write_image_job(server, folder):
+    """The command leaves notes with the job, from which `fetch` makes an image again."""
+    tifffile.imwrite(image := folder / "image.tif", contents.IMAGE, resolution=contents.RESOLUTION)
+    np.save(psf := folder / "psf.npy", contents.PSF)
+    contents.job_command(server, "submit", "filter", image, "--w", psf, "--mode", "mirror", "--key", "image")
