@@ -3,6 +3,7 @@
 Each side's warm call is captured whole as a CUDA graph, so that neither pays for Python.
 """
 
+import atexit
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,6 +56,8 @@ class Rig:
         self._device = TurnTakingDevice(engine.device, self._turns)
         engine.device = cast(Device, self._device)
         self._scheduler = Scheduler(Runtime(engine, kernels, config, DeviceMetrics(), clock=self._turns.clock))
+        # An unfinished search needs the lock file to end, which the interpreter's exit may close first.
+        atexit.register(self._scheduler.runtime.planner.close)
         self._stream = torch.cuda.ExternalStream(int(self._device.stream))
         self.info = engine.info
         torch.backends.cudnn.benchmark = True
